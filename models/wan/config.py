@@ -1,0 +1,151 @@
+"""A Wan transformer's dimensions, and the tensors that follow from them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from models.wan.names import with_official_names
+from shared.errors import UserError
+from shared.weights.header import Shapes, read_json, read_shapes
+
+PATCH = 2  # latent pixels per token, along height and width
+TEXT_ROWS = 512
+HEAD_WIDTH = 128
+MAX_POSITIONS = 1024  # per axis of the token grid
+
+
+@dataclass(frozen=True)
+class TransformerConfig:
+    dim: int
+    ffn_dim: int
+    heads: int
+    layers: int
+    in_channels: int = 16
+    out_channels: int = 16
+    text_dim: int = 4096
+    freq_dim: int = 256
+    image_dim: int | None = None  # width of the CLIP tokens, for models that take them
+    image_positions: int | None = None  # rows of the first-and-last-frame position table
+    control_channels: int | None = None
+    vace_layers: tuple[int, ...] = ()
+
+    @classmethod
+    def from_shapes(
+        cls, shapes: Mapping[str, Sequence[int]], heads: int | None = None, vace_layers: Sequence[int] | None = None
+    ) -> "TransformerConfig":
+        """Takes any naming, and refuses a checkpoint with a tensor missing, left over or misshapen."""
+        found = {name: tuple(shape) for name, shape in with_official_names(shapes).items()}
+
+        def axis(name: str, index: int) -> int:
+            if len(found.get(name, ())) <= index:
+                raise UserError(f'The checkpoint is not a Wan transformer: it lacks a usable "{name}".')
+            return found[name][index]
+
+        def optional_axis(name: str, index: int) -> int | None:
+            return axis(name, index) if name in found else None
+
+        def count(stack: str) -> int:
+            return len({name.split(".")[1] for name in found if name.startswith(f"{stack}.")})
+
+        dim, layers, control_blocks = axis("patch_embedding.weight", 0), count("blocks"), count("vace_blocks")
+        if heads is None and dim % HEAD_WIDTH:
+            raise UserError(f"Width {dim} is no multiple of {HEAD_WIDTH}, so the number of heads must be given.")
+        if heads is not None and (heads < 1 or dim % (2 * heads)):
+            raise UserError(f"Width {dim} cannot be split into {heads} heads of even width.")
+        if vace_layers is None:
+            vace_layers = [index * (layers // control_blocks) for index in range(control_blocks)]
+        if list(vace_layers) != sorted(set(vace_layers) & set(range(layers))):
+            raise UserError(f"vace_layers must be rising block numbers below {layers}, not {list(vace_layers)}.")
+        config = cls(
+            dim=dim,
+            ffn_dim=axis("blocks.0.ffn.0.weight", 0),
+            heads=heads or dim // HEAD_WIDTH,
+            layers=layers,
+            in_channels=axis("patch_embedding.weight", 1),
+            out_channels=axis("head.head.weight", 0) // PATCH**2,
+            text_dim=axis("text_embedding.0.weight", 1),
+            freq_dim=axis("time_embedding.0.weight", 1),
+            image_dim=optional_axis("img_emb.proj.1.weight", 1),
+            image_positions=optional_axis("img_emb.emb_pos", 1),
+            control_channels=optional_axis("vace_patch_embedding.weight", 1),
+            vace_layers=tuple(vace_layers),
+        )
+        _require_same(found, config.shapes())
+        return config
+
+    @classmethod
+    def from_path(cls, path: Path) -> "TransformerConfig":
+        """Reads headers only. A Diffusers folder's config supplies what shapes cannot tell."""
+        stated = read_json(path / "config.json") if (path / "config.json").is_file() else {}
+        shapes = read_shapes(path)
+        try:
+            return cls.from_shapes(shapes, stated.get("num_attention_heads"), stated.get("vace_layers"))
+        except UserError as error:
+            raise UserError(f'"{path}": {error}') from error
+
+    def block_names(self) -> list[str]:
+        """In running order: a control block follows the block whose output it steers."""
+        names = []
+        for layer in range(self.layers):
+            names.append(f"blocks.{layer}")
+            if layer in self.vace_layers:
+                names.append(f"vace_blocks.{self.vace_layers.index(layer)}")
+        return names
+
+    def block_shapes(self, block: str) -> Shapes:
+        dim, is_control = self.dim, block.startswith("vace_")
+        shapes: Shapes = {"modulation": (1, 6, dim), **_layer("norm3", dim)}
+        for attention in ("self_attn", "cross_attn"):
+            for projection in "qkvo":
+                shapes |= _layer(f"{attention}.{projection}", dim, dim)
+            shapes |= {f"{attention}.norm_q.weight": (dim,), f"{attention}.norm_k.weight": (dim,)}
+        shapes |= _layer("ffn.0", self.ffn_dim, dim) | _layer("ffn.2", dim, self.ffn_dim)
+        if is_control:
+            shapes |= _layer("after_proj", dim, dim)
+        elif self.image_dim:
+            shapes |= _layer("cross_attn.k_img", dim, dim) | _layer("cross_attn.v_img", dim, dim)
+            shapes["cross_attn.norm_k_img.weight"] = (dim,)
+        return shapes
+
+    def stem_shapes(self) -> Shapes:
+        """Everything that runs before or after the blocks."""
+        dim = self.dim
+        shapes = {
+            **_layer("patch_embedding", dim, self.in_channels, 1, PATCH, PATCH),
+            **_layer("text_embedding.0", dim, self.text_dim),
+            **_layer("text_embedding.2", dim, dim),
+            **_layer("time_embedding.0", dim, self.freq_dim),
+            **_layer("time_embedding.2", dim, dim),
+            **_layer("time_projection.1", 6 * dim, dim),
+            **_layer("head.head", self.out_channels * PATCH**2, dim),
+            "head.modulation": (1, 2, dim),
+        }
+        if width := self.image_dim:
+            shapes |= _layer("img_emb.proj.0", width) | _layer("img_emb.proj.1", width, width)
+            shapes |= _layer("img_emb.proj.3", dim, width) | _layer("img_emb.proj.4", dim)
+            if self.image_positions:
+                shapes["img_emb.emb_pos"] = (1, self.image_positions, width)
+        if self.control_channels:
+            shapes |= _layer("vace_patch_embedding", dim, self.control_channels, 1, PATCH, PATCH)
+            shapes |= _layer("vace_blocks.0.before_proj", dim, dim)
+        return shapes
+
+    def shapes(self) -> Shapes:
+        shapes = self.stem_shapes()
+        for block in self.block_names():
+            shapes |= {f"{block}.{name}": shape for name, shape in self.block_shapes(block).items()}
+        return shapes
+
+
+def _layer(name: str, *weight: int) -> Shapes:
+    return {f"{name}.weight": weight, f"{name}.bias": weight[:1]}
+
+
+def _require_same(found: Shapes, expected: Shapes) -> None:
+    faults = {
+        "missing": sorted(expected.keys() - found.keys()),
+        "unknown": sorted(found.keys() - expected.keys()),
+        "of the wrong shape": sorted(name for name in found if found[name] != expected.get(name, found[name])),
+    }
+    if listed := [f'{len(names)} {fault} (first: "{names[0]}")' for fault, names in faults.items() if names]:
+        raise UserError(f"The checkpoint is not a Wan layout that Reelwright knows. Tensors: {'; '.join(listed)}.")

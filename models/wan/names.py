@@ -1,0 +1,51 @@
+"""Transformer tensor names. Ours are the official ones; Diffusers names and file prefixes map onto them."""
+
+import re
+from collections.abc import Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_PREFIX = re.compile(r"^(model\.diffusion_model\.|diffusion_model\.|model\.)")
+_FROM_DIFFUSERS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in {
+        r"^condition_embedder\.time_embedder\.linear_1": "time_embedding.0",
+        r"^condition_embedder\.time_embedder\.linear_2": "time_embedding.2",
+        r"^condition_embedder\.time_proj": "time_projection.1",
+        r"^condition_embedder\.text_embedder\.linear_1": "text_embedding.0",
+        r"^condition_embedder\.text_embedder\.linear_2": "text_embedding.2",
+        r"^condition_embedder\.image_embedder\.norm1": "img_emb.proj.0",
+        r"^condition_embedder\.image_embedder\.ff\.net\.0\.proj": "img_emb.proj.1",
+        r"^condition_embedder\.image_embedder\.ff\.net\.2": "img_emb.proj.3",
+        r"^condition_embedder\.image_embedder\.norm2": "img_emb.proj.4",
+        r"^condition_embedder\.image_embedder\.pos_embed": "img_emb.emb_pos",
+        r"^scale_shift_table": "head.modulation",
+        r"^proj_out": "head.head",
+        r"\.scale_shift_table": ".modulation",
+        r"\.attn1\.": ".self_attn.",
+        r"\.attn2\.": ".cross_attn.",
+        r"\.to_out\.0": ".o",
+        r"\.to_([qkv])\b": r".\1",
+        r"\.add_([kv])_proj": r".\1_img",
+        r"\.norm_added_k": ".norm_k_img",
+        r"\.norm2\b": ".norm3",
+        r"\.ffn\.net\.0\.proj": ".ffn.0",
+        r"\.ffn\.net\.2": ".ffn.2",
+        r"\.proj_in": ".before_proj",
+        r"\.proj_out": ".after_proj",
+    }.items()
+]
+# The published Diffusers image-to-video checkpoints carry this tensor, which no model uses.
+_UNUSED = ".norm_added_q."
+
+
+def official_name(name: str) -> str:
+    name = _PREFIX.sub("", name)
+    for pattern, replacement in _FROM_DIFFUSERS:
+        name = pattern.sub(replacement, name)
+    return name
+
+
+def with_official_names(tensors: Mapping[str, T]) -> dict[str, T]:
+    return {official_name(name): value for name, value in tensors.items() if _UNUSED not in name}

@@ -1,0 +1,1 @@
+"""What any diffusion model needs, with no knowledge of a particular one."""

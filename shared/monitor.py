@@ -1,0 +1,39 @@
+"""A running job's line to whoever started it: progress and notices out, a cancel flag in."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from shared.errors import Cancelled
+
+
+@dataclass
+class Monitor:
+    on_progress: Callable[[str, int, int], None] = lambda stage, done, total: None
+    on_notice: Callable[[str], None] = lambda text: None
+    is_cancelled: Callable[[], bool] = lambda: False
+    notices: list[str] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    def notice(self, text: str) -> None:
+        """Tells the user once, however often the cause recurs."""
+        if text not in self.notices:
+            self.notices.append(text)
+            self.on_notice(text)
+
+    def check(self) -> None:
+        if self.is_cancelled():
+            raise Cancelled
+
+    def progress(self, stage: str, done: int, total: int) -> None:
+        self.on_progress(stage, done, total)
+        self.check()
+
+    @contextmanager
+    def timed(self, stage: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[stage] = self.seconds.get(stage, 0.0) + time.perf_counter() - start

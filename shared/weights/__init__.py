@@ -1,0 +1,1 @@
+"""Checkpoint files and the layers that hold their weights."""

@@ -1,0 +1,43 @@
+"""Video from the Wan diffusion transformers. Exports load on first use, so importing this costs no torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from models.wan.transformer import WanTransformer
+    from reelwright.job import Job
+    from reelwright.result import Result
+    from reelwright.runner import Runner, generate
+    from reelwright.settings import Settings
+    from shared.attention.api import pay_attention, pay_attention_packed
+    from shared.errors import UserError
+
+__all__ = [
+    "Job",
+    "Result",
+    "Runner",
+    "Settings",
+    "UserError",
+    "WanTransformer",
+    "generate",
+    "pay_attention",
+    "pay_attention_packed",
+]
+
+_MODULES = {
+    "Job": "reelwright.job",
+    "Result": "reelwright.result",
+    "Runner": "reelwright.runner",
+    "Settings": "reelwright.settings",
+    "UserError": "shared.errors",
+    "WanTransformer": "models.wan.transformer",
+    "generate": "reelwright.runner",
+    "pay_attention": "shared.attention.api",
+    "pay_attention_packed": "shared.attention.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name]), name)

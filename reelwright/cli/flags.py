@@ -1,0 +1,40 @@
+"""Command-line flags, derived from the fields of `Job` and `Settings`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, get_args
+
+import click
+
+from reelwright.job import Job
+from reelwright.schema import Schema
+from reelwright.settings import Settings, load_settings
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+_MACHINE_KEYS = [key for key in Settings.model_fields if key not in Job.model_fields]
+
+
+def job_flags(*, without: tuple[str, ...] = ()) -> Decorator:
+    return _flags(Job, [key for key in Job.model_fields if key not in without])
+
+
+def settings_flags(*, with_job_defaults: bool = False) -> Decorator:
+    return _flags(Settings, list(Settings.model_fields) if with_job_defaults else _MACHINE_KEYS)
+
+
+def given(flags: Mapping[str, Any], schema: type[Schema]) -> dict[str, Any]:
+    return {key: value for key, value in flags.items() if key in schema.model_fields and value is not None}
+
+
+def machine_settings(flags: Mapping[str, Any]) -> Settings:
+    return load_settings().changed(**{key: flags[key] for key in _MACHINE_KEYS if flags.get(key) is not None})
+
+
+def _flags(schema: type[Schema], keys: list[str]) -> Decorator:
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for key in reversed(keys):
+            field = schema.model_fields[key]
+            kind = next((kind for kind in (int, float) if kind in (field.annotation, *get_args(field.annotation))), str)
+            command = click.option(f"--{key.replace('_', '-')}", type=kind, help=field.description)(command)
+        return command
+
+    return decorate

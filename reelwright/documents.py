@@ -1,0 +1,81 @@
+"""The one reader of text that users write: job files, presets and settings."""
+
+import json
+import tomllib
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from shared.errors import UserError
+
+MAX_BYTES = 4 * 2**20
+MAX_NESTING = 8
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Names the file in any error about its contents."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f'"{path}": {error}') from error
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise UserError(f"The file is larger than the limit of {MAX_BYTES // 2**20} MiB. Split it.")
+        text = data.decode("utf-8-sig")
+    except OSError as error:
+        raise UserError(f"The file cannot be read ({error.strerror}). Check its path.") from error
+    except UnicodeDecodeError as error:
+        raise UserError("The file is not UTF-8 text. Save it as UTF-8.") from error
+    if "\0" in text:
+        raise UserError("The file holds zero bytes, so it is not plain text. Save it as UTF-8.")
+    return text
+
+
+def read_document(path: Path) -> Any:
+    """TOML if the name says so, else JSON."""
+    text, is_toml = read_text(path), path.suffix.lower() == ".toml"
+    try:
+        document = tomllib.loads(text) if is_toml else json.loads(text, object_pairs_hook=_without_repeats)
+        if _is_deeper(document, MAX_NESTING):
+            raise RecursionError
+    except RecursionError as error:
+        raise UserError(f"Values are nested deeper than the limit of {MAX_NESTING} levels. Flatten them.") from error
+    except ValueError as error:
+        raise UserError(f"The file is not valid {'TOML' if is_toml else 'JSON'}: {error}. Correct it.") from error
+    return document
+
+
+def without_version(document: Any, newest: int) -> dict[str, Any]:
+    """A document that states no version is taken as version 1."""
+    if not isinstance(document, dict):
+        raise UserError('Expected an object of keys and values, like {"key": "value"}.')
+    version = document.get("version", 1)
+    if type(version) is not int or version < 1:
+        raise UserError(f'"version" is the format version and must be a whole number, such as {newest}.')
+    if version > newest:
+        raise UserError(
+            f"It has format version {version}, and this Reelwright reads up to {newest}. Update Reelwright."
+        )
+    return {key: value for key, value in document.items() if key != "version"}
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(values := dict(pairs)) < len(pairs):
+        key, count = Counter(key for key, _ in pairs).most_common(1)[0]
+        raise ValueError(f"the key {key!r} is given {count} times")
+    return values
+
+
+def _is_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_is_deeper(child, levels - 1) for child in children)

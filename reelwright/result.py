@@ -1,0 +1,26 @@
+"""What became of a job."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from reelwright.job import Job
+
+
+@dataclass(frozen=True)
+class Result:
+    status: Literal["done", "planned", "skipped", "failed"]
+    job: Job | None = None  # resolved; None if the job was invalid
+    output: Path | None = None
+    attention: str | None = None  # what really ran, or for a planned job what would
+    notices: list[str] = field(default_factory=list)
+    error: str | None = None
+    seconds: dict[str, float] = field(default_factory=dict)
+    peak_vram: int | None = None  # bytes
+    plan: str | None = None
+
+    def to_json(self) -> str:
+        job = self.job.model_dump() if self.job else None
+        seconds = {stage: round(value, 3) for stage, value in self.seconds.items()}
+        return json.dumps(vars(self) | {"job": job, "seconds": seconds}, default=str)

@@ -1,0 +1,83 @@
+"""The one road from a job to a file, for the command line, the web page and Python alike."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from reelwright.catalogue import Model, find_model
+from reelwright.folders import user_path
+from reelwright.job import Job, ResolvedJob
+from reelwright.machine import read_machine
+from reelwright.plan import Plan, make_plan
+from reelwright.resolve import resolve
+from reelwright.result import Result
+from reelwright.settings import Settings, load_settings
+from shared.monitor import Monitor
+
+if TYPE_CHECKING:
+    from reelwright.engine import Engine
+
+
+@dataclass(frozen=True)
+class Task:
+    """A job that is valid and planned. No weight has been loaded for it."""
+
+    job: ResolvedJob
+    model: Model
+    plan: Plan
+    notices: list[str]
+    output_folder: Path
+
+    def planned(self) -> Result:
+        notices = [notice for notice in (*self.notices, self.model.download_notice()) if notice]
+        return Result("planned", self.job, attention=self.plan.attention, notices=notices, plan=self.plan.describe())
+
+
+class Runner:
+    """Keeps models loaded from one job to the next."""
+
+    def __init__(self, settings: Settings | None = None) -> None:
+        self.settings = settings or load_settings()
+        self.machine = read_machine(self.settings)
+
+    def prepare(self, job: Job, find_model: Callable[[str], Model] = find_model) -> Task:
+        resolved, model, notices = resolve(job, self.settings, self.machine.device, find_model)
+        plan = make_plan(resolved, model, self.machine)
+        return Task(resolved, model, plan, [*notices, *plan.notices], user_path(self.settings.output_dir))
+
+    def run(self, task: Task, monitor: Monitor) -> Result:
+        from reelwright.output import check_writable, save  # PyAV and NumPy would slow a dry run
+
+        for notice in task.notices:
+            monitor.notice(notice)
+        with monitor.timed("total"):
+            check_writable(task.output_folder)
+            files = task.model.files(monitor)
+            rendering = self._engine.render(task.job, task.model, files, task.plan, monitor)
+            output = save(rendering.frames, task.job, task.model, rendering.attention, task.output_folder)
+        return Result(
+            "done",
+            task.job,
+            output,
+            rendering.attention,
+            monitor.notices,
+            seconds=monitor.seconds,
+            peak_vram=rendering.peak_vram(),
+            plan=task.plan.describe(),
+        )
+
+    def generate(self, job: Job, monitor: Monitor | None = None) -> Result:
+        return self.run(self.prepare(job), monitor or Monitor())
+
+    @cached_property
+    def _engine(self) -> "Engine":
+        from reelwright.engine import Engine
+
+        return Engine()
+
+
+def generate(job: Job, settings: Settings | None = None, monitor: Monitor | None = None) -> Result:
+    """Makes one video, and raises UserError for a job that cannot be done. For several, keep a `Runner`."""
+    return Runner(settings).generate(job, monitor)

@@ -1,0 +1,57 @@
+"""The base of every model that users fill in, with errors written for them."""
+
+import reprlib
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from shared.errors import UserError
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    names = list(known)
+    close = get_close_matches(word[:100].lower(), names, n=1)
+    return f'Did you mean "{close[0]}"?' if close else f"Choose from: {', '.join(names)}."
+
+
+def one_of(value: str, choices: list[str]) -> str:
+    if (choice := value.lower()) not in choices:
+        raise ValueError(f"{reprlib.repr(value)} is unknown. {suggest(value, choices)}")
+    return choice
+
+
+class Schema(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, str_strip_whitespace=True, defer_build=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            raise ValueError(f"Expected keys and values, not {reprlib.repr(values)}.")
+        for key, value in values.items():
+            if key not in cls.model_fields:
+                raise ValueError(f"Unknown key {reprlib.repr(key)}. {suggest(key, cls.model_fields)}")
+            # pydantic would read `true` as the number 1.
+            if isinstance(value, bool) and cls.model_fields[key].annotation not in (bool, bool | None):
+                raise ValueError(f"{key} cannot be true or false. Give it a value, or leave it out.")
+        return values
+
+    @classmethod
+    def parse(cls, values: Any) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise UserError(" ".join(_explain(fault) for fault in error.errors())) from error
+
+
+def _explain(fault: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, fault["loc"]))
+    if fault["type"] == "value_error":
+        return f"{key}: {fault['ctx']['error']}" if key else str(fault["ctx"]["error"])
+    if fault["type"] == "missing":
+        return f"{key} is missing."
+    return f"{key}: {fault['msg']}, not {reprlib.repr(fault['input'])}."

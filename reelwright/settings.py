@@ -1,0 +1,51 @@
+"""Choices that belong to the machine rather than to a video."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field
+
+from reelwright.documents import blaming, read_document, without_version
+from reelwright.folders import config_folder
+from reelwright.job import Attention, Name, Precision
+from reelwright.schema import Schema
+from shared.errors import UserError
+from shared.media.atomic import atomic
+
+VERSION = 1
+
+
+class Settings(Schema):
+    device: Annotated[str, AfterValidator(str.lower)] = Field("auto", description="auto, cpu, mps, cuda or cuda:N.")
+    output_dir: Name = Field("outputs", description="Where videos are saved.")
+    attention: Attention = Field("auto", description="The attention mode of jobs that name none.")
+    precision: Precision = Field("auto", description="The precision of jobs that name none.")
+
+    def changed(self, **changes: Any) -> "Settings":
+        return Settings.parse(self.model_dump(exclude_unset=True) | changes)
+
+
+def settings_file() -> Path:
+    return config_folder() / "settings.json"
+
+
+def load_settings() -> Settings:
+    path = settings_file()
+    if not path.exists():
+        return Settings()
+    try:
+        with blaming(path):
+            return Settings.parse(without_version(read_document(path), VERSION))
+    except UserError as error:
+        raise UserError(f"{error} Deleting the file restores the default settings.") from error
+
+
+def save_settings(**changes: Any) -> None:
+    """Loads first, so a damaged or newer file is reported and never overwritten."""
+    values = {"version": VERSION} | load_settings().changed(**changes).model_dump(exclude_unset=True)
+    try:
+        with atomic(settings_file()) as partial:
+            partial.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"The settings cannot be saved: {error}. Set REELWRIGHT_HOME to a writable folder.") from error

@@ -1,0 +1,54 @@
+"""Clips on disk, as an mp4 or a folder of PNG frames. Either carries a comment."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import av
+import numpy as np
+from av.video.reformatter import ColorRange, Colorspace, Interpolation
+from PIL import Image
+
+from shared.media.atomic import atomic
+
+COMMENT_FILE = "record.json"
+_BT709 = 1  # H.273's code for the matrix, the primaries and the transfer curve alike
+_QUALITY = {"crf": "16"}
+
+
+def write_mp4(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int], fps: int, comment: str) -> None:
+    """Encodes uint8 RGB frames as they arrive, in the form that every browser plays."""
+    with atomic(path) as partial, av.open(str(partial), "w", "mp4", options={"movflags": "+faststart"}) as container:
+        container.metadata["comment"] = comment
+        stream = container.add_stream("libx264", rate=fps, options=_QUALITY)
+        assert isinstance(stream, av.VideoStream)
+        stream.width, stream.height = size
+        stream.pix_fmt = "yuv420p"
+        codec = stream.codec_context
+        codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
+        codec.color_range = ColorRange.MPEG
+        container.start_encoding()
+        for pixels in frames:
+            # Left to itself the encoder converts with BT.601, whatever the tags say.
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
+                format="yuv420p",
+                dst_colorspace=Colorspace.ITU709,
+                dst_color_range=ColorRange.MPEG,
+                interpolation=Interpolation.BICUBIC,
+            )
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+
+
+def write_pngs(folder: Path, frames: Iterable[np.ndarray], comment: str) -> None:
+    with atomic(folder) as partial:
+        partial.mkdir()
+        (partial / COMMENT_FILE).write_text(comment, encoding="utf-8")
+        for index, pixels in enumerate(frames):
+            Image.fromarray(pixels).save(partial / f"{index:05d}.png")
+
+
+def read_comment(path: Path) -> str:
+    if path.is_dir():
+        return (path / COMMENT_FILE).read_text(encoding="utf-8-sig")
+    with path.open("rb") as file, av.open(file, "r", "mp4") as container:
+        return container.metadata.get("comment", "")

@@ -1,0 +1,1 @@
+"""Trains and scores the demo model, a miniature Wan that draws moving shapes."""

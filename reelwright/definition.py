@@ -19,7 +19,7 @@ class Definition(Schema):
     size_multiple: int = Field(16, gt=0)
     frame_multiple: int = Field(4, gt=0)  # a clip has a multiple of this many frames, plus one
     transformer: TransformerConfig | None = None
-    sources: dict[str, Source] = {}  # by component
+    sources: dict[str, Source] = Field(default_factory=dict)  # by component
     folder: str | None = None  # within `defaults`
     notice: str | None = None  # shown with every job, and recorded in its video
     vocabulary: tuple[str, ...] | None = None

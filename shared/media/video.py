@@ -11,6 +11,8 @@ from PIL import Image
 from shared.media.atomic import atomic
 
 COMMENT_FILE = "record.json"
+# Without these flags FFmpeg truncates, and colours darken with every conversion.
+EXACT_ROUNDING = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 _BT709 = 1  # H.273's code for the matrix, the primaries and the transfer curve alike
 _QUALITY = {"crf": "16"}
 
@@ -33,7 +35,7 @@ def write_mp4(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int], f
                 format="yuv420p",
                 dst_colorspace=Colorspace.ITU709,
                 dst_color_range=ColorRange.MPEG,
-                interpolation=Interpolation.BICUBIC,
+                interpolation=EXACT_ROUNDING,
             )
             container.mux(stream.encode(frame))
         container.mux(stream.encode())

@@ -41,9 +41,10 @@ class Source:
 
         api, folder = HfApi(endpoint=os.environ.get("HF_ENDPOINT")), root / self.repo
         try:
+            api.model_info(self.repo, revision=self.revision, timeout=20)  # fails at once, where the listing retries
             listing = list(api.list_repo_tree(self.repo, recursive=True, revision=self.revision))
         except Exception as error:  # the HTTP library, and so its errors, differ between huggingface_hub versions
-            raise HubError(f"{self.repo} cannot be reached on {api.endpoint} ({error}).") from error
+            raise HubError(f"{self.repo} cannot be reached on {api.endpoint} ({_brief(error)}).") from error
         sizes = self._select({entry.path: entry.size for entry in listing if hasattr(entry, "size")})
         missing = {name: size for name, size in sizes.items() if _size(folder / name) != size}
         _require_room(folder, sum(missing.values()))
@@ -52,8 +53,7 @@ class Source:
             try:
                 api.hf_hub_download(self.repo, name, revision=self.revision, local_dir=folder, force_download=True)
             except Exception as error:
-                cause = error.__cause__ or error
-                raise HubError(f'The download of "{name}" from {self.repo} stopped ({cause}).') from error
+                raise HubError(f'The download of "{name}" from {self.repo} stopped ({_brief(error)}).') from error
             monitor.progress("download", done + 1, len(missing))
         with atomic(self._receipt(root)) as partial:
             partial.write_text(json.dumps(sizes), encoding="utf-8")
@@ -74,6 +74,10 @@ class Source:
 
 def readable_size(count: int) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def _brief(error: Exception) -> str:
+    return str(error.__cause__ or error).strip().split("\n")[0]
 
 
 def _size(file: Path) -> int | None:

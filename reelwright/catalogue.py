@@ -82,10 +82,15 @@ def find_model(name: str) -> Model:
     files = diffusers_files(path) if path.is_dir() else None
     config = TransformerConfig.from_path(files.transformer if files else path)
     require_text_to_video(path, config)
-    match = next((id for id, definition in definitions.items() if _config(definition) == config), STANDARD)
+    match = next((id for id, definition in definitions.items() if _has_shapes(definition, config)), STANDARD)
     if files:
         return _from_folder(str(path), definitions[match], files, config)
     return _with_transformer(_defined(match, definitions[match]), path, config)
+
+
+def _has_shapes(definition: Definition, config: TransformerConfig) -> bool:
+    is_absent = definition.folder and not (DEFAULTS / definition.folder).is_dir()
+    return not is_absent and _config(definition) == config
 
 
 def _config(definition: Definition) -> TransformerConfig:

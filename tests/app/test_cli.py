@@ -114,7 +114,7 @@ def test_every_kind_of_file_gives_the_same_jobs(cli, name, text, encoding, newli
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", "一只猫".encode("gbk"), "UTF-8"),
+        ("a.txt", "un café".encode("cp1252"), "UTF-8"),
         ("a.txt", "cat".encode("utf-16-le"), "UTF-8"),
         ("a.txt", b"\n", "0 jobs"),
         ("a.txt", b"x\n" * 10_001, "10,000"),

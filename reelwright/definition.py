@@ -16,8 +16,8 @@ class Definition(Schema):
     name: str
     defaults: Job
     fps: int = Field(gt=0)
-    size_multiple: int = Field(16, gt=0)
-    frame_multiple: int = Field(4, gt=0)  # a clip has a multiple of this many frames, plus one
+    size_multiple: int = Field(default=16, gt=0)
+    frame_multiple: int = Field(default=4, gt=0)  # a clip has a multiple of this many frames, plus one
     transformer: TransformerConfig | None = None
     sources: dict[str, Source] = Field(default_factory=dict)  # by component
     folder: str | None = None  # within `defaults`

@@ -49,21 +49,27 @@ Format = Annotated[str, AfterValidator(lambda value: one_of(value, FORMATS))]
 class Job(Schema):
     """None leaves an option to the layers beneath: the preset, the saved settings, the model's definition."""
 
-    model: Name | None = Field(None, description="A model id, a Diffusers folder or a transformer file.")
-    preset: Name | None = Field(None, description="A preset's name or file.")
-    prompt: Text | None = Field(None, description="What the video shows.")
-    negative_prompt: Text | None = Field(None, description="What to avoid. Empty means the model's own default.")
-    size: Size | None = Field(None, description="Width and height, like 832x480.")
-    frames: int | None = Field(None, ge=1, le=MAX_FRAMES, description="Length in frames.")
-    steps: int | None = Field(None, ge=1, le=MAX_STEPS, description="Denoising steps.")
-    guidance: float | None = Field(None, ge=0, le=100, description="How hard to follow the prompt. 1 runs one pass.")
-    shift: float | None = Field(None, ge=0.01, le=100, description="Higher spends more steps at high noise.")
-    sampler: Sampler | None = Field(None, description=f"{', '.join(SAMPLERS)}.")
-    seed: int | None = Field(None, ge=0, le=MAX_SEED, description="Drawn and recorded if not given.")
-    attention: Attention | None = Field(None, description=f"{', '.join(mode_names())}.")
-    precision: Precision | None = Field(None, description=f"{', '.join(PRECISIONS)}.")
-    quality: Quality | None = Field(None, description="What auto may trade for speed: exact nothing, fast 8-bit maths.")
-    format: Format | None = Field(None, description="mp4, or png for a folder of frames.")
+    model: Name | None = Field(default=None, description="A model id, a Diffusers folder or a transformer file.")
+    preset: Name | None = Field(default=None, description="A preset's name or file.")
+    prompt: Text | None = Field(default=None, description="What the video shows.")
+    negative_prompt: Text | None = Field(
+        default=None, description="What to avoid. Empty means the model's own default."
+    )
+    size: Size | None = Field(default=None, description="Width and height, like 832x480.")
+    frames: int | None = Field(default=None, ge=1, le=MAX_FRAMES, description="Length in frames.")
+    steps: int | None = Field(default=None, ge=1, le=MAX_STEPS, description="Denoising steps.")
+    guidance: float | None = Field(
+        default=None, ge=0, le=100, description="How hard to follow the prompt. 1 runs one pass."
+    )
+    shift: float | None = Field(default=None, ge=0.01, le=100, description="Higher spends more steps at high noise.")
+    sampler: Sampler | None = Field(default=None, description=f"{', '.join(SAMPLERS)}.")
+    seed: int | None = Field(default=None, ge=0, le=MAX_SEED, description="Drawn and recorded if not given.")
+    attention: Attention | None = Field(default=None, description=f"{', '.join(mode_names())}.")
+    precision: Precision | None = Field(default=None, description=f"{', '.join(PRECISIONS)}.")
+    quality: Quality | None = Field(
+        default=None, description="What auto may trade for speed: exact nothing, fast 8-bit maths."
+    )
+    format: Format | None = Field(default=None, description="mp4, or png for a folder of frames.")
 
     def given(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True)

@@ -17,10 +17,12 @@ VERSION = 1
 
 
 class Settings(Schema):
-    device: Annotated[str, AfterValidator(str.lower)] = Field("auto", description="auto, cpu, mps, cuda or cuda:N.")
-    output_dir: Name = Field("outputs", description="Where videos are saved.")
-    attention: Attention = Field("auto", description="The attention mode of jobs that name none.")
-    precision: Precision = Field("auto", description="The precision of jobs that name none.")
+    device: Annotated[str, AfterValidator(str.lower)] = Field(
+        default="auto", description="auto, cpu, mps, cuda or cuda:N."
+    )
+    output_dir: Name = Field(default="outputs", description="Where videos are saved.")
+    attention: Attention = Field(default="auto", description="The attention mode of jobs that name none.")
+    precision: Precision = Field(default="auto", description="The precision of jobs that name none.")
 
     def changed(self, **changes: Any) -> "Settings":
         return Settings.parse(self.model_dump(exclude_unset=True) | changes)

@@ -63,6 +63,8 @@ def serve(settings: Settings, port: int) -> None:
     page = build_page(Runner(settings))
     theme = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])  # no fonts from the web
     try:
-        page.launch(server_name="127.0.0.1", server_port=port, share=False, show_error=True, theme=theme)
+        page.launch(
+            server_name="127.0.0.1", server_port=port, share=False, show_error=True, theme=theme, footer_links=[]
+        )
     except OSError as error:
         raise UserError(f"Port {port} is in use or not allowed. Choose another with --server-port.") from error

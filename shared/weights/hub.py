@@ -59,7 +59,7 @@ class Source:
             partial.write_text(json.dumps(sizes), encoding="utf-8")
 
     def _select(self, sizes: dict[str, int]) -> dict[str, int]:
-        selected = {}
+        selected: dict[str, int] = {}
         for pattern in self.files:
             if not (matches := {name: size for name, size in sizes.items() if fnmatchcase(name, pattern)}):
                 raise HubError(f'{self.repo} has no file like "{pattern}".')

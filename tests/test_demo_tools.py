@@ -70,6 +70,8 @@ def test_scorer_refuses_what_it_cannot_judge():
 @torch.no_grad()
 def test_two_chunk_vae_equals_diffusers():
     model = vae.build_vae().eval()
+    for weight in model.parameters():
+        weight += 0.02 * torch.randn_like(weight)  # residual branches start at zero
     clips = torch.rand(1, 3, 21, 16, 16) * 2 - 1
     latents = model.encode(clips).latent_dist.mode()
     torch.testing.assert_close(vae.encode(model, clips)[0], latents, atol=1e-4, rtol=0)

@@ -15,8 +15,15 @@ LATENT_CHANNELS = 16
 
 def build_vae() -> AutoencoderKLWan:
     vae = AutoencoderKLWan(base_dim=16, z_dim=LATENT_CHANNELS, num_res_blocks=1)
-    # The default posterior variance of 1 would drown the untrained encoder's signal.
-    nn.init.constant_(vae.quant_conv.bias[LATENT_CHANNELS:], -3.0)
+    # With the default weights and a posterior variance of 1, colour takes many steps to get through the network.
+    for name, module in vae.named_modules():
+        if isinstance(module, nn.Conv2d | nn.Conv3d) and module.bias is not None:
+            nn.init.zeros_(module.bias)
+            if name.endswith(("conv2", "proj")):  # the end of a residual branch
+                nn.init.zeros_(module.weight)
+            else:
+                nn.init.kaiming_normal_(module.weight, nonlinearity="linear")
+    nn.init.constant_(vae.quant_conv.bias[LATENT_CHANNELS:], -4.0)
     return vae
 
 

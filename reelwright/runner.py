@@ -57,6 +57,7 @@ class Runner:
             files = task.model.files(monitor)
             rendering = self._engine.render(task.job, task.model, files, task.plan, monitor)
             output = save(rendering.frames, task.job, task.model, rendering.attention, task.output_folder)
+            rendering.finish()
         return Result(
             "done",
             task.job,

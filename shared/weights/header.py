@@ -43,3 +43,8 @@ def read_shapes(path: Path) -> Shapes:
                 f'"{file}" is missing, cut short or not a safetensors file ({error}). Download it again.'
             ) from error
     return shapes
+
+
+def identity(path: Path) -> str:
+    """Changes whenever the checkpoint does, for the keys of caches."""
+    return repr([(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in weight_files(path)])

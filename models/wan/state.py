@@ -1,0 +1,57 @@
+"""What the blocks work on, and how they are to run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shared.attention.router import Attention
+from shared.kernels.plain import Kernels, Rows
+from shared.memory.graphs import Eager
+
+
+class Pass(NamedTuple):
+    """One sample on its way through the blocks. Only tensors, so that a graph can be replayed on new values."""
+
+    x: Tensor  # the residual stream: [tokens, dim], fp32, updated in place
+    time: Tensor  # [6, timesteps, dim]
+    groups: Tensor | None  # which timestep each token has, if there are several
+    rope: Tensor  # [tokens, pairs, (cos, sin)]
+    text: Tensor  # [512, dim]
+    image: Tensor | None  # [CLIP tokens, dim]
+    control: Tensor | None  # the control blocks' own residual stream
+    control_gate: Tensor | None  # [1, dim]
+
+
+@dataclass(frozen=True)
+class Execution:
+    kernels: Kernels = field(default_factory=Kernels)
+    attention: Attention = field(default_factory=Attention)
+    graphs: Eager = field(default_factory=Eager)
+    chunk: int | None = None  # tokens at a time, for everything but K and V
+    together: bool = False  # all samples pass a block before the next is fetched
+    between_blocks: Callable[[], None] = lambda: None
+
+
+class Chunk:
+    """A run of tokens in a residual stream."""
+
+    def __init__(self, stream: Tensor, state: Pass, rows: slice, kernels: Kernels) -> None:
+        self.rows, self.kernels = rows, kernels
+        self.x, self.rope = stream[rows], state.rope[rows]
+        self.groups = None if state.groups is None else state.groups[rows]
+
+    def norm(
+        self, weight: Tensor, bias: Tensor, dtype: torch.dtype, add: Tensor | None = None, gate: Tensor | None = None
+    ) -> Rows:
+        return self.kernels.norm(self.x, weight, bias, self.groups, dtype, add, gate)
+
+    def add(self, branch: Tensor, gate: Tensor | None) -> None:
+        self.kernels.add(self.x, branch, gate, self.groups)
+
+
+def chunks_of(stream: Tensor, state: Pass, run: Execution) -> list[Chunk]:
+    size = run.chunk or len(stream)
+    return [Chunk(stream, state, slice(start, start + size), run.kernels) for start in range(0, len(stream), size)]

@@ -1,0 +1,59 @@
+"""Prompts to UMT5 embeddings. The encoder's layers visit the device one at a time, so 11 GB never has to fit."""
+
+import html
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import ftfy
+import torch
+from torch import Tensor, nn
+from transformers import AutoTokenizer, UMT5Config, UMT5EncoderModel
+
+from models.wan.config import TEXT_ROWS
+from shared.errors import UserError
+from shared.weights.checkpoint import map_tensors
+from shared.weights.linear import within
+
+
+def clean(prompt: str) -> str:
+    return " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
+
+
+class TextEncoder:
+    def __init__(self, weights: Path, tokenizer: Path, device: torch.device, dtype: torch.dtype) -> None:
+        self._device, self._dtype = device, dtype
+        self._tokenizer = AutoTokenizer.from_pretrained(tokenizer, local_files_only=True)
+        self._tensors = map_tensors(weights)
+        with torch.device("meta"):
+            self._encoder = UMT5EncoderModel(UMT5Config.from_pretrained(weights)).encoder.eval()
+
+    @torch.no_grad()
+    def encode(self, prompt: str, on_layer: Callable[[int, int], None]) -> tuple[Tensor, int]:
+        """The rows [tokens, width] of the prompt and its end token, and how many tokens did not fit."""
+        tokens = self._tokenizer(clean(prompt), verbose=False).input_ids
+        kept = tokens[:-1][: TEXT_ROWS - 1] + tokens[-1:]
+        layers = {f"encoder.block.{index}": block for index, block in enumerate(self._encoder.block)}
+        layers["encoder.final_layer_norm"] = self._encoder.final_layer_norm
+
+        def fetch(index: int, name: str, layer: nn.Module, inputs: object) -> None:
+            on_layer(index, len(layers))
+            weights = {key: t.to(self._device).to(self._dtype) for key, t in within(self._tensors, name).items()}
+            layer.load_state_dict(weights, assign=True)
+
+        def release(layer: nn.Module, inputs: object, output: object) -> None:
+            layer.to("meta")
+
+        hooks = []
+        for index, (name, layer) in enumerate(layers.items()):
+            hooks.append(layer.register_forward_pre_hook(partial(fetch, index, name)))
+            hooks.append(layer.register_forward_hook(release, always_call=True))
+        try:
+            embedded = self._tensors["shared.weight"][kept].to(self._device, self._dtype)
+            rows: Tensor = self._encoder(inputs_embeds=embedded[None]).last_hidden_state[0]
+        finally:
+            for hook in hooks:
+                hook.remove()
+        if not rows.isfinite().all():
+            raise UserError("The text encoder gave NaN. Its files may be damaged: download them again.")
+        return rows.cpu(), len(tokens) - len(kept)

@@ -1,0 +1,52 @@
+"""A Wan VAE's dimensions, under the names that diffusers gives them."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from shared.weights.header import read_json
+
+
+@dataclass(frozen=True)
+class VaeConfig:
+    base_dim: int = 96
+    decoder_base_dim: int | None = None
+    z_dim: int = 16
+    dim_mult: tuple[int, ...] = (1, 2, 4, 4)
+    num_res_blocks: int = 2
+    temperal_downsample: tuple[bool, ...] = (False, True, True)
+    is_residual: bool = False
+    patch_size: int = 1
+
+    @classmethod
+    def find(cls, path: Path, latent_channels: int) -> "VaeConfig":
+        """From a Diffusers folder if it is there, else the published VAE with that many latent channels."""
+        if not (path / "config.json").is_file():
+            return WAN_2_2 if latent_channels == WAN_2_2.z_dim else cls()
+        stated = read_json(path / "config.json")
+        values = {field.name: stated[field.name] for field in fields(cls) if stated.get(field.name) is not None}
+        return cls(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})  # type: ignore[arg-type]
+
+    @property
+    def stride(self) -> int:
+        return int(self.patch_size * 2 ** (len(self.dim_mult) - 1))
+
+    @property
+    def time_stride(self) -> int:
+        return int(2 ** sum(self.temperal_downsample))
+
+    @property
+    def halo(self) -> int:
+        """Latent rows beyond a strip that can reach it through the convolutions run in strips."""
+        return 2 * self.num_res_blocks + 3
+
+    def latent_shape(self, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
+        return self.z_dim, (frames - 1) // self.time_stride + 1, height // self.stride, width // self.stride
+
+    def strips(self, rows: int, count: int) -> list[tuple[range, range]]:
+        """The latent rows that each strip gives, and those that it must compute to give them exactly."""
+        edges = [rows * index // count for index in range(count + 1)]
+        kept = [range(start, stop) for start, stop in zip(edges, edges[1:], strict=False) if stop > start]  # noqa: RUF007
+        return [(own, range(max(own.start - self.halo, 0), min(own.stop + self.halo, rows))) for own in kept]
+
+
+WAN_2_2 = VaeConfig(base_dim=160, decoder_base_dim=256, z_dim=48, is_residual=True, patch_size=2)

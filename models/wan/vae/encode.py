@@ -1,0 +1,92 @@
+"""Frames to latents."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from models.wan.vae.layers import Causal, as_clip, as_frames, convolve
+from models.wan.vae.model import Vae
+from shared.kernels.plain import Kernels
+
+
+@torch.no_grad()
+def encode(vae: Vae, video: Tensor, kernels: Kernels, strips: int, on_frame: Callable[[], None]) -> Tensor:
+    """Pixels [4n + 1, height, width, 3] in -1 to 1, on any device, to the normalised posterior mean [C, n + 1, H, W].
+
+    Only the convolutions before the attention run in strips, which overlap enough to leave no seams.
+    """
+    encoder, stride = vae.model.encoder, vae.config.stride
+    with vae.on_device("encoder"):
+        parts = []
+        for kept, computed in vae.config.strips(video.shape[1] // stride, strips):
+            frames = _descend(vae, video[:, computed.start * stride : computed.stop * stride], kernels, on_frame)
+            parts.append([x[kept.start - computed.start : kept.stop - computed.start].cpu() for x in frames])
+        layers, latents = Causal(kernels), []
+        for rows in zip(*parts, strict=True):
+            x = torch.cat(rows).to(vae.device)
+            for block in encoder.down_blocks[_last_level(vae) :]:
+                (x,) = _down_block(layers, block, [x])
+            x = layers.norm_conv(encoder.norm_out, encoder.conv_out, layers.middle(encoder.mid_block, x))
+            latents.append(vae.normalise(convolve(vae.model.quant_conv, x)[..., : vae.config.z_dim]))
+    return torch.stack(latents).permute(3, 0, 1, 2).contiguous()
+
+
+def _last_level(vae: Vae) -> int:
+    return -1 if vae.config.is_residual else -vae.config.num_res_blocks
+
+
+def _descend(vae: Vae, video: Tensor, kernels: Kernels, on_frame: Callable[[], None]) -> Iterable[Tensor]:
+    encoder, layers, patch = vae.model.encoder, Causal(kernels), vae.config.patch_size
+
+    def enter(pixels: Tensor) -> Tensor:
+        on_frame()
+        height, width = pixels.shape[0] // patch, pixels.shape[1] // patch
+        patches = pixels.to(vae.device, vae.dtype).reshape(height, patch, width, patch, 3).permute(0, 2, 4, 3, 1)
+        return layers.conv(encoder.conv_in, patches.reshape(height, width, -1))
+
+    frames: Iterable[Tensor] = map(enter, video)
+    for block in encoder.down_blocks[: _last_level(vae)]:
+        frames = _down_block(layers, block, frames)
+    return frames
+
+
+def _down_block(layers: Causal, block: Any, frames: Iterable[Tensor]) -> Iterable[Tensor]:
+    """The 2.1 encoder lists its layers flat; 2.2 groups each level and adds a shortcut around it."""
+    if hasattr(block, "avg_shortcut"):
+        return _level_with_shortcut(layers, block, frames)
+    if hasattr(block, "resample"):
+        return _downsample(block, frames)
+    return map(lambda x: layers.residual(block, x), frames)  # noqa: C417 (a generator would keep each frame alive)
+
+
+def _level_with_shortcut(layers: Causal, block: Any, frames: Iterable[Tensor]) -> Iterator[Tensor]:
+    entered: list[Tensor] = []
+
+    def remember(x: Tensor) -> Tensor:
+        entered.append(x)
+        return x
+
+    frames = map(remember, frames)
+    for layer in [*block.resnets, *filter(None, [block.downsampler])]:
+        frames = _down_block(layers, layer, frames)
+    for x in frames:
+        x = x + as_frames(block.avg_shortcut(as_clip(entered)))[0]
+        entered.clear()
+        yield x.contiguous()
+
+
+def _downsample(block: Any, frames: Iterable[Tensor]) -> Iterator[Tensor]:
+    window: list[Tensor] = []
+    for x in frames:
+        x = convolve(block.resample[1], F.pad(x, (0, 0, 0, 1, 0, 1)), stride=2)
+        window.append(x)
+        if block.mode != "downsample3d":
+            yield window.pop()
+        elif len(window) == 1:  # the first frame stands alone
+            yield x
+        elif len(window) == 3:
+            yield convolve(block.time_conv, torch.cat(window, -1))
+            window = [x]

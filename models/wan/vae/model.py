@@ -1,0 +1,41 @@
+"""The VAE's weights, which visit the device only while they work."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKLWan
+from torch import Tensor
+
+from models.wan.vae.config import VaeConfig
+from models.wan.vae.layers import fold_time
+
+
+class Vae:
+    def __init__(self, path: Path, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self.model: Any = AutoencoderKLWan.from_pretrained(path, torch_dtype=dtype, local_files_only=True)
+        self.config = VaeConfig.find(path, self.model.config.z_dim)
+        self._mean = torch.tensor(self.model.config.latents_mean, device=device)
+        self._std = torch.tensor(self.model.config.latents_std, device=device)
+        fold_time(self.model)
+
+    def normalise(self, latent: Tensor) -> Tensor:
+        return (latent.float() - self._mean) / self._std
+
+    def denormalise(self, latent: Tensor) -> Tensor:
+        return (latent.to(self.device) * self._std + self._mean).to(self.dtype).contiguous()
+
+    @contextmanager
+    def on_device(self, half: str) -> Iterator[None]:
+        parts = torch.nn.ModuleList([getattr(self.model, half), self.model.quant_conv, self.model.post_quant_conv])
+        homes = [(parameter, parameter.data) for parameter in parts.parameters()]
+        try:
+            for parameter, home in homes:
+                parameter.data = home.to(self.device)
+            yield
+        finally:
+            for parameter, home in homes:
+                parameter.data = home

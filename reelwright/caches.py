@@ -1,0 +1,17 @@
+"""The tensors kept on disk between jobs. Raise a version whenever the contents of its entries change."""
+
+from reelwright.folders import data_folder
+from shared.memory.disk_cache import DiskCache
+from shared.memory.plan import GIB
+
+
+def block_cache() -> DiskCache:
+    return DiskCache(data_folder() / "cache" / "blocks", version=1, cap=40 * GIB)
+
+
+def prompt_cache() -> DiskCache:
+    return DiskCache(data_folder() / "cache" / "prompts", version=1, cap=GIB // 4)
+
+
+def latent_cache() -> DiskCache:
+    return DiskCache(data_folder() / "cache" / "latents", version=1, cap=2 * GIB)

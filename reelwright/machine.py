@@ -1,0 +1,118 @@
+"""The card and the memory that jobs may use, read without importing torch."""
+
+import os
+import platform
+import re
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+import pynvml
+
+from reelwright.settings import Settings
+from shared.errors import UserError
+from shared.memory.plan import CUDA_CONTEXT, GIB, MIB, Budget
+from shared.memory.system import free_ram
+
+DESKTOP_VRAM = 256 * MIB  # left free for whatever else draws on the card
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    free: int
+    capability: tuple[int, int] | None  # NVIDIA's compute capability
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: str  # cuda:N, mps or cpu
+    name: str
+    budget: Budget
+    capability: tuple[int, int] | None = None
+    offload: str = "auto"
+    profile: int = 4
+    graphs: str = "auto"
+
+    def at_least(self, major: int, minor: int) -> bool:
+        return self.capability is not None and self.capability >= (major, minor)
+
+
+def read_machine(settings: Settings) -> Machine:
+    wanted = settings.device
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]{1,3})?", wanted):
+        raise UserError(f'device "{wanted}" is unknown. Use auto, cpu, mps, cuda or cuda:N.')
+    settings = _Temporary(settings)  # TEMP
+    ram = int(settings.ram * GIB) if settings.ram else free_ram()
+    vram = int(settings.vram * GIB) if settings.vram else None
+    choices = settings.offload, settings.profile, settings.graphs
+    cards = [] if wanted in ("cpu", "mps") else _cards()
+    if wanted.startswith("cuda") or cards:
+        index = int(wanted.partition(":")[2] or 0)
+        if index >= len(cards):
+            raise UserError(
+                f'device "{wanted}" is not there: this installation of torch can use {len(cards)} cards. '
+                "Check the driver, or use --device cpu."
+            )
+        _configure_cuda()
+        card = cards[index]
+        budget = Budget(vram or card.free - DESKTOP_VRAM, ram, CUDA_CONTEXT)
+        return Machine(f"cuda:{index}", card.name, budget, card.capability, *choices)
+    apple = sys.platform == "darwin" and platform.machine() == "arm64"
+    if wanted == "mps" and not apple:
+        raise UserError('device "mps" needs a Mac with Apple silicon. Use --device auto.')
+    # macOS compresses and frees memory on demand, so what is "available" there says little.
+    shared = vram or (psutil.virtual_memory().total * 2 // 3 if apple and not settings.ram else ram)
+    device, name = ("mps", "Apple GPU") if apple and wanted != "cpu" else ("cpu", "CPU")
+    return Machine(device, name, Budget(shared, ram, unified=True), None, *choices)
+
+
+def _configure_cuda() -> None:
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # so that torch numbers the cards as NVML does
+    if sys.platform == "linux" and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # freed memory leaves no islands
+
+
+def _cards() -> list[Card]:
+    build = metadata.version("torch").partition("+")[2]
+    if build == "cpu" or (sys.platform == "win32" and not build):
+        return []
+    cards = _amd_cards() if build.startswith("rocm") else _nvidia_cards()
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return list(cards.values())
+    names = [name.strip() for name in visible.split(",") if name.strip()]
+    return [
+        card
+        for name in names
+        for index, (uuid, card) in enumerate(cards.items())
+        if name == str(index) or (name.startswith("GPU-") and uuid.startswith(name))
+    ]
+
+
+def _nvidia_cards() -> dict[str, Card]:
+    cards = {}
+    with suppress(pynvml.NVMLError):  # no driver
+        pynvml.nvmlInit()
+        for handle in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())):
+            cards[pynvml.nvmlDeviceGetUUID(handle)] = Card(
+                pynvml.nvmlDeviceGetName(handle),
+                pynvml.nvmlDeviceGetMemoryInfo(handle).free,
+                tuple(pynvml.nvmlDeviceGetCudaComputeCapability(handle)),
+            )
+    return cards
+
+
+def _amd_cards() -> dict[str, Card]:
+    def free(total: Path) -> int:
+        return int(total.read_text()) - int(total.with_name("mem_info_vram_used").read_text())
+
+    totals = sorted(Path("/sys/class/drm").glob("card?/device/mem_info_vram_total"))
+    return {str(total): Card("AMD GPU", free(total), None) for total in totals}
+
+
+class _Temporary:  # TEMP
+    def __init__(self, s):
+        self.__dict__ = dict(ram=None, vram=None, offload="auto", profile=4, graphs="auto") | dict(s)

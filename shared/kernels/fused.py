@@ -1,0 +1,81 @@
+"""The block operations of `plain`, each as one kernel launch. Every tensor must be contiguous."""
+
+import torch
+import triton
+from torch import Tensor
+
+from shared.kernels import matmul, rowwise
+from shared.kernels.plain import FP8, LARGEST, Kernels, Rows
+
+
+def _row_launch(x: Tensor) -> dict[str, int]:
+    block = triton.next_power_of_2(x.shape[1])
+    return {"WIDTH": x.shape[1], "BLOCK": block, "num_warps": min(max(block // 1024, 1), 16)}
+
+
+def _rows_like(x: Tensor, dtype: torch.dtype) -> Rows:
+    scale = x.new_empty(len(x), 1, dtype=torch.float32) if dtype in LARGEST else None
+    return Rows(torch.empty_like(x, dtype=dtype), scale)
+
+
+def _group_stride(table: Tensor | None) -> int:
+    return 0 if table is None or len(table) == 1 else table.shape[1]
+
+
+class FusedKernels(Kernels):
+    def add(self, x: Tensor, branch: Tensor, gate: Tensor | None, groups: Tensor | None) -> None:
+        rowwise.add_norm[(len(x),)](
+            x, branch, gate, None, None, groups, None, None, _group_stride(gate), 0, **_row_launch(x)
+        )
+
+    def norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        groups: Tensor | None,
+        dtype: torch.dtype,
+        branch: Tensor | None = None,
+        gate: Tensor | None = None,
+    ) -> Rows:
+        out = _rows_like(x, dtype)
+        rowwise.add_norm[(len(x),)](
+            x, branch, gate, weight, bias, groups, *out, _group_stride(gate), _group_stride(weight), **_row_launch(x)
+        )
+        return out
+
+    def rms_rope(self, x: Tensor, weight: Tensor, rope: Tensor | None) -> Tensor:
+        rowwise.rms_rope[(len(x),)](x, weight, rope, HEAD=0 if rope is None else 2 * rope.shape[1], **_row_launch(x))
+        return x
+
+    def quantise(self, x: Tensor, dtype: torch.dtype) -> Rows:
+        return self._activate(x, dtype, gelu=False) if dtype in LARGEST else Rows(x.to(dtype))
+
+    def gelu(self, x: Tensor, dtype: torch.dtype) -> Rows:
+        return self._activate(x, dtype, gelu=True)
+
+    def scaled_matmul(self, x: Rows, weight: Rows, bias: Tensor | None, out: Tensor) -> Tensor:
+        assert x.scale is not None and weight.scale is not None
+        (rows, k), n = x.data.shape, len(weight.data)
+        if x.data.dtype == torch.int8:
+            tiles = triton.cdiv(rows, matmul.TILES["BLOCK_M"]) * triton.cdiv(n, matmul.TILES["BLOCK_N"])
+            matmul.scaled_matmul[(tiles,)](*x, *weight, bias, out, rows, n, k, **matmul.TILES, **matmul.LAUNCH)
+            return out
+        assert x.data.dtype == FP8
+        if n % 16 or k % 16:  # no real model has such a layer, and the library refuses it
+            return super().scaled_matmul(x, weight, bias, out)
+        return torch._scaled_mm(
+            x.data, weight.data.t(), x.scale, weight.scale.t(), bias, None, out.dtype, use_fast_accum=True, out=out
+        )
+
+    def rms_silu(self, x: Tensor, weight: Tensor) -> Tensor:
+        out, width = torch.empty_like(x), x.shape[-1]
+        rows, block = x.numel() // width, triton.next_power_of_2(width)
+        at_once = max(2048 // block, 1)
+        rowwise.rms_silu[(triton.cdiv(rows, at_once),)](x, weight, out, rows, width, block, at_once)
+        return out
+
+    def _activate(self, x: Tensor, dtype: torch.dtype, gelu: bool) -> Rows:
+        out = _rows_like(x, dtype)
+        rowwise.activate[(len(x),)](x, *out, gelu, **_row_launch(x))
+        return out

@@ -1,0 +1,150 @@
+"""Triton kernels that turn Q, K and V into the attention kernel's operands.
+
+Inputs are [batch, tokens, heads, WIDTH] with any strides but the last. D is WIDTH padded to 64 or 128.
+A key is live unless it lies past its length or no query sees it; other keys are never read.
+"""
+
+import triton
+import triton.language as tl
+
+from shared.kernels.int8_attention import scheme
+from shared.kernels.rowwise import SMALLEST_PEAK, round_to_int8
+
+V_RANGE = tl.constexpr(scheme.V_RANGE)
+LOG2_E = tl.constexpr(scheme.LOG2_E)
+
+
+@triton.jit
+def _load_tile(X, strides, batch, head, rows, live, WIDTH: tl.constexpr, D: tl.constexpr):
+    channels = tl.arange(0, D)[None, :]
+    start = X + batch.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[2]
+    pointers = start + rows.to(tl.int64)[:, None] * strides[1] + channels
+    return tl.load(pointers, live[:, None] & (channels < WIDTH), 0.0).to(tl.float32)
+
+
+@triton.jit
+def _live_keys(Lengths, Seen, batch, batch_head, rows, tokens):
+    live = rows < tokens
+    if Lengths is not None:
+        live &= rows < tl.load(Lengths + batch)
+    if Seen is not None:
+        live &= tl.load(Seen + batch_head.to(tl.int64) * tokens + rows, rows < tokens, 0) != 0
+    return live
+
+
+@triton.jit
+def _rotate(x, Rotation, D: tl.constexpr):
+    """Returns the rotated rows divided by their former peaks, which keeps any input within fp16, and those peaks."""
+    peak = tl.maximum(tl.max(tl.abs(x), 1), SMALLEST_PEAK)
+    channels = tl.arange(0, D)
+    matrix = tl.load(Rotation + channels[:, None] * D + channels[None, :])
+    rotated = tl.dot((x * (1.0 / peak)[:, None]).to(tl.float16), matrix)
+    # An integer cannot hold a NaN, so the peak carries it into the scale.
+    return rotated, peak + 0.0 * tl.sum(x, 1)
+
+
+@triton.jit(do_not_specialize=["heads", "tokens", "span"])
+def measure(
+    K, V, Lengths, Seen, Parts, k_strides, v_strides, heads, tokens, span,
+    WIDTH: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """Per span of keys and channel: sum of K, sum of V, count of live keys, maximum of V, maximum of -V."""
+    batch_head, part = tl.program_id(0), tl.program_id(1)
+    batch, head = batch_head // heads, batch_head % heads
+    k_sum, v_sum = tl.zeros((ROWS, D), tl.float32), tl.zeros((ROWS, D), tl.float32)
+    high, low = tl.full((ROWS, D), -float("inf"), tl.float32), tl.full((ROWS, D), float("inf"), tl.float32)
+    count = tl.zeros((ROWS,), tl.float32)
+    for start in range(0, span, ROWS):
+        rows = part * span + start + tl.arange(0, ROWS)
+        live = _live_keys(Lengths, Seen, batch, batch_head, rows, tokens)
+        k_sum += _load_tile(K, k_strides, batch, head, rows, live, WIDTH, D)
+        v = _load_tile(V, v_strides, batch, head, rows, live, WIDTH, D)
+        v_sum += v
+        high = tl.where(live[:, None], tl.maximum(high, v), high)
+        low = tl.where(live[:, None], tl.minimum(low, v), low)
+        count += live.to(tl.float32)
+    out = Parts + (batch_head.to(tl.int64) * tl.num_programs(1) + part) * 5 * D + tl.arange(0, D)
+    tl.store(out, tl.sum(k_sum, 0))
+    tl.store(out + D, tl.sum(v_sum, 0))
+    tl.store(out + 2 * D, tl.sum(count))
+    tl.store(out + 3 * D, tl.max(high, 0))
+    tl.store(out + 4 * D, -tl.min(low, 0))
+
+
+@triton.jit(do_not_specialize=["parts"])
+def summarise(Parts, Stats, parts, D: tl.constexpr, MOST_PARTS: tl.constexpr):
+    """Per channel: mean of K, mean of V, scale of V."""
+    batch_head = tl.program_id(0).to(tl.int64)
+    part = tl.arange(0, MOST_PARTS)[:, None]
+    source = Parts + (batch_head * parts + part) * 5 * D + tl.arange(0, D)[None, :]
+    count = tl.maximum(tl.sum(tl.load(source + 2 * D, part < parts, 0.0), 0), 1.0)
+    v_mean = tl.sum(tl.load(source + D, part < parts, 0.0), 0) / count
+    above = tl.max(tl.load(source + 3 * D, part < parts, -float("inf")), 0) - v_mean
+    below = tl.max(tl.load(source + 4 * D, part < parts, -float("inf")), 0) + v_mean
+    out = Stats + batch_head * 3 * D + tl.arange(0, D)
+    tl.store(out, tl.sum(tl.load(source, part < parts, 0.0), 0) / count)
+    tl.store(out + D, v_mean)
+    tl.store(out + 2 * D, tl.maximum(tl.maximum(above, below), SMALLEST_PEAK) / V_RANGE)
+
+
+@triton.jit(do_not_specialize=["heads", "tokens"])
+def keys(
+    K, Lengths, Seen, Stats, Rotation, Out, Scales, strides, heads, tokens,
+    WIDTH: tl.constexpr, D: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """Centres, rotates and rounds one tile of K to [KEYS, D] INT8 with one scale."""
+    batch_head, batch = tl.program_id(0), tl.program_id(0) // heads
+    tile = batch_head.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+    rows, channels = tl.program_id(1) * KEYS + tl.arange(0, KEYS), tl.arange(0, D)[None, :]
+    live = _live_keys(Lengths, Seen, batch, batch_head, rows, tokens)
+    k = _load_tile(K, strides, batch, batch_head % heads, rows, live, WIDTH, D)
+    k = tl.where(live[:, None], k - tl.load(Stats + batch_head * 3 * D + channels), 0.0)
+    k, row_peak = _rotate(k, Rotation, D)
+    peak = tl.maximum(tl.max(tl.max(tl.abs(k), 1) * row_peak), SMALLEST_PEAK) + 0.0 * tl.sum(row_peak)
+    tl.store(Scales + tile, peak / 127.0)
+    out = Out + (tile * KEYS + tl.arange(0, KEYS)[:, None]) * D + channels
+    tl.store(out, round_to_int8(k * (row_peak * (127.0 / peak))[:, None]))
+
+
+@triton.jit(do_not_specialize=["heads", "tokens"])
+def values(
+    V, Lengths, Seen, Stats, Out, strides, heads, tokens,
+    WIDTH: tl.constexpr, D: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """Centres, scales and transposes one tile of V to [D, KEYS]."""
+    batch_head, batch = tl.program_id(0), tl.program_id(0) // heads
+    tile = batch_head.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+    place, channels = tl.arange(0, KEYS), tl.arange(0, D)[None, :]
+    key = place
+    if Out.dtype.element_ty != tl.float16:
+        # Keys 0 1 8 9 2 3 10 11 ...: in this order the logits' registers are already a valid FP8 operand.
+        key = place // 16 * 16 + place // 2 % 2 * 8 + place // 4 % 4 * 2 + place % 2
+    rows = tl.program_id(1) * KEYS + key
+    live = _live_keys(Lengths, Seen, batch, batch_head, rows, tokens)
+    v = _load_tile(V, strides, batch, batch_head % heads, rows, live, WIDTH, D)
+    stats = Stats + batch_head * 3 * D + channels
+    v = tl.where(live[:, None], (v - tl.load(stats + D)) * (1.0 / tl.load(stats + 2 * D)), 0.0)
+    tl.store(Out + (tile * D + channels) * KEYS + place[:, None], v.to(Out.dtype.element_ty))
+
+
+@triton.jit(do_not_specialize=["heads", "tokens", "group", "kv_batch_stride"])
+def queries(
+    Q, Stats, Rotation, Out, Scales, Lse, strides, heads, tokens, group, kv_batch_stride, softmax_scale,
+    WIDTH: tl.constexpr, D: tl.constexpr, QUERIES: tl.constexpr,
+):  # fmt: skip
+    """Rotates and rounds a tile of Q, with a scale per row that leads to base-2 logits.
+
+    `Lse` receives what centring K took from each row's logits.
+    """
+    batch_head = tl.program_id(0)
+    batch, head = batch_head // heads, batch_head % heads
+    rows, channels = tl.program_id(1) * QUERIES + tl.arange(0, QUERIES), tl.arange(0, D)[None, :]
+    q = _load_tile(Q, strides, batch, head, rows, rows < tokens, WIDTH, D) * softmax_scale
+    if Lse is not None:
+        k_mean = tl.load(Stats + (batch * kv_batch_stride + head // group) * 3 * D + channels)
+        tl.store(Lse + batch_head.to(tl.int64) * tokens + rows, tl.sum(q * k_mean, 1), rows < tokens)
+    q, row_peak = _rotate(q, Rotation, D)
+    peak = tl.maximum(tl.max(tl.abs(q), 1), 1.0)  # a rotated row that is not all zero reaches at least 1
+    out_rows = batch_head.to(tl.int64) * tl.num_programs(1) * QUERIES + rows
+    tl.store(Scales + out_rows, row_peak * peak * (LOG2_E / 127.0 / D))
+    tl.store(Out + out_rows[:, None] * D + channels, round_to_int8(q * (127.0 / peak)[:, None]))

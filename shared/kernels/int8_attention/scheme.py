@@ -1,0 +1,57 @@
+"""The quantisation scheme that the kernels and their twin share."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+V_RANGE = 448.0  # V is scaled per channel to this, in FP8 and FP16 alike
+LOG2_P_RANGE = 8.0  # each tile's largest probability becomes 256
+LOG2_E = 1.4426950408889634
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One build of the kernel. Keys share an INT8 scale within a tile of `keys`."""
+
+    fp8: bool
+    tma: bool
+    queries: int
+    keys: int
+    warps: int = 4
+    stages: int = 2
+    registers: int | None = None
+
+    @property
+    def value_dtype(self) -> torch.dtype:
+        return torch.float8_e4m3fn if self.fp8 else torch.float16
+
+
+HOPPER = Variant(fp8=True, tma=True, queries=64, keys=128)
+ADA = Variant(fp8=True, tma=False, queries=128, keys=64, warps=8, stages=3)
+AMPERE = Variant(fp8=False, tma=False, queries=128, keys=64, warps=8, stages=3)
+
+
+def variant_for(capability: tuple[int, int]) -> Variant:
+    if capability[0] in (9, 10):
+        return HOPPER
+    return ADA if capability >= (8, 9) else AMPERE
+
+
+def padded_width(width: int) -> int:
+    return 64 if width <= 64 else 128
+
+
+@cache
+def rotation(width: int, device: torch.device) -> Tensor:
+    """A Hadamard matrix of ±1. Applied to Q and K it multiplies their products by `width` and spreads outliers.
+
+    The rows' fixed random signs keep an offset common to all channels from piling up in one.
+    """
+    with torch.inference_mode(False), torch.device("cpu"):
+        matrix = torch.ones(1, 1)
+        while len(matrix) < width:
+            matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+        signs = torch.randint(2, (width, 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
+        return (signs * matrix).to(device, torch.float16)

@@ -1,0 +1,91 @@
+"""Triton kernels that read a token's row once and leave it ready for the next matmul."""
+
+import triton
+import triton.language as tl
+
+from shared.kernels import plain
+
+EPSILON = tl.constexpr(plain.EPSILON)
+SMALLEST_PEAK = tl.constexpr(plain.SMALLEST_PEAK)
+
+
+@triton.jit
+def round_to_int8(x):
+    # Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+    return (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
+def _store_row(values, Out, Scale, row, columns, WIDTH: tl.constexpr):
+    if Scale is not None:
+        peak = tl.maximum(tl.max(tl.abs(values)), SMALLEST_PEAK)
+        if Out.dtype.element_ty == tl.int8:
+            # An integer cannot hold a NaN, so the scale carries it.
+            tl.store(Scale + row, peak / 127.0 + 0.0 * tl.sum(values))
+            values = round_to_int8(values * (127.0 / peak))
+        else:
+            tl.store(Scale + row, peak / 448.0)
+            values = values * (448.0 / peak)
+    tl.store(Out + row * WIDTH + columns, values.to(Out.dtype.element_ty), columns < WIDTH)
+
+
+@triton.jit
+def _load_row(Table, start, columns, WIDTH: tl.constexpr):
+    return tl.load(Table + start + columns, columns < WIDTH, 0.0).to(tl.float32)
+
+
+@triton.jit
+def add_norm(
+    X, Branch, Gate, Weight, Bias, Groups, Out, Scale, gate_stride, norm_stride,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    group = 0 if Groups is None else tl.load(Groups + row)
+    x = _load_row(X, row * WIDTH, columns, WIDTH)
+    if Branch is not None:
+        branch = _load_row(Branch, row * WIDTH, columns, WIDTH)
+        if Gate is not None:
+            branch *= _load_row(Gate, group * gate_stride, columns, WIDTH)
+        x += branch
+        tl.store(X + row * WIDTH + columns, x, columns < WIDTH)
+    if Out is not None:
+        x = tl.where(columns < WIDTH, x - tl.sum(x) / WIDTH, 0.0)
+        x *= tl.rsqrt(tl.sum(x * x) / WIDTH + EPSILON)
+        x *= _load_row(Weight, group * norm_stride, columns, WIDTH)
+        x += _load_row(Bias, group * norm_stride, columns, WIDTH)
+        _store_row(x, Out, Scale, row, columns, WIDTH)
+
+
+@triton.jit
+def rms_rope(X, Weight, Rope, WIDTH: tl.constexpr, HEAD: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    x = _load_row(X, row * WIDTH, columns, WIDTH)
+    x *= tl.rsqrt(tl.sum(x * x) / WIDTH + EPSILON) * _load_row(Weight, 0, columns, WIDTH)
+    if Rope is not None:
+        cos, sin = tl.split(tl.load(Rope + row * HEAD + columns % HEAD).reshape(BLOCK // 2, 2))
+        even, odd = tl.split(x.reshape(BLOCK // 2, 2))
+        x = tl.join(even * cos - odd * sin, even * sin + odd * cos).reshape(BLOCK)
+    _store_row(x, X, None, row, columns, WIDTH)
+
+
+@triton.jit
+def activate(X, Out, Scale, GELU: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    x = _load_row(X, row * WIDTH, columns, WIDTH)
+    if GELU:
+        # tanh-GELU is x * sigmoid(2u); the constants are -2 log2(e) sqrt(2 / pi) times 1 and 0.044715.
+        x = x / (1.0 + tl.exp2(x * (-2.302208198144325 - 0.1029432395800235 * x * x)))
+    _store_row(x, Out, Scale, row, columns, WIDTH)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def rms_silu(X, Weight, Out, rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, BLOCK)[None, :]
+    inside = (row < rows) & (columns < WIDTH)
+    x = tl.load(X + row * WIDTH + columns, inside, 0.0).to(tl.float32)
+    x *= tl.rsqrt(tl.sum(x * x, 1) / WIDTH + SMALLEST_PEAK)[:, None] * _load_row(Weight, 0, columns, WIDTH)
+    tl.store(Out + row * WIDTH + columns, (x * tl.sigmoid(x)).to(Out.dtype.element_ty), inside)

@@ -1,0 +1,117 @@
+"""How to fit a job into given VRAM and RAM. Pure arithmetic on bytes, with no torch."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+MIB, GIB = 2**20, 2**30
+SLOTS = 2  # on the device: one computes while the other fills
+RING = 2  # pinned buffers between files and the slots
+CUDA_CONTEXT = 720 * MIB  # the driver's and the libraries' own, outside PyTorch's allocator
+PROCESS_RAM = 3 * GIB  # Python, the libraries, the VAE's weights and the video encoder
+FULL_SPEED_CHUNK = 8192  # smaller chunks leave parts of a large card idle
+LARGEST_CHUNK = 32768  # larger ones are no faster
+SMALLEST_CHUNK = 512
+HIDDEN_TRANSFER_TOKENS = 16384  # from here on one pass computes for longer than its block takes to arrive
+MOST_STRIPS = 16
+
+
+class Needs(Protocol):
+    """What a model wants of the device, in bytes, besides its blocks."""
+
+    @property
+    def tokens(self) -> int: ...
+    @property
+    def passes(self) -> int: ...
+    @property
+    def blocks(self) -> int: ...
+    @property
+    def block_bytes(self) -> int: ...
+    def to_prepare(self) -> int: ...
+    def to_denoise(self, chunk: int, lanes: int) -> int: ...
+    def to_decode(self, strips: int) -> int: ...
+
+
+@dataclass(frozen=True)
+class Budget:
+    vram: int
+    ram: int
+    context: int = 0  # the part of `vram` that tensors cannot use
+    unified: bool = False  # the device's memory is the RAM, so pinning would gain nothing
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    resident: int  # blocks on the device
+    pinned: int  # blocks in RAM
+    mapped: int  # blocks read from disk, through whatever cache the system keeps
+    chunk: int
+    together: bool  # both guidance passes use each block while it is there
+    strips: int
+    vram: int  # the predicted peaks
+    ram: int
+
+
+def fit(needs: Needs, budget: Budget, may_stream: bool = True) -> MemoryPlan | None:
+    """The fastest plan within the budget, or None.
+
+    Streaming hides behind compute, while small chunks and strips cost time. So those are settled first, and resident
+    blocks get what is left.
+    """
+    room, chunks = budget.vram - budget.context, _chunks(needs.tokens)
+    comfortable = [chunk for chunk in chunks if chunk > FULL_SPEED_CHUNK // 2 or chunk == needs.tokens]
+    beside_blocks = room - needs.blocks * needs.block_bytes
+    if plan := _resident(needs, budget, beside_blocks, comfortable, 1 if may_stream else MOST_STRIPS):
+        return plan
+    streamed = _streamed(needs, budget, room, chunks) if may_stream else None
+    return streamed or _resident(needs, budget, beside_blocks, chunks, MOST_STRIPS)
+
+
+def _chunks(tokens: int) -> list[int]:
+    """Sizes that split the tokens evenly, largest first."""
+    sizes, limit = [], LARGEST_CHUNK
+    while limit >= SMALLEST_CHUNK:
+        count = -(-tokens // limit)
+        sizes.append(min(-(-tokens // (count * 128)) * 128, tokens))
+        limit //= 2
+    return sorted(set(sizes), reverse=True)
+
+
+def _fewest_strips(needs: Needs, room: int, most: int) -> int | None:
+    return next((strips for strips in range(1, most + 1) if needs.to_decode(strips) <= room), None)
+
+
+def _resident(needs: Needs, budget: Budget, room: int, chunks: list[int], most_strips: int) -> MemoryPlan | None:
+    chunk = next((chunk for chunk in chunks if needs.to_denoise(chunk, 1) <= room), None)
+    strips = _fewest_strips(needs, room, most_strips)
+    if chunk is None or strips is None or needs.to_prepare() > room:
+        return None
+    working = max(needs.to_prepare(), needs.to_denoise(chunk, 1), needs.to_decode(strips))
+    vram = budget.context + needs.blocks * needs.block_bytes + working
+    return MemoryPlan(needs.blocks, 0, 0, chunk, False, strips, vram, PROCESS_RAM)
+
+
+def _streamed(needs: Needs, budget: Budget, room: int, chunks: list[int]) -> MemoryPlan | None:
+    size, strips = needs.block_bytes, _fewest_strips(needs, room, MOST_STRIPS)
+    if strips is None or needs.to_prepare() > room:
+        return None
+    spare_ram = 0 if budget.unified else budget.ram - PROCESS_RAM
+
+    def with_lanes(lanes: int, sizes: list[int]) -> MemoryPlan | None:
+        chunk = next((chunk for chunk in sizes if needs.to_denoise(chunk, lanes) + SLOTS * size <= room), None)
+        if chunk is None:
+            return None
+        working = max(needs.to_prepare(), needs.to_denoise(chunk, lanes) + SLOTS * size, needs.to_decode(strips))
+        resident = min((room - working) // size, needs.blocks)
+        away = needs.blocks - resident
+        pinned = away if away * size <= spare_ram else max(spare_ram // size - RING, 0)
+        ram = PROCESS_RAM + size * (pinned + (RING if pinned < away else 0))
+        if ram > budget.ram and not budget.unified:
+            return None
+        vram = budget.context + resident * size + working
+        return MemoryPlan(resident, pinned, away - pinned, chunk, lanes > 1, strips, vram, ram)
+
+    sizes = [chunk for chunk in chunks if chunk <= 2 * FULL_SPEED_CHUNK]
+    in_turn = with_lanes(1, sizes)
+    if in_turn and needs.passes > 1 and (in_turn.mapped or needs.tokens < HIDDEN_TRANSFER_TOKENS):
+        return with_lanes(needs.passes, [c for c in sizes if c >= min(in_turn.chunk, FULL_SPEED_CHUNK // 4)]) or in_turn
+    return in_turn

@@ -1,0 +1,104 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from shared.kernels.int8_attention import launch, twin
+from shared.kernels.int8_attention.scheme import ADA, AMPERE, HOPPER, variant_for
+from tests.measures import relative_error
+
+LIMIT = 0.045
+
+
+@pytest.fixture(params=[HOPPER, ADA, AMPERE], ids=["hopper", "ada", "ampere"])
+def variant(request, device):
+    if device == "cpu":  # the interpreter rounds FP8 wrongly, so only the card checks those builds' arithmetic
+        return replace(request.param, fp8=False) if request.param != ADA else pytest.skip("same as ampere here")
+    if torch.cuda.get_device_capability() < ((9, 0) if request.param.tma else (8, 9) if request.param.fp8 else (8, 0)):
+        pytest.skip("this card cannot run that build")
+    return request.param
+
+
+def normal(device, queries, keys, heads=2, kv_heads=2, width=128, batch=1):
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    shapes = (queries, heads), (keys, kv_heads), (keys, kv_heads)
+    return [torch.randn(batch, *shape, width, device=device).to(dtype) for shape in shapes]
+
+
+def exact(q, k, v, mask=None):
+    q, k, v = (x.double().transpose(1, 2).repeat_interleave(q.shape[2] // x.shape[2], 1) for x in (q, k, v))
+    logits = q @ k.mT * q.shape[-1] ** -0.5
+    if mask is not None:
+        logits = logits.masked_fill(~mask, -torch.inf)
+    return (logits.softmax(-1).nan_to_num() @ v).transpose(1, 2), logits.logsumexp(-1)
+
+
+def run(q, k, v, variant, lengths=None, mask=None, kernels=launch, lse=False):
+    return kernels.attend(q, kernels.prepare(k, v, variant, lengths), q.shape[-1] ** -0.5, mask, lse)
+
+
+@pytest.mark.parametrize(("queries", "keys", "width"), [(9, 9, 128), (130, 503, 128), (70, 256, 64), (5, 200, 80)])
+def test_matches_its_twin_and_exact_attention(device, variant, queries, keys, width):
+    q, k, v = normal(device, queries, keys, heads=4, width=width, batch=2)
+    k += 20 * torch.randn(width, device=device).to(k.dtype)
+    (out, lse), (expected, expected_lse) = run(q, k, v, variant, lse=True), exact(q, k, v)
+    assert relative_error(out, expected) < LIMIT
+    assert relative_error(out, run(q, k, v, variant, kernels=twin)[0]) < 0.015
+    assert (lse - expected_lse).abs().max() < 0.05
+
+
+def test_lengths_and_masks(device, variant):
+    q, k, v = normal(device, 70, 300, batch=3)
+    lengths = torch.tensor([300, 131, 0], dtype=torch.int32, device=device)
+    within = torch.arange(300, device=device) < lengths[:, None]
+    mask = torch.rand(3, 2, 70, 300, device=device) < 0.5
+    mask[:, :, 4:8] = mask[:, :, 20:, :150] = False
+    dirty = [x.masked_fill(~within[..., None, None], torch.nan) for x in (k, v)]
+    for given in (None, mask):
+        out, _ = run(q, *dirty, variant, lengths, given)
+        expected, _ = exact(q, k, v, within[:, None, None] & (True if given is None else given))
+        assert relative_error(out, expected) < LIMIT
+        assert not out[expected == 0].any()
+
+
+@pytest.mark.parametrize("value", [0, 1e-8, 3.0, 3e4, 1e5, 1e30])
+def test_constant_keys_and_values_come_back(device, variant, value):
+    q, k, v = normal(device, 5, 4096 if device == "cuda" else 200)
+    out, _ = run(q * 0, k.fill_(min(value, 1e5)), v.fill_(value), variant)
+    torch.testing.assert_close(out, v[:, :5], rtol=1e-5, atol=0)
+
+
+def test_huge_logits_pick_the_matching_key(device, variant):
+    _, k, v = normal(device, 1, 300)
+    out, _ = run(k[:, ::7] * 1e8, k * 1e8, v * 1e8, variant)
+    assert relative_error(out, v[:, ::7] * 1e8) < LIMIT
+
+
+def test_one_dominant_key_does_not_flush_the_rest(device, variant):
+    """Each other key weighs 1e-6 of the first, below anything that FP8 holds on the same scale."""
+    q, k, v = (x.float() for x in normal(device, 1, 8192, heads=1, kv_heads=1))
+    k *= 0.1
+    k[:, 0] = q[:, 0] * 14 * 128**0.5 / q.square().sum()
+    v[:, :4096], v[:, 4096:6144], v[:, 6144:] = 0, 1, -1
+    k[:, 6144:] = -k[:, :1]
+    assert relative_error(run(q, k, v, variant)[0], exact(q, k, v)[0]) < 0.1
+
+
+@pytest.mark.parametrize("poisoned", range(3))
+def test_a_nan_is_not_hidden(device, variant, poisoned):
+    inputs = normal(device, 9, 9)
+    inputs[poisoned][0, 3, 0, 5] = torch.nan
+    assert run(*inputs, variant)[0].isnan().any()
+
+
+@pytest.mark.gpu
+def test_views_whose_offsets_pass_32_bits():
+    if torch.cuda.mem_get_info()[0] < 12 * 2**30:
+        pytest.skip("needs 12 GiB")
+    variant = variant_for(torch.cuda.get_device_capability())
+    q, k, v = torch.randn(1, 140_000, 3, 40, 128, device="cuda", dtype=torch.bfloat16).unbind(2)
+    assert q.stride(1) * 139_999 > 2**31
+    out, _ = run(q, k, v, variant)
+    copied, _ = run(q[:, -96:].contiguous(), k.contiguous(), v.contiguous(), variant)
+    assert torch.equal(out[:, -96:], copied)
+    assert relative_error(copied[:, :, -1:], exact(q[:, -96:, -1:], k[:, :, -1:], v[:, :, -1:])[0]) < LIMIT

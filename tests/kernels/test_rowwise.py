@@ -1,0 +1,81 @@
+import pytest
+import torch
+
+from shared.kernels.plain import FP8, Kernels, quantise
+from shared.kernels.select import load_kernels
+from tests.measures import relative_error
+
+# Rounding may fall either way where the two differ in the last bit of fp32.
+LIMITS = {torch.float32: 1e-5, torch.float16: 2e-4, torch.bfloat16: 2e-3, FP8: 5e-3, torch.int8: 2e-3}
+
+
+@pytest.fixture(params=LIMITS, ids=str)
+def dtype(request, device):
+    if device == "cpu" and request.param in (torch.bfloat16, FP8):
+        pytest.skip("the interpreter rounds this type differently")
+    return request.param
+
+
+@pytest.fixture
+def fused():
+    return load_kernels(fused=True)
+
+
+@pytest.mark.parametrize(("width", "timesteps"), [(96, 3), (5120, 1)])
+def test_norm_adds_the_branch_and_matches_its_twin(fused, device, dtype, width, timesteps):
+    x, branch = torch.randn(7, width, device=device) * 3 + 5, torch.randn(7, width, device=device).half()
+    weight, bias, gate = torch.randn(3, timesteps, width, device=device)
+    groups = torch.randint(timesteps, (7,), device=device) if timesteps > 1 else None
+    ours, theirs = x.clone(), x.clone()
+    rows = fused.norm(ours, weight, bias, groups, dtype, branch, gate)
+    assert (
+        relative_error(rows.float(), Kernels().norm(theirs, weight, bias, groups, dtype, branch, gate).float())
+        < LIMITS[dtype]
+    )
+    fused.add(ours, branch, gate, groups)
+    Kernels().add(theirs, branch, gate, groups)
+    assert relative_error(ours, theirs) < 1e-6 < relative_error(ours, x)
+
+
+@pytest.mark.parametrize("operation", ["gelu", "quantise"])
+def test_activations_match_their_twins_on_zero_and_huge_rows_too(fused, device, dtype, operation):
+    x = torch.randn(5, 13824, device=device) * torch.tensor([1, 0, 1e-8, 1e4, 3], device=device)[:, None]
+    ours, theirs = (getattr(kernels, operation)(x, dtype).float() for kernels in (fused, Kernels()))
+    assert not ours[1].any()
+    for row in (0, 3, 4):
+        assert relative_error(ours[row], theirs[row]) < LIMITS[dtype]
+    assert ours.isfinite().all()
+
+
+def test_quantising_does_not_hide_a_nan(fused, device, dtype):
+    x = torch.randn(2, 256, device=device)
+    x[1, 5] = torch.nan
+    assert fused.quantise(x, dtype).float().isnan().any(1).tolist() == [False, True]
+
+
+@pytest.mark.parametrize(("heads", "width"), [(40, 128), (3, 24)])
+def test_rms_and_rope_match_their_twin(fused, device, heads, width):
+    x, weight = torch.randn(5, heads * width, device=device), torch.randn(heads * width, device=device)
+    angles = torch.randn(5, width // 2, device=device)
+    for rope in (None, torch.stack((angles.cos(), angles.sin()), -1)):
+        assert (
+            relative_error(fused.rms_rope(x.clone(), weight, rope), Kernels().rms_rope(x.clone(), weight, rope)) < 1e-5
+        )
+
+
+def test_rms_silu_matches_its_twin(fused, device):
+    x, weight = torch.randn(5, 7, 96, device=device), torch.randn(96, device=device)
+    x[0, 0] = 0
+    assert relative_error(fused.rms_silu(x, weight), Kernels().rms_silu(x, weight)) < 1e-5
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(131, 256, 144), (3, 80, 40)])
+@pytest.mark.parametrize("storage", [torch.int8, FP8], ids=str)
+def test_scaled_matmul_matches_its_twin(fused, device, storage, rows, inputs, outputs):
+    if device == "cpu" and storage == FP8:
+        pytest.skip("this one is PyTorch's CUDA kernel")
+    x, weight = (quantise(torch.randn(count, inputs, device=device), storage) for count in (rows, outputs))
+    bias = torch.randn(outputs, device=device, dtype=torch.float32 if device == "cpu" else torch.bfloat16)
+    ours, theirs = bias.new_full((2, rows, outputs), torch.nan)
+    fused.scaled_matmul(x, weight, bias, ours)
+    assert relative_error(ours, Kernels().scaled_matmul(x, weight, bias, theirs)) < 3e-3

@@ -1,0 +1,30 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # what one thread block may have
+PYTHON = [sys.executable, "-m"]
+
+
+@pytest.mark.parametrize("extent", ["main", pytest.param("all", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("architecture", SHARED_KIB)
+def test_kernels_compile_within_the_cards_shared_memory(architecture, extent):
+    command = [*PYTHON, "tests.kernels.compile_for", str(architecture), extent]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    kernels = json.loads(done.stdout)
+    assert "attention" in dict(kernels)
+    assert [name for name, shared in kernels if shared > SHARED_KIB[architecture] * 1024] == []
+
+
+def test_kernels_match_their_twins_in_the_interpreter():
+    files = ["tests/kernels/test_rowwise.py", "tests/kernels/test_int8_attention.py"]
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    command = [*PYTHON, "pytest", "-q", "-m", "not gpu", *files]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout

@@ -1,0 +1,99 @@
+"""Diffusers folders with random weights, for tests (tiny) and benchmarks (the real shapes)."""
+
+import json
+from collections.abc import Mapping, Sequence
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKLWan
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from torch import Tensor
+from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
+
+WORDS = "a cat dog walks runs on the grass beach red blue circle moving left blurry"
+SHARD_BYTES = 2**31
+
+
+def random_tensor(name: str, shape: Sequence[int], dtype: torch.dtype, device: str = "cpu") -> Tensor:
+    """Scaled so that activations stay near 1, with no bias, gain or table left at a value that would hide a fault."""
+    values = torch.randn(tuple(shape), device=device)
+    if len(shape) == 1 and name.endswith("weight"):
+        return (1 + 0.1 * values).to(dtype)
+    if name == "shared.weight" or "relative_attention_bias" in name:
+        return values.to(dtype)
+    if len(shape) == 1 or not name.endswith("weight"):
+        return (0.1 * values).to(dtype)
+    gain = 0.125 if name.endswith("SelfAttention.q.weight") else 1.0  # T5 does not scale its logits
+    return values.mul_(gain * prod(shape[1:]) ** -0.5).to(dtype)
+
+
+def write_component(
+    folder: Path,
+    stem: str,
+    config: Mapping[str, Any],
+    shapes: Mapping[str, Sequence[int]],
+    dtype: torch.dtype,
+    device: str,
+) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    shards: dict[int, list[str]] = {}
+    size = 0
+    for name, shape in shapes.items():
+        shards.setdefault(size // SHARD_BYTES, []).append(name)
+        size += prod(shape) * dtype.itemsize
+    weight_map = {}
+    for number, names in enumerate(shards.values(), start=1):
+        file = f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
+        tensors = {name: random_tensor(name, shapes[name], dtype, device) for name in names}
+        save_file(tensors, folder / file, {"format": "pt"})
+        weight_map |= dict.fromkeys(names, file)
+    index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+    (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index), encoding="utf-8")
+
+
+def write_transformer(folder: Path, model: Any, dtype: torch.dtype, device: str = "cpu") -> None:
+    """`model` is one of diffusers' transformers, best on the meta device."""
+    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    write_component(folder, "diffusion_pytorch_model", json.loads(model.to_json_string()), shapes, dtype, device)
+
+
+def write_text_encoder(folder: Path, dtype: torch.dtype, device: str = "cpu", **sizes: Any) -> None:
+    config = UMT5Config(**sizes)
+    with torch.device("meta"):
+        tensors = UMT5EncoderModel(config).state_dict()
+    shapes = {name: tensor.shape for name, tensor in tensors.items() if "embed_tokens" not in name}
+    write_component(folder, "model", config.to_dict(), shapes, dtype, device)
+
+
+def write_tokenizer(folder: Path) -> None:
+    vocabulary = {word: index for index, word in enumerate(["<pad>", "</s>", "<unk>", *WORDS.split()])}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 1)])
+    special = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
+
+
+def write_vae(folder: Path, **sizes: Any) -> None:
+    channels = sizes.get("z_dim", 16)
+    statistics = {"latents_mean": torch.randn(channels).tolist(), "latents_std": (1 + torch.rand(channels)).tolist()}
+    vae: Any = AutoencoderKLWan(**statistics | sizes)
+    for name, parameter in vae.named_parameters():
+        if name.endswith("gamma"):
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    vae.save_pretrained(folder)
+
+
+def write_index(folder: Path) -> None:
+    index = {
+        "_class_name": "WanPipeline",
+        "text_encoder": ["transformers", "UMT5EncoderModel"],
+        "tokenizer": ["transformers", "PreTrainedTokenizerFast"],
+        "transformer": ["diffusers", "WanTransformer3DModel"],
+        "vae": ["diffusers", "AutoencoderKLWan"],
+    }
+    (folder / "model_index.json").write_text(json.dumps(index), encoding="utf-8")

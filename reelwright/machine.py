@@ -45,7 +45,6 @@ def read_machine(settings: Settings) -> Machine:
     wanted = settings.device
     if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]{1,3})?", wanted):
         raise UserError(f'device "{wanted}" is unknown. Use auto, cpu, mps, cuda or cuda:N.')
-    settings = _Temporary(settings)  # TEMP
     ram = int(settings.ram * GIB) if settings.ram else free_ram()
     vram = int(settings.vram * GIB) if settings.vram else None
     choices = settings.offload, settings.profile, settings.graphs
@@ -111,8 +110,3 @@ def _amd_cards() -> dict[str, Card]:
 
     totals = sorted(Path("/sys/class/drm").glob("card?/device/mem_info_vram_total"))
     return {str(total): Card("AMD GPU", free(total), None) for total in totals}
-
-
-class _Temporary:  # TEMP
-    def __init__(self, s):
-        self.__dict__ = dict(ram=None, vram=None, offload="auto", profile=4, graphs="auto") | dict(s)

@@ -39,7 +39,7 @@ class Plan:
         """The plan to go on with after running out of memory."""
         needs = replace(self.needs, graphs=False)
         memory = _fit(needs, self.machine, replace(self.machine.budget, vram=int(self.memory.vram * SHRINK)))
-        return memory and replace(self, needs=needs, memory=memory)
+        return replace(self, needs=needs, memory=memory) if memory else None
 
     def describe(self) -> str:
         machine, memory, budget = self.machine, self.memory, self.machine.budget
@@ -76,6 +76,7 @@ def make_plan(job: ResolvedJob, model: Model, machine: Machine) -> Plan:
         vae_bytes=BYTES[choices.vae],
         attention=choices.attention,
         fused=choices.fused,
+        fp8=machine.at_least(8, 9),
     )
     if _wants_graphs(needs, machine):
         recorded = replace(needs, graphs=True)

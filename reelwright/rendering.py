@@ -1,6 +1,6 @@
 """One job's way from prompt to frames. Running out of memory costs it no finished work."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, closing
 from functools import partial
 from itertools import islice
@@ -159,7 +159,7 @@ class Rendering:
             self._transformer().store.evict()
             release(self._device)
 
-    def _decode_in(self, strips: int) -> Iterator[np.ndarray]:
+    def _decode_in(self, strips: int) -> Generator[np.ndarray, None, None]:
         done, total = 0, self._job.frames * min(strips, self._latents.shape[2])
 
         def on_frame() -> None:

@@ -9,11 +9,14 @@ from pydantic import AfterValidator, Field
 from reelwright.documents import blaming, read_document, without_version
 from reelwright.folders import config_folder
 from reelwright.job import Attention, Name, Precision
-from reelwright.schema import Schema
+from reelwright.schema import Schema, one_of
 from shared.errors import UserError
 from shared.media.atomic import atomic
 
 VERSION = 1
+
+Offload = Annotated[str, AfterValidator(lambda value: one_of(value, ["auto", "off", "mmgp"]))]
+Graphs = Annotated[str, AfterValidator(lambda value: one_of(value, ["auto", "on", "off"]))]
 
 
 class Settings(Schema):
@@ -21,6 +24,11 @@ class Settings(Schema):
         default="auto", description="auto, cpu, mps, cuda or cuda:N."
     )
     output_dir: Name = Field(default="outputs", description="Where videos are saved.")
+    vram: float | None = Field(None, gt=0, le=2**20, description="GiB of the card to use, if not all that is free.")
+    ram: float | None = Field(None, gt=0, le=2**20, description="GiB of RAM to use, if not all that is free.")
+    offload: Offload = Field("auto", description="auto streams blocks that do not fit; off refuses; mmgp uses that.")
+    profile: int = Field(4, ge=1, le=5, description="mmgp's profile, 1 to 5, for --offload mmgp.")
+    graphs: Graphs = Field("auto", description="CUDA graphs: auto (where launches are the limit), on or off.")
     attention: Attention = Field(default="auto", description="The attention mode of jobs that name none.")
     precision: Precision = Field(default="auto", description="The precision of jobs that name none.")
 

@@ -28,6 +28,7 @@ class Footprint:
     vae_bytes: int
     attention: str
     fused: bool
+    fp8: bool  # the card has it
     graphs: bool = False
 
     @cached_property
@@ -71,7 +72,7 @@ class Footprint:
         working = chunk * max(feed_forward, config.dim * (self.linear_bytes + 3 * compute + temporaries))
         if self.attention == "int8":
             # Quantised K and V replace the others, whose memory serves a chunk if that fits in it.
-            working = k_and_v // 2 * 3 // 2 + (0 if working <= 0.9 * k_and_v else working)
+            working = tokens * config.dim * (2 if self.fp8 else 3) + (0 if working <= 0.9 * k_and_v else working)
         elif self.attention != "sdpa":
             working += k_and_v  # a package's own copies
         eager = lanes * streams + k_and_v + working

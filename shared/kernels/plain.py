@@ -64,7 +64,7 @@ class Kernels:
         return quantise(normed.mul_(_per_token(weight, groups)).add_(_per_token(bias, groups)), dtype)
 
     def rms_rope(self, x: Tensor, weight: Tensor, rope: Tensor | None) -> Tensor:
-        """In place: RMS norm over all heads, then a rotation of adjacent pairs by `rope` [tokens, pairs, (cos, sin)]."""
+        """In place: RMS norm over all heads, then adjacent pairs turn by `rope` [tokens, pairs, (cos, sin)]."""
         normed = F.rms_norm(x.float(), x.shape[-1:], weight.float(), EPSILON)
         if rope is not None:
             pairs = torch.view_as_complex(normed.view(len(x), -1, *rope.shape[1:]))

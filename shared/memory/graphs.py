@@ -1,9 +1,10 @@
 """Running a block eagerly, or replaying it as a CUDA graph to save the launches."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 State = TypeVar("State", bound=tuple[Any, ...])
 
@@ -37,8 +38,8 @@ class Graphs(Eager):
             self._recordings = {key: graph for key, graph in self._recordings.items() if key[1] != lane}
             if not self._recordings:
                 self._pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
-            self._held[lane] = held = type(state)(*(None if tensor is None else tensor.clone() for tensor in state))
-            return held
+            self._held[lane] = copy = tree_map_only(torch.Tensor, torch.clone, state)
+            return cast(State, copy)
         for old, new in zip(held, state, strict=True):
             if old is not None:
                 old.copy_(new)

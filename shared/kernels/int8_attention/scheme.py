@@ -28,7 +28,7 @@ class Variant:
         return torch.float8_e4m3fn if self.fp8 else torch.float16
 
 
-HOPPER = Variant(fp8=True, tma=True, queries=64, keys=128)
+HOPPER = Variant(fp8=True, tma=True, queries=64, keys=128, registers=168)  # three programs fit on a multiprocessor
 ADA = Variant(fp8=True, tma=False, queries=128, keys=64, warps=8, stages=3)
 AMPERE = Variant(fp8=False, tma=False, queries=128, keys=64, warps=8, stages=3)
 

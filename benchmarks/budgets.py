@@ -1,0 +1,134 @@
+"""Whole jobs under memory budgets, each in a process of its own: python -m benchmarks.budgets FOLDER [CASE...]
+
+FOLDER comes from `benchmarks.checkpoints`. Linux only. Nothing else may use the card meanwhile.
+"""
+
+import argparse
+import ctypes
+import mmap
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import pynvml
+import torch
+
+from benchmarks.timing import report, seconds
+from reelwright import Job
+from reelwright.runner import Runner
+from reelwright.settings import Settings
+from shared.memory.plan import GIB
+from shared.monitor import Monitor
+
+CASES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "resident": ({}, {}),
+    "vram4": ({}, {"vram": 4}),
+    "vram4-exact": ({"quality": "exact"}, {"vram": 4}),
+    "720p-vram6": ({"size": "1280x720"}, {"vram": 6}),
+    "vram4-ram12": ({"steps": 4}, {"vram": 4, "ram": 12}),  # the last two steps find nothing in the page cache
+    "ours-under-mmgp": ({}, {"offload": "mmgp"}),
+}
+PEER = "diffusers-under-mmgp"
+
+
+@contextmanager
+def watching_memory() -> Iterator[dict[str, int]]:
+    """Peaks of the card's memory as NVML sees it, and of this process's anonymous memory, pinned included."""
+    pynvml.nvmlInit()
+    card, peaks, done = pynvml.nvmlDeviceGetHandleByIndex(0), {"vram": 0, "ram": 0}, threading.Event()
+    idle = pynvml.nvmlDeviceGetMemoryInfo(card).used
+
+    def watch() -> None:
+        while not done.wait(0.01):
+            status = dict(
+                line.split()[:2] for line in Path("/proc/self/status").read_text().splitlines() if "Rss" in line
+            )
+            peaks["ram"] = max(peaks["ram"], 1024 * (int(status["RssAnon:"]) + int(status["RssShmem:"])))
+            peaks["vram"] = max(peaks["vram"], pynvml.nvmlDeviceGetMemoryInfo(card).used - idle)
+
+    threading.Thread(target=watch, daemon=True).start()
+    yield peaks
+    done.set()
+
+
+def evict_cached_blocks() -> None:
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        if "/cache/blocks/" in line:
+            start, stop = (int(address, 16) for address in line.split()[0].split("-"))
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
+            with Path(line.split()[-1]).open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def run_job(folder: Path, case: str) -> None:
+    changes, settings = CASES[case]
+    job = Job(
+        **{"model": str(folder), "prompt": f"a cat walks {case}", "size": "832x480", "steps": 2, "seed": 1} | changes
+    )
+    marks, reserved = [], {}
+
+    def on_progress(stage: str, done: int, total: int) -> None:
+        reserved[stage] = round(torch.cuda.max_memory_reserved() / GIB, 2)
+        if stage == "denoise":
+            marks.append(time.perf_counter())
+            if "ram" in settings and done >= 2:
+                evict_cached_blocks()
+
+    with watching_memory() as peaks, tempfile.TemporaryDirectory() as outputs:
+        runner = Runner(Settings(output_dir=outputs, **settings))
+        task = runner.prepare(job)
+        result = runner.run(task, Monitor(on_progress))
+    memory = task.plan.memory
+    report(
+        case,
+        attention=result.attention,
+        step_seconds=[round(stop - start, 3) for start, stop in pairwise(marks)],
+        vram=peaks["vram"] / GIB,
+        predicted_vram=memory.vram / GIB,
+        ram=peaks["ram"] / GIB,
+        predicted_ram=memory.ram / GIB,
+        reserved_by_stage=reserved,
+        plan=[memory.resident, memory.pinned, memory.mapped, memory.chunk, memory.together, memory.strips],
+        seconds={stage: round(taken, 1) for stage, taken in result.seconds.items()},
+        notices=result.notices,
+    )
+
+
+def run_peer(folder: Path) -> None:
+    from diffusers import WanTransformer3DModel
+    from mmgp import offload, profile_type
+
+    from benchmarks.forward import inputs
+
+    peer = WanTransformer3DModel.from_pretrained(folder / "transformer", torch_dtype=torch.bfloat16)
+    offload.profile({"transformer": peer}, profile_type(4), 0, quantizeTransformer=False)
+    with torch.no_grad():
+        taken = seconds(partial(peer, *inputs()), 2)
+    report(PEER, step_seconds=2 * taken, allocated=torch.cuda.max_memory_allocated() / GIB)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("cases", nargs="*", default=[*CASES, PEER])
+    arguments = parser.parse_args()
+    if len(arguments.cases) > 1:
+        for case in arguments.cases:
+            subprocess.run([sys.executable, "-m", "benchmarks.budgets", arguments.folder, case], check=False)
+    elif arguments.cases == [PEER]:
+        run_peer(arguments.folder)
+    else:
+        run_job(arguments.folder, *arguments.cases)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""One transformer pass at 832x480x81 beside diffusers' defaults: python -m benchmarks.forward 14b"""
+
+import argparse
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.checkpoints import SIZES, empty_transformer
+from benchmarks.timing import relative_error, report, seconds
+from models.wan.block import build_block
+from models.wan.config import TransformerConfig
+from models.wan.names import with_official_names
+from models.wan.state import Execution
+from models.wan.transformer import WanTransformer
+from shared.attention.router import Attention
+from shared.kernels.select import load_kernels
+from shared.weights.linear import convert_block, within
+from shared.weights.precision import DTYPES
+from tools.random_model import random_tensor
+
+PATHS = {"exact": ("bf16", "sdpa"), "fast": ("fp8", "int8"), "fast without FP8": ("int8", "int8")}
+
+
+def inputs() -> tuple[Tensor, Tensor, Tensor]:
+    latents, text = torch.randn(1, 16, 21, 60, 104, device="cuda"), torch.randn(1, 512, 4096, device="cuda")
+    return latents.bfloat16(), torch.tensor([937.0], device="cuda"), text.bfloat16()
+
+
+def random_peer(size: str) -> Any:
+    """In the types that `from_pretrained` gives for bf16."""
+    peer = empty_transformer(size)
+    tensors = {}
+    for name, tensor in peer.state_dict().items():
+        dtype = torch.float32 if set(name.split(".")) & set(peer._keep_in_fp32_modules) else torch.bfloat16
+        tensors[name] = random_tensor(name, tensor.shape, dtype, "cuda")
+    peer.load_state_dict(tensors, assign=True)
+    return peer.cuda().eval().requires_grad_(False)
+
+
+def ours(peer: Any, precision: str) -> WanTransformer:
+    weights = with_official_names(peer.state_dict())
+    config = TransformerConfig.from_shapes({name: tensor.shape for name, tensor in weights.items()})
+    convert = partial(convert_block, linears=DTYPES[precision], compute=torch.bfloat16, device=peer.device)
+    blocks = [build_block(convert(within(weights, name)), config.heads) for name in config.block_names()]
+    return WanTransformer(config, weights, blocks, torch.bfloat16)
+
+
+def one_pass(model: WanTransformer, attention: str, latents: Tensor, timestep: Tensor, text: Tensor) -> Tensor:
+    run = Execution(load_kernels(fused=True), Attention(attention))
+    return model.predict(latents, model.embed_time(timestep[None]), model.embed_text(text), run)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sizes", nargs="+", choices=SIZES)
+    for size in parser.parse_args().sizes:
+        peer, call = random_peer(size), inputs()
+        peer_seconds, expected = seconds(partial(peer, *call), 2), peer(*call).sample
+        report(f"{size} pass, diffusers", card=torch.cuda.get_device_name(), seconds=peer_seconds)
+        for path, (precision, attention) in PATHS.items():
+            work = partial(one_pass, ours(peer, precision), attention, *call)
+            taken, difference = seconds(work, 2), relative_error(work(), expected)
+            report(f"{size} pass, {path}", seconds=taken, speedup=peer_seconds / taken, difference=difference)
+            del work
+
+
+if __name__ == "__main__":
+    main()

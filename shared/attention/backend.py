@@ -1,26 +1,68 @@
-"""What an attention mode provides. Tensors are [batch, tokens, heads, width]."""
+"""What an attention mode provides and declares. Tensors are [batch, tokens, heads, width]."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
+
+HALVES = (torch.float16, torch.bfloat16)
+
+Feature = Literal["mask", "bias", "causal", "window", "dropout", "lse", "gradients", "gqa", "k_lens", "seen"]
 
 
 class Options(NamedTuple):
+    """A backend receives only what it declared, at least one query and one key, and a positive scale.
+
+    `causal` and `window` come alone, with as many queries as keys. The router clears rows that see no key.
+    """
+
     scale: float
-    mask: Tensor | None = None  # boolean, 4-D, broadcasts to [batch, heads, queries, keys]
+    mask: Tensor | None = None  # boolean [batch or 1, heads or 1, queries or 1, keys]
+    bias: Tensor | None = None  # shaped likewise
+    causal: bool = False
+    window: tuple[int, int] | None = None
+    dropout: float = 0.0
+    lse: bool = False
+    gradients: bool = False
     k_lens: Tensor | None = None  # int32 [batch], on the device
-    return_lse: bool = False
+    seen: Tensor | None = None  # boolean [batch or 1, key heads or 1, keys]; the other keys may hold anything
 
 
-# Takes a chunk of queries and the position of its first; gives the output and, if asked for, the LSE.
-Attend = Callable[[Tensor, int], tuple[Tensor, Tensor | None]]
+Attended = tuple[Tensor, Tensor | None]  # the output and, if asked for, the LSE as [batch, heads, queries]
+Attend = Callable[[Tensor, int], Attended]  # takes a chunk of queries and the position of its first
 
 
 @dataclass(frozen=True)
 class Backend:
     name: str
     prepare: Callable[[Tensor, Tensor, Options], Attend]  # the work on K and V that all chunks of queries share
-    max_width: int | None = None
+    features: Container[Feature] = ()
+    dtypes: Container[torch.dtype] = HALVES
+    widths: Container[int] = range(1, 2**31)
+    bits: int = 16  # of its coarsest operand; 16 counts as exact
     graph_safe: bool = True
+    objection: Callable[[Tensor], str | None] | None = None  # names anything else about K that it cannot take
+
+    def cannot_take(self, k: Tensor, options: Options) -> str | None:
+        """What in this call it could not honour."""
+        if k.dtype not in self.dtypes:
+            return f"{k.dtype} tensors"
+        if k.shape[3] not in self.widths:
+            return f"heads of width {k.shape[3]}"
+        asked: tuple[tuple[object, Feature, str], ...] = (
+            (options.gradients, "gradients", "a call that needs gradients"),
+            (options.bias is not None, "bias", "a bias"),
+            (options.mask is not None, "mask", "a mask, or a window that needs one"),
+            (options.causal, "causal", "a causal call"),
+            (options.window, "window", "a window"),
+            (options.dropout, "dropout", "dropout"),
+            (options.lse, "lse", "return_lse"),
+        )
+        for given, feature, words in asked:
+            if given and feature not in self.features:
+                return words
+        if not self.graph_safe and k.is_cuda and torch.cuda.is_current_stream_capturing():
+            return "part in a CUDA graph"
+        return self.objection(k) if self.objection else None

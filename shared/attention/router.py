@@ -2,20 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
-from importlib import import_module
 
 import torch
 from torch import Tensor
 
-from shared.attention.backend import Backend, Options
-from shared.attention.modes import MODULES
-
-
-@cache
-def load_backend(mode: str, device: torch.device) -> Backend:
-    backend: Backend = import_module(MODULES[mode]).load(device)
-    return backend
+from shared.attention.backend import Attend, Backend, Options
+from shared.attention.masks import seen_keys, without_unseen
+from shared.attention.registry import load_backend
 
 
 @dataclass
@@ -25,16 +18,36 @@ class Attention:
     mode: str = "sdpa"
     on_fallback: Callable[[str], None] | None = None
     ran: set[str] = field(default_factory=set)
+    _told: set[str] = field(default_factory=set, init=False, repr=False)
 
     def prepare(self, k: Tensor, v: Tensor) -> Callable[[Tensor, int], Tensor]:
-        backend, width = load_backend(self.mode, k.device), k.shape[-1]
-        if backend.max_width and width > backend.max_width:
-            if self.on_fallback:
-                self.on_fallback(f'Attention "{self.mode}" cannot take heads of width {width}, so "sdpa" ran.')
-            backend = load_backend("sdpa", k.device)
-        self.ran.add(backend.name)
-        attend = backend.prepare(k, v, Options(scale=width**-0.5))
+        attend = self.route(k, v, Options(k.shape[3] ** -0.5))
         return lambda q, offset: attend(q, offset)[0]
 
     def graph_safe(self, device: torch.device) -> bool:
-        return load_backend(self.mode, device).graph_safe
+        return self.chosen(device).graph_safe
+
+    def chosen(self, device: torch.device) -> Backend:
+        return load_backend(self.mode, device)
+
+    def route(self, k: Tensor, v: Tensor, options: Options, group: int = 1) -> Attend:
+        """`group` query heads share each head of K and V."""
+        backend = self.chosen(k.device)
+        if obstacle := backend.cannot_take(k, options):
+            self._tell(f'Attention "{backend.name}" cannot take {obstacle}, so "sdpa" ran.')
+            backend = load_backend("sdpa", k.device)
+        self.ran.add(backend.name)
+        if options.mask is not None:
+            seen = seen_keys(options.mask, k.shape[2])
+            if "seen" in backend.features:
+                options = options._replace(seen=seen)
+            else:
+                k, v = without_unseen(k, seen), without_unseen(v, seen)
+        if group > 1 and "gqa" not in backend.features:
+            k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
+        return backend.prepare(k, v, options)
+
+    def _tell(self, reason: str) -> None:
+        if self.on_fallback and reason not in self._told:
+            self._told.add(reason)
+            self.on_fallback(reason)

@@ -6,22 +6,34 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from shared.attention.backend import Attend, Backend, Options
+from shared.attention.backend import HALVES, Attend, Attended, Backend, Options
+from shared.attention.masks import aligned
 from shared.errors import UserError
 from shared.kernels.int8_attention import twin
 from shared.kernels.int8_attention.scheme import HOPPER, Variant, variant_for
 
 
 def prepare(kernels: ModuleType, variant: Variant, k: Tensor, v: Tensor, options: Options) -> Attend:
-    keys = kernels.prepare(k, v, variant, options.k_lens)
-    return lambda q, offset: kernels.attend(q, keys, options.scale, None, options.return_lse)
+    keys = kernels.prepare(k, v, variant, options.k_lens, options.seen)
+    # Triton would compile the kernel again for each new alignment of the mask.
+    mask = None if options.mask is None else aligned(options.mask, torch.bool)
+
+    def attend(q: Tensor, offset: int) -> Attended:
+        full = None if mask is None else mask.expand(len(q), q.shape[2], q.shape[1], -1)
+        attended: Attended = kernels.attend(q, keys, options.scale, full, options.lse)
+        return attended
+
+    return attend
 
 
 def load(device: torch.device) -> Backend:
     if device.type == "cpu":
-        return Backend("int8", partial(prepare, twin, HOPPER), max_width=128)
-    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
-        raise UserError('Attention "int8" needs an NVIDIA card from Ampere (RTX 30) on. Choose "sdpa".')
-    from shared.kernels.int8_attention import launch
+        bound = partial(prepare, twin, HOPPER)
+    elif device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0):
+        from shared.kernels.int8_attention import launch
 
-    return Backend("int8", partial(prepare, launch, variant_for(torch.cuda.get_device_capability(device))), 128)
+        bound = partial(prepare, launch, variant_for(torch.cuda.get_device_capability(device)))
+    else:
+        raise UserError("this device is not an NVIDIA card from Ampere on")
+    features = "mask", "seen", "k_lens", "gqa", "lse"
+    return Backend("int8", bound, features, (*HALVES, torch.float32), range(1, 129), bits=8)

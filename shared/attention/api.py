@@ -1,0 +1,125 @@
+"""Attention in one call. It means the same in every mode."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shared.attention import arguments, pieces
+from shared.attention.arguments import Counts, Window
+from shared.attention.backend import Attended, Options
+from shared.attention.router import Attention
+from shared.errors import UserError
+
+
+def pay_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    mode: str = "sdpa",
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    q_lens: Counts | None = None,
+    k_lens: Counts | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    return_lse: bool = False,
+    on_fallback: Callable[[str], None] | None = None,
+) -> Any:
+    """Tensors are (batch, tokens, heads, width); K and V may have fewer heads, or a batch of 1.
+
+    `mask` (True attends) and `bias` broadcast to (batch, heads, queries, keys). Query i sees keys up to i if `causal`,
+    and i - left to i + right within `window`. A query that sees no key, or lies past `q_lens`, gives zeros.
+    Returns the output, or with `return_lse` the pair of it and the log-sum-exp as (batch, heads, queries).
+    `on_fallback` is told why, if `mode` has to hand the call to another backend.
+    """
+    arguments.check_axes(q, k, v, ("batch", "tokens", "heads", "width"))
+    arguments.check_tensors(q, k, v)
+    arguments.check_numbers(scale, dropout)
+    mask = None if mask is None else arguments.over_logits("mask", mask, q, k)
+    bias = None if bias is None else arguments.over_logits("bias", bias, q, k)
+    out, lse = _attend(
+        Attention(mode, on_fallback), q, k, v, scale, causal, window, mask, bias, dropout, return_lse, q_lens, k_lens
+    )
+    return (out.contiguous(), lse) if return_lse else out.contiguous()
+
+
+def pay_attention_packed(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Counts,
+    cu_seqlens_k: Counts,
+    *,
+    mode: str = "sdpa",
+    causal: bool = False,
+    window: Window | None = None,
+    scale: float | None = None,
+    on_fallback: Callable[[str], None] | None = None,
+) -> Tensor:
+    """Tensors are (tokens, heads, width), and sequence i is tokens cu_seqlens[i] up to cu_seqlens[i + 1]."""
+    arguments.check_axes(q, k, v, ("tokens", "heads", "width"))
+    arguments.check_tensors(q[None], k[None], v[None])
+    arguments.check_numbers(scale, 0.0)
+    queries = arguments.spans("cu_seqlens_q", cu_seqlens_q, len(q))
+    keys = arguments.spans("cu_seqlens_k", cu_seqlens_k, len(k))
+    if len(queries) != len(keys):
+        raise UserError(f"cu_seqlens_q has {len(queries)} sequences and cu_seqlens_k {len(keys)}. They must pair up.")
+    attention, out = Attention(mode, on_fallback), q.new_zeros(q.shape)
+    for rows, columns in zip(queries, keys, strict=True):
+        out[None, rows] = _attend(attention, q[None, rows], k[None, columns], v[None, columns], scale, causal, window)[
+            0
+        ]
+    return out
+
+
+def _attend(
+    attention: Attention,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None,
+    causal: bool,
+    window: Window | None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    dropout: float = 0.0,
+    lse: bool = False,
+    q_lens: Counts | None = None,
+    k_lens: Counts | None = None,
+) -> Attended:
+    (batch, queries, _, width), (k_batch, keys, _, _) = q.shape, k.shape
+    scale = width**-0.5 if scale is None else float(scale)
+    if scale <= 0:  # kernels find a row's largest logit before they scale it
+        q, scale = (-q, -scale) if scale else (q * 0, 1.0)
+    sides = None if window is None else arguments.window_sides(window, causal, queries, keys)
+    tracked = q.requires_grad or k.requires_grad or v.requires_grad or (bias is not None and bias.requires_grad)
+    gradients = tracked and torch.is_grad_enabled()
+    options = Options(scale, mask, bias, bool(causal) and not sides, sides, float(dropout), bool(lse), gradients)
+    if k_batch != batch:
+        k, v = k.repeat(batch, 1, 1, 1), v.repeat(batch, 1, 1, 1)
+    q, k, v = _addressable(q), _addressable(k), _addressable(v)
+    with _on_card_of(q):
+        if q_lens is None and k_lens is None:
+            return pieces.attend(attention, q, k, v, options)
+        q_lens = arguments.lengths("q_lens", q_lens, batch, queries)
+        k_lens = arguments.lengths("k_lens", k_lens, batch, keys, shared=k_batch == 1)
+        return pieces.attend_within(attention, q, k, v, options, q_lens, k_lens)
+
+
+def _addressable(x: Tensor) -> Tensor:
+    """Kernels need adjacent channels, and some count a view's offsets in 32 bits."""
+    _, row, _, channel = x.stride()
+    if channel != 1:
+        return x.clone(memory_format=torch.contiguous_format)
+    return x if row * x.shape[1] < 2**31 else x.contiguous()
+
+
+def _on_card_of(x: Tensor) -> AbstractContextManager[object]:
+    """Triton launches on the current card, wherever its arguments are."""
+    return torch.cuda.device(x.get_device()) if x.is_cuda else nullcontext()

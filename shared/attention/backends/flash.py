@@ -1,0 +1,101 @@
+"""The newest flash-attn that is installed and imports, or without any, the flash kernel inside torch."""
+
+from collections.abc import Callable
+from importlib import import_module
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shared.attention.backend import Attend, Attended, Backend, Feature, Options
+from shared.attention.backends import sdpa
+from shared.attention.modes import is_importable
+from shared.errors import UserError
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Options], Any]
+
+
+def _backend(source: str, kernel: Kernel, *features: Feature) -> Backend:
+    def prepare(k: Tensor, v: Tensor, options: Options) -> Attend:
+        def attend(q: Tensor, offset: int) -> Attended:
+            result = kernel(q, k, v, options)
+            if isinstance(result, Tensor):  # or a tuple, depending on the version and the day it was built
+                return result, None
+            return result[0], result[1] if options.lse else None
+
+        return attend
+
+    return Backend(f"flash ({source})", prepare, ("causal", "gqa", *features), widths=range(8, 257, 8))
+
+
+def _keywords(options: Options, no_window: tuple[int | None, int | None] = (-1, -1)) -> dict[str, Any]:
+    return {"softmax_scale": options.scale, "causal": options.causal, "window_size": options.window or no_window}
+
+
+def _version_4(module: str) -> Backend:
+    function = import_module(module).flash_attn_func
+    if "return_lse" not in signature(function).parameters:
+        raise ImportError(f"{module} is the early preview that came with flash-attn 2")
+
+    def kernel(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
+        return function(q, k, v, return_lse=options.lse, **_keywords(options, (None, None)))
+
+    return _backend("flash-attn 4", kernel, "window", "lse")
+
+
+def _version_3(module: str) -> Backend:
+    function = import_module(module).flash_attn_func
+
+    def kernel(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
+        return function(q, k, v, **_keywords(options), **({"return_attn_probs": True} if options.lse else {}))
+
+    if "return_attn_probs" in signature(function).parameters:
+        return _backend("flash-attn 3", kernel, "window", "lse")
+    return _backend("flash-attn 3", kernel, "window")
+
+
+def _version_2(module: str) -> Backend:
+    function = import_module(module).flash_attn_func
+
+    def kernel(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
+        return function(q, k, v, dropout_p=options.dropout, return_attn_probs=options.lse, **_keywords(options))
+
+    return _backend("flash-attn 2", kernel, "window", "lse", "dropout")
+
+
+def _torch_kernel(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
+    left, right = options.window or (None, None)
+    return torch.ops.aten._flash_attention_forward(
+        q, k, v, None, None, q.shape[1], k.shape[1], options.dropout, options.causal, False,
+        scale=options.scale, window_size_left=left, window_size_right=right,
+    )  # fmt: skip
+
+
+def _inside_torch(device: torch.device) -> Backend:
+    if device.type == "cpu":  # where SDPA runs its flash kernel for all of these
+        return Backend("flash (torch)", sdpa.prepare, ("causal", "gqa", "lse"), sdpa.load(device).dtypes)
+    built = device.type == "cuda" and torch.backends.cuda.is_flash_attention_available()
+    if not built or torch.cuda.get_device_capability(device) < (8, 0):
+        raise UserError("no flash-attn is installed, and this torch has no flash kernel for the device")
+    if torch.version.hip:
+        return _backend("torch", _torch_kernel)
+    return _backend("torch", _torch_kernel, "window", "lse", "dropout")
+
+
+def load(device: torch.device) -> Backend:
+    versions = {"flash_attn.cute": _version_4}
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (10, 0):
+        versions |= {"flash_attn_3.flash_attn_interface": _version_3, "flash_attn_interface": _version_3}
+    versions["flash_attn"] = _version_2
+    faults = []
+    for module, adapt in versions.items():
+        if is_importable(module.partition(".")[0]):
+            try:
+                return adapt(module)
+            except Exception as error:  # an older version may still work
+                faults.append(error)
+    if faults:
+        # That one version is absent says less than why another failed.
+        raise next((fault for fault in faults if getattr(fault, "name", None) not in versions), faults[-1])
+    return _inside_torch(device)

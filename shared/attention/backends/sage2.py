@@ -1,0 +1,45 @@
+"""SageAttention 2. It gets no causal calls (on sm86 it shares version 1's fault), and its LSE is too coarse to use."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from shared.attention.backend import Attend, Attended, Backend, Options
+from shared.attention.ranges import beyond_32_bits, normalised
+from shared.errors import UserError
+
+
+def on_default_stream(call: Callable[[], Tensor], device: torch.device) -> Tensor:
+    """Its CUDA kernels launch there whatever is current, so its other steps have to join them."""
+    if device.type != "cuda":
+        return call()
+    current, default = torch.cuda.current_stream(device), torch.cuda.default_stream(device)
+    if current == default:
+        return call()
+    default.wait_stream(current)
+    with torch.cuda.stream(default):
+        out = call()
+    current.wait_stream(default)
+    out.record_stream(current)
+    return out
+
+
+def load(device: torch.device) -> Backend:
+    import sageattention
+
+    if not hasattr(sageattention, "sageattn_qk_int8_pv_fp8_cuda"):
+        raise UserError('the installed sageattention is version 1, which is mode "sage"')
+
+    def prepare(k: Tensor, v: Tensor, options: Options) -> Attend:
+        k, (v, restore) = k.contiguous(), normalised(v)
+
+        def attend(q: Tensor, offset: int) -> Attended:
+            def call() -> Tensor:
+                return sageattention.sageattn(q.contiguous(), k, v, tensor_layout="NHD", sm_scale=options.scale)
+
+            return restore(on_default_stream(call, q.device)), None
+
+        return attend
+
+    return Backend("sage2", prepare, ("gqa",), widths=(64, 128), bits=8, graph_safe=False, objection=beyond_32_bits)

@@ -1,0 +1,27 @@
+"""SageAttention 3: 4-bit attention on Blackwell."""
+
+import torch
+from torch import Tensor
+
+from shared.attention.backend import Attend, Attended, Backend, Options
+from shared.attention.ranges import beyond_32_bits, centred, normalised
+
+_QUERIES_AT_ONCE = 4096  # it keeps an fp32 row of logits for every 128 queries: gigabytes for a whole video
+
+
+def load(device: torch.device) -> Backend:
+    from sageattn3 import sageattn3_blackwell
+
+    def prepare(k: Tensor, v: Tensor, options: Options) -> Attend:
+        v, restore = normalised(v)
+        k, v = centred(k).transpose(1, 2), v.transpose(1, 2)  # it centres K in place, so it must get a copy
+        factor = options.scale * k.shape[3] ** 0.5  # its own scale is fixed
+
+        def attend(q: Tensor, offset: int) -> Attended:
+            chunks = q.transpose(1, 2).split(_QUERIES_AT_ONCE, 2)
+            outs = [sageattn3_blackwell(chunk * factor, k, v).transpose(1, 2) for chunk in chunks]
+            return restore(torch.cat(outs, 1)), None
+
+        return attend
+
+    return Backend("sage3", prepare, widths=(64, 128), bits=4, objection=beyond_32_bits)

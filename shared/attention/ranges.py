@@ -1,0 +1,38 @@
+"""Brings K and V into the range that other people's low-bit kernels are safe in."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+_FLAT = 1e-30
+
+
+def centred(k: Tensor) -> Tensor:
+    """A contiguous copy without the mean over tokens, which softmax ignores."""
+    return torch.sub(k, k.mean(1, keepdim=True), out=k.new_empty(k.shape))
+
+
+def normalised(v: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """V within ±1 in every channel, and the function that undoes this on the output.
+
+    Large values would overflow fp16 sums. A channel of zeros would be divided by a scale of zero, so a flat channel
+    goes in as ones and comes out as its mean.
+    """
+    low, high = v.aminmax(dim=1, keepdim=True)
+    mean = v.mean(1, keepdim=True, dtype=torch.float32)
+    spread = torch.maximum(high - mean, mean - low)
+    flat = (low == high) | (spread < _FLAT)
+    gain, shrink = spread.where(~flat, 0), spread.reciprocal().where(~flat, 0)
+
+    def restore(out: Tensor) -> Tensor:
+        restored, by_key_head = out.new_empty(out.shape), (mean.shape[2], -1)
+        offset, factor = mean[:, :, :, None], gain[:, :, :, None]
+        torch.addcmul(offset, out.unflatten(2, by_key_head), factor, out=restored.unflatten(2, by_key_head))
+        return restored
+
+    return torch.addcmul(flat.float() - mean * shrink, v, shrink, out=v.new_empty(v.shape)), restore
+
+
+def beyond_32_bits(k: Tensor) -> str | None:
+    return "2^31 elements or more" if k.numel() >= 2**31 else None

@@ -1,0 +1,42 @@
+"""Imports a mode's backend, and no other."""
+
+from functools import cache
+from pkgutil import resolve_name
+
+import torch
+
+from shared.attention.backend import Backend, Options
+from shared.attention.modes import cannot_run, mode_names, modes
+from shared.errors import UserError
+
+
+@cache
+def load_backend(mode: str, device: torch.device) -> Backend:
+    if mode == "auto":
+        return load_backend(_fastest(device), device)
+    if mode not in modes():
+        raise UserError(f'Attention "{mode}" is unknown. Choose one of: {", ".join(mode_names())}.')
+    if not modes()[mode].installed():
+        raise UserError(cannot_run(mode, "it is not installed"))
+    try:
+        return import_backend(mode, device)
+    except Exception as error:  # a package built for another torch raises whatever it likes
+        raise UserError(cannot_run(mode, describe(error))) from error
+
+
+def import_backend(mode: str, device: torch.device) -> Backend:
+    backend: Backend = resolve_name(modes()[mode].loader)(device)
+    if device.type != "cuda" and modes()[mode].found():  # only a call tells whether a package runs without a card
+        x = torch.ones(1, 64, 1, 64, dtype=torch.float16, device=device)
+        if not backend.cannot_take(x, Options(1.0)):
+            backend.prepare(x, x, Options(1.0))(x, 0)
+    return backend
+
+
+def describe(error: Exception) -> str:
+    text = " ".join(str(error).split())[:300]
+    return text if isinstance(error, UserError) else f"{type(error).__name__}: {text}".removesuffix(": ")
+
+
+def _fastest(device: torch.device) -> str:
+    return "sdpa"

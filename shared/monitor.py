@@ -1,11 +1,15 @@
-"""A running job's line to whoever started it: progress and notices out, a cancel flag in."""
+"""A running job's line to whoever started it: progress, notices and previews out, a cancel flag in."""
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from shared.errors import Cancelled
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 @dataclass
@@ -13,6 +17,7 @@ class Monitor:
     on_progress: Callable[[str, int, int], None] = lambda stage, done, total: None
     on_notice: Callable[[str], None] = lambda text: None
     is_cancelled: Callable[[], bool] = lambda: False
+    on_preview: "Callable[[np.ndarray], None] | None" = None  # uint8 [H, W, 3]; none is made unless this is set
     notices: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
 

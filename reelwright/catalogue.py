@@ -34,6 +34,10 @@ class Model:
     def vocabulary(self) -> tuple[str, ...] | None:
         return self.definition.vocabulary
 
+    def for_precision(self, precision: str) -> "Model":
+        """With the files that serve the precision at the least download."""
+        return self
+
     def missing_sources(self) -> list[Source]:
         return [source for source in self.sources if not source.is_on_disk(models_folder())]
 

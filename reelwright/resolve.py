@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from reelwright.catalogue import DEMO, STANDARD, Model, default_model
 from reelwright.definition import Definition
+from reelwright.folders import user_path
 from reelwright.job import Job, ResolvedJob
 from reelwright.job_files import read_preset
 from reelwright.settings import Settings
@@ -22,11 +23,15 @@ def resolve(
     if not asked.get("prompt"):
         raise UserError("The job has no prompt. Say what the video should show.")
     model = find_model(asked.get("model") or default_model(device))
-    defaults = _BASE | model.definition.defaults.given()
+    defaults = _BASE | {"fps": model.fps} | model.definition.defaults.given()
     saved = {"attention": settings.attention, "precision": settings.precision}
     values = defaults | saved | {"seed": secrets.randbelow(2**32)} | asked
     values |= {"model": model.id, "negative_prompt": values["negative_prompt"] or defaults["negative_prompt"]}
-    wanted = ResolvedJob.parse(values)
+    if model.definition.conditioning != "text":
+        values.setdefault("window", defaults["frames"])
+    if "video" in values:
+        values.setdefault("strength", 0.7)
+    wanted = ResolvedJob.parse(values).with_paths(user_path)
     resolved = _snapped(wanted, model.definition)
     notices = [
         None if "model" in asked else _default_model_notice(model),

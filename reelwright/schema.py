@@ -45,7 +45,15 @@ class Schema(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            raise UserError(" ".join(_explain(fault) for fault in error.errors())) from error
+            raise UserError(" ".join(_explain(fault) for fault in _first_of_each(error))) from error
+
+
+def _first_of_each(error: ValidationError) -> Iterable[Mapping[str, Any]]:
+    """A long list of bad items would otherwise fill the screen."""
+    faults: dict[object, Mapping[str, Any]] = {}
+    for fault in error.errors():
+        faults.setdefault(fault["loc"][:1], fault)
+    return faults.values()
 
 
 def _explain(fault: Mapping[str, Any]) -> str:

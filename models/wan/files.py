@@ -6,7 +6,11 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class WanFiles:
-    transformer: Path  # a single file or a Diffusers component folder
+    """Each is a single file or a component's folder."""
+
+    transformer: Path  # the high-noise expert, where there are two
     text_encoder: Path
-    tokenizer: Path
+    tokenizer: Path  # always a folder
     vae: Path
+    transformer_low: Path | None = None
+    image_encoder: Path | None = None  # CLIP

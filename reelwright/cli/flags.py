@@ -4,12 +4,15 @@ from collections.abc import Callable, Mapping
 from typing import Any, get_args
 
 import click
+from pydantic.fields import FieldInfo
 
 from reelwright.job import Job
 from reelwright.schema import Schema
 from reelwright.settings import Settings, load_settings
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+# Their items may hold commas. Lists of numbers are one value, like 9,10.
+_REPEATABLE = ("loras", "reference_images", "window_prompts", "model_folders")
 _MACHINE_KEYS = [key for key in Settings.model_fields if key not in Job.model_fields]
 
 
@@ -32,9 +35,24 @@ def machine_settings(flags: Mapping[str, Any]) -> Settings:
 def _flags(schema: type[Schema], keys: list[str]) -> Decorator:
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         for key in reversed(keys):
-            field = schema.model_fields[key]
-            kind = next((kind for kind in (int, float) if kind in (field.annotation, *get_args(field.annotation))), str)
-            command = click.option(f"--{key.replace('_', '-')}", type=kind, help=field.description)(command)
+            command = _flag(key, schema.model_fields[key])(command)
         return command
 
     return decorate
+
+
+def _flag(key: str, field: FieldInfo) -> Decorator:
+    name, text = key.replace("_", "-"), field.description
+    if key in _REPEATABLE:
+        return click.option(
+            f"--{name.removesuffix('s')}",
+            f"--{name}",
+            key,
+            multiple=True,
+            callback=lambda context, flag, values: values or None,
+            help=f"{text} Repeat the flag for each.",
+        )
+    kinds = (field.annotation, *get_args(field.annotation))
+    if bool in kinds:
+        return click.option(f"--{name}/--no-{name}", default=None, help=text)
+    return click.option(f"--{name}", type=next((kind for kind in (int, float) if kind in kinds), str), help=text)

@@ -27,7 +27,7 @@ def test_generate_makes_a_video_that_holds_its_job(cli, tiny_wan):
     assert line["seconds"].keys() >= {"load", "text", "denoise", "decode"}
     [output] = Path("vidéo 测试").absolute().iterdir()
     assert str(output) == line["output"]
-    assert read_job(output).model_dump() == line["job"]
+    assert read_job(output).model_dump(mode="json") == line["job"]
     assert line["job"]["prompt"] == 'a "cat": <b>/?\n猫'
     with av.open(output) as video:
         assert [(frame.width, frame.height) for frame in video.decode(video=0)] == [(32, 32)] * 5

@@ -25,7 +25,7 @@ def resolved(device="cpu", settings=None, **options):
         ({"steps": 0}, "steps.*1"),
         ({"steps": 2.5}, "steps.*integer"),
         ({"steps": True}, "steps cannot be true"),
-        ({"frames": 10**9}, "frames.*1025"),
+        ({"frames": 10**9}, "frames.*10001"),
         ({"seed": -1}, "seed"),
         ({"size": "big"}, "like 832x480"),
         ({"size": "0x16"}, "out of range"),

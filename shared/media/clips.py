@@ -1,0 +1,90 @@
+"""Video files, sampled by timestamp and shown as a player would show them."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.reformatter import Interpolation
+from PIL import Image, ImageOps
+
+from shared.errors import UserError
+from shared.media.stills import flattened
+
+MAX_PIXELS = 8192 * 4320
+_CONTAINERS = "mov,matroska,avi,gif,apng,mpegts,mpeg,flv,ogg,asf"  # no playlists, which name other files and hosts
+_SLACK = 0.002  # seconds: containers round timestamps to milliseconds
+_UNSPECIFIED = 2
+_EXACT = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+
+
+def count(path: Path, fps: float) -> int:
+    with _opened(path) as (container, stream):
+        packets = (packet for packet in container.demux(stream) if packet.size and not packet.is_discard)
+        spans = [(_start(packet), _length(packet.duration, stream)) for packet in packets]
+        if not spans:
+            raise av.error.EOFError(0, "no frames")
+        return _ticks(max(start + length for start, length in spans) - min(spans)[0], fps)
+
+
+def sample(path: Path, fps: float, first: int = 0) -> Iterator[Image.Image]:
+    """The frame on show at each tick of `fps`, from tick `first` to the last that `count` gives."""
+    tick, total = first, count(path, fps)
+    with _opened(path) as (container, stream):
+        stream.thread_type = "AUTO"
+        shown, origin = None, 0.0
+        for number, frame in enumerate(container.decode(stream)):
+            time = number * _length(0, stream) if frame.pts is None else frame.time
+            if shown is None:
+                origin = time
+            elif (end := min(_ticks(time - origin, fps), total)) > tick:
+                yield from [_picture(shown, stream)] * (end - tick)
+                tick = end
+            shown = frame
+        if shown is None:
+            raise av.error.EOFError(0, "no frames")
+        yield from [_picture(shown, stream)] * (total - tick)
+
+
+def _ticks(seconds: float, fps: float) -> int:
+    return max(math.ceil((seconds - _SLACK) * fps), 1)
+
+
+def _start(packet: av.Packet) -> float:
+    return float(((packet.dts or 0) if packet.pts is None else packet.pts) * (packet.time_base or 0))
+
+
+def _length(duration: int | None, stream: av.VideoStream) -> float:
+    return float(duration * (stream.time_base or 0) if duration else 1 / (stream.guessed_rate or 25))
+
+
+def _picture(frame: av.VideoFrame, stream: av.VideoStream) -> Image.Image:
+    # Players take untagged HD for BT.709, and FFmpeg would take it for BT.601.
+    is_untagged_hd = frame.colorspace == _UNSPECIFIED and (frame.width >= 1280 or frame.height > 576)
+    pixels = frame.to_ndarray(
+        width=round(frame.width * (stream.sample_aspect_ratio or 1)),
+        format="rgba",
+        src_colorspace="ITU709" if is_untagged_hd else None,
+        interpolation=_EXACT,
+    )
+    image = flattened(Image.fromarray(pixels)).rotate(frame.rotation, expand=True)
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    is_mirrored = matrix is not None and np.linalg.det(np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2]) < 0
+    return ImageOps.flip(image) if is_mirrored else image
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    try:
+        with av.open(str(path.absolute()), "r", container_options={"format_whitelist": _CONTAINERS}) as container:
+            if not container.streams.video:
+                raise UserError(f'"{path}" holds no picture. Give a video.')
+            stream = container.streams.video[0]
+            if stream.width * stream.height * max(stream.sample_aspect_ratio or 1, 1) > MAX_PIXELS:
+                raise UserError(f'"{path}" has more than the limit of {MAX_PIXELS:,} pixels a frame. Scale it down.')
+            yield container, stream
+    except av.FFmpegError as error:
+        raise UserError(f'"{path}" is damaged or is no video ({error.strerror}). Save it as MP4 or PNG.') from error

@@ -1,0 +1,67 @@
+"""The one way in for images and video: upright, in sRGB, and over white where they are transparent."""
+
+import os
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from shared.errors import UserError
+from shared.media import clips, stills
+
+MAX_BYTES = 8 * 2**30  # of one video's frames in memory
+
+AnyPath = str | os.PathLike[str]
+
+
+def load_image(path: AnyPath) -> Image.Image:
+    return stills.read(Path(path))
+
+
+def load_video(
+    path: AnyPath, fps: float, size: tuple[int, int] | None = None, limit: int | None = None, from_end: bool = False
+) -> np.ndarray:
+    """uint8 [F, H, W, 3]: what shows at each tick of `fps`; the first `limit` frames, or the last.
+
+    Frames are scaled to cover `size` (width, height) and cropped at the centre. An image is a video of one frame, and
+    a folder of images is taken frame for frame.
+    """
+    path = Path(path)
+    size = size or media_size(path)
+    if count_frames(path, fps, limit) * size[0] * size[1] * 3 > MAX_BYTES:
+        raise UserError(f'"{path}" would pass the limit of {MAX_BYTES // 2**30} GiB of frames. Shorten it.')
+    frames = _frames(path, fps, limit if from_end else None)
+    fitted = (np.asarray(ImageOps.fit(frame, size, Image.Resampling.LANCZOS)) for frame in frames)
+    return np.stack(list(deque(fitted, limit) if from_end else islice(fitted, limit)))
+
+
+def media_size(path: AnyPath) -> tuple[int, int]:
+    """Width and height as shown, from the header or the first frame."""
+    path = Path(path)
+    files = _still_files(path)
+    return stills.size(files[0]) if files else next(clips.sample(path, 1)).size
+
+
+def count_frames(path: AnyPath, fps: float, limit: int | None = None) -> int:
+    """How many frames `load_video` would give, without decoding them."""
+    path = Path(path)
+    count = len(_still_files(path)) or clips.count(path, fps)
+    return min(count, limit or count)
+
+
+def _frames(path: Path, fps: float, last: int | None) -> Iterator[Image.Image]:
+    if files := _still_files(path):
+        return map(stills.read, files[-last:] if last else files)
+    return clips.sample(path, fps, max(clips.count(path, fps) - last, 0) if last else 0)
+
+
+def _still_files(path: Path) -> list[Path]:
+    if not os.path.isdir(path):  # noqa: PTH112 (pathlib raises on a name that is too long)
+        return [path] if stills.is_still(path) else []
+    files = [file for file in path.glob("[!.]*") if file.suffix.lower() in stills.SUFFIXES]
+    if not files:
+        raise UserError(f'The folder "{path}" holds no images. Give a video, or a folder of its frames.')
+    return sorted(files, key=lambda file: (len(file.stem), file.stem.lower()))  # 9 before 10

@@ -1,0 +1,88 @@
+"""Image files, as phones and editors save them."""
+
+import io
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from shared.errors import UserError
+
+MAX_PIXELS = 2**26  # a 64-megapixel photo fits
+BACKGROUND = "white"
+SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".avif", ".tif", ".tiff", ".bmp", ".gif")
+_FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF")
+
+
+class NotAnImageError(UserError):
+    """The file is in no image format that is read."""
+
+
+def read(path: Path) -> Image.Image:
+    with _opened(path) as image:
+        return flattened(_to_eight_bits(ImageOps.exif_transpose(image)), image.info.get("icc_profile"))
+
+
+def size(path: Path) -> tuple[int, int]:
+    with _opened(path) as image:
+        # Pillow turns a TIFF itself, and already states the turned size.
+        is_turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return (image.height, image.width) if is_turned else image.size
+
+
+def is_still(path: Path) -> bool:
+    try:
+        with _opened(path) as image:
+            return image.format not in ("GIF", "PNG") or not getattr(image, "is_animated", False)
+    except NotAnImageError:
+        return False
+
+
+def flattened(image: Image.Image, profile: bytes | None = None) -> Image.Image:
+    """Plain sRGB, with no metadata left that could turn or recolour it again."""
+    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+    flat = Image.new("RGB", image.size, BACKGROUND)
+    flat.paste(_to_srgb(image, profile), mask=alpha)
+    return flat
+
+
+def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    if image.mode in ("P", "PA"):
+        image = image.convert("RGBA")
+    image = image.convert({"L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB"))
+    if profile:
+        with suppress(ImageCms.PyCMSError):  # viewers too ignore a profile that is damaged or for another mode
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+    return image.convert("RGB")
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow clips deep greys instead of scaling them."""
+    if image.mode[0] not in "IF":
+        return image
+    values = np.asarray(image, np.float32) * (255 if image.mode == "F" else 255 / 65535)
+    return Image.fromarray(np.nan_to_num(values).round().clip(0, 255).astype(np.uint8))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    if not os.path.isfile(path):  # noqa: PTH113 (pathlib raises on a name that is too long)
+        raise UserError(f'"{path}" is not a file. Check its path.')
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(path, formats=_FORMATS)
+        with image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+    except Image.DecompressionBombError as error:
+        raise UserError(f'"{path}" has more than the limit of {MAX_PIXELS:,} pixels. Scale it down.') from error
+    except UnidentifiedImageError as error:
+        raise NotAnImageError(f'"{path}" is not an image in {", ".join(_FORMATS)}. Save it as one.') from error
+    except (OSError, ValueError, SyntaxError) as error:
+        raise UserError(f'"{path}" is damaged or cannot be read ({error}). Save it again.') from error

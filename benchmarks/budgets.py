@@ -6,15 +6,15 @@ FOLDER comes from `benchmarks.checkpoints`. Linux only. Nothing else may use the
 import argparse
 import ctypes
 import mmap
+import multiprocessing
 import os
-import subprocess
-import sys
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -121,13 +121,14 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("cases", nargs="*", default=[*CASES, PEER])
     arguments = parser.parse_args()
-    if len(arguments.cases) > 1:
-        for case in arguments.cases:
-            subprocess.run([sys.executable, "-m", "benchmarks.budgets", arguments.folder, case], check=False)
-    elif arguments.cases == [PEER]:
-        run_peer(arguments.folder)
-    else:
-        run_job(arguments.folder, *arguments.cases)
+    # Imports are shared by forking, which CUDA must not have started before.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    import_module("reelwright.engine")
+    for case in arguments.cases:
+        work = partial(run_peer, arguments.folder) if case == PEER else partial(run_job, arguments.folder, case)
+        process = multiprocessing.get_context("fork").Process(target=work)
+        process.start()
+        process.join()
 
 
 if __name__ == "__main__":

@@ -15,3 +15,7 @@ def prompt_cache() -> DiskCache:
 
 def latent_cache() -> DiskCache:
     return DiskCache(data_folder() / "cache" / "latents", version=1, cap=2 * GIB)
+
+
+def guard_cache() -> DiskCache:
+    return DiskCache(data_folder() / "cache" / "guard", version=1, cap=GIB // 1024)

@@ -1,10 +1,14 @@
 """How a job will run: a function of the job, the model's shapes and the machine, made before any weight loads."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from importlib.util import find_spec
+from math import ceil
 
 from models.wan.footprint import Footprint
 from models.wan.vae.config import VaeConfig
+from reelwright import timings
 from reelwright.catalogue import Model
 from reelwright.choices import Choices, choose
 from reelwright.job import ResolvedJob
@@ -41,10 +45,32 @@ class Plan:
         memory = _fit(needs, self.machine, replace(self.machine.budget, vram=int(self.memory.vram * SHRINK)))
         return replace(self, needs=needs, memory=memory) if memory else None
 
+    def seconds(self) -> float | None:
+        """For denoising and decoding, once this card has done work like it."""
+        total = 0.0
+        for kind, operations, repeats in self._work().values():
+            if (each := timings.estimate(kind, operations)) is None:
+                return None
+            total += each * repeats
+        return total
+
+    def record_times(self, seconds: Mapping[str, float]) -> None:
+        for stage, (kind, operations, repeats) in self._work().items():
+            timings.record(kind, operations, seconds[stage] / repeats)
+
+    def _work(self) -> dict[str, tuple[str, int, int]]:
+        """By stage: its kind, its size, and how often it is done."""
+        needs, card, choices = self.needs, self.machine.name, self.choices
+        one_pass = f"{card}, {choices.attention}, {choices.precision}{', from disk' if self.memory.mapped else ''}"
+        return {
+            "denoise": (one_pass, needs.blocks * needs.block_operations, needs.steps * needs.passes),
+            "decode": (f"{card}, decode, {choices.vae}", needs.decode_operations, 1),
+        }
+
     def describe(self) -> str:
         machine, memory, budget = self.machine, self.memory, self.machine.budget
         blocks = f"{memory.resident} resident, {memory.pinned} streamed from RAM, {memory.mapped} from disk"
-        used = f"{memory.vram / GIB:.1f} of {budget.vram / GIB:.1f} GiB"
+        seconds, used = self.seconds(), f"{memory.vram / GIB:.1f} of {budget.vram / GIB:.1f} GiB"
         if not budget.unified:
             used += f" VRAM, {memory.ram / GIB:.1f} of {budget.ram / GIB:.1f} GiB RAM"
         if machine.offload == "mmgp":
@@ -55,7 +81,8 @@ class Plan:
             f"Blocks: {blocks}{'; both guidance passes share each load' if memory.together else ''}\n"
             f"Chunks of {memory.chunk:,} of {self.needs.tokens:,} tokens; "
             f"decoding {'whole frames' if memory.strips == 1 else f'in {memory.strips} strips'}\n"
-            f"Memory: {used}"
+            f"Memory: {used}\n"
+            f"Time: {'not measured yet' if seconds is None else f'about {timedelta(seconds=ceil(seconds))}'}"
         )
 
 

@@ -17,6 +17,7 @@ from models.wan.vae.decode import decode
 from reelwright.caches import latent_cache, prompt_cache
 from reelwright.catalogue import Model
 from reelwright.folders import data_folder
+from reelwright.guard import guarded
 from reelwright.job import ResolvedJob
 from reelwright.loaded import Loaded
 from reelwright.plan import Plan
@@ -63,6 +64,8 @@ class Rendering:
         """For when the video is safely on disk."""
         del self._latents
         latent_cache().discard(self._key)
+        if "denoise" in self._monitor.seconds:
+            self.plan.record_times(self._monitor.seconds)
 
     def _within_budget(self) -> AbstractContextManager[None]:
         budget = self.plan.machine.budget
@@ -72,14 +75,11 @@ class Rendering:
         return self._loaded.transformer(self._files, self._model.config, self.plan.choices)
 
     def _denoise(self) -> Tensor:
-        job, denoiser = self._job, None
+        denoiser = None
         while True:
             try:
+                denoiser = denoiser or self._begin()
                 self._load()
-                if denoiser is None:
-                    texts = [self._encode(text) for text in (job.prompt, job.negative_prompt)[: self.plan.needs.passes]]
-                    sampling = Sampling(job.sampler, job.steps, job.shift, job.guidance, job.seed)
-                    denoiser = Denoiser(self.plan.needs.latent, texts, sampling, self._device)
                 self._step_through(denoiser)
                 return denoiser.latents[0].cpu()
             except torch.OutOfMemoryError as error:
@@ -91,6 +91,16 @@ class Rendering:
             self.plan = smaller
             self._monitor.notice("The card ran out of memory, so the job goes on from its last step with less.")
             release(self._device)
+
+    def _begin(self) -> Denoiser:
+        job = self._job
+        self._transformer()  # lets go of another model's blocks
+        texts = [self._encode(text) for text in (job.prompt, job.negative_prompt)[: self.plan.needs.passes]]
+        with self._monitor.timed("load"), self._within_budget():
+            self.plan = guarded(self.plan, job, self._model, self._files.transformer, texts[0], self._monitor)
+        self._attention = Attention(self.plan.attention, self._monitor.notice)
+        sampling = Sampling(job.sampler, job.steps, job.shift, job.guidance, job.seed)
+        return Denoiser(self.plan.needs.latent, texts, sampling, self._device)
 
     def _load(self) -> None:
         if self.plan.machine.offload != "mmgp":

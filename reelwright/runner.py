@@ -66,7 +66,7 @@ class Runner:
             monitor.notices,
             seconds=monitor.seconds,
             peak_vram=rendering.peak_vram(),
-            plan=task.plan.describe(),
+            plan=rendering.plan.describe(),
         )
 
     def generate(self, job: Job, monitor: Monitor | None = None) -> Result:

@@ -12,6 +12,8 @@ from models.wan.vae.config import VaeConfig
 from shared.memory.plan import MIB
 
 WORKSPACE = 160 * MIB  # cuBLAS and cuDNN scratch, and the allocator's rounding
+FRAGMENTATION = 1.14  # of the decoder, whose frames of many sizes come and go
+GUARD_LATENT = 2, 32, 48  # frames, rows and columns on which a new checkpoint's fast path is checked
 SOLVER_LATENTS = 12  # copies of the latents that guidance and UniPC hold at once
 
 
@@ -54,10 +56,15 @@ class Footprint:
         dim = self.transformer.dim
         return self.tokens * dim * (12 * dim + 4 * self.transformer.ffn_dim + 4 * (self.tokens + TEXT_ROWS))
 
+    @property
+    def decode_operations(self) -> int:
+        """In proportion to the true count, which is enough to scale a time."""
+        return prod(self.latent[1:]) * (self.vae.decoder_base_dim or self.vae.base_dim) ** 2
+
     def to_prepare(self) -> int:
-        """The largest of: converting a block, a layer of the text encoder, the time projection in fp32."""
+        """The largest of: converting or checking blocks, a layer of the text encoder, the time projection in fp32."""
         dim, text_dim = self.transformer.dim, self.transformer.text_dim
-        converting = self.block_bytes + 10 * dim * self.transformer.ffn_dim
+        converting = 2 * self.block_bytes * self.compute_bytes // self.linear_bytes + 6 * dim * self.transformer.ffn_dim
         text_layer = 14 * text_dim**2 * self.text_bytes + 64 * text_dim * TEXT_ROWS
         return WORKSPACE + self._stem + max(converting, text_layer, 36 * dim**2)
 
@@ -92,7 +99,7 @@ class Footprint:
             remembered += pixels * (2 * (convolutions * width + entering) + 2 * width)
             working = max(working, pixels * (5 * max(width, entering) + (0 if self.fused else 4 * width)))
         weights = 500 * widths[0] ** 2
-        return WORKSPACE + self._stem + self.vae_bytes * (weights + remembered + working)
+        return int(FRAGMENTATION * (WORKSPACE + self._stem + self.vae_bytes * (weights + remembered + working)))
 
     @cached_property
     def _stem(self) -> int:

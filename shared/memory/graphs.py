@@ -1,6 +1,7 @@
 """Running a block eagerly, or replaying it as a CUDA graph to save the launches."""
 
 from collections.abc import Callable, Hashable
+from functools import cache
 from typing import Any, TypeVar, cast
 
 import torch
@@ -28,7 +29,6 @@ class Graphs(Eager):
     def __init__(self) -> None:
         self._held: dict[int, Any] = {}
         self._recordings: dict[tuple[Hashable, int], torch.cuda.CUDAGraph] = {}
-        self._stream = torch.cuda.Stream()
         self._pool = torch.cuda.graph_pool_handle()
 
     def hold(self, lane: int, state: State) -> State:
@@ -51,7 +51,7 @@ class Graphs(Eager):
             return
         call()  # does the work, and compiles what recording cannot; recording itself computes nothing
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(_recording_stream(torch.cuda.current_device())):
             # Thread-local, because the thread that stages weights goes on calling CUDA meanwhile.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
@@ -59,6 +59,12 @@ class Graphs(Eager):
             finally:
                 graph.capture_end()
         self._recordings[block, lane] = graph
+
+
+@cache
+def _recording_stream(device: int) -> torch.cuda.Stream:
+    """Always the same one, because cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)
 
 
 def _signature(state: tuple[Any, ...]) -> list[Any]:

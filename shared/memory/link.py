@@ -4,6 +4,7 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,8 +47,8 @@ class CudaLink(Link):
 
     def host_buffer(self, size: int) -> Tensor:
         # Registered by hand: PyTorch's pinned allocator would round a 335 MiB block up to 512.
-        whole = super().host_buffer(size + 2 * PAGE)
-        buffer = whole[-whole.data_ptr() % PAGE :][:size]
+        whole = np.empty(size + 2 * PAGE, np.uint8)
+        buffer = torch.from_numpy(whole[-whole.ctypes.data % PAGE :][:size]).zero_()  # faults its pages in parallel
         if self.pinning_failed:
             return buffer
         if int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), size, 0)) == 0:
@@ -78,7 +79,7 @@ class CudaLink(Link):
         torch.cuda.synchronize(self.device)
 
 
-def _unpin(address: int, memory: Tensor) -> None:
+def _unpin(address: int, memory: np.ndarray) -> None:
     """Takes `memory` only to keep it allocated until now."""
     torch.cuda.cudart().cudaHostUnregister(address)
 

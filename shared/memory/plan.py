@@ -7,7 +7,7 @@ MIB, GIB = 2**20, 2**30
 SLOTS = 2  # on the device: one computes while the other fills
 RING = 2  # pinned buffers between files and the slots
 CUDA_CONTEXT = 720 * MIB  # the driver's and the libraries' own, outside PyTorch's allocator
-PROCESS_RAM = 3 * GIB  # Python, the libraries, the VAE's weights and the video encoder
+PROCESS_RAM = 5 * GIB // 2  # Python, the libraries, the VAE's weights and the video encoder
 FULL_SPEED_CHUNK = 8192  # smaller chunks leave parts of a large card idle
 LARGEST_CHUNK = 32768  # larger ones are no faster
 SMALLEST_CHUNK = 512
@@ -57,6 +57,8 @@ def fit(needs: Needs, budget: Budget, may_stream: bool = True) -> MemoryPlan | N
     Streaming hides behind compute, while small chunks and strips cost time. So those are settled first, and resident
     blocks get what is left.
     """
+    if budget.ram < PROCESS_RAM and not budget.unified:
+        return None
     room, chunks = budget.vram - budget.context, _chunks(needs.tokens)
     comfortable = [chunk for chunk in chunks if chunk > FULL_SPEED_CHUNK // 2 or chunk == needs.tokens]
     beside_blocks = room - needs.blocks * needs.block_bytes

@@ -45,7 +45,8 @@ def _absorb_tile(
     row_peak = tl.maximum(row_peak, peak)
     new_level = tl.maximum(peak, row_peak - DEEPEST_TILE)
     step = tl.minimum(step, STEEPEST_STEP)
-    shift = (peak - new_level) + (LOG2_P_RANGE - largest * step)
+    # Not simply the difference: fused with the product above, that leaves the rounding error of a huge peak.
+    shift = tl.where(peak == new_level, 0.0, peak - new_level) + (LOG2_P_RANGE - largest * step)
     p = tl.exp2(tl.fma(logits.to(tl.float32), step[:, None], shift[:, None]))
     if visible is not None:
         p = tl.where(visible, p, 0.0)
@@ -97,7 +98,7 @@ def attention(
         )
 
     channels = tl.arange(0, D)[None, :]
-    stats = Stats + kv_head * 3 * D + channels
+    stats = Stats + kv_head * 4 * D + channels
     out = total * (1.0 / weight)[:, None] * tl.load(stats + 2 * D) + tl.load(stats + D)
     out = tl.where(weight[:, None] == 0, 0.0, out).to(Out.dtype.element_ty)
     out_rows = (batch.to(tl.int64) * tokens + rows) * heads + head

@@ -48,7 +48,7 @@ def prepare(k: Tensor, v: Tensor, variant: Variant, lengths: Tensor | None = Non
     quantise.measure[batch * heads, part_count](
         k, v, lengths, seen, parts, k.stride(), v.stride(), heads, tokens, span, width, d, _MEASURED_ROWS
     )
-    stats = parts.new_empty(batch * heads, 3, d)
+    stats = parts.new_empty(batch * heads, 4, d)
     quantise.summarise[(batch * heads,)](parts, stats, part_count, d, _MOST_PARTS)
 
     k_tiles = k.new_empty(batch * heads * tiles * variant.keys, d, dtype=torch.int8)
@@ -58,9 +58,12 @@ def prepare(k: Tensor, v: Tensor, variant: Variant, lengths: Tensor | None = Non
         width, d, variant.keys, num_warps=8,
     )  # fmt: skip
     v_tiles = k.new_empty(batch * heads * tiles * d, variant.keys, dtype=variant.value_dtype)
+    v_sums = parts.new_empty(batch * heads, tiles, d)
     quantise.values[batch * heads, tiles](
-        v, lengths, seen, stats, v_tiles, v.stride(), heads, tokens, width, d, variant.keys, num_warps=8
+        v, lengths, seen, stats, v_tiles, v_sums, v.stride(), heads, tokens, width, d, variant.keys, num_warps=8
     )
+    # Rounding shifts each channel's mean a little, which over many keys would outweigh every other error.
+    stats[:, 1].addcmul_(stats[:, 3], v_sums.sum(1), value=-1)
     if not variant.tma:
         return Keys(k_tiles, k_scales, v_tiles, stats, lengths, tokens, variant)
     k_source = TensorDescriptor.from_tensor(k_tiles, [variant.keys, d])

@@ -73,7 +73,7 @@ def measure(
 
 @triton.jit(do_not_specialize=["parts"])
 def summarise(Parts, Stats, parts, D: tl.constexpr, MOST_PARTS: tl.constexpr):
-    """Per channel: mean of K, mean of V, scale of V."""
+    """Per channel: mean of K, mean of V, scale of V, that scale over the count of live keys."""
     batch_head = tl.program_id(0).to(tl.int64)
     part = tl.arange(0, MOST_PARTS)[:, None]
     source = Parts + (batch_head * parts + part) * 5 * D + tl.arange(0, D)[None, :]
@@ -81,10 +81,12 @@ def summarise(Parts, Stats, parts, D: tl.constexpr, MOST_PARTS: tl.constexpr):
     v_mean = tl.sum(tl.load(source + D, part < parts, 0.0), 0) / count
     above = tl.max(tl.load(source + 3 * D, part < parts, -float("inf")), 0) - v_mean
     below = tl.max(tl.load(source + 4 * D, part < parts, -float("inf")), 0) + v_mean
-    out = Stats + batch_head * 3 * D + tl.arange(0, D)
+    out = Stats + batch_head * 4 * D + tl.arange(0, D)
     tl.store(out, tl.sum(tl.load(source, part < parts, 0.0), 0) / count)
     tl.store(out + D, v_mean)
-    tl.store(out + 2 * D, tl.maximum(tl.maximum(above, below), SMALLEST_PEAK) / V_RANGE)
+    v_scale = tl.maximum(tl.maximum(above, below), SMALLEST_PEAK) / V_RANGE
+    tl.store(out + 2 * D, v_scale)
+    tl.store(out + 3 * D, v_scale / count)
 
 
 @triton.jit(do_not_specialize=["heads", "tokens"])
@@ -98,7 +100,7 @@ def keys(
     rows, channels = tl.program_id(1) * KEYS + tl.arange(0, KEYS), tl.arange(0, D)[None, :]
     live = _live_keys(Lengths, Seen, batch, batch_head, rows, tokens)
     k = _load_tile(K, strides, batch, batch_head % heads, rows, live, WIDTH, D)
-    k = tl.where(live[:, None], k - tl.load(Stats + batch_head * 3 * D + channels), 0.0)
+    k = tl.where(live[:, None], k - tl.load(Stats + batch_head * 4 * D + channels), 0.0)
     k, row_peak = _rotate(k, Rotation, D)
     peak = tl.maximum(tl.max(tl.max(tl.abs(k), 1) * row_peak), SMALLEST_PEAK) + 0.0 * tl.sum(row_peak)
     tl.store(Scales + tile, peak / 127.0)
@@ -108,10 +110,10 @@ def keys(
 
 @triton.jit(do_not_specialize=["heads", "tokens"])
 def values(
-    V, Lengths, Seen, Stats, Out, strides, heads, tokens,
+    V, Lengths, Seen, Stats, Out, Sums, strides, heads, tokens,
     WIDTH: tl.constexpr, D: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """Centres, scales and transposes one tile of V to [D, KEYS]."""
+    """Centres, scales and transposes one tile of V to [D, KEYS], and sums it as rounded."""
     batch_head, batch = tl.program_id(0), tl.program_id(0) // heads
     tile = batch_head.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
     place, channels = tl.arange(0, KEYS), tl.arange(0, D)[None, :]
@@ -122,9 +124,11 @@ def values(
     rows = tl.program_id(1) * KEYS + key
     live = _live_keys(Lengths, Seen, batch, batch_head, rows, tokens)
     v = _load_tile(V, strides, batch, batch_head % heads, rows, live, WIDTH, D)
-    stats = Stats + batch_head * 3 * D + channels
+    stats = Stats + batch_head * 4 * D + channels
     v = tl.where(live[:, None], (v - tl.load(stats + D)) * (1.0 / tl.load(stats + 2 * D)), 0.0)
-    tl.store(Out + (tile * D + channels) * KEYS + place[:, None], v.to(Out.dtype.element_ty))
+    v = v.to(Out.dtype.element_ty)
+    tl.store(Out + (tile * D + channels) * KEYS + place[:, None], v)
+    tl.store(Sums + tile * D + tl.arange(0, D), tl.sum(v.to(tl.float32), 0))
 
 
 @triton.jit(do_not_specialize=["heads", "tokens", "group", "kv_batch_stride"])
@@ -141,7 +145,7 @@ def queries(
     rows, channels = tl.program_id(1) * QUERIES + tl.arange(0, QUERIES), tl.arange(0, D)[None, :]
     q = _load_tile(Q, strides, batch, head, rows, rows < tokens, WIDTH, D) * softmax_scale
     if Lse is not None:
-        k_mean = tl.load(Stats + (batch * kv_batch_stride + head // group) * 3 * D + channels)
+        k_mean = tl.load(Stats + (batch * kv_batch_stride + head // group) * 4 * D + channels)
         tl.store(Lse + batch_head.to(tl.int64) * tokens + rows, tl.sum(q * k_mean, 1), rows < tokens)
     q, row_peak = _rotate(q, Rotation, D)
     peak = tl.maximum(tl.max(tl.abs(q), 1), 1.0)  # a rotated row that is not all zero reaches at least 1

@@ -37,10 +37,11 @@ def prepare(k: Tensor, v: Tensor, variant: Variant, lengths: Tensor | None = Non
     if seen is not None:
         live &= seen
     padding = -tokens % variant.keys
+    count = live.sum(2).clamp(min=1)[..., None, None]
 
     def centre(x: Tensor) -> tuple[Tensor, Tensor]:
         x = torch.where(live[..., None], x.transpose(1, 2).float(), 0)
-        mean = x.sum(2, keepdim=True) / live.sum(2).clamp(min=1)[..., None, None]
+        mean = x.sum(2, keepdim=True) / count
         return F.pad(torch.where(live[..., None], x - mean, 0), (0, 0, 0, padding)), mean
 
     (k, k_mean), (v, v_mean) = centre(k), centre(v)
@@ -48,7 +49,7 @@ def prepare(k: Tensor, v: Tensor, variant: Variant, lengths: Tensor | None = Non
     k = quantise(k.reshape(batch, heads, -1, variant.keys * k.shape[-1]), torch.int8).float().view(k.shape)
     v_scale = v.abs().amax(2, keepdim=True).clamp(min=SMALLEST_PEAK) / V_RANGE
     v = (v / v_scale).to(variant.value_dtype).float() * v_scale
-    return Keys(k, v, k_mean, v_mean, F.pad(live, (0, padding)), variant)
+    return Keys(k, v, k_mean, v_mean - v.sum(2, keepdim=True) / count, F.pad(live, (0, padding)), variant)
 
 
 def attend(

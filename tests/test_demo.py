@@ -1,0 +1,25 @@
+import pytest
+
+from reelwright import Job
+from reelwright.runner import Runner
+from reelwright.settings import Settings
+from tests.measures import read_pngs
+from tools.demo.score import PROMPTS, score
+
+
+def share_right(tmp_path, every, device, **options):
+    runner, right = Runner(Settings(device=device, output_dir=str(tmp_path))), []
+    for seed, prompt in list(enumerate(PROMPTS))[::every]:
+        result = runner.generate(Job(model="demo", prompt=prompt, seed=seed, format="png", **options))
+        right.append(score(read_pngs(result.output), prompt).passed)
+    return sum(right) / len(right)
+
+
+@pytest.mark.parametrize("every", [13, pytest.param(1, marks=pytest.mark.slow)])
+def test_colour_and_direction_follow_the_prompt(tmp_path, every):
+    assert share_right(tmp_path, every, "cpu") >= 0.9
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_so_they_do_in_8_bits(tmp_path, device):
+    assert share_right(tmp_path, 29, device, attention="int8", precision="int8" if device == "cuda" else "fp8") == 1

@@ -4,13 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shared.attention.api import pay_attention, pay_attention_packed
-
     from models.wan.transformer import WanTransformer
     from reelwright.job import Job
     from reelwright.result import Result
     from reelwright.runner import Runner, generate
     from reelwright.settings import Settings
+    from shared.attention.api import pay_attention, pay_attention_packed
     from shared.errors import UserError
 
 __all__ = [

@@ -1,11 +1,16 @@
 """What `auto` means on this machine: the attention mode, the number types and the kernels."""
 
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 from reelwright.job import ResolvedJob
 from reelwright.machine import Machine
+from shared.attention.auto import candidates, fastest
+from shared.attention.modes import cannot_run
 from shared.errors import UserError
+from shared.trial.verdicts import FP8_MATMUL, FUSED, INT8_MATMUL, Trials
+
+MATMULS = {"fp8": FP8_MATMUL, "int8": INT8_MATMUL}  # in order of preference
+RETRY = 'Once that is mended, run "doctor" to try it again.'
 
 
 @dataclass(frozen=True)
@@ -19,26 +24,63 @@ class Choices:
     notices: tuple[str, ...] = ()
 
 
+def trials_of(machine: Machine) -> Trials:
+    return Trials(machine.device, machine.name, machine.capability)
+
+
+def subjects_for(job: ResolvedJob, machine: Machine) -> list[str]:
+    """The trials that this job's choices depend on."""
+    if job.attention == "auto":
+        attention = candidates(trials_of(machine), exact=job.quality == "exact")
+    else:
+        plain_torch = job.attention == "sdpa" or (job.attention, machine.device) == ("int8", "cpu")
+        attention = [] if plain_torch else [job.attention]
+    return [*attention, FUSED, *(MATMULS[precision] for precision in _eight_bit_precisions(job, machine))]
+
+
 def choose(job: ResolvedJob, machine: Machine) -> Choices:
-    fused, fast = machine.at_least(8, 0) and find_spec("triton") is not None, job.quality != "exact"
-    native = _native_type(machine)
-    attention = job.attention if job.attention != "auto" else "int8" if fused and fast else "sdpa"
-    if attention == "int8" and not fused and machine.device != "cpu":
-        raise UserError(
-            f'attention "int8" needs Triton and an NVIDIA card from Ampere on, not {machine.name}. Use "sdpa".'
-        )
-    precision = job.precision
-    if precision == "auto":
-        precision = "fp8" if fused and fast and machine.at_least(8, 9) and machine.offload != "mmgp" else native
-    needed = {"fp8": (8, 9), "int8": (8, 0)}.get(precision)
-    if needed and machine.device != "cpu" and not (fused and machine.at_least(*needed)):
-        series = "RTX 40" if precision == "fp8" else "RTX 30"
-        raise UserError(f'precision "{precision}" needs Triton and an NVIDIA card from {series} on. Use "{native}".')
-    compute = native if needed else precision
+    """Reads the saved trials and runs none: whatever has not been measured is assumed to work."""
+    trials, native, fast = trials_of(machine), _native_type(machine), job.quality != "exact"
+    verdicts = {subject: trials.verdict(subject) for subject in subjects_for(job, machine)}
+    faults = {subject: verdict.fault for subject, verdict in verdicts.items() if verdict and verdict.fault}
+    notices = []
+
+    attention = fastest(trials, exact=not fast) if job.attention == "auto" else job.attention
+    if attention != "sdpa" and attention in faults:
+        retry = "" if trials.obstacle(attention) else f" {RETRY}"
+        raise UserError(cannot_run(attention, faults[attention]) + retry)
+    if job.attention == "auto" and "int8" in faults:
+        notices.append(f'Attention "int8" gives way to "{attention}": {faults["int8"]}. {RETRY}')
+    if FUSED in faults and trials.could_run(FUSED):
+        notices.append(f"The fused kernels and 8-bit linears give way to plain PyTorch: {faults[FUSED]}. {RETRY}")
+
+    precision = native if job.precision == "auto" else job.precision
+    for wanted in _eight_bit_precisions(job, machine):
+        fault = faults.get(MATMULS[wanted]) or faults.get(FUSED)
+        if not fault:
+            precision = wanted
+            break
+        if wanted == job.precision:
+            raise UserError(f'precision "{wanted}" cannot run: {fault}. Use "auto" or "{native}".')
+        if FUSED not in faults and trials.could_run(MATMULS[wanted]):
+            notices.append(f'Precision "{wanted}" is left out: {fault}. {RETRY}')
+    if unmeasured := [subject for subject, verdict in verdicts.items() if verdict is None]:
+        notices.append(f"The plan assumes that these work, but they are not measured yet: {', '.join(unmeasured)}.")
+
+    compute = native if precision in MATMULS else precision
     # UMT5 overflows in fp16, and the official VAE runs in fp32.
     text = "bf16" if native == "bf16" and compute != "fp32" else "fp32"
     vae = native if fast and compute != "fp32" else "fp32"
-    return Choices(attention, precision, compute, text, vae, fused)
+    return Choices(attention, precision, compute, text, vae, FUSED not in faults, tuple(notices))
+
+
+def _eight_bit_precisions(job: ResolvedJob, machine: Machine) -> list[str]:
+    """Those that the job would run on kernels, best first. The CPU has twins instead."""
+    if machine.device == "cpu":
+        return []
+    if job.precision == "auto" and job.quality != "exact" and machine.offload != "mmgp":
+        return list(MATMULS)
+    return [job.precision] if job.precision in MATMULS else []
 
 
 def _native_type(machine: Machine) -> str:

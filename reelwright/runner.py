@@ -1,12 +1,13 @@
 """The one road from a job to a file, for the command line, the web page and Python alike."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from reelwright.catalogue import Model, find_model
+from reelwright.choices import choose, subjects_for, trials_of
 from reelwright.folders import user_path
 from reelwright.job import Job, ResolvedJob
 from reelwright.machine import read_machine
@@ -15,6 +16,7 @@ from reelwright.resolve import resolve
 from reelwright.result import Result
 from reelwright.settings import Settings, load_settings
 from shared.monitor import Monitor
+from shared.trial.run import measure_missing
 
 if TYPE_CHECKING:
     from reelwright.engine import Engine
@@ -50,6 +52,7 @@ class Runner:
     def run(self, task: Task, monitor: Monitor) -> Result:
         from reelwright.output import check_writable, save  # PyAV and NumPy would slow a dry run
 
+        task = self._tried(task, monitor)
         for notice in task.notices:
             monitor.notice(notice)
         with monitor.timed("total"):
@@ -71,6 +74,15 @@ class Runner:
 
     def generate(self, job: Job, monitor: Monitor | None = None) -> Result:
         return self.run(self.prepare(job), monitor or Monitor())
+
+    def _tried(self, task: Task, monitor: Monitor) -> Task:
+        """Runs the trials that the plan only assumed, and plans again with what they found."""
+        measure_missing(trials_of(self.machine), subjects_for(task.job, self.machine), monitor)
+        if choose(task.job, self.machine) == task.plan.choices:
+            return task
+        plan = make_plan(task.job, task.model, self.machine)
+        kept = [notice for notice in task.notices if notice not in task.plan.notices]
+        return replace(task, plan=plan, notices=[*kept, *plan.notices])
 
     @cached_property
     def _engine(self) -> "Engine":

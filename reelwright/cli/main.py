@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from reelwright.cli.doctor import doctor
 from reelwright.cli.flags import given, job_flags, settings_flags
 from reelwright.settings import Settings, load_settings
 from shared.errors import UserError
@@ -88,6 +89,9 @@ def presets(as_json: bool) -> None:
     from reelwright.cli.listings import list_presets
 
     list_presets(as_json)
+
+
+commands.add_command(doctor)
 
 
 def main() -> None:

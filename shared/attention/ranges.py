@@ -23,7 +23,7 @@ def normalised(v: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     mean = v.mean(1, keepdim=True, dtype=torch.float32)
     spread = torch.maximum(high - mean, mean - low)
     flat = (low == high) | (spread < _FLAT)
-    gain, shrink = spread.where(~flat, 0), spread.reciprocal().where(~flat, 0)
+    gain, shrink = spread.masked_fill(flat, 0), spread.reciprocal().masked_fill(flat, 0)
 
     def restore(out: Tensor) -> Tensor:
         restored, by_key_head = out.new_empty(out.shape), (mean.shape[2], -1)

@@ -5,9 +5,13 @@ from pkgutil import resolve_name
 
 import torch
 
+from shared.attention.auto import candidates, fastest
 from shared.attention.backend import Backend, Options
 from shared.attention.modes import cannot_run, mode_names, modes
 from shared.errors import UserError
+from shared.monitor import Monitor
+from shared.trial.run import measure_missing
+from shared.trial.verdicts import NOT_INSTALLED, Trials
 
 
 @cache
@@ -17,7 +21,7 @@ def load_backend(mode: str, device: torch.device) -> Backend:
     if mode not in modes():
         raise UserError(f'Attention "{mode}" is unknown. Choose one of: {", ".join(mode_names())}.')
     if not modes()[mode].installed():
-        raise UserError(cannot_run(mode, "it is not installed"))
+        raise UserError(cannot_run(mode, NOT_INSTALLED))
     try:
         return import_backend(mode, device)
     except Exception as error:  # a package built for another torch raises whatever it likes
@@ -39,4 +43,9 @@ def describe(error: Exception) -> str:
 
 
 def _fastest(device: torch.device) -> str:
-    return "sdpa"
+    if device.type != "cuda":
+        return "sdpa"
+    capability = None if torch.version.hip else torch.cuda.get_device_capability(device)
+    trials = Trials(str(device), torch.cuda.get_device_name(device), capability)
+    measure_missing(trials, candidates(trials, exact=False), Monitor())
+    return fastest(trials, exact=False)

@@ -6,7 +6,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from shared.attention.backend import HALVES, Attend, Attended, Backend, Options
+from shared.attention.backend import HALVES, Attend, Attended, Backend, Feature, Options
 from shared.attention.masks import aligned
 from shared.errors import UserError
 from shared.kernels.int8_attention import twin
@@ -35,5 +35,5 @@ def load(device: torch.device) -> Backend:
         bound = partial(prepare, launch, variant_for(torch.cuda.get_device_capability(device)))
     else:
         raise UserError("this device is not an NVIDIA card from Ampere on")
-    features = "mask", "seen", "k_lens", "gqa", "lse"
+    features: tuple[Feature, ...] = "mask", "seen", "k_lens", "gqa", "lse"
     return Backend("int8", bound, features, (*HALVES, torch.float32), range(1, 129), bits=8)

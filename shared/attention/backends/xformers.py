@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shared.attention.backend import HALVES, Attend, Attended, Backend, Options
+from shared.attention.backend import HALVES, Attend, Attended, Backend, Feature, Options
 from shared.attention.masks import additive
 
 
@@ -21,5 +21,5 @@ def load(device: torch.device) -> Backend:
 
         return attend
 
-    features = "mask", "bias", "causal", "dropout"
+    features: tuple[Feature, ...] = "mask", "bias", "causal", "dropout"
     return Backend("xformers", prepare, features, (*HALVES, torch.float32), range(8, 257, 8))

@@ -1,0 +1,76 @@
+"""What works on this machine and how fast, for the `doctor` command and the Settings page. Imports no torch."""
+
+from dataclasses import dataclass
+
+from reelwright.choices import trials_of
+from reelwright.machine import Machine
+from shared.attention.auto import fastest
+from shared.attention.modes import modes
+from shared.monitor import Monitor
+from shared.trial.run import measure
+from shared.trial.verdicts import KERNELS, NOT_INSTALLED, Trials
+
+HEADINGS = "Name", "Status", "Error", "Time", "Runs", "With a mask", "Note"
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    status: str  # usable, broken, not installed, unavailable or not measured
+    reason: str | None = None
+    remedy: str | None = None
+    error: float | None = None
+    milliseconds: float | None = None
+    backend: str | None = None
+    masked: str | None = None  # the backend that serves a masked call
+
+    def cells(self) -> list[str]:
+        """One for each of HEADINGS."""
+        error = "" if self.error is None else f"{self.error:.2g}"
+        time = "" if self.milliseconds is None else f"{self.milliseconds:.1f} ms"
+        reason = None if self.reason == NOT_INSTALLED else self.reason
+        note = " ".join(f"{text[0].upper()}{text[1:].rstrip('.')}." for text in (reason, self.remedy) if text)
+        return [self.name, self.status, error, time, self.backend or "", self.masked or "", note]
+
+
+@dataclass(frozen=True)
+class Report:
+    device: str
+    card: str
+    auto: str
+    auto_exact: str  # under quality "exact"
+    attention: list[Row]
+    kernels: list[Row]
+
+    def summary(self) -> str:
+        return f'{self.card} ({self.device}): "auto" is "{self.auto}", and "{self.auto_exact}" at quality "exact".'
+
+    def table(self) -> list[list[str]]:
+        return [row.cells() for row in (*self.attention, *self.kernels)]
+
+
+def read_report(machine: Machine) -> Report:
+    """From the saved trials, at once."""
+    trials = trials_of(machine)
+    attention, kernels = ([_row(trials, subject) for subject in subjects] for subjects in (modes(), KERNELS))
+    return Report(machine.device, machine.name, fastest(trials, False), fastest(trials, True), attention, kernels)
+
+
+def run_trials(machine: Machine, monitor: Monitor, again: bool = False) -> Report:
+    """Tries whatever is not measured or failed last time; with `again`, everything that is installed."""
+    before, statuses = read_report(machine), ["not measured", "broken", *["usable"] * again]
+    subjects = [row.name for row in (*before.attention, *before.kernels) if row.status in statuses]
+    measure(trials_of(machine), subjects, monitor)
+    return read_report(machine)
+
+
+def _row(trials: Trials, subject: str) -> Row:
+    verdict = trials.verdict(subject)
+    if verdict is None:
+        return Row(subject, "not measured")
+    if not verdict.fault:
+        return Row(subject, "usable", None, None, verdict.error, verdict.milliseconds, verdict.backend, verdict.masked)
+    if verdict.fault != NOT_INSTALLED and trials.obstacle(subject):
+        return Row(subject, "unavailable", verdict.fault)
+    status = "not installed" if verdict.fault == NOT_INSTALLED else "broken"
+    return Row(subject, status, verdict.fault, modes()[subject].remedy if subject in modes() else None)

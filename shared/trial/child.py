@@ -1,0 +1,43 @@
+"""The trial's process. Arguments: a folder for the verdicts, a device, and the subjects."""
+
+import json
+import os
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from shared.attention.registry import describe
+from shared.errors import UserError
+from shared.media.atomic import atomic
+from shared.trial.attention import try_attention
+from shared.trial.kernels import try_kernels
+from shared.trial.verdicts import KERNELS, Verdict
+
+
+@torch.no_grad()
+def main(folder: str, device_name: str, *subjects: str) -> None:
+    for number, subject in enumerate(subjects):
+        verdict: Verdict | None
+        try:
+            device = torch.empty(0, device=device_name).device
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            torch.manual_seed(0)
+            old_card = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+            check = try_kernels if subject in KERNELS else try_attention
+            verdict, sound = check(subject, device, torch.float16 if old_card else torch.bfloat16), True
+        except Exception as error:
+            # A full card says nothing about the subject.
+            verdict = None if "out of memory" in str(error) else Verdict(describe(error))
+            sound = isinstance(error, UserError)
+        with atomic(Path(folder, f"{number}.json")) as partial:
+            partial.write_text(json.dumps(asdict(verdict) if verdict else None), encoding="utf-8")
+        if not sound:  # after a CUDA error, every later subject would fail too
+            return
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
+    os._exit(0)  # unloading torch takes a second, and some packages hang or crash in it

@@ -1,0 +1,184 @@
+"""Trials in real child processes, on packages that are broken in the ways that users report."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+from reelwright import Job, Runner, Settings
+from reelwright.cli.main import commands
+from reelwright.doctor import read_report, run_trials
+from reelwright.machine import read_machine
+from shared.attention.modes import modes
+from shared.attention.registry import load_backend
+from shared.errors import Cancelled, UserError
+from shared.kernels.plain import Kernels
+from shared.monitor import Monitor
+from shared.trial import child, kernels, run
+from shared.trial.attention import try_attention
+from shared.trial.verdicts import FUSED, KERNELS, Trials
+from tests.attention.conftest import PACKAGES
+
+CPU = Trials("cpu", "CPU")
+ABORT = "import os, sys; print('operator registered twice', file=sys.stderr, flush=True); os.abort()"
+
+
+@pytest.fixture
+def package(tmp_path, monkeypatch):
+    """Writes a module that hides any real one of its name."""
+    folder = tmp_path / "packages"
+    folder.mkdir()
+    monkeypatch.syspath_prepend(folder)
+    for name in PACKAGES:
+        monkeypatch.setitem(sys.modules, name, None)
+
+    def write(name, source):
+        (folder / f"{name}.py").write_text(source)
+        monkeypatch.syspath_prepend(folder)  # forgets the folder's listing
+        sys.modules.pop(name, None)
+
+    return write
+
+
+def verdict_in_this_process(folder, subject):
+    child.main(str(folder), "cpu", subject)
+    return json.loads((folder / "0.json").read_text())
+
+
+@pytest.mark.parametrize("error", ["ImportError", "OSError", "RuntimeError"])
+def test_an_import_that_raises_is_a_reason(package, tmp_path, error):
+    package("flash_attn", f"raise {error}('undefined symbol')")
+    assert verdict_in_this_process(tmp_path, "flash")["fault"] == f"{error}: undefined symbol"
+    with pytest.raises(UserError, match=r"undefined symbol. Install a build of flash-attn"):
+        load_backend("flash", torch.device("cpu"))
+
+
+def test_a_broken_flash_gives_way_to_an_older_one(fake):
+    fake("flash2")
+    fake("flash4")
+    sys.modules["flash_attn"].flash_attn_func = lambda q, k, v, **options: q
+    del sys.modules["flash_attn.cute"].flash_attn_func
+    assert load_backend("flash", torch.device("cpu")).name == "flash (flash-attn 2)"
+
+
+@pytest.mark.parametrize("name", ["flash4", "xformers", "sage", "sage2", "sage3", "kitchen"])
+def test_a_sound_package_passes(fake, name):
+    subject = fake(name)
+    verdict = try_attention(subject.mode, torch.device("cpu"), torch.bfloat16)
+    assert 0 < verdict.error < subject.limit() and verdict.milliseconds > 0
+    assert verdict.masked == (name if name in ("xformers", "kitchen") else "sdpa")
+
+
+@pytest.mark.parametrize("result", ["q", "q * float('nan')", "q[0]"])
+def test_a_wrong_result_fails(package, tmp_path, result):
+    package("flash_attn", f"def flash_attn_func(q, k, v, **options): return {result}")
+    assert "its result on keys with an offset" in verdict_in_this_process(tmp_path, "flash")["fault"]
+
+
+def test_a_full_card_is_not_held_against_a_package(package, tmp_path):
+    package("flash_attn", "raise RuntimeError('CUDA error: out of memory')")
+    assert verdict_in_this_process(tmp_path, "flash") is None
+
+
+@pytest.mark.parametrize("subject", KERNELS)
+def test_kernels_are_judged_by_a_real_call(tmp_path, monkeypatch, subject):
+    class Wrong(Kernels):
+        def gelu(self, x, dtype):
+            return self.quantise(x, dtype)
+
+        def scaled_matmul(self, x, weight, bias, out):
+            return super().scaled_matmul(x, weight, None, out)
+
+    class NoCompiler(Kernels):
+        def add(self, *arguments):
+            raise RuntimeError("Failed to find C compiler")
+
+        scaled_matmul = add
+
+    for stand_in, fault in ((Kernels, "None"), (Wrong, "is wrong"), (NoCompiler, "Failed to find C compiler")):
+        monkeypatch.setattr(kernels, "load_kernels", lambda fused, stand_in=stand_in: stand_in())
+        assert fault in str(verdict_in_this_process(tmp_path, subject)["fault"])
+
+
+def test_doctor_lists_a_crash_and_an_added_mode_and_remembers(package, example_plugin, tmp_path, monkeypatch):
+    package("xformers", ABORT)
+    monkeypatch.chdir(tmp_path)
+    machine = read_machine(Settings(device="cpu"))
+    assert read_report(machine).attention[0].status == "not measured"
+    result = CliRunner().invoke(commands, ["doctor", "--device", "cpu", "--json"], catch_exceptions=False)
+    report = json.loads(result.stdout)
+    rows = {row["name"]: row for row in report["attention"]}
+    assert (result.exit_code, report["auto"], list(rows)) == (0, "sdpa", list(modes()))
+    assert {name: (row["backend"], row["masked"]) for name, row in rows.items() if row["status"] == "usable"} == {
+        "sdpa": ("sdpa", "sdpa"),
+        "int8": ("int8", "int8"),
+        "flash": ("flash (torch)", "sdpa"),
+        example_plugin: ("textbook", "sdpa"),
+    }
+    assert rows["xformers"]["status"] == "broken" and "operator registered twice" in rows["xformers"]["reason"]
+    assert rows["kitchen"]["status"] == "not installed" and "pip install" in rows["kitchen"]["remedy"]
+    assert "xformers" not in sys.modules and run.STAGE in result.stderr
+
+    asked = []
+    monkeypatch.setattr("reelwright.doctor.measure", lambda trials, subjects, monitor: asked.append(subjects))
+    assert "crashed the trial's process" in CliRunner().invoke(commands, ["doctor", "--device", "cpu"]).stdout
+    run_trials(machine, Monitor(), again=True)
+    assert asked == [["xformers"], ["sdpa", "int8", "flash", "xformers", example_plugin]]
+    package("xformers", "mended = True")
+    assert CPU.verdict("xformers") is None and CPU.verdict("sdpa")
+
+
+def test_an_explicit_mode_that_fails_its_first_call_stops_the_job_before_any_weight(package, tiny_wan, monkeypatch):
+    package("sageattention", "def sageattn(*arguments, **options): assert False, 'SM89 kernel is not available'")
+    monkeypatch.setattr(Runner, "_engine", property(lambda self: pytest.fail("the job went on")))
+    job = Job(model=str(tiny_wan), prompt="a cat", size="32x32", frames=1, attention="sage")
+    with pytest.raises(UserError, match=r"SM89 kernel is not available. Run .pip install sageattention"):
+        Runner(Settings(device="cpu")).generate(job)
+    assert CPU.verdict("sdpa") is None
+
+
+def test_a_job_runs_its_trial_and_names_what_ran(package, tiny_wan, tmp_path):
+    runner, stages = Runner(Settings(device="cpu", output_dir=str(tmp_path))), []
+    job = Job(model=str(tiny_wan), prompt="a cat", size="32x32", frames=1, steps=1, attention="flash")
+    assert "not measured" in runner.prepare(job).planned().notices[-1]
+    result = runner.generate(job, Monitor(on_progress=lambda stage, done, total: stages.append(stage)))
+    assert (result.attention, stages[0]) == ("flash (torch)", run.STAGE)
+    assert not any("not measured" in notice for notice in result.notices)
+
+
+def test_a_hang_is_ended_by_cancelling_or_by_the_timeout(package, monkeypatch):
+    package("xformers", "import time; time.sleep(60)")
+    with pytest.raises(Cancelled):
+        run.measure(CPU, ["xformers"], Monitor(is_cancelled=lambda: True))
+    assert CPU.verdict("xformers") is None
+    monkeypatch.setattr(run, "PATIENCE", 0.5)
+    run.measure(CPU, ["xformers"], Monitor())
+    assert "did not end" in CPU.fault("xformers")
+
+
+def test_subjects_after_a_failure_get_a_fresh_process():
+    run.measure(CPU, [FUSED, "sdpa"], Monitor())  # Triton raises, having no card to launch on
+    assert CPU.verdict("sdpa").milliseconds > 0
+
+
+def test_the_report_and_the_plan_import_no_torch():
+    code = (
+        "import sys; from reelwright import Runner; from reelwright.doctor import read_report;"
+        "read_report(Runner().machine); sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).returncode == 0
+
+
+@pytest.mark.gpu
+def test_on_the_card_everything_installed_passes_and_auto_is_fast_with_or_without_sage():
+    report = run_trials(read_machine(Settings()), Monitor())
+    print(report.summary(), *report.table(), sep="\n")
+    rows = {row.name: row for row in (*report.attention, *report.kernels)}
+    assert [row for row in rows.values() if row.status == "broken" and "which is mode" not in row.reason] == []
+    times = [row.milliseconds for row in report.attention if row.milliseconds and row.name != "sage3"]
+    assert rows[report.auto].milliseconds <= 1.05 * min(times)
+    assert load_backend("auto", torch.device("cuda:0")).name == rows[report.auto].backend

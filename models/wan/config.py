@@ -6,7 +6,7 @@ from pathlib import Path
 
 from models.wan.names import with_official_names
 from shared.errors import UserError
-from shared.weights.header import Shapes, read_json, read_shapes
+from shared.weights.header import Shapes, differences, read_config, read_shapes
 
 PATCH = 2  # latent pixels per token, along height and width
 TEXT_ROWS = 512
@@ -35,6 +35,8 @@ class TransformerConfig:
     ) -> "TransformerConfig":
         """Takes any naming, and refuses a checkpoint with a tensor missing, left over or misshapen."""
         found = {name: tuple(shape) for name, shape in with_official_names(shapes).items()}
+        # GGUF drops a table's leading axis of one.
+        found |= {name: (1, *s) for name, s in found.items() if len(s) == 2 and name.endswith(("modulation", "_pos"))}
 
         def axis(name: str, index: int) -> int:
             if len(found.get(name, ())) <= index:
@@ -70,16 +72,17 @@ class TransformerConfig:
             control_channels=optional_axis("vace_patch_embedding.weight", 1),
             vace_layers=tuple(vace_layers),
         )
-        _require_same(found, config.shapes())
+        if faults := differences(found, config.shapes()):
+            raise UserError(f"The checkpoint is not a Wan layout that Reelwright knows. Tensors: {faults}.")
         return config
 
     @classmethod
     def from_path(cls, path: Path) -> "TransformerConfig":
-        """Reads headers only. A Diffusers folder's config supplies what shapes cannot tell."""
-        stated = read_json(path / "config.json") if (path / "config.json").is_file() else {}
-        shapes = read_shapes(path)
+        """Reads headers only. A folder's config supplies what shapes cannot tell."""
+        stated, shapes = read_config(path), read_shapes(path)
+        heads = stated.get("num_attention_heads", stated.get("num_heads"))
         try:
-            return cls.from_shapes(shapes, stated.get("num_attention_heads"), stated.get("vace_layers"))
+            return cls.from_shapes(shapes, heads, stated.get("vace_layers"))
         except UserError as error:
             raise UserError(f'"{path}": {error}') from error
 
@@ -139,13 +142,3 @@ class TransformerConfig:
 
 def _layer(name: str, *weight: int) -> Shapes:
     return {f"{name}.weight": weight, f"{name}.bias": weight[:1]}
-
-
-def _require_same(found: Shapes, expected: Shapes) -> None:
-    faults = {
-        "missing": sorted(expected.keys() - found.keys()),
-        "unknown": sorted(found.keys() - expected.keys()),
-        "of the wrong shape": sorted(name for name in found if found[name] != expected.get(name, found[name])),
-    }
-    if listed := [f'{len(names)} {fault} (first: "{names[0]}")' for fault, names in faults.items() if names]:
-        raise UserError(f"The checkpoint is not a Wan layout that Reelwright knows. Tensors: {'; '.join(listed)}.")

@@ -38,6 +38,8 @@ _FROM_DIFFUSERS = [
 ]
 # The published Diffusers image-to-video checkpoints carry this tensor, which no model uses.
 _UNUSED = ".norm_added_q."
+_BUNDLED = ("vae.", "text_encoders.")
+_FROM_FLAT_DIFFUSERS = [(re.compile(old.pattern.replace(r"\.", "[._]")), new) for old, new in _FROM_DIFFUSERS]
 
 
 def official_name(name: str) -> str:
@@ -47,5 +49,13 @@ def official_name(name: str) -> str:
     return name
 
 
+def flat_name(module: str) -> str:
+    """The official name with underscores for dots, from either naming in either spelling."""
+    for pattern, replacement in _FROM_FLAT_DIFFUSERS:
+        module = pattern.sub(replacement, module)
+    return module.replace(".", "_")
+
+
 def with_official_names(tensors: Mapping[str, T]) -> dict[str, T]:
-    return {official_name(name): value for name, value in tensors.items() if _UNUSED not in name}
+    kept = (name for name in tensors if _UNUSED not in name and not name.startswith(_BUNDLED))
+    return {official_name(name): tensors[name] for name in kept}

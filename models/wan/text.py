@@ -2,6 +2,7 @@
 
 import html
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -11,8 +12,10 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer, UMT5Config, UMT5EncoderModel
 
 from models.wan.config import TEXT_ROWS
+from models.wan.text_config import TextConfig, with_transformers_names
 from shared.errors import UserError
-from shared.weights.checkpoint import map_tensors
+from shared.weights.checkpoint import map_tensors, real_values
+from shared.weights.header import read_config
 from shared.weights.linear import within
 
 
@@ -24,9 +27,10 @@ class TextEncoder:
     def __init__(self, weights: Path, tokenizer: Path, device: torch.device, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
         self._tokenizer = AutoTokenizer.from_pretrained(tokenizer, local_files_only=True)
-        self._tensors = map_tensors(weights)
+        config = read_config(weights) or asdict(TextConfig.from_path(weights))
+        self._tensors = with_transformers_names(map_tensors(weights))
         with torch.device("meta"):
-            self._encoder = UMT5EncoderModel(UMT5Config.from_pretrained(weights)).encoder.eval()
+            self._encoder = UMT5EncoderModel(UMT5Config.from_dict(config)).encoder.eval()
 
     @torch.no_grad()
     def encode(self, prompt: str, on_layer: Callable[[int, int], None]) -> tuple[Tensor, int]:
@@ -38,8 +42,7 @@ class TextEncoder:
 
         def fetch(index: int, name: str, layer: nn.Module, inputs: object) -> None:
             on_layer(index, len(layers))
-            weights = {key: t.to(self._device).to(self._dtype) for key, t in within(self._tensors, name).items()}
-            layer.load_state_dict(weights, assign=True)
+            layer.load_state_dict(real_values(within(self._tensors, name), self._device, self._dtype), assign=True)
 
         def release(layer: nn.Module, inputs: object, output: object) -> None:
             layer.to("meta")
@@ -49,7 +52,8 @@ class TextEncoder:
             hooks.append(layer.register_forward_pre_hook(partial(fetch, index, name)))
             hooks.append(layer.register_forward_hook(release, always_call=True))
         try:
-            embedded = self._tensors["shared.weight"][kept].to(self._device, self._dtype)
+            table = {name: tensor[kept] for name, tensor in self._tensors.items() if name.startswith("shared.")}
+            embedded = real_values(table, self._device, self._dtype)["shared.weight"]
             rows: Tensor = self._encoder(inputs_embeds=embedded[None]).last_hidden_state[0]
         finally:
             for hook in hooks:

@@ -18,32 +18,43 @@ Block = TypeVar("Block")
 
 
 class BlockStream(Generic[Block]):
-    """Iterate once a pass, and use each block before taking the next. Close it to free the slots."""
+    """Iterate once a pass, and use each block before taking the next. Close it to free the slots.
 
-    def __init__(self, stored: list[Stored], link: Link, build: Callable[[Mapping[str, Tensor]], Block]) -> None:
+    `extras` gives the tensors that join or replace those of a block. They follow it into its slot as a second parcel.
+    """
+
+    def __init__(
+        self,
+        stored: list[Stored],
+        link: Link,
+        build: Callable[[Mapping[str, Tensor]], Block],
+        extras: Callable[[int], Mapping[str, Tensor]] = lambda index: {},
+    ) -> None:
         self._stored, self._link, self._build = stored, link, build
-        self._resident = {i: build(block.tensors) for i, block in enumerate(stored) if block.place == Place.DEVICE}
-        away = [block for block in stored if block.place != Place.DEVICE]
-        size = max((block.layout.bytes for block in away), default=0)
+        away = [index for index, block in enumerate(stored) if block.place != Place.DEVICE]
+        self._resident = {i: build({**block.tensors, **extras(i)}) for i, block in enumerate(stored) if i not in away}
+        self._extras = {index: self._parcel(tensors) for index in away if (tensors := extras(index))}
+        self._extras_start = max((stored[index].layout.bytes for index in away), default=0)
+        size = self._extras_start + max((layout.bytes for layout, _ in self._extras.values()), default=0)
         self._slots = [torch.empty(size, dtype=torch.uint8, device=link.device) for _ in range(SLOTS)]
-        self._slot_blocks: dict[tuple[int, Layout], Block] = {}
+        self._slot_blocks: dict[tuple[int, Layout, Layout | None], Block] = {}
         self._freed = [link.compute_mark()] * SLOTS
-        self._ring = Ring([block for block in away if block.place == Place.FILE], link)
+        self._ring = Ring([block for block in stored if block.place == Place.FILE], link)
         self._coming = zip(cycle(away), cycle(range(SLOTS)))
         if away:
             self._send_next()
 
     def __iter__(self) -> Iterator[Block]:
-        for index, stored in enumerate(self._stored):
+        for index in range(len(self._stored)):
             if index in self._resident:
                 yield self._resident[index]
                 continue
-            while self._next[0] is not stored:  # the last pass was abandoned
+            while self._next[0] != index:  # the last pass was abandoned
                 self._send_next()
             _, slot, arrived = self._next
             self._link.compute_waits(arrived)
             try:
-                yield self._block_in(slot, stored.layout)
+                yield self._block_in(slot, index)
             finally:
                 self._freed[slot] = self._link.compute_mark()
             self._send_next()
@@ -54,21 +65,35 @@ class BlockStream(Generic[Block]):
         self._slots.clear()
         self._slot_blocks.clear()
         self._resident.clear()
+        self._extras.clear()
         self._stored = []
 
+    def _parcel(self, tensors: Mapping[str, Tensor]) -> tuple[Layout, Tensor]:
+        layout = Layout.of(tensors)
+        buffer = self._link.host_buffer(layout.bytes)
+        layout.fill(buffer, tensors)
+        return layout, buffer
+
     def _send_next(self) -> None:
-        stored, slot = next(self._coming)
-        size = stored.layout.bytes
+        index, slot = next(self._coming)
+        stored = self._stored[index]
 
-        def upload(source: Tensor) -> Mark:
-            return self._link.upload(self._slots[slot][:size], source[:size], self._freed[slot])
+        def upload(source: Tensor, start: int = 0, size: int = stored.layout.bytes) -> Mark:
+            return self._link.upload(self._slots[slot][start : start + size], source[:size], self._freed[slot])
 
-        self._next = stored, slot, self._ring.send(upload) if stored.buffer is None else upload(stored.buffer)
+        arrived = self._ring.send(upload) if stored.buffer is None else upload(stored.buffer)
+        if index in self._extras:
+            layout, buffer = self._extras[index]
+            arrived = upload(buffer, self._extras_start, layout.bytes)  # copies finish in order
+        self._next = index, slot, arrived
 
-    def _block_in(self, slot: int, layout: Layout) -> Block:
-        if (slot, layout) not in self._slot_blocks:
-            self._slot_blocks[slot, layout] = self._build(layout.views(self._slots[slot]))
-        return self._slot_blocks[slot, layout]
+    def _block_in(self, slot: int, index: int) -> Block:
+        layout, extra = self._stored[index].layout, self._extras[index][0] if index in self._extras else None
+        if (slot, layout, extra) not in self._slot_blocks:
+            memory = self._slots[slot]
+            tensors = layout.views(memory) | (extra.views(memory[self._extras_start :]) if extra else {})
+            self._slot_blocks[slot, layout, extra] = self._build(tensors)
+        return self._slot_blocks[slot, layout, extra]
 
 
 class Ring:

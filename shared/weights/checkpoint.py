@@ -1,12 +1,84 @@
-"""Tensors from a checkpoint, memory-mapped so that only what is touched is read."""
+"""Tensors from a checkpoint, memory-mapped so that only what is touched is read.
 
+Whatever the file's layout, an 8-bit `M.weight` may have an `M.scale` (fp32, [rows, 1]) beside it, and a matrix that
+GGUF has packed is uint8 [rows, blocks, bytes].
+"""
+
+from collections.abc import Mapping
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from shared.weights.header import weight_files
+from shared.kernels.unpack.twin import unpack
+from shared.kernels.unpack.types import PACKINGS
+from shared.weights.containers import container, reading
+from shared.weights.header import read_header, weight_files
+from shared.weights.layouts import find_parts
+
+_FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
+_GGUF = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 def map_tensors(path: Path) -> dict[str, Tensor]:
-    return {name: tensor for file in weight_files(path) for name, tensor in load_file(file).items()}
+    parts, stored = find_parts(path, read_header(path)), map_as_stored(path)
+    tensors = {}
+    for name, part in parts.items():
+        data = tensors[name] = stored[part.data].view(_FP8.get(part.entry.type, stored[part.data].dtype))
+        if part.scale and data.ndim == 2:
+            tensors[scale_name(name)] = stored[part.scale].float().view(-1, 1).expand(len(data), 1)
+        elif part.scale:
+            tensors[name] = data.float() * stored[part.scale].float()
+    return tensors
+
+
+def map_as_stored(path: Path) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for file in weight_files(path):
+        with reading(file):
+            tensors |= {"safetensors": load_file, "PyTorch": _pytorch, "GGUF": _gguf}[container(file)](file)
+    return tensors
+
+
+def scale_name(weight: str) -> str:
+    return weight.removesuffix("weight") + "scale"
+
+
+def is_scale(name: str) -> bool:
+    return name.rpartition(".")[2] == "scale"
+
+
+def is_packed(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.uint8
+
+
+def real_value(tensors: Mapping[str, Tensor], name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """It travels as stored and is widened on the device."""
+    stored, scale = tensors[name].to(device), tensors.get(scale_name(name))
+    if is_packed(stored):
+        return unpack(stored, dtype)
+    return stored.to(dtype) if scale is None else stored.to(dtype, copy=True).mul_(scale.to(device))
+
+
+def real_values(tensors: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+    return {name: real_value(tensors, name, device, dtype) for name in tensors if not is_scale(name)}
+
+
+def _pytorch(file: Path) -> dict[str, Tensor]:
+    tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+    return {name: tensor.detach() for name, tensor in tensors.items()}
+
+
+def _gguf(file: Path) -> dict[str, Tensor]:
+    from shared.weights.gguf_file import read_gguf
+
+    tensors = {}
+    for name, ((kind, shape), memory) in read_gguf(file).items():
+        data = torch.from_numpy(memory)
+        if kind in _GGUF:
+            tensors[name] = data.view(_GGUF[kind]).view(shape)
+        else:
+            packed = data.view(shape[0] if len(shape) == 2 else 1, -1, PACKINGS[kind].bytes)
+            tensors[name] = packed if len(shape) == 2 else unpack(packed, torch.float32).view(shape)
+    return tensors

@@ -1,9 +1,13 @@
 """A Wan VAE's dimensions, under the names that diffusers gives them."""
 
 from dataclasses import dataclass, fields
+from math import isqrt
 from pathlib import Path
 
-from shared.weights.header import read_json
+from models.wan.vae.names import layers, to_diffusers
+from models.wan.vae.statistics import PUBLISHED
+from shared.errors import UserError
+from shared.weights.header import Shapes, differences, read_config, read_shapes
 
 
 @dataclass(frozen=True)
@@ -19,12 +23,36 @@ class VaeConfig:
 
     @classmethod
     def find(cls, path: Path, latent_channels: int) -> "VaeConfig":
-        """From a Diffusers folder if it is there, else the published VAE with that many latent channels."""
-        if not (path / "config.json").is_file():
+        """From the file or Diffusers folder if it is there, else the published VAE with that many latent channels."""
+        if path.is_file():
+            return cls.from_path(path)
+        if not (stated := read_config(path)):
             return WAN_2_2 if latent_channels == WAN_2_2.z_dim else cls()
-        stated = read_json(path / "config.json")
         values = {field.name: stated[field.name] for field in fields(cls) if stated.get(field.name) is not None}
         return cls(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})  # type: ignore[arg-type]
+
+    @classmethod
+    def from_path(cls, path: Path) -> "VaeConfig":
+        """Reads headers only, and refuses a file or folder that is not a whole Wan VAE."""
+        shapes = read_shapes(path)
+        config = cls.find(path, 0) if read_config(path) else cls._from_shapes(path, shapes)
+        renamed = to_diffusers(config, shapes)
+        if faults := differences(renamed, {ours: shape for _, ours, shape in layers(config)}):
+            raise UserError(f'"{path}" is not a whole Wan VAE. Tensors: {faults}. Download it again.')
+        return config
+
+    @classmethod
+    def _from_shapes(cls, path: Path, shapes: Shapes) -> "VaeConfig":
+        encoder, decoder = (
+            shapes.get(f"{half}.conv1.weight") or shapes.get(f"{half}.conv_in.weight", ())
+            for half in ("encoder", "decoder")
+        )
+        if len(encoder) != 5 or len(decoder) != 5 or decoder[1] not in PUBLISHED:
+            raise UserError(f'"{path}" is not a Wan VAE. Use the VAE that came with the transformer.')
+        patch, width = isqrt(encoder[1] // 3), decoder[0] // cls.dim_mult[-1]
+        return cls(
+            encoder[0], None if width == encoder[0] else width, decoder[1], is_residual=patch > 1, patch_size=patch
+        )
 
     @property
     def stride(self) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,20 @@ from torch import Tensor
 
 from models.wan.vae.config import VaeConfig
 from models.wan.vae.layers import fold_time
+from models.wan.vae.names import to_diffusers
+from models.wan.vae.statistics import PUBLISHED
+from shared.weights.checkpoint import map_tensors, real_values
+from shared.weights.header import read_config
 
 
 class Vae:
     def __init__(self, path: Path, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
-        self.model: Any = AutoencoderKLWan.from_pretrained(path, torch_dtype=dtype, local_files_only=True)
-        self.config = VaeConfig.find(path, self.model.config.z_dim)
+        self.config = VaeConfig.from_path(path)
+        with torch.device("meta"):
+            self.model: Any = AutoencoderKLWan.from_config(read_config(path) or _published(self.config)).eval()
+        tensors = to_diffusers(self.config, real_values(map_tensors(path), torch.device("cpu"), dtype))
+        self.model.load_state_dict(tensors, assign=True)
         self._mean = torch.tensor(self.model.config.latents_mean, device=device)
         self._std = torch.tensor(self.model.config.latents_std, device=device)
         fold_time(self.model)
@@ -39,3 +47,8 @@ class Vae:
         finally:
             for parameter, home in homes:
                 parameter.data = home
+
+
+def _published(config: VaeConfig) -> dict[str, Any]:
+    channels = 3 * config.patch_size**2
+    return asdict(config) | PUBLISHED[config.z_dim] | {"in_channels": channels, "out_channels": channels}

@@ -1,0 +1,1 @@
+"""GGUF blocks to real numbers."""

@@ -1,0 +1,73 @@
+"""LoRAs as the tensors that join or replace a model's own, which are left as they are."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from shared.kernels.plain import quantise
+from shared.weights.checkpoint import map_as_stored
+from shared.weights.linear import Weights
+from shared.weights.lora_keys import RANK_MULTIPLE, Change
+from shared.weights.precision import Precision
+
+
+@dataclass(frozen=True)
+class Lora:
+    tensors: Weights
+    changes: Mapping[str, Change]  # by the name of the model's tensor
+    strength: float
+
+    @classmethod
+    def open(cls, path: Path, changes: Mapping[str, Change], strength: float) -> "Lora":
+        return cls(map_as_stored(path), changes, strength)
+
+    def delta(self, name: str, device: torch.device) -> Tensor:
+        return self._read(name, "diff", device) * self.strength
+
+    def factors(self, name: str, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+        """Pairs (up, down) whose products sum to a matrix's change."""
+        change = self.changes[name]
+        if "down" in change.keys:
+            up, down = (self._read(name, role, device).flatten(1) for role in ("up", "down"))
+            alpha = float(self.tensors[change.keys["alpha"]]) if "alpha" in change.keys else change.alpha
+            yield up * (self.strength * (1 if alpha is None else alpha / len(down) ** change.rank_power)), down
+        if "diff" in change.keys:
+            delta = self.delta(name, device).flatten(1)
+            identity = torch.eye(min(delta.shape), device=device)
+            yield (identity, delta) if len(identity) == len(delta) else (delta, identity)
+
+    def _read(self, name: str, role: str, device: torch.device) -> Tensor:
+        return self.tensors[self.changes[name].keys[role]].to(device).float()
+
+
+def overlay(
+    loras: Sequence[Lora], prefix: str, base: Weights, precision: Precision, device: torch.device
+) -> dict[str, Tensor]:
+    """For the tensors of `base`: one low-rank branch for all LoRAs of a matrix, and new values for the small ones."""
+
+    def is_matrix(name: str) -> bool:
+        return name.endswith("weight") and name in base and base[name].ndim > 1
+
+    tensors = {}
+    for name, stored in base.items():
+        if not (changing := [lora for lora in loras if prefix + name in lora.changes]):
+            continue
+        module = name.rpartition(".")[0]
+        if is_matrix(name):
+            pairs = [pair for lora in changing for pair in lora.factors(prefix + name, device)]
+            up, down = torch.cat([up for up, _ in pairs], 1), torch.cat([down for _, down in pairs])
+            padding = -len(down) % RANK_MULTIPLE
+            tensors[f"{module}.lora_up"] = F.pad(up, (0, padding)).to(precision.compute)
+            tensors[f"{module}.lora_down"], scale = quantise(F.pad(down, (0, 0, 0, padding)), precision.linears)
+            if scale is not None:
+                tensors[f"{module}.lora_scale"] = scale
+        else:
+            value = stored.to(device).float() + sum(
+                lora.delta(prefix + name, device).view(stored.shape) for lora in changing
+            )
+            tensors[name] = value.to(precision.compute if is_matrix(f"{module}.weight") else torch.float32)
+    return tensors

@@ -1,0 +1,81 @@
+"""What the keys of a LoRA file mean, whatever the model. Needs no torch."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from shared.errors import UserError
+from shared.weights.containers import Header
+
+RANK_MULTIPLE = 16  # what 8-bit matmuls need
+_ADAPTER = r"(\.(?!weight$|bias$)\w+)?"  # PEFT's name for it, mostly "default"
+_ROLES = {
+    "down": re.compile(rf"\.lora[._](A|down){_ADAPTER}(\.weight)?$"),
+    "up": re.compile(rf"\.lora[._](B|up){_ADAPTER}(\.weight)?$"),
+    "alpha": re.compile(r"\.alpha$"),
+    "diff": re.compile(r"\.diff$"),
+    "diff_b": re.compile(rf"\.(diff_b|lora_B{_ADAPTER}\.bias)$"),
+    "diff_m": re.compile(r"\.diff_m$"),
+}
+_REFUSED = {
+    ".dora_scale": "DoRA",
+    ".lora_magnitude_vector": "DoRA",
+    ".lokr_": "LoKr",
+    ".hada_": "LoHa",
+    ".lora_mid": "Tucker",
+}
+
+
+@dataclass
+class Change:
+    """What a LoRA does to one tensor: it adds `diff`, and `up @ down` times alpha / rank ** `rank_power`."""
+
+    keys: dict[str, str] = field(default_factory=dict)  # by role: down, up, alpha, diff
+    alpha: float | None = None  # where a config states it; with none at all the factor is 1
+    rank_power: float = 1.0
+
+
+def split_key(path: Path, key: str) -> tuple[str, str | None]:
+    """The module, and the key's role if it has one."""
+    for mark, kind in _REFUSED.items():
+        if mark in key:
+            raise UserError(
+                f'lora "{path.name}" is a {kind} adapter ("{key}"), which Reelwright does not apply. Use a plain LoRA.'
+            )
+    for role, pattern in _ROLES.items():
+        if match := pattern.search(key):
+            return key[: match.start()], role
+    return key, None
+
+
+class PeftConfig:
+    """Diffusers keeps it in the header, and PEFT in a file beside the weights."""
+
+    def __init__(self, path: Path, header: Header) -> None:
+        beside = (path if path.is_dir() else path.parent) / "adapter_config.json"
+        # In a folder of many LoRAs, that file does not speak for the others.
+        ours = (
+            path.is_dir()
+            or path.stem.lower() == "adapter_model"
+            or any(key.startswith("base_model.") for key in header.entries)
+        )
+        try:
+            text = header.metadata.get("lora_adapter_metadata") or (
+                beside.read_bytes() if ours and beside.is_file() else "{}"
+            )
+            stated: dict[str, Any] = {key.removeprefix("transformer."): v for key, v in json.loads(text).items()}
+            alphas = {**(stated.get("alpha_pattern") or {}), ".*": stated.get("lora_alpha")}
+            self._alphas = [
+                (re.compile(rf"(.*\.)?({name})"), float(alpha)) for name, alpha in alphas.items() if alpha is not None
+            ]
+        except (OSError, ValueError, TypeError, AttributeError, re.error) as error:
+            raise UserError(
+                f'The adapter config of lora "{path.name}" cannot be read: {error}. Download the LoRA again.'
+            ) from error
+        self._rank_power = 0.5 if stated.get("use_rslora") else 1.0
+
+    def change(self, module: str) -> Change:
+        alpha = next((alpha for pattern, alpha in self._alphas if pattern.fullmatch(module)), None)
+        return Change({}, alpha, self._rank_power)

@@ -12,6 +12,19 @@ from shared.errors import UserError
 
 MAX_BYTES = 4 * 2**20
 MAX_NESTING = 8
+MAX_JOBS = 10_000
+
+
+class TooManyJobs(UserError):
+    def __init__(self, count: int) -> None:
+        super().__init__(f"It makes {count:,} jobs. The limit is {MAX_JOBS:,} a file: split it.")
+
+
+def check_count(jobs: int) -> None:
+    if jobs > MAX_JOBS:
+        raise TooManyJobs(jobs)
+    if not jobs:
+        raise UserError("It holds 0 jobs. Add some.")
 
 
 @contextmanager
@@ -26,12 +39,16 @@ def blaming(path: Path) -> Iterator[None]:
 def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise UserError(f"The file is larger than the limit of {MAX_BYTES // 2**20} MiB. Split it.")
-        text = data.decode("utf-8-sig")
+            return decode(file.read(MAX_BYTES + 1))
     except OSError as error:
         raise UserError(f"The file cannot be read ({error.strerror}). Check its path.") from error
+
+
+def decode(data: bytes) -> str:
+    if len(data) > MAX_BYTES:
+        raise UserError(f"The file is larger than the limit of {MAX_BYTES // 2**20} MiB. Split it.")
+    try:
+        text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise UserError("The file is not UTF-8 text. Save it as UTF-8.") from error
     if "\0" in text:
@@ -39,9 +56,17 @@ def read_text(path: Path) -> str:
     return text
 
 
+def lines_of(text: str) -> list[str]:
+    """Trimmed, whichever platform ended them."""
+    return [line.strip() for line in text.replace("\r\n", "\n").replace("\r", "\n").split("\n")]
+
+
 def read_document(path: Path) -> Any:
     """TOML if the name says so, else JSON."""
-    text, is_toml = read_text(path), path.suffix.lower() == ".toml"
+    return parse(read_text(path), is_toml=path.suffix.lower() == ".toml")
+
+
+def parse(text: str, is_toml: bool = False) -> Any:
     try:
         document = tomllib.loads(text) if is_toml else json.loads(text, object_pairs_hook=_without_repeats)
         if _is_deeper(document, MAX_NESTING):

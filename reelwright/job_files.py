@@ -1,18 +1,18 @@
 """Jobs as users save them: presets and batch files."""
 
 import os
-from collections.abc import Collection
+import reprlib
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from reelwright.documents import blaming, read_document, read_text, without_version
+from reelwright.documents import blaming, check_count, read_document, without_version
 from reelwright.folders import DEFAULTS, config_folder, user_path
 from reelwright.job import Job
 from reelwright.schema import suggest
 from shared.errors import UserError
 
 VERSION = 1
-MAX_JOBS = 10_000
 _STRUCTURED = (".json", ".toml")
 
 
@@ -36,33 +36,23 @@ def read_preset(name: str) -> tuple[Job, str]:
     return job, str(document.get("description", ""))
 
 
-def read_entries(path: Path) -> list[Any]:
-    """A batch file's jobs, not yet validated, so that a bad one need not spoil the others."""
-    suffix = path.suffix.lower()
-    if suffix in _STRUCTURED:
-        entries = _listed(read_document(path))
-    elif suffix in (".txt", ""):
-        lines = (line.strip() for line in read_text(path).replace("\r", "\n").split("\n"))
-        entries = [{"prompt": line} for line in lines if line and not line.startswith("#")]
-    else:
-        raise UserError(f"{suffix} files are not read as jobs. Give a .json, .toml or .txt file.")
-    if not 0 < len(entries) <= MAX_JOBS:
-        raise UserError(f"The file holds {len(entries):,} jobs. Give it between 1 and {MAX_JOBS:,}.")
-    return entries
-
-
 def parse_entry(entry: Any, folder: Path, flags: Job | None = None) -> Job:
     """Relative paths in the entry start at `folder`, where its file lies."""
-    values = without_version(entry, VERSION)
+    overrides = {key: value for key, value in flags or Job() if value is not None}
+    values = {key: value for key, value in without_version(entry, VERSION).items() if key not in overrides}
     values.pop("description", None)
     if isinstance(model := values.get("model"), str):
-        values["model"] = _beside(folder, model, [path.stem for path in (DEFAULTS / "models").glob("*.json")])
+        values["model"] = _beside(folder, model, _model_ids)
     if isinstance(preset := values.get("preset"), str):
-        values["preset"] = _beside(folder, preset, preset_files())
-    return Job.parse(values | (flags.given() if flags else {}))
+        values["preset"] = _beside(folder, preset, preset_files)
+    job = Job.parse(values)
+    loras = {lora.path for lora in job.loras or ()}  # which may be names in the LoRA folders
+    placed = job.with_paths(lambda name: _beside(folder, name, list) if name in loras else _under(folder, name))
+    return placed.model_copy(update=overrides)
 
 
-def _listed(document: Any) -> list[Any]:
+def listed(document: Any) -> list[Any]:
+    """A batch file's jobs, not yet validated, so that a bad one need not spoil the others."""
     if isinstance(document, list):
         return document
     if not isinstance(document, dict) or "jobs" not in document:
@@ -70,10 +60,31 @@ def _listed(document: Any) -> list[Any]:
     common = without_version(document, VERSION)
     if not isinstance(jobs := common.pop("jobs"), list):
         raise UserError('"jobs" must be a list. In TOML, start each job with [[jobs]].')
+    check_count(len(jobs))
     return [common | job if isinstance(job, dict) else job for job in jobs]
 
 
-def _beside(folder: Path, name: str, known: Collection[str]) -> str:
-    path = folder.absolute() / name.strip()
-    is_path = name.strip() and name.strip().lower() not in known and os.path.exists(path)  # noqa: PTH110
+def sweep_of(entry: Any, flags: Job) -> dict[str, list[Any]]:
+    """The values that multiply an entry, by key. A flag fixes its key."""
+    sweep = entry.get("sweep") if isinstance(entry, dict) else None
+    if sweep is None:
+        return {}
+    if not isinstance(sweep, dict) or not all(isinstance(values, list) and values for values in sweep.values()):
+        raise UserError('sweep needs a list of values for each key. Write it like {"steps": [10, 20]}.')
+    if unknown := [key for key in sweep if key not in Job.model_fields]:
+        raise UserError(f"sweep: Unknown key {reprlib.repr(unknown[0])}. {suggest(unknown[0], Job.model_fields)}")
+    return {key: values for key, values in sweep.items() if getattr(flags, key) is None}
+
+
+def _model_ids() -> list[str]:
+    return [path.stem for path in (DEFAULTS / "models").glob("*.json")]
+
+
+def _under(folder: Path, name: str) -> Path:
+    return folder.absolute() / os.path.expanduser(name)  # noqa: PTH111 (pathlib raises on an unknown "~name")
+
+
+def _beside(folder: Path, name: str, known: Callable[[], Collection[str]]) -> str:
+    path = _under(folder, name.strip())
+    is_path = name.strip() and os.path.exists(path) and name.strip().lower() not in known()  # noqa: PTH110
     return str(path) if is_path else name

@@ -1,66 +1,117 @@
 """Saving a clip with the record of how it was made, and reading that record back."""
 
 import json
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import IO, Any
 
 import av
 import numpy as np
 
-from reelwright.catalogue import Model
 from reelwright.documents import blaming, without_version
 from reelwright.folders import data_folder
 from reelwright.job import Job, ResolvedJob
+from reelwright.naming import output_name
 from shared.errors import UserError
 from shared.media.atomic import move
-from shared.media.names import unique_name
+from shared.media.names import free_path, unique_name
 from shared.media.video import read_comment, write_mp4, write_pngs
 
 RECORD_VERSION = 1
+_BLOCK = 2**16
+_BYTES_PER_PIXEL = {"mp4": 0.25, "png": 2}  # generous: a busy 480p mp4 takes about 0.1
+_MOST_RESERVED = 2**28
 
 
 def check_writable(output_folder: Path) -> None:
-    ways_out = {output_folder: "Choose another with --output-dir", _drafts(): "Set REELWRIGHT_HOME to another"}
-    for folder, way_out in ways_out.items():
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with TemporaryFile(dir=folder, buffering=0) as probe:
-                probe.write(bytes(2**16))
-        except OSError as error:
-            raise UserError(f'The folder "{folder}" cannot be written to ({error.strerror}). {way_out}.') from error
+    with _holding(output_folder, _BLOCK, "Choose another with --output-dir"), _holding_drafts(_BLOCK):
+        pass
 
 
-def save(frames: Iterable[np.ndarray], job: ResolvedJob, model: Model, attention: str, folder: Path) -> Path:
-    """Finishes the clip in our own folder first, so it survives an output disk that filled up or went away."""
-    record = {"generator": "reelwright", "version": RECORD_VERSION, "job": job.model_dump(), "attention": attention}
-    comment = json.dumps(record | {"notice": model.definition.notice})
-    draft = _drafts() / (unique_name(job.prompt) + (".mp4" if job.format == "mp4" else ""))
+def room_for(job: ResolvedJob) -> IO[bytes]:
+    """Holds disk space for the clip, so that a disk which fills up during hours of sampling cannot cost it."""
+    return _holding_drafts(min(job.width * job.height * job.frames * _BYTES_PER_PIXEL[job.format], _MOST_RESERVED))
+
+
+def save(frames: Iterable[np.ndarray], job: ResolvedJob, folder: Path, **facts: Any) -> Path:
+    """`facts` join the job in the record."""
+    record = {"generator": "reelwright", "version": RECORD_VERSION, "job": job.model_dump(mode="json")}
+    comment, name = json.dumps(record | facts), output_name(job)
     try:
         if job.format == "mp4":
-            write_mp4(draft, frames, (job.width, job.height), model.fps, comment)
-        else:
-            write_pngs(draft, frames, comment)
-    except (OSError, av.FFmpegError) as error:
-        raise UserError(f'The video cannot be written in "{_drafts()}": {error}. Check the free space.') from error
+            return save_mp4(frames, (job.width, job.height), job.fps, comment, folder, name)
+        return _deliver(lambda draft: write_pngs(draft, frames, comment), folder, name, "")
+    except _Unwritten as error:
+        raise UserError(f"{error} The same job with --seed {job.seed} then goes on from its saved work.") from error
+
+
+def save_mp4(
+    frames: Iterable[np.ndarray], size: tuple[int, int], fps: int, comment: str, folder: Path, name: str
+) -> Path:
+    return _deliver(lambda draft: write_mp4(draft, frames, size, fps, comment), folder, name, ".mp4")
+
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    """None for anything but one of our videos or folders of frames."""
     try:
-        move(draft, folder / draft.name)
-    except OSError as error:
-        raise UserError(f'The video cannot be saved in "{folder}": {error}. It is kept at "{draft}".') from error
-    return folder / draft.name
+        record = json.loads(read_comment(path))
+    except (OSError, ValueError, RecursionError, av.FFmpegError):
+        return None
+    return record if isinstance(record, dict) and record.get("generator") == "reelwright" else None
 
 
 def read_job(path: Path) -> Job:
     """The job that made one of our videos or folders of frames."""
     with blaming(path):
-        try:
-            record = json.loads(read_comment(path))
-        except (OSError, ValueError, RecursionError, av.FFmpegError):
-            record = None
-        if not isinstance(record, dict) or record.get("generator") != "reelwright":
+        if not (record := read_record(path)):
             raise UserError("It holds no Reelwright record. Give the video as it was saved: editors drop the record.")
-        return Job.parse(without_version(record, RECORD_VERSION).get("job"))
+        return recorded_job(record)
+
+
+def recorded_job(record: dict[str, Any]) -> Job:
+    # The record holds what the preset said then. The preset itself may since have changed or gone.
+    return Job.parse(without_version(record, RECORD_VERSION).get("job")).model_copy(update={"preset": None})
+
+
+class _Unwritten(UserError):
+    """Not even a draft could be made."""
+
+
+def _deliver(write: Callable[[Path], None], folder: Path, name: str, suffix: str) -> Path:
+    """Finishes the clip in our own folder first, so it survives an output disk that filled up or went away."""
+    draft = _drafts() / (unique_name(name) + suffix)
+    try:
+        write(draft)
+    except (OSError, av.FFmpegError) as error:
+        raise _Unwritten(f'The video cannot be written in "{_drafts()}": {error}. Free some space.') from error
+    try:
+        target = free_path(folder, name, suffix)
+        move(draft, target)
+    except OSError as error:
+        raise UserError(f'The video cannot be saved in "{folder}": {error}. It is kept at "{draft}".') from error
+    return target
 
 
 def _drafts() -> Path:
     return data_folder() / "unsaved"
+
+
+def _holding_drafts(size: float) -> IO[bytes]:
+    return _holding(_drafts(), size, "Free some space, or set REELWRIGHT_HOME to another")
+
+
+def _holding(folder: Path, size: float, way_out: str) -> IO[bytes]:
+    """A nameless file of that size, which is gone once it is closed."""
+    try:
+        with ExitStack() as stack:
+            folder.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(TemporaryFile(dir=folder))
+            file.writelines(bytes(_BLOCK) for _ in range(math.ceil(size / _BLOCK)))
+            file.flush()
+            stack.pop_all()
+    except OSError as error:
+        raise UserError(f'The folder "{folder}" cannot be written to ({error.strerror}). {way_out}.') from error
+    return file

@@ -1,6 +1,7 @@
 """The one road from a job to a file, for the command line, the web page and Python alike."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,15 +10,21 @@ from typing import TYPE_CHECKING
 from reelwright.catalogue import Model, find_model
 from reelwright.folders import user_path
 from reelwright.job import Job, ResolvedJob
-from reelwright.machine import read_machine
+from reelwright.machine import Machine, read_machine
+from reelwright.naming import output_name
 from reelwright.plan import Plan, make_plan
 from reelwright.resolve import resolve
 from reelwright.result import Result
 from reelwright.settings import Settings, load_settings
+from shared.errors import Cancelled, UserError
 from shared.monitor import Monitor
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from reelwright.engine import Engine
+
+    OnFrame = Callable[[np.ndarray], None]
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,7 @@ class Task:
     plan: Plan
     notices: list[str]
     output_folder: Path
+    mark: str | None = None  # recorded in the video, for a batch to know its finished jobs by
 
     def planned(self) -> Result:
         notices = [notice for notice in (*self.notices, self.model.download_notice()) if notice]
@@ -42,21 +50,33 @@ class Runner:
         self.settings = settings or load_settings()
         self.machine = read_machine(self.settings)
 
-    def prepare(self, job: Job, find_model: Callable[[str], Model] = find_model) -> Task:
+    def prepare(
+        self,
+        job: Job,
+        find_model: Callable[[str], Model] = find_model,
+        make_plan: Callable[[ResolvedJob, Model, Machine], Plan] = make_plan,
+    ) -> Task:
+        """A batch passes versions of the two functions that remember their answers."""
         resolved, model, notices = resolve(job, self.settings, self.machine.device, find_model)
+        if resolved.name:
+            output_name(resolved)  # a bad template must fail now, not after sampling
         plan = make_plan(resolved, model, self.machine)
+        model = model.for_precision(plan.choices.precision)
         return Task(resolved, model, plan, [*notices, *plan.notices], user_path(self.settings.output_dir))
 
-    def run(self, task: Task, monitor: Monitor) -> Result:
-        from reelwright.output import check_writable, save  # PyAV and NumPy would slow a dry run
+    def run(self, task: Task, monitor: Monitor, on_frame: "OnFrame | None" = None) -> Result:
+        from reelwright.output import check_writable, room_for, save  # PyAV and NumPy would slow a dry run
 
         for notice in task.notices:
             monitor.notice(notice)
         with monitor.timed("total"):
             check_writable(task.output_folder)
-            files = task.model.files(monitor)
-            rendering = self._engine.render(task.job, task.model, files, task.plan, monitor)
-            output = save(rendering.frames, task.job, task.model, rendering.attention, task.output_folder)
+            with room_for(task.job):
+                files = task.model.files(monitor)
+                rendering = self._engine.render(task.job, task.model, files, task.plan, monitor)
+            frames = _watched(rendering.frames, on_frame) if on_frame else rendering.frames
+            facts = {"attention": rendering.attention, "notice": task.model.definition.notice, "mark": task.mark}
+            output = save(frames, task.job, task.output_folder, **facts)
             rendering.finish()
         return Result(
             "done",
@@ -69,6 +89,19 @@ class Runner:
             plan=rendering.plan.describe(),
         )
 
+    def attempt(self, task: Task, monitor: Monitor, on_frame: "OnFrame | None" = None) -> Result:
+        """Like `run`, but a fault gives a failed result, so that it need not cost the jobs that follow."""
+        try:
+            return self.run(task, monitor, on_frame)
+        except Cancelled:
+            raise
+        except UserError as error:
+            message = str(error)
+        except Exception as error:
+            logging.getLogger(__name__).exception("The job failed.")
+            message = f"{type(error).__name__}: {error}"
+        return Result("failed", task.job, notices=monitor.notices, error=message, seconds=monitor.seconds)
+
     def generate(self, job: Job, monitor: Monitor | None = None) -> Result:
         return self.run(self.prepare(job), monitor or Monitor())
 
@@ -77,6 +110,12 @@ class Runner:
         from reelwright.engine import Engine
 
         return Engine()
+
+
+def _watched(frames: "Iterable[np.ndarray]", on_frame: "OnFrame") -> "Iterator[np.ndarray]":
+    for frame in frames:
+        on_frame(frame)
+        yield frame
 
 
 def generate(job: Job, settings: Settings | None = None, monitor: Monitor | None = None) -> Result:

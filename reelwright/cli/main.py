@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from reelwright.cli.flags import given, job_flags, settings_flags
 from reelwright.settings import Settings, load_settings
 from shared.errors import UserError
 
 INTERRUPTED = 130
+ANY_PATH = click.Path(readable=False, path_type=Path)  # a bad file is a failed job, not a bad flag
 
 dry_run_flag = click.option("--dry-run", is_flag=True, help="Validate and plan, but load and write nothing.")
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one line of JSON for each item.")
@@ -29,19 +31,41 @@ class Commands(click.Group):
 
 
 @click.group(cls=Commands, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
-@click.option("--server-port", type=click.IntRange(1, 65535), default=7860, show_default=True, help="The page's port.")
+@click.option("--listen", is_flag=True, help="Serve the page to other machines too, behind a password.")
+@click.option("--server-name", envvar="SERVER_NAME", help="The address to serve on, if not 127.0.0.1.")
+@click.option(
+    "--server-port", type=click.IntRange(1, 65535), default=7860, envvar="SERVER_PORT", help="The port, if not 7860."
+)
+@click.option("--share", is_flag=True, help="Make a public Gradio link, behind a password.")
+@click.option("--password", envvar="REELWRIGHT_PASSWORD", help="The page's password. Made up if one is needed.")
+@click.option("--open-browser", is_flag=True, help="Open the page once it is up.")
+@click.option("--process", type=ANY_PATH, help="Run every job in this file, as WanGP does, and serve no page.")
+@dry_run_flag
+@json_flag
+@click.option("--gpu", help="WanGP's name for --device, like cuda:1.")
 @settings_flags(with_job_defaults=True)
 @click.pass_context
-def commands(context: click.Context, /, server_port: int, **flags: Any) -> None:
+def commands(context: click.Context, /, **flags: Any) -> None:
     """Makes video with the Wan diffusion transformers. Without a command, serves the web page on 127.0.0.1."""
-    changes = given(flags, Settings)
-    if context.invoked_subcommand is None:
-        settings = load_settings().changed(**changes)
-        from reelwright.ui.page import serve
+    if context.invoked_subcommand:
+        if any(context.get_parameter_source(key) is ParameterSource.COMMANDLINE for key in flags):
+            raise click.UsageError(f'Put the flags after "{context.invoked_subcommand}".')
+        return
+    if gpu := flags["gpu"]:
+        flags["device"] = f"cuda:{gpu}" if gpu.isdigit() else gpu
+    if flags["profile"] and not flags["offload"]:
+        click.echo("Notice: --profile counts only with --offload mmgp. Memory is otherwise planned for you.", err=True)
+    if file := flags["process"]:
+        from reelwright.cli.jobs import run_jobs
 
-        serve(settings, server_port)
-    elif changes:
-        raise click.UsageError(f'Put the flags after "{context.invoked_subcommand}".')
+        sys.exit(run_jobs([file], flags, flags["dry_run"], flags["as_json"], again=True))
+    if flags["dry_run"] or flags["as_json"]:
+        raise click.UsageError("--dry-run and --json need --process FILE, or a command before them.")
+    settings = load_settings().changed(**given(flags, Settings))
+    from reelwright.ui.app import serve
+
+    host = "0.0.0.0" if flags["listen"] else flags["server_name"] or "127.0.0.1"
+    serve(settings, host, flags["server_port"], flags["share"], flags["password"], flags["open_browser"])
 
 
 @commands.command()
@@ -56,20 +80,43 @@ def generate(dry_run: bool, as_json: bool, **flags: Any) -> None:
         raise click.UsageError('Give a prompt, as in: generate "a red circle moving left" --model demo')
     from reelwright.cli.jobs import run_jobs
 
-    sys.exit(run_jobs([], flags, dry_run, as_json))
+    sys.exit(run_jobs([], flags, dry_run, as_json, again=True))
 
 
 @commands.command()
-@click.argument("files", nargs=-1, required=True, type=click.Path(readable=False, path_type=Path))
+@click.argument("files", nargs=-1, required=True, type=ANY_PATH)
+@click.option("--again", is_flag=True, help="Make even the videos that are already in the output folder.")
 @job_flags()
 @settings_flags()
 @dry_run_flag
 @json_flag
-def batch(files: tuple[Path, ...], dry_run: bool, as_json: bool, **flags: Any) -> None:
-    """Run the jobs in JSON, TOML or text files. Flags override the files."""
+def batch(files: tuple[Path, ...], again: bool, dry_run: bool, as_json: bool, **flags: Any) -> None:
+    """Run the jobs in files, or one for each image in a folder.
+
+    Reads JSON, TOML, text files of prompts, our videos and WanGP's files. Flags override the files.
+    """
     from reelwright.cli.jobs import run_jobs
 
-    sys.exit(run_jobs(files, flags, dry_run, as_json))
+    sys.exit(run_jobs(files, flags, dry_run, as_json, again))
+
+
+@commands.command()
+@click.argument("prompt", required=False)
+@click.option("--attention", help="The modes to compare, like sdpa,int8; or the one mode of every run.")
+@click.option("--precision", help="The precisions to compare, like bf16,fp8; or the one precision of every run.")
+@job_flags(without=("prompt", "attention", "precision"))
+@settings_flags()
+@dry_run_flag
+@json_flag
+def compare(dry_run: bool, as_json: bool, **flags: Any) -> None:
+    """Run one seed under several attention modes or precisions."""
+    named = [key for key in ("attention", "precision") if flags[key]]
+    listed = [key for key in named if "," in flags[key]] or named
+    if len(listed) != 1:
+        raise click.UsageError("List the values of one setting, as in --attention sdpa,int8 or --precision bf16,fp8.")
+    from reelwright.cli.comparison import run_comparison
+
+    sys.exit(run_comparison(listed[0], flags, dry_run, as_json))
 
 
 @commands.command()

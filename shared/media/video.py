@@ -52,5 +52,11 @@ def write_pngs(folder: Path, frames: Iterable[np.ndarray], comment: str) -> None
 def read_comment(path: Path) -> str:
     if path.is_dir():
         return (path / COMMENT_FILE).read_text(encoding="utf-8-sig")
-    with path.open("rb") as file, av.open(file, "r", "mp4") as container:
-        return container.metadata.get("comment", "")
+    # The format is named, so that a playlist cannot pose as a video. With no decoder allowed, only the header is read.
+    format = "matroska" if path.suffix.lower() == ".mkv" else "mp4"
+    with (
+        path.open("rb") as file,
+        av.open(file, "r", format, container_options={"codec_whitelist": "none"}) as container,
+    ):
+        tags = {key.lower(): value for key, value in container.metadata.items()}
+    return tags.get("comment") or tags.get("description", "")

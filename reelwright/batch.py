@@ -1,0 +1,119 @@
+"""Many jobs: all validated before the first runs, none made twice, and in an order that keeps models loaded."""
+
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from reelwright.catalogue import Model, find_model
+from reelwright.folders import user_path
+from reelwright.job import Job, ResolvedJob
+from reelwright.job_files import read_preset
+from reelwright.machine import Machine
+from reelwright.plan import Plan, make_plan
+from reelwright.result import Result
+from reelwright.runner import Runner, Task
+from reelwright.sources import Entry
+from shared.errors import UserError
+
+_NO_PART_IN_A_PLAN = {"prompt", "negative_prompt", "seed", "name", "preset"}
+
+
+def prepare_batch(runner: Runner, entries: Sequence[Entry], again: bool = False) -> list[Task | Result]:
+    """In the entries' order: a task, or the result of a job that is invalid or, unless `again`, already done."""
+    find_once, plans = cache(find_model), _Plans()
+    finished = {} if again else _finished(user_path(runner.settings.output_dir))
+    items: list[Task | Result] = []
+    seeds: dict[str, int] = {}  # by sweep
+    drawn: list[tuple[int, str]] = []
+    for entry in entries:
+        try:
+            if isinstance(entry.job, UserError):
+                raise entry.job
+            task = runner.prepare(entry.job, find_once, plans.make)
+        except UserError as error:
+            message = f"{entry.label}: {error}" if entry.label else str(error)
+            items.append(Result("failed", notices=entry.notices, error=message))
+            continue
+        is_drawn = _leaves_seed_open(entry.job)
+        task = replace(task, notices=[*entry.notices, *task.notices], mark=_mark(task.job, is_drawn))
+        if not entry.is_remake and (videos := finished.get(str(task.mark))):
+            path, seed = videos.pop(0)  # so that a job given twice is made twice
+            items.append(Result("skipped", task.job.model_copy(update={"seed": seed}), path))
+            seeds |= {entry.label: seed} if is_drawn else {}
+        else:
+            drawn += [(len(items), entry.label)] * (is_drawn and entry.in_sweep)
+            items.append(task)
+    for index, sweep in drawn:
+        items[index] = _with_sweeps_seed(items[index], sweep, seeds)
+    return items
+
+
+def in_running_order(items: Iterable[Task | Result]) -> list[Task | Result]:
+    """Jobs that share weights come together, and otherwise keep their order."""
+    models: dict[object, dict[object, list[Task | Result]]] = defaultdict(lambda: defaultdict(list))
+    group: list[Task | Result] = []
+    leading = group
+    for item in items:
+        if isinstance(item, Task):
+            group = models[item.model.id][item.plan.choices.precision]
+        group.append(item)
+    return leading + [item for groups in models.values() for group in groups.values() for item in group]
+
+
+class _Plans:
+    def __init__(self) -> None:
+        self._known: dict[str, Plan | UserError] = {}
+
+    def make(self, job: ResolvedJob, model: Model, machine: Machine) -> Plan:
+        key = job.model_dump_json(exclude=_NO_PART_IN_A_PLAN)
+        if key not in self._known:
+            try:
+                self._known[key] = make_plan(job, model, machine)
+            except UserError as error:  # finding the nearest size that fits is the slowest planning of all
+                self._known[key] = error
+        if isinstance(plan := self._known[key], UserError):
+            raise UserError(str(plan))
+        return plan
+
+
+def _with_sweeps_seed(task: Task | Result, sweep: str, seeds: dict[str, int]) -> Task:
+    """The videos of a sweep differ only in what is swept, even if some were made on an earlier run."""
+    assert isinstance(task, Task)
+    return replace(task, job=task.job.model_copy(update={"seed": seeds.setdefault(sweep, task.job.seed)}))
+
+
+def _leaves_seed_open(job: Job) -> bool:
+    return job.seed is None and not (job.preset and read_preset(job.preset)[0].seed is not None)
+
+
+def _mark(job: ResolvedJob, is_seed_drawn: bool) -> str:
+    """Changes with any option or input file. Defaults are left out, so that a new option keeps old marks."""
+
+    def with_identity(path: str) -> str:
+        with suppress(OSError):
+            stat = Path(path).stat()
+            return f"{path} {stat.st_size} {stat.st_mtime_ns}"
+        return path
+
+    left_out = {"preset", "seed"} if is_seed_drawn else {"preset"}
+    options = job.with_paths(with_identity).model_dump(exclude=left_out, exclude_defaults=True)
+    return hashlib.sha256(json.dumps(options, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _finished(folder: Path) -> dict[str, list[tuple[Path, int]]]:
+    """By mark, the videos and their seeds. They are the only record, so a deleted one is made again."""
+    videos = defaultdict(list)
+    with suppress(OSError):  # a bad folder is reported when the first job starts
+        for path in sorted(folder.glob("[!.]*")):
+            if path.suffix.lower() == ".mp4" or path.is_dir():
+                from reelwright.output import read_record  # PyAV would slow a dry run that has no videos to read
+
+                match read_record(path):
+                    case {"mark": str(mark), "job": {"seed": int(seed)}}:
+                        videos[mark].append((path, seed))
+    return videos

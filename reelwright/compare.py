@@ -1,0 +1,156 @@
+"""One seed under several attention modes or precisions: time, memory, error, and a video of them side by side."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
+
+import numpy as np
+import psutil
+
+from reelwright.folders import data_folder
+from reelwright.job import Job
+from reelwright.output import check_writable, save_mp4
+from reelwright.result import Result
+from reelwright.runner import Runner, Task
+from shared.errors import UserError
+from shared.media.contact_sheet import ContactSheet
+from shared.media.names import unique_name
+from shared.monitor import Monitor
+
+KEYS = ("attention", "precision")
+
+
+@dataclass(frozen=True)
+class Row:
+    """A row whose result is `failed` has no figures."""
+
+    value: str
+    result: Result
+    seconds: float | None = None  # of denoising alone, because only the first run pays for loading and text
+    peak_memory: int | None = None  # bytes of VRAM on a CUDA card; elsewhere of RAM, sampled at each step
+    psnr: float | None = None  # dB against the exact run, before compression; inf if identical
+
+
+@dataclass(frozen=True)
+class Comparison:
+    key: str
+    rows: list[Row]  # the exact run comes first
+    video: Path | None  # None if no run finished
+
+    @property
+    def exact(self) -> Row:
+        return self.rows[0]
+
+
+def compare(runner: Runner, job: Job, key: str, values: Sequence[str], monitor: Monitor) -> Comparison:
+    """Adds the exact value if `values` lacks it. A value that fails costs only its own row."""
+    items = prepare_comparison(runner, job, key, values)
+    tasks = {value: item for value, item in items.items() if isinstance(item, Task)}
+    rows = {value: Row(value, item) for value, item in items.items() if isinstance(item, Result)}
+    if not tasks:
+        return Comparison(key, list(rows.values()), None)
+    exact, first = next(iter(items)), next(iter(tasks.values()))
+    check_writable(first.output_folder)
+    with ExitStack() as stack:
+        clips: dict[str, _Clip] = {}
+        for value, task in tasks.items():
+            clip = _Clip(stack.enter_context(TemporaryFile(dir=data_folder(), buffering=0)))
+            rows[value] = _measure(runner, value, task, clip, monitor)
+            if rows[value].result.status == "done":
+                clips[value] = clip
+                if exact in clips:
+                    rows[value] = replace(rows[value], psnr=clip.psnr(clips[exact]))
+        video = _side_by_side(first, key, [(rows[value], clip) for value, clip in clips.items()], exact, monitor)
+    return Comparison(key, [rows[value] for value in items], video)
+
+
+def prepare_comparison(runner: Runner, job: Job, key: str, values: Sequence[str]) -> dict[str, Task | Result]:
+    """By value, the exact one first. A fault that every value shares is raised."""
+    if key not in KEYS:
+        raise UserError(f'"{key}" cannot be compared. Compare {" or ".join(KEYS)}.')
+    names = [getattr(Job.parse({key: value}), key) for value in values if value.strip()]
+    if not names:
+        raise UserError(f"Name at least one {key} to compare with the exact one.")
+    exact = "sdpa" if key == "attention" else "fp32" if "fp32" in names else _exact_precision(runner, job)
+    items: dict[str, Task | Result] = {}
+    for name in dict.fromkeys([exact, *names]):
+        try:
+            items[name] = task = runner.prepare(job.model_copy(update={key: name}))
+            job = job.model_copy(update={"seed": task.job.seed})
+        except UserError as error:
+            items[name] = Result("failed", error=str(error))
+    errors = {item.error if isinstance(item, Result) else None for item in items.values()}
+    if len(errors) == 1 and (shared := errors.pop()):
+        raise UserError(shared)
+    return items
+
+
+class _Clip:
+    """Frames as they were decoded, kept on disk: the mp4's own loss would hide the differences."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self.count = file, 0
+        self.shape: tuple[int, ...] = ()
+
+    def add(self, frame: np.ndarray) -> None:
+        self.shape, self.count = frame.shape, self.count + 1
+        frame.tofile(self._file)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        size = math.prod(self.shape)
+        for index in range(self.count):
+            self._file.seek(index * size)
+            yield np.frombuffer(self._file.read(size), np.uint8).reshape(self.shape)
+
+    def psnr(self, other: "_Clip") -> float:
+        error = np.mean([np.square(a.astype(np.float32) - b).mean() for a, b in zip(self, other, strict=True)])
+        return 10 * math.log10(255**2 / error) if error else math.inf
+
+
+def _exact_precision(runner: Runner, job: Job) -> str:
+    return runner.prepare(job.model_copy(update={"precision": "auto", "quality": "exact"})).plan.choices.precision
+
+
+def _measure(runner: Runner, value: str, task: Task, clip: _Clip, monitor: Monitor) -> Row:
+    process = psutil.Process()
+    ram = process.memory_info().rss
+
+    def on_progress(stage: str, done: int, total: int) -> None:
+        nonlocal ram
+        ram = max(ram, process.memory_info().rss)
+        monitor.on_progress(f"{value}: {stage}", done, total)
+
+    own = replace(monitor, on_progress=on_progress, on_notice=monitor.notice, notices=[], seconds={})
+    result = runner.attempt(task, own, clip.add)
+    if result.status != "done":
+        return Row(value, result)
+    return Row(value, result, result.seconds.get("denoise"), result.peak_vram or ram)
+
+
+def _side_by_side(task: Task, key: str, runs: list[tuple[Row, _Clip]], exact: str, monitor: Monitor) -> Path | None:
+    if not runs:
+        return None
+    height, width, _ = runs[0][1].shape
+    sheet = ContactSheet((width, height), [_label(row, exact) for row, _ in runs])
+    frames = map(sheet.show, zip(*(clip for _, clip in runs), strict=True))
+    name = unique_name(f"compare {key} {task.job.prompt}")
+    try:
+        return save_mp4(frames, sheet.size, task.job.fps, "", task.output_folder, name)
+    except UserError as error:  # the figures and the single videos still stand
+        monitor.notice(str(error))
+        return None
+
+
+def closeness(row: Row, exact: str) -> str:
+    if row.psnr is None:
+        return ""
+    return "exact" if row.value == exact else "identical" if row.psnr == math.inf else f"{row.psnr:.1f} dB"
+
+
+def _label(row: Row, exact: str) -> str:
+    seconds = f"{row.seconds:.1f} s" if row.seconds is not None else ""
+    return "   ".join(part for part in (row.value, seconds, closeness(row, exact)) if part)

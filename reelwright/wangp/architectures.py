@@ -1,0 +1,101 @@
+"""WanGP's Wan models: our id for each, and the defaults that its sparse files leave out."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Architecture:
+    model: str
+    letters: str  # the start letters that it takes
+    lora_folder: str
+    defaults: dict[str, Any] = field(default_factory=dict)  # which a finetune inherits
+    stock: dict[str, Any] = field(default_factory=dict)  # which it does not
+    experts: int = 1
+    fps: int = 16
+    multiple: int = 16
+
+    @property
+    def is_vace(self) -> bool:
+        return "vace" in self.model
+
+    @property
+    def starts_from_images(self) -> bool:
+        return "S" in self.letters
+
+
+_I2V = {"image_prompt_type": "S", "sliding_window_overlap": 1}
+_I2V_SHIFTED = _I2V | {"flow_shift": 7}
+_720P = {"resolution": "1280x720"}
+_TWO = {"guidance_phases": 2}
+
+ARCHITECTURES = {
+    "t2v": Architecture("wan2.1-t2v-14b", "TVL", "wan"),
+    "t2v_1.3B": Architecture("wan2.1-t2v-1.3b", "", "wan_1.3B"),
+    "i2v": Architecture("wan2.1-i2v-14b-480p", "SEVL", "wan_i2v", _I2V_SHIFTED),
+    "i2v_720p": Architecture("wan2.1-i2v-14b-720p", "SEVL", "wan_i2v", _I2V_SHIFTED, _720P),
+    "flf2v_720p": Architecture("wan2.1-flf2v-14b", "SEVL", "wan_i2v", _I2V, _720P),
+    "t2v_2_2": Architecture(
+        "wan2.2-t2v-a14b",
+        "TVL",
+        "wan",
+        _TWO,
+        {"switch_threshold": 875, "guidance_scale": 4, "guidance2_scale": 3, "flow_shift": 12},
+        experts=2,
+    ),
+    "i2v_2_2": Architecture(
+        "wan2.2-i2v-a14b",
+        "SEVL",
+        "wan",
+        _I2V_SHIFTED | _TWO,
+        {
+            "switch_threshold": 900,
+            "guidance_scale": 3.5,
+            "guidance2_scale": 3.5,
+            "flow_shift": 5,
+            "denoising_strength": 0.9,
+        },
+        experts=2,
+    ),
+    "ti2v_2_2": Architecture(
+        "wan2.2-ti2v-5b",
+        "TSVL",
+        "wan_5B",
+        {"sliding_window_size": 121, "sliding_window_overlap": 1},
+        _720P | {"video_length": 121, "num_inference_steps": 50},
+        fps=24,
+        multiple=32,
+    ),
+    "vace_1.3B": Architecture("wan2.1-vace-1.3b", "TVL", "wan_1.3B"),
+    "vace_14B": Architecture("wan2.1-vace-14b", "TVL", "wan"),
+}
+
+
+def _distilled(architecture: str, steps: int, shift: int) -> tuple[str, dict[str, Any]]:
+    return architecture, {"num_inference_steps": steps, "flow_shift": shift, "guidance_scale": 1, "guidance2_scale": 1}
+
+
+# WanGP's own finetunes, by id: the architecture and the defaults.
+VARIANTS = {
+    "t2v_sf": _distilled("t2v", 4, 3),
+    "t2v_fusionix": _distilled("t2v", 8, 5),
+    "t2v_nexus_1.3B": _distilled("t2v_1.3B", 6, 5),
+    "t2v_1.3B_nvfp4": _distilled("t2v_1.3B", 4, 1),
+    "i2v_nvfp4": _distilled("i2v", 4, 1),
+    "i2v_fusionix": ("i2v", {}),
+    "ti2v_2_2_fastwan": _distilled("ti2v_2_2", 3, 3),
+    "i2v_2_2_Enhanced_Lightning_v2": _distilled("i2v_2_2", 4, 5),
+    "vace_14B_sf": _distilled("vace_14B", 4, 3),
+    "vace_14B_fusionix": _distilled("vace_14B", 10, 2),
+    "vace_14B_cocktail": _distilled("vace_14B", 10, 2),
+}
+
+# Files from before `model_type` name only the weights.
+BY_FILE_NAME = {
+    "text2video_14B": "t2v",
+    "text2video_1.3B": "t2v_1.3B",
+    "image2video_480p": "i2v",
+    "image2video_720p": "i2v_720p",
+    "Vace_1.3B": "vace_1.3B",
+    "Vace_14B": "vace_14B",
+}

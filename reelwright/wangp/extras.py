@@ -1,0 +1,66 @@
+"""The guidance tricks, and the output's name."""
+
+import re
+from typing import Any
+
+from reelwright.wangp.options import Options
+from reelwright.wangp.report import Report
+from shared.errors import UserError
+
+_NAME_FIELDS = {
+    "seed": "seed",
+    "resolution": "size",
+    "steps": "steps",
+    "num_inference_steps": "steps",
+    "frames": "frames",
+    "video_length": "frames",
+    "cfg": "guidance",
+    "guidance_scale": "guidance",
+    "flow_shift": "shift",
+    "prompt": "prompt",
+    "date": "date",
+}
+_DATE_PARTS = {
+    "%": "%%",
+    "YYYY": "%Y",
+    "YY": "%y",
+    "MM": "%m",
+    "DD": "%d",
+    "HH": "%H",
+    "hh": "%I",
+    "mm": "%M",
+    "ss": "%S",
+}
+
+
+def guidance_keys(options: Options, report: Report) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    if options.NAG_scale > 1:
+        keys["nag_scale"] = options.NAG_scale
+        report.applied("NAG_scale")
+        for key in ("NAG_tau", "NAG_alpha"):
+            report.changed(key, f"Reelwright's fixed value is used, whether or not it is {getattr(options, key):g}.")
+    if options.cfg_star_switch:
+        keys["cfg_zero_star"] = True
+        report.applied("cfg_star_switch")
+        if options.cfg_zero_step >= 0:
+            report.changed("cfg_zero_step", "the first steps are rescaled like the rest. WanGP runs plain CFG on them.")
+    start, end = options.perturbation_start_perc, options.perturbation_end_perc
+    if options.perturbation_switch == 1 and start < end:
+        keys |= {"skip_layers": options.perturbation_layers, "skip_span": (start / 100, end / 100)}
+        report.applied("perturbation_switch", "perturbation_layers", "perturbation_start_perc", "perturbation_end_perc")
+    elif options.perturbation_switch not in (0, 1):
+        report.unsupported("perturbation_switch", "only the skipping of whole blocks (1) is offered.")
+    return keys
+
+
+def name_template(template: str) -> str:
+    return re.sub(r"\{([^{}()]*)(?:\(([^{}()]*)\))?\}", lambda match: _field(match[1], match[2]), template)
+
+
+def _field(name: str, form: str | None) -> str:
+    if name not in _NAME_FIELDS:
+        raise UserError(f"output_filename: {{{name[:40]}}} is unknown. Choose from: {', '.join(_NAME_FIELDS)}.")
+    if name == "date":
+        form = re.sub("|".join(_DATE_PARTS), lambda part: _DATE_PARTS[part[0]], form) if form else "%Y-%m-%d-%Hh%Mm%Ss"
+    return f"{{{_NAME_FIELDS[name]}{f':{form}' if form else ''}}}"

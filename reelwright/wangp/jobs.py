@@ -1,0 +1,150 @@
+"""From WanGP's tasks to our jobs."""
+
+from collections.abc import Callable, Sequence
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from reelwright.documents import TooManyJobs, blaming, check_count
+from reelwright.job import Job
+from reelwright.wangp.extras import guidance_keys, name_template
+from reelwright.wangp.files import opened
+from reelwright.wangp.inputs import Inputs
+from reelwright.wangp.leftovers import report_leftovers
+from reelwright.wangp.length import length_keys
+from reelwright.wangp.loras import read_loras
+from reelwright.wangp.model import Choice, choose_model
+from reelwright.wangp.options import Options, from_lset, read_options, upgraded
+from reelwright.wangp.phases import read_phases, sampling_keys
+from reelwright.wangp.places import Places
+from reelwright.wangp.prompts import split_prompts
+from reelwright.wangp.report import Finding, Imported, Report
+from shared.errors import UserError
+
+# A file that names no model is laid over other choices, so it sets these job keys only if it states their source.
+_STATED_BY = {
+    "size": "resolution",
+    "frames": "video_length",
+    "steps": "num_inference_steps",
+    "guidance": "guidance_scale",
+    "guidance_low": "guidance2_scale",
+    "boundary": "switch_threshold",
+    "shift": "flow_shift",
+    "sampler": "sample_solver",
+    "window": "sliding_window_size",
+    "overlap": "sliding_window_overlap",
+}
+
+
+def read_jobs(path: Path, given: Job | None = None) -> list[Imported]:
+    """One item for each video, or for each task that gives none. The keys of `given` win over the file's.
+
+    Raises UserError if the file as a whole cannot be read.
+    """
+    places, items = Places.around(path), []
+    with blaming(path), opened(path, places) as contents:
+        check_count(len(contents.tasks))
+        for number, task in enumerate(contents.tasks, start=1):
+            is_queued = isinstance(task, dict) and "params" in task
+            label = f"task {task.get('id', number) if is_queued else number}"
+            try:
+                reading = _Task(task["params"] if is_queued else task, places, contents.attachment, given or Job())
+                items += reading.videos(label, len(items))
+            except TooManyJobs:
+                raise
+            except UserError as error:
+                items.append(Imported(label, None, error=str(error)))
+    return items
+
+
+class _Task:
+    def __init__(self, task: Any, places: Places, attachment: Callable[[str], Path], given: Job) -> None:
+        if not isinstance(task, dict):
+            raise UserError('Expected an object of settings, like {"model_type": "t2v"}.')
+        if task.get("mode"):
+            raise UserError(f'It was skipped: "{task["mode"]}" is post-processing, which Reelwright does not do.')
+        self.given, self.report = given, Report()
+        task = from_lset(task) if "loras_mult" in task else task
+        self.choice = choice = choose_model(task, places, given.model, self.report)
+        self.stated = upgraded(task, choice.architecture)
+        settings = upgraded(choice.defaults, choice.architecture) | self.stated | _swaying(given)
+        self.options = options = read_options(settings)
+        if options.image_mode not in (0, 1):
+            raise UserError("It was skipped: Reelwright does not inpaint images (image_mode 2).")
+        self.inputs = Inputs(options, attachment, given, self.report)
+        self.inputs.read(choice.architecture)
+        self.keys = _shared_keys(options, choice, self.inputs, places, self.report)
+        report_leftovers(settings, options, self.report)
+
+    def videos(self, label: str, before: int) -> list[Imported]:
+        options, prompts, images = self.options, self._prompts(), self.inputs.files.get("image") or [None]
+        repeats = options.repeat_generation * (options.batch_size if options.image_mode else 1)
+        is_paired = options.multi_images_gen_type == 1
+        count = (max(len(prompts), len(images)) if is_paired else len(prompts) * len(images)) * repeats
+        check_count(before + count)
+        if repeats > 1:
+            self.report.applied("repeat_generation")
+        sizes = {image: self.inputs.size(self.choice.architecture.multiple, image) for image in images}
+        findings, error = self._findings(), " ".join(self.report.faults) or None
+        items = []
+        for prompt, image in _paired(prompts, images) if is_paired else product(prompts, images):
+            for repeat in range(repeats):
+                # In WanGP only the first of the repeats has the stated seed.
+                seed = options.seed if options.seed >= 0 and repeat == 0 else None
+                keys = self.keys | prompt | {"image": image, "size": sizes[image], "seed": seed}
+                keys = {key: value for key, value in keys.items() if self._is_meant(_STATED_BY.get(key))}
+                items.append(Imported(label, Job.parse(keys | self.given.given()), findings, error))
+        return items
+
+    def _is_meant(self, source: str | None) -> bool:
+        return self.choice.model is not None or source is None or source in self.stated
+
+    def _findings(self) -> tuple[Finding, ...]:
+        unmeant = {source for source in _STATED_BY.values() if not self._is_meant(source)}
+        return tuple(finding for finding in self.report.findings() if finding.key not in unmeant)
+
+    def _prompts(self) -> list[dict[str, Any]]:
+        mode = self.options.multi_prompts_gen_type
+        if self.given.prompt or not (units := split_prompts(self.options.prompt, mode, self.report)):
+            return [{}]
+        self.report.applied("prompt")
+        if not mode.endswith("W") or not self.choice.architecture.letters:
+            return [{"prompt": unit} for unit in units]
+        if len(units) == 1:
+            return [{"prompt": units[0]}]
+        if "colour_match" in self.keys:  # there are joins
+            return [{"prompt": units[0], "window_prompts": units}]
+        self.report.changed("prompt", "the video is one window long, so only the first window's prompt is used.")
+        return [{"prompt": units[0]}]
+
+
+def _swaying(given: Job) -> dict[str, Any]:
+    """The user's keys that move the phases, and with them the boundary and the LoRAs' steps."""
+    keys = {"num_inference_steps": given.steps, "flow_shift": given.shift, "video_length": given.frames}
+    return {key: value for key, value in keys.items() if value is not None}
+
+
+def _shared_keys(options: Options, choice: Choice, inputs: Inputs, places: Places, report: Report) -> dict[str, Any]:
+    phases = read_phases(options, choice.architecture.experts)
+    keys = {
+        "model": choice.model,
+        "negative_prompt": options.negative_prompt or None,
+        "name": name_template(options.output_filename) or None,
+        "loras": read_loras(options, choice, phases, places, report) or None,
+        **{key: files if key == "reference_images" else files[-1] for key, files in inputs.files.items()},
+        **inputs.keys,
+        **length_keys(options, choice.architecture, "continue_from" in inputs.files, report),
+        **sampling_keys(options, phases, report),
+        **guidance_keys(options, report),
+    }
+    report.applied(*(key for key in ("negative_prompt", "output_filename") if getattr(options, key)))
+    if options.seed >= 0:
+        report.changed("seed", "it is kept, but noise is drawn on the CPU here, so the video will not be WanGP's.")
+    return keys
+
+
+def _paired(prompts: Sequence[dict[str, Any]], images: Sequence[Any]) -> list[tuple[dict[str, Any], Any]]:
+    count = max(len(prompts), len(images))
+    if count % len(prompts) or count % len(images):
+        raise UserError(f"{len(prompts)} prompts cannot be paired with {len(images)} images. Add or remove some.")
+    return [(prompts[turn * len(prompts) // count], images[turn * len(images) // count]) for turn in range(count)]

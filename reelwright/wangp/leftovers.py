@@ -1,0 +1,86 @@
+"""The settings that no job key carries: named to the user if they would have changed the result."""
+
+import reprlib
+from difflib import get_close_matches
+from typing import Any
+
+from reelwright.wangp.options import Options
+from reelwright.wangp.report import Report
+
+# By key: its neutral value beside the empty ones, and what happens instead.
+_UNSUPPORTED: dict[str, tuple[Any, str]] = {
+    "apg_switch": (0, "guidance is not projected"),
+    "motion_amplitude": (1, "motion is not exaggerated"),
+    "self_refiner_setting": (0, "there are no refinement passes"),
+    "sliding_window_trim_first_frames": (0, "no frames are trimmed"),
+    "video_guide_outpainting": ("0 0 0 0", "nothing is outpainted"),
+    "temporal_upsampling": ("", "no frames are interpolated"),
+    "spatial_upsampling": ("", "the video is not enlarged"),
+    "film_grain_intensity": (0, "no grain is added"),
+    "prompt_enhancer": ("", "the prompt is used as written"),
+    "postprocess_audio": (0, "the video is silent"),
+    "replace_voice_method": ("", "the video is silent"),
+    "audio_prompt_type": ("", "the video is silent"),
+    "audio_source": ("", "the video is silent"),
+    "config": ("", "the model is loaded in its usual form"),
+    "sub_parallel_window_size": (0, "windows run one after another"),
+}
+# These count only with a letter of `video_prompt_type` or `image_prompt_type`.
+_WITH_LETTER: dict[str, tuple[str, str, Any, str]] = {
+    "mask_expand": ("video", "A", 0, "the mask is used as it is"),
+    "frames_positions": ("video", "F", "", "no image is placed at a frame"),
+    "keep_frames_video_guide": ("video", "V", "", "every frame of the control video is used"),
+    "keep_frames_video_source": ("image", "V", "", "the source video is continued from its end"),
+}
+_CACHES = {"tea": "TeaCache", "mag": "MagCache"}
+_SILENT = """
+    settings_version model model_type base_model_type model_filename type modules video_quality image_quality mode
+    generation_time creation_date creation_timestamp window_no client_id lset_name help plugin_data lset_note
+    keep_intermediate_sliding_windows transformer_loras_filenames transformer_loras_multipliers
+    alt_prompt alt_scale alt_guidance_scale embedded_guidance_scale audio_guidance_scale audio_scale speakers_locations
+    duration_seconds pause_seconds temperature top_p top_k model_mode custom_settings control_net_weight_alt
+    image_refs_relative_size input_video_strength attention_sparsity sub_parallel_window_overlap
+    override_profile override_attention sampler_solver sample_solvers min_frames_if_references
+    skip_steps_cache_type skip_steps_multiplier skip_steps_start_step_perc masking_strength control_net_weight2
+    self_refiner_plan self_refiner_f_uncertainty self_refiner_certain_percentage video_guide_outpainting_ratio
+    film_grain_saturation postprocess_audio_prompt postprocess_audio_neg_prompt
+    image_guide image_mask video_guide2 audio_guide audio_guide2 custom_guide replace_voice_sample replace_voice_sample2
+"""
+_KNOWN = {*_SILENT.split(), *_UNSUPPORTED, *_WITH_LETTER, *Options.model_fields}
+
+
+def report_leftovers(settings: dict[str, Any], options: Options, report: Report) -> None:
+    rules = _UNSUPPORTED | {
+        key: (neutral, instead)
+        for key, (kind, letter, neutral, instead) in _WITH_LETTER.items()
+        if letter in getattr(options, f"{kind}_prompt_type")
+    }
+    if str(settings.get("video_guide_outpainting")).startswith("#"):
+        del rules["video_guide_outpainting"]
+    else:
+        rules["video_guide_outpainting_ratio"] = ("", "nothing is outpainted")
+    for key, value in settings.items():
+        if key in rules and value and value != rules[key][0]:
+            report.unsupported(key, f"{reprlib.repr(value)} is left out, so {rules[key][1]}.")
+    if cache := settings.get("skip_steps_cache_type"):
+        speed, start = settings.get("skip_steps_multiplier", 1.75), settings.get("skip_steps_start_step_perc", 0)
+        step = (
+            int(start * options.num_inference_steps / 100) if isinstance(start, int | float) and 0 < start <= 100 else 0
+        )
+        name = _CACHES.get(str(cache), str(cache))
+        report.unsupported(
+            "skip_steps_cache_type", f"{name} at {speed}x from step {step} is left out: every step runs."
+        )
+    if settings.get("override_attention") == "radial":
+        report.unsupported("override_attention", "sparse (radial) attention is left out, so attention is dense.")
+    if note := settings.get("lset_note"):
+        report.changed("prompt", f"the prompt is kept as it is, without this comment on top: {note}")
+    if settings.get("help"):
+        report.changed("help", f"the file's advice is for WanGP: {settings['help']}")
+    _report_unknown([key for key, value in settings.items() if key not in _KNOWN and value], report)
+
+
+def _report_unknown(keys: list[str], report: Report) -> None:
+    for number, key in enumerate(keys):
+        close = get_close_matches(key[:100], sorted(_KNOWN), n=1) if number < 10 else []  # matching is slow
+        report.unsupported(key, "it is not a known setting." + (f' Did you mean "{close[0]}"?' if close else ""))

@@ -1,0 +1,78 @@
+"""Frames, frame rate and sliding windows."""
+
+import math
+import re
+import reprlib
+from typing import Any
+
+from reelwright.wangp.architectures import Architecture
+from reelwright.wangp.options import Options
+from reelwright.wangp.report import Report
+from shared.errors import UserError
+
+_RIFLEX_SECONDS = 6
+_FEWEST_VACE_FRAMES = 17
+
+
+def length_keys(options: Options, architecture: Architecture, continues: bool, report: Report) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    if re.fullmatch(r"[1-9][0-9]{0,3}", options.force_fps):
+        keys["fps"] = int(options.force_fps)
+        report.applied("force_fps")
+    elif options.force_fps:
+        report.changed(
+            "force_fps", f'"{options.force_fps}" became the model\'s {architecture.fps} fps. Set it with --fps.'
+        )
+    if options.image_mode:
+        report.applied("image_mode")
+        return keys | {"frames": 1, "format": "png"}
+    keys["frames"] = frames = _frames(options.video_length, keys.get("fps", architecture.fps), architecture, report)
+    if architecture.is_vace or architecture.starts_from_images:
+        keys |= _windows(options, architecture, frames, continues, report)
+    elif architecture.letters and frames > options.sliding_window_size:
+        report.unsupported("sliding_window_size", "a text-to-video model makes all its frames in one window.")
+    is_long = min(frames, keys.get("window", frames)) > _RIFLEX_SECONDS * architecture.fps + 1
+    if options.RIFLEx_setting == 1 or (options.RIFLEx_setting == 0 and is_long):
+        keys["riflex"] = True
+        report.applied("RIFLEx_setting")
+    return keys
+
+
+def _frames(length: str, fps: int, architecture: Architecture, report: Report) -> int:
+    if not (match := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(s?)", length)):
+        raise UserError(f'video_length {reprlib.repr(length)} is not a length. Write it like 81 or "5s".')
+    number, in_seconds = float(match[1]), bool(match[2])
+    frames = math.ceil((number * fps - 1) / 4 - 0.5) * 4 + 1 if in_seconds else _rounded_down(int(number))
+    frames = max(frames, _FEWEST_VACE_FRAMES if architecture.is_vace else 1)
+    report.applied("video_length")
+    if frames != number and not in_seconds:
+        report.changed("video_length", f"{number:g} frames became {frames}, as in WanGP.")
+    return frames
+
+
+def _windows(
+    options: Options, architecture: Architecture, frames: int, continues: bool, report: Report
+) -> dict[str, Any]:
+    window = _rounded_down(options.sliding_window_size)
+    overlap = 1 if architecture.starts_from_images else min(_rounded_down(options.sliding_window_overlap), window - 4)
+    keys: dict[str, Any] = {"window": window, "overlap": overlap}
+    has_several = frames + (overlap - 1) * continues > window
+    if not (has_several or continues):
+        return keys
+    keys["colour_match"] = options.sliding_window_color_correction_strength
+    report.applied("sliding_window_size", "sliding_window_overlap", "sliding_window_color_correction_strength")
+    if overlap != options.sliding_window_overlap:
+        report.changed("sliding_window_overlap", f"{options.sliding_window_overlap} became {overlap}.")
+    if has_several and (discard := options.sliding_window_discard_last_frames // 4 * 4):
+        keys["window"] = max(window - discard, overlap + 4)
+        report.changed(
+            "sliding_window_discard_last_frames",
+            f"a window makes {keys['window']} frames, not {window} less {discard} discarded, so joins stay in place.",
+        )
+    if options.sliding_window_overlap_noise and architecture.is_vace:
+        report.unsupported("sliding_window_overlap_noise", "no noise is added to the overlap.")
+    return keys
+
+
+def _rounded_down(frames: int) -> int:
+    return max(frames - 1, 0) // 4 * 4 + 1

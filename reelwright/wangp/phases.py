@@ -1,0 +1,107 @@
+"""WanGP's guidance phases, as our sampler, guidance and expert boundary."""
+
+import reprlib
+from dataclasses import dataclass
+from typing import Any
+
+from reelwright.wangp.options import Options
+from reelwright.wangp.report import Report
+from shared.errors import UserError
+
+_SAMPLERS = {"": "unipc", "unipc": "unipc", "euler": "euler", "dpm++": "dpm++", "lcm": "euler", "causvid": "euler"}
+_CAUSVID = (1000, 934, 862, 756, 603, 410, 250, 140, 74)
+_MOST_STEPS = {"lcm": 8, "causvid": len(_CAUSVID)}
+_GUIDANCE_KEYS = ("guidance_scale", "guidance2_scale", "guidance3_scale")
+
+
+@dataclass(frozen=True)
+class Phases:
+    count: int
+    of_step: list[int]  # each step's phase, from 0
+    first_low: int | None  # the phase in which the low-noise expert takes over; None on a model with one expert
+
+    @property
+    def high_steps(self) -> int:
+        return sum(self.first_low is None or phase < self.first_low for phase in self.of_step)
+
+
+def timesteps(solver: str, steps: int, shift: float) -> list[float]:
+    """WanGP's, for one of its solvers."""
+    if solver == "causvid":
+        return list(_CAUSVID[:steps])
+    if solver == "euler":
+        return _shifted([1 - 0.999 * step / max(steps - 1, 1) for step in range(steps)], shift)
+    if _SAMPLERS[solver] == "unipc":
+        return [int(time) for time in _shifted([0.999 * (1 - step / steps) for step in range(steps)], shift)]
+    return _shifted([1 - step / steps for step in range(steps)], shift)
+
+
+def _shifted(levels: list[float], shift: float) -> list[float]:
+    return [1000 * shift * level / (1 + (shift - 1) * level) for level in levels]
+
+
+def read_phases(options: Options, experts: int) -> Phases:
+    if (solver := options.sample_solver) not in _SAMPLERS:
+        raise UserError(
+            f"sample_solver {reprlib.repr(solver)} is unknown. Choose from: {', '.join(filter(None, _SAMPLERS))}."
+        )
+    count = max(options.guidance_phases, 1)
+    thresholds = (options.switch_threshold, options.switch_threshold2)[: count - 1]
+    if count == 3 and thresholds[1] > thresholds[0]:
+        raise UserError("switch_threshold2 is above switch_threshold. Phase 3 must begin after phase 2.")
+    steps = min(options.num_inference_steps, _MOST_STEPS.get(solver, options.num_inference_steps))
+    times = timesteps(solver, steps, options.flow_shift)
+    first_low = None if experts == 1 else options.model_switch_phase if count == 3 else 1
+    return Phases(count, [sum(time <= threshold for threshold in thresholds) for time in times], first_low)
+
+
+def sampling_keys(options: Options, phases: Phases, report: Report) -> dict[str, Any]:
+    solver, steps, high = options.sample_solver, len(phases.of_step), phases.high_steps
+    keys: dict[str, Any] = {"sampler": _SAMPLERS[solver], "steps": steps, "shift": options.flow_shift}
+    report.applied("num_inference_steps", "sample_solver", "flow_shift")
+    if solver == "euler" and steps > 1:
+        report.changed(
+            "sample_solver",
+            "euler's noise levels are spaced as in Wan's own code here. WanGP spends its last step at almost no noise, "
+            f"so its {steps} steps pass through nearly the levels that {steps - 1} do here.",
+        )
+    elif solver in _MOST_STEPS:
+        report.changed("sample_solver", f"{solver} became euler, on euler's noise levels, with {steps} steps.")
+    keys["guidance"] = _guidance(options, phases.of_step[:high] or [0], report)
+    if phases.first_low is not None:
+        keys["guidance_low"] = _guidance(
+            options, phases.of_step[high:] or [min(phases.first_low, phases.count - 1)], report
+        )
+        keys["boundary"] = _boundary(options, phases, report)
+    if phases.count > 1:
+        report.applied("guidance_phases")
+    return keys
+
+
+def _guidance(options: Options, phases: list[int], report: Report) -> float:
+    """An expert has one guidance here: that of its first phase."""
+    first, *later = (_GUIDANCE_KEYS[phase] for phase in dict.fromkeys(phases))
+    value: float = getattr(options, first)
+    report.applied(first, *later)
+    for key in later:
+        if getattr(options, key) != value:
+            report.changed(key, f"{getattr(options, key):g} became {value:g}: guidance changes only with the expert.")
+    return value
+
+
+def _boundary(options: Options, phases: Phases, report: Report) -> float:
+    """One that hands over at the same step as WanGP, whose noise levels and comparison differ from ours."""
+    if phases.count == 1:
+        return 0
+    key = "switch_threshold2" if phases.first_low == 2 else "switch_threshold"
+    threshold, high = getattr(options, key), phases.high_steps
+    ours = timesteps(
+        "unipc" if _SAMPLERS[options.sample_solver] == "unipc" else "dpm++", len(phases.of_step), options.flow_shift
+    )
+    last_high, first_low = [1000, *ours][high], [*ours, -1][high]
+    if first_low < threshold <= int(last_high):
+        report.applied(key)
+        return float(threshold)
+    boundary = max(round((first_low + int(last_high)) / 2, 1), 0)
+    report.changed(key, f"{threshold:g} became boundary {boundary:g}, so that the experts still change at step {high}.")
+    return boundary

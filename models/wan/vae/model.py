@@ -51,4 +51,5 @@ class Vae:
 
 def _published(config: VaeConfig) -> dict[str, Any]:
     channels = 3 * config.patch_size**2
-    return asdict(config) | PUBLISHED[config.z_dim] | {"in_channels": channels, "out_channels": channels}
+    sizes = {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(config).items()}
+    return sizes | PUBLISHED[config.z_dim] | {"in_channels": channels, "out_channels": channels}

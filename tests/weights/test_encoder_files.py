@@ -1,0 +1,129 @@
+import gzip
+import json
+from dataclasses import asdict
+from functools import partial
+
+import pytest
+import torch
+from diffusers import AutoencoderKLWan
+from safetensors.torch import save_file
+from transformers import UMT5Config, UMT5EncoderModel
+
+from models.wan.text import TextEncoder
+from models.wan.text_config import TextConfig
+from models.wan.vae.config import WAN_2_2, VaeConfig
+from models.wan.vae.layers import fold_time
+from models.wan.vae.model import Vae
+from models.wan.vae.names import layers
+from shared.errors import UserError
+from tests.measures import DATA, relative_error
+from tests.weights.writers import WRITERS, ggufs, scaled
+from tools.random_model import random_tensor, write_tokenizer
+
+CPU = torch.device("cpu")
+TINY = TextConfig(32, 256, 64, 256, 2, 4, 32)
+NAMES = [  # transformers, Wan, GGUF
+    ("shared", "token_embedding", "token_embd"),
+    ("encoder.final_layer_norm", "norm", "enc.output_norm"),
+    ("encoder.block", "blocks", "enc.blk"),
+    ("layer.0.layer_norm", "norm1", "attn_norm"),
+    ("layer.0.SelfAttention.relative_attention_bias", "pos_embedding.embedding", "attn_rel_b"),
+    ("layer.0.SelfAttention.", "attn.", "attn_"),
+    ("layer.1.layer_norm", "norm2", "ffn_norm"),
+    ("layer.1.DenseReluDense.wi_0", "ffn.gate.0", "ffn_gate"),
+    ("layer.1.DenseReluDense.wi_1", "ffn.fc1", "ffn_up"),
+    ("layer.1.DenseReluDense.wo", "ffn.fc2", "ffn_down"),
+]
+
+
+def manifest(name):
+    return json.loads(gzip.decompress((DATA / "manifests" / f"{name}.json.gz").read_bytes()))
+
+
+def named(name, naming):
+    for row in NAMES:
+        name = name.replace(row[0], row[naming])
+    return name
+
+
+def shapes_of(monkeypatch, module, tensors):
+    monkeypatch.setattr(f"{module}.read_shapes", lambda path: {name: tuple(shape) for name, shape in tensors.items()})
+
+
+@pytest.mark.parametrize(
+    ("write", "naming"),
+    [
+        pytest.param(WRITERS["pth"], 1, id="original"),
+        pytest.param(WRITERS["quanto-int8"], 1, id="quanto"),
+        pytest.param(WRITERS["plain-e4m3"], 1, id="plain-fp8"),
+        pytest.param(partial(scaled, suffix="scale_weight", shape=(), marker=0), 0, id="comfy"),
+        pytest.param(partial(ggufs, kinds=["Q8_0", "Q5_0"], vocabulary=300), 2, id="gguf"),
+    ],
+)
+def test_a_text_encoder_file_matches_transformers_on_its_dequantised_weights(tmp_path, write, naming):
+    weights = {named(name, naming): random_tensor(name, shape, torch.float32) for name, shape in TINY.shapes().items()}
+    extras = {} if naming else {"spiece_model": torch.zeros(9, dtype=torch.uint8)}
+    real = write(tmp_path / "umt5", weights | extras)
+    peer = UMT5EncoderModel(UMT5Config(**asdict(TINY))).eval()
+    tensors = {name: real[named(name, naming)] for name in TINY.shapes()}
+    peer.load_state_dict(tensors | {"encoder.embed_tokens.weight": tensors["shared.weight"]})
+    write_tokenizer(tmp_path / "tokenizer")
+    encoder, loaded = TextEncoder(tmp_path / "umt5", tmp_path / "tokenizer", CPU, torch.float32), []
+    rows, _ = encoder.encode(
+        "a cat walks", lambda *_: loaded.extend(p for p in encoder._encoder.parameters() if not p.is_meta)
+    )
+    assert relative_error(rows, peer(torch.tensor([[3, 4, 6, 1]])).last_hidden_state[0]) < 1e-5
+    assert loaded == []  # as each layer is fetched, those before it are gone
+
+
+@pytest.mark.parametrize("naming", ["original", "diffusers"])
+def test_the_published_text_encoder_is_recognised(tmp_path, monkeypatch, naming):
+    shapes_of(monkeypatch, "models.wan.text_config", manifest(f"umt5-xxl.{naming}")["tensors"])
+    config, published = UMT5Config(**asdict(TextConfig.from_path(tmp_path))), manifest("umt5-xxl.diffusers")["config"]
+    assert {name: getattr(config, name) for name in published} == published
+
+
+def test_plain_t5_and_other_files_are_no_text_encoder(tmp_path):
+    tensors = {name: torch.zeros(shape) for name, shape in TINY.shapes().items()}
+    del tensors["encoder.block.1.layer.0.SelfAttention.relative_attention_bias.weight"]
+    for contents, message in [(tensors, "1 missing.*relative_attention_bias"), ({"x": torch.ones(1)}, "lacks")]:
+        save_file(contents, tmp_path / "t5")
+        with pytest.raises(UserError, match=f"not a whole UMT5 encoder.*{message}"):
+            TextConfig.from_path(tmp_path / "t5")
+
+
+@pytest.mark.parametrize(("version", "config"), [("2.1", VaeConfig()), ("2.2", WAN_2_2)])
+def test_vae_names_and_shapes_are_those_of_the_manifests(tmp_path, monkeypatch, version, config):
+    original, diffusers = (manifest(f"wan{version}-vae.{naming}") for naming in ("original", "diffusers"))
+    assert {old: new for old, new, _ in layers(config)} == original["to_diffusers"]
+    for published in (original, diffusers):
+        shapes_of(monkeypatch, "models.wan.vae.config", published["tensors"])
+        assert VaeConfig.from_path(tmp_path) == config
+
+
+@pytest.mark.parametrize(("version", "layout"), [("2.1", "pth"), ("2.2", "plain")])
+def test_a_single_file_vae_becomes_the_diffusers_model(tmp_path, version, layout):
+    config = manifest(f"wan{version}-vae.diffusers")["config"]
+    peer = AutoencoderKLWan(**config | {"base_dim": 8, "decoder_base_dim": config["decoder_base_dim"] and 12})
+    weights = {name: torch.randn_like(tensor) for name, tensor in peer.state_dict().items()}
+    peer.load_state_dict(weights)
+    stored = {old: weights[new] for old, new in manifest(f"wan{version}-vae.original")["to_diffusers"].items()}
+    write = torch.save if layout == "pth" else save_file
+    write(stored, tmp_path / "vae")
+    vae, latent = Vae(tmp_path / "vae", CPU, torch.float32), torch.randn(config["z_dim"])
+    fold_time(peer)
+    torch.testing.assert_close(vae.model.state_dict(), peer.state_dict(), rtol=0, atol=0)
+    mean, std = (torch.tensor(config[key]) for key in ("latents_mean", "latents_std"))
+    assert torch.equal(vae.denormalise(latent), latent * std + mean)
+    assert VaeConfig.find(tmp_path / "vae", 16) == vae.config
+
+    del stored["decoder.head.2.bias"]
+    write(stored, tmp_path / "short")
+    with pytest.raises(UserError, match=r"not a whole Wan VAE.*1 missing"):
+        VaeConfig.from_path(tmp_path / "short")
+
+
+def test_another_models_vae_is_refused(tmp_path):
+    save_file({f"{half}.conv_in.weight": torch.zeros(8, 4, 3, 3) for half in ("encoder", "decoder")}, tmp_path / "vae")
+    with pytest.raises(UserError, match="not a Wan VAE"):
+        VaeConfig.from_path(tmp_path / "vae")

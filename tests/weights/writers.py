@@ -1,0 +1,156 @@
+"""Each file layout, written as its makers write it. A writer returns the real values of what it stored."""
+
+import json
+from functools import partial
+
+import gguf
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from models.wan.config import TransformerConfig
+from models.wan.loading import LoadedTransformer
+from models.wan.state import Execution
+from models.wan.transformer import WanTransformer
+from reelwright.caches import block_cache
+from shared.kernels.plain import FP8
+from shared.monitor import Monitor
+from shared.weights.precision import DTYPES, Precision
+from tools.random_model import random_tensor
+from tools.random_weights import random_blocks
+
+E5M2 = torch.float8_e5m2
+CONFIG = TransformerConfig(dim=256, ffn_dim=512, heads=2, layers=2, text_dim=32, freq_dim=32)
+
+
+def random_weights(config=CONFIG):
+    return {name: random_tensor(name, shape, torch.float32) for name, shape in config.shapes().items()}
+
+
+def load(path, precision="fp32", resident=99, pinned=0):
+    types = Precision(DTYPES[precision], torch.float32 if precision in ("fp8", "int8") else DTYPES[precision])
+    loaded = LoadedTransformer(path, TransformerConfig.from_path(path), types, torch.device("cpu"), block_cache())
+    loaded.store.arrange(resident, pinned, Monitor())
+    return loaded
+
+
+def velocity(model, run=None):
+    config, noise = model.config, partial(torch.randn, generator=torch.Generator().manual_seed(1))
+    latents, text = noise(1, config.in_channels, 2, 4, 6), model.embed_text(noise(1, 5, config.text_dim))
+    image = model.embed_image(noise(1, config.image_positions or 3, config.image_dim)) if config.image_dim else None
+    control = noise(1, config.control_channels, 2, 4, 6) if config.control_channels else None
+    return model.predict(latents, model.embed_time(torch.tensor([[700.0]])), text, run or Execution(), image, control)
+
+
+def output(loaded, loras=(), monitor=None):
+    with loaded.running(loras, monitor) as model:
+        return velocity(model)
+
+
+def expected_from(weights):
+    return velocity(WanTransformer.from_state_dict(weights))
+
+
+def modules(weights):
+    return [name.removesuffix(".weight") for name, tensor in weights.items() if tensor.ndim == 2]
+
+
+def comfy(path, weights):
+    save_file({f"model.diffusion_model.{n}": t.half() for n, t in weights.items()} | {"vae.x": torch.ones(1)}, path)
+    return {name: tensor.half().float() for name, tensor in weights.items()}
+
+
+def pickled(path, weights):
+    torch.save({name: tensor.bfloat16() for name, tensor in weights.items()}, path)
+    return {name: tensor.bfloat16().float() for name, tensor in weights.items()}
+
+
+def plain_fp8(path, weights, dtype=FP8):
+    save_file({name: tensor.to(dtype) for name, tensor in weights.items()}, path)
+    return {name: tensor.to(dtype).float() for name, tensor in weights.items()}
+
+
+def scaled(path, weights, suffix, shape, dtype=FP8, marker=None, prefix="", described=None):
+    stored, real, layers = dict(weights), dict(weights), {}
+    for module in modules(weights):
+        values, largest = weights[f"{module}.weight"], 127 if dtype == torch.int8 else torch.finfo(dtype).max
+        scale = (values.abs().amax(1, keepdim=True) if shape == "rows" else values.abs().max().view(shape)) / largest
+        data = ((values / scale).round() if dtype == torch.int8 else values / scale).to(dtype)
+        real[f"{module}.weight"] = data.float() * scale
+        stored |= {f"{module}.weight": data.view(torch.uint8) if described else data, f"{module}.{suffix}": scale}
+        stored[f"{module}.{'scale_input' if suffix == 'scale_weight' else 'input_scale'}"] = torch.tensor(3.0)
+        layers[module] = {"format": str(dtype).removeprefix("torch."), "full_precision_matrix_mult": True}
+        if described == "tensor":
+            stored[f"{module}.comfy_quant"] = note(layers[module])
+    if marker is not None:
+        stored["scaled_fp8"] = torch.zeros(marker).to(dtype)
+    metadata = {"_quantization_metadata": json.dumps({"layers": layers})} if described == "metadata" else None
+    save_file({prefix + name: tensor for name, tensor in stored.items()}, path, metadata)
+    return real
+
+
+def note(description):
+    return torch.tensor(list(json.dumps(description).encode()), dtype=torch.uint8)
+
+
+def quanto(path, weights, kind="qint8"):
+    from optimum import quanto
+
+    stored, real = dict(weights), dict(weights)
+    for module in modules(weights):
+        layer = torch.nn.Linear(*stored[f"{module}.weight"].shape[::-1], bias=False)
+        layer.weight.data = stored.pop(f"{module}.weight")
+        holder = torch.nn.Sequential(layer)
+        quanto.quantize(holder, weights=getattr(quanto, kind))
+        quanto.freeze(holder)
+        stored |= {f"{module}.{name}": tensor for name, tensor in holder[0].state_dict().items()}
+        if kind != "qint4":  # which would compile an extension
+            real[f"{module}.weight"] = holder[0].weight.dequantize().detach()
+    save_file(stored, path)
+    return real
+
+
+def ggufs(path, weights, kinds, prefix="", vocabulary=0):
+    """Matrices take the types in turn. gguf cannot quantise to the K types, so those are random blocks."""
+    writer, real = gguf.GGUFWriter(path, "wan"), {}
+    if vocabulary:
+        writer.add_token_list([f"piece{index}" for index in range(vocabulary)])
+        writer.add_token_scores([0.5] * vocabulary)
+    for index, (name, tensor) in enumerate(weights.items()):
+        packs = tensor.ndim == 2 and tensor.shape[1] % 256 == 0
+        kind = kinds[index % len(kinds)] if packs else "F32" if tensor.ndim == 5 else ("F16", "BF16")[index % 2]
+        values = (tensor[0] if name.endswith(("modulation", "emb_pos")) else tensor).numpy()
+        if kind.endswith("_K"):
+            data = random_blocks(kind, *tensor.shape).flatten(1).numpy()
+        else:
+            data = gguf.quantize(values, gguf.GGMLQuantizationType[kind])
+        if name == "blocks.1.ffn.2.weight":  # stored in another shape
+            writer.add_array(f"comfy.gguf.orig_shape.{prefix}{name}", list(tensor.shape))
+            data = data.reshape(2 * len(data), -1)
+        writer.add_tensor(prefix + name, data, raw_dtype=gguf.GGMLQuantizationType[kind])
+        real[name] = torch.tensor(np.array(gguf.dequantize(data, gguf.GGMLQuantizationType[kind]))).view(tensor.shape)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return real
+
+
+WRITERS = {
+    "comfy": comfy,
+    "pth": pickled,
+    "plain-e4m3": plain_fp8,
+    "plain-e5m2": partial(plain_fp8, dtype=E5M2),
+    "scaled-older": partial(scaled, suffix="scale_weight", shape=(), marker=0, prefix="model.diffusion_model."),
+    "kijai": partial(scaled, suffix="scale_weight", shape=(1,), marker=2),
+    "kijai-e5m2": partial(scaled, suffix="scale_weight", shape=(1,), marker=2, dtype=E5M2),
+    "scaled-newer": partial(scaled, suffix="weight_scale", shape=(), described="tensor"),
+    "scaled-metadata": partial(scaled, suffix="weight_scale", shape=(), described="metadata", prefix="model."),
+    "lightx2v-fp8": partial(scaled, suffix="weight_scale", shape="rows"),
+    "lightx2v-int8": partial(scaled, suffix="weight_scale", shape="rows", dtype=torch.int8),
+    "quanto-int8": quanto,
+    "quanto-fp8": partial(quanto, kind="qfloat8"),
+    "gguf": partial(ggufs, kinds=["Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0"], prefix="model."),
+    "gguf-k": partial(ggufs, kinds=["Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K"]),
+    "gguf-f16": partial(ggufs, kinds=["F16"]),
+}

@@ -1,0 +1,67 @@
+"""Random GGUF blocks, fp8 weights and LoRAs, for tests (tiny) and benchmarks (the real shapes)."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from shared.kernels.plain import FP8, LARGEST
+from shared.kernels.unpack.twin import unpack
+from shared.kernels.unpack.types import PACKINGS
+from tools.random_model import random_tensor
+
+# Where a block keeps its fp16 numbers, each with a size at which the values come out centred.
+HALVES = {
+    "Q8_0": {0: 1.0},
+    "Q5_1": {0: 1.0, 2: -15.5},
+    "Q5_0": {0: 1.0},
+    "Q4_1": {0: 1.0, 2: -7.5},
+    "Q4_0": {0: 1.0},
+    "Q6_K": {208: 1.0},
+    "Q5_K": {0: 1.0, 2: 15.5},
+    "Q4_K": {0: 1.0, 2: 7.5},
+    "Q3_K": {108: 1.0},
+    "Q2_K": {80: 1.0, 82: 1.5},
+}
+
+
+def random_blocks(kind: str, rows: int, columns: int, device: str = "cpu") -> Tensor:
+    """A valid packed matrix that keeps activations near 1."""
+    packing = PACKINGS[kind]
+    packed = torch.randint(256, (rows, columns // packing.values, packing.bytes), dtype=torch.uint8, device=device)
+    halves, sizes = packed.view(torch.float16), 0.5 + torch.rand(packed.shape[:2], device=device)
+    for at, size in HALVES[kind].items():
+        halves[..., at // 2] = size * sizes
+    gain = columns**-0.5 / unpack(packed[:16], torch.float32).std()
+    for at in HALVES[kind]:
+        halves[..., at // 2] = halves[..., at // 2].float() * gain
+    return packed
+
+
+def is_block_matrix(name: str, shape: Sequence[int]) -> bool:
+    return name.startswith("blocks.") and len(shape) == 2
+
+
+def random_scaled_fp8(shapes: Mapping[str, Sequence[int]], device: str = "cpu") -> dict[str, Tensor]:
+    """A transformer in ComfyUI's scaled layout, on the CPU."""
+    tensors = {"scaled_fp8": torch.zeros(2).to(FP8)}
+    for name, shape in shapes.items():
+        values = random_tensor(name, shape, torch.float32, device)
+        if is_block_matrix(name, shape):
+            scale = values.abs().max() / LARGEST[FP8]
+            tensors[name.replace(".weight", ".scale_weight")] = scale.view(1).cpu()
+            values = values.div_(scale).to(FP8)
+        tensors[name] = values.cpu()
+    return tensors
+
+
+def random_lora(shapes: Mapping[str, Sequence[int]], rank: int, device: str = "cpu") -> dict[str, Tensor]:
+    """For every matrix of every block, in ComfyUI's dialect."""
+    tensors = {}
+    for name, shape in shapes.items():
+        if is_block_matrix(name, shape):
+            module = f"diffusion_model.{name.removesuffix('.weight')}"
+            tensors[f"{module}.lora_down.weight"] = random_tensor("weight", (rank, shape[1]), torch.bfloat16, device)
+            tensors[f"{module}.lora_up.weight"] = random_tensor("weight", (shape[0], rank), torch.bfloat16, device)
+            tensors[f"{module}.alpha"] = torch.tensor(rank // 8)
+    return tensors

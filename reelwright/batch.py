@@ -11,7 +11,7 @@ from pathlib import Path
 
 from reelwright.catalogue import Model, find_model
 from reelwright.folders import user_path
-from reelwright.job import Job, ResolvedJob
+from reelwright.job import ResolvedJob
 from reelwright.job_files import read_preset
 from reelwright.machine import Machine
 from reelwright.plan import Plan, make_plan
@@ -25,7 +25,7 @@ _NO_PART_IN_A_PLAN = {"prompt", "negative_prompt", "seed", "name", "preset"}
 
 def prepare_batch(runner: Runner, entries: Sequence[Entry], again: bool = False) -> list[Task | Result]:
     """In the entries' order: a task, or the result of a job that is invalid or, unless `again`, already done."""
-    find_once, plans = cache(find_model), _Plans()
+    find_once, read_once, plans = cache(find_model), cache(read_preset), _Plans()
     finished = {} if again else _finished(user_path(runner.settings.output_dir))
     items: list[Task | Result] = []
     seeds: dict[str, int] = {}  # by sweep
@@ -39,7 +39,7 @@ def prepare_batch(runner: Runner, entries: Sequence[Entry], again: bool = False)
             message = f"{entry.label}: {error}" if entry.label else str(error)
             items.append(Result("failed", notices=entry.notices, error=message))
             continue
-        is_drawn = _leaves_seed_open(entry.job)
+        is_drawn = entry.job.seed is None and not (entry.job.preset and read_once(entry.job.preset)[0].seed is not None)
         task = replace(task, notices=[*entry.notices, *task.notices], mark=_mark(task.job, is_drawn))
         if not entry.is_remake and (videos := finished.get(str(task.mark))):
             path, seed = videos.pop(0)  # so that a job given twice is made twice
@@ -85,10 +85,6 @@ def _with_sweeps_seed(task: Task | Result, sweep: str, seeds: dict[str, int]) ->
     """The videos of a sweep differ only in what is swept, even if some were made on an earlier run."""
     assert isinstance(task, Task)
     return replace(task, job=task.job.model_copy(update={"seed": seeds.setdefault(sweep, task.job.seed)}))
-
-
-def _leaves_seed_open(job: Job) -> bool:
-    return job.seed is None and not (job.preset and read_preset(job.preset)[0].seed is not None)
 
 
 def _mark(job: ResolvedJob, is_seed_drawn: bool) -> str:

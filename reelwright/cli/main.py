@@ -53,8 +53,10 @@ def commands(context: click.Context, /, **flags: Any) -> None:
         return
     if gpu := flags["gpu"]:
         flags["device"] = f"cuda:{gpu}" if gpu.isdigit() else gpu
-    if flags["profile"] and not flags["offload"]:
-        click.echo("Notice: --profile counts only with --offload mmgp. Memory is otherwise planned for you.", err=True)
+    if profile := flags["profile"]:
+        flags["profile"] = int(float(profile))
+        if not flags["offload"]:
+            click.echo("Notice: --profile counts only with --offload mmgp. Otherwise memory is planned.", err=True)
     if file := flags["process"]:
         from reelwright.cli.jobs import run_jobs
 
@@ -66,6 +68,10 @@ def commands(context: click.Context, /, **flags: Any) -> None:
 
     host = "0.0.0.0" if flags["listen"] else flags["server_name"] or "127.0.0.1"
     serve(settings, host, flags["server_port"], flags["share"], flags["password"], flags["open_browser"])
+
+
+# WanGP also has the profiles 3.5 and 4.5, which are variants of 3 and 4.
+next(flag for flag in commands.params if flag.name == "profile").type = click.Choice("1 2 3 3.5 4 4.5 5".split())
 
 
 @commands.command()

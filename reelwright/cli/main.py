@@ -71,7 +71,9 @@ def commands(context: click.Context, /, **flags: Any) -> None:
 
 
 # WanGP also has the profiles 3.5 and 4.5, which are variants of 3 and 4.
-next(flag for flag in commands.params if flag.name == "profile").type = click.Choice("1 2 3 3.5 4 4.5 5".split())
+next(flag for flag in commands.params if flag.name == "profile").type = click.Choice(
+    ["1", "2", "3", "3.5", "4", "4.5", "5"]
+)
 
 
 @commands.command()

@@ -98,6 +98,9 @@ def _boundary(options: Options, phases: Phases, report: Report) -> float:
     ours = timesteps(
         "unipc" if _SAMPLERS[options.sample_solver] == "unipc" else "dpm++", len(phases.of_step), options.flow_shift
     )
+    if high == 0 and ours[0] > 999:
+        report.changed(key, "the first step is always the high-noise expert's with this sampler.")
+        return 1000
     last_high, first_low = [1000, *ours][high], [*ours, -1][high]
     if first_low < threshold <= int(last_high):
         report.applied(key)

@@ -38,9 +38,9 @@ def touch(name):
 
 
 @in_one_folder
-@given(st.sampled_from(["unipc", "euler", "dpm++"]), st.integers(1, 60), st.integers(1, 25), st.integers(0, 1000))
+@given(st.sampled_from(["unipc", "euler", "dpm++"]), st.integers(1, 60), st.integers(1, 25), st.integers(0, 999))
 @example("unipc", 4, 5, 937)
-@example("euler", 4, 5, 1000)
+@example("unipc", 4, 5, 999)
 def test_the_experts_change_at_the_same_step(solver, steps, shift, threshold):
     keys = {"sample_solver": solver, "num_inference_steps": steps, "flow_shift": shift, "switch_threshold": threshold}
     [item] = read(model_type="t2v_2_2", **keys)
@@ -64,6 +64,11 @@ def test_any_value_gives_a_job_or_a_message(model, key, value):
         assert "limit" in str(error)
     else:
         assert all(item.job or item.error for item in items)
+
+
+def test_a_threshold_that_cannot_be_met_is_said():
+    [item] = read(model_type="t2v_2_2", sample_solver="euler", switch_threshold=1000)
+    assert (high_steps(item.job), "first step" in told(item)["switch_threshold"]) == (1, True)
 
 
 def test_three_phases():

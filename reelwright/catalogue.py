@@ -1,14 +1,19 @@
-"""From a job's `model` (an id, a folder or a file) to its shapes, defaults and files."""
+"""From a job's `model` (an id, a folder, a transformer file or a definition) to its shapes, defaults and files."""
 
 import os
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
-from models.wan.config import TransformerConfig
+from models.wan.config import PATCH, TransformerConfig
 from models.wan.files import WanFiles
-from reelwright.components import check_components, diffusers_files, require_text_to_video, size_and_frame_multiples
-from reelwright.definition import Definition, read_definitions
-from reelwright.folders import DEFAULTS, data_folder, user_path
+from models.wan.lora import inspect_lora
+from models.wan.vae.config import VaeConfig
+from reelwright.candidates import Chosen, choose, models_folder
+from reelwright.components import check_kind, check_part, fits, stated_config
+from reelwright.definition import Definition, definition_files, read_definition
+from reelwright.folders import user_path
+from reelwright.library import owned_weights
+from reelwright.recognise import recognise
 from reelwright.schema import suggest
 from shared.errors import UserError
 from shared.monitor import Monitor
@@ -23,8 +28,12 @@ class Model:
     id: str  # a catalogue id, or an absolute path
     config: TransformerConfig
     definition: Definition
-    locations: WanFiles  # where the components are, or will be once downloaded
-    sources: tuple[Source, ...] = ()
+    notices: tuple[str, ...] = ()
+    # What a job and the settings add:
+    folders: tuple[str, ...] = ()  # searched before anything is downloaded
+    precision: str | None = None
+    takes_coarser: bool = True  # a quantised file on disk, rather than a download that suits the precision
+    loras: tuple[Source, ...] = ()  # those on the hub
 
     @property
     def fps(self) -> int:
@@ -34,91 +43,93 @@ class Model:
     def vocabulary(self) -> tuple[str, ...] | None:
         return self.definition.vocabulary
 
+    @property
+    def locations(self) -> WanFiles:
+        """Where the components are, or will be once downloaded."""
+        return WanFiles(**{part: chosen.path for part, chosen in self._chosen.items()})
+
     def for_precision(self, precision: str) -> "Model":
         """With the files that serve the precision at the least download."""
-        return self
+        return replace(self, precision=precision)
 
     def missing_sources(self) -> list[Source]:
-        return [source for source in self.sources if not source.is_on_disk(models_folder())]
+        sources = [*(chosen.source for chosen in self._chosen.values()), *self.loras]
+        return [source for source in dict.fromkeys(sources) if source and not source.is_on_disk(models_folder())]
 
     def download_bytes(self) -> int:
         return sum(source.bytes for source in self.missing_sources())
 
     def download_notice(self) -> str | None:
-        size = self.download_bytes()
-        return f'{self.id} needs a download of about {readable_size(size)} into "{models_folder()}".' if size else None
+        """What the job would download, and which quantised files spare it a download."""
+        notices = [chosen.notice for chosen in self._chosen.values() if chosen.notice]
+        if size := self.download_bytes():
+            notices.insert(0, f'{self.id} needs a download of about {readable_size(size)} into "{models_folder()}".')
+        return " ".join(notices) or None
 
     def files(self, monitor: Monitor) -> WanFiles:
         """Downloads what is missing, after saying how much that is."""
         if notice := self.download_notice():
             monitor.notice(notice)
+        if missing := self.missing_sources():
             with monitor.timed("download"):
-                self._download(monitor)
-        check_components(self.locations, self.config)
+                _download(missing, monitor)
+        for part, chosen in self._chosen.items():
+            check_part(part, chosen.path, self.config)
+        for lora in self.loras:
+            for notice in inspect_lora(lora.location(models_folder()), self.config).notices:
+                monitor.notice(notice)
         return self.locations
 
-    def _download(self, monitor: Monitor) -> None:
-        try:
-            for source in self.missing_sources():
-                source.download(models_folder(), monitor)
-        except HubError as error:
-            raise UserError(
-                f"{error} Try again: finished files are kept. Without the hub, give a Diffusers folder with "
-                f"--model FOLDER, or try --model {DEMO}, which needs no download."
-            ) from error
-
-
-def models_folder() -> Path:
-    return data_folder() / "models"
+    @cached_property
+    def _chosen(self) -> dict[str, Chosen]:
+        sources = self.definition.sources
+        owned = owned_weights(self.folders) if any(one.pattern for some in sources.values() for one in some) else []
+        return {
+            part: choose(
+                candidates,
+                self.precision if part.startswith("transformer") else None,  # so one encoder serves every job
+                self.takes_coarser,
+                owned,
+                partial(fits, part, self.config),
+            )
+            for part, candidates in sources.items()
+        }
 
 
 def default_model(device: str) -> str:
     return DEMO if device == "cpu" else STANDARD
 
 
-def find_model(name: str) -> Model:
-    definitions = read_definitions()
-    if definition := definitions.get(name.lower()):
-        return _defined(name.lower(), definition)
-    path = user_path(name)
-    if not os.path.exists(path):  # noqa: PTH110 (pathlib raises on a name that is too long)
-        raise UserError(f'model "{name}" is not a known id, a folder or a file. {suggest(name, definitions)}')
-    files = diffusers_files(path) if path.is_dir() else None
-    config = TransformerConfig.from_path(files.transformer if files else path)
-    require_text_to_video(path, config)
-    match = next((id for id, definition in definitions.items() if _has_shapes(definition, config)), STANDARD)
-    if files:
-        return _from_folder(str(path), definitions[match], files, config)
-    return _with_transformer(_defined(match, definitions[match]), path, config)
+def find_model(name: str, folders: tuple[str, ...] = ()) -> Model:
+    """`folders` is the setting `model_folders`."""
+    known, path, notices = definition_files(), user_path(name), list[str]()
+    if name.lower() in known:
+        id, definition = name.lower(), read_definition(known[name.lower()])
+    elif not os.path.exists(path):  # noqa: PTH110 (pathlib raises on a name that is too long)
+        raise UserError(f'model "{name}" is not a known id, a folder or a file. {suggest(name, known)}')
+    elif path.suffix.lower() == ".json":
+        id, definition = str(path), read_definition(path)
+    else:
+        id, (definition, notices) = str(path), recognise(path)
+    config = stated_config(definition)
+    check_kind(id, definition, config)
+    model = Model(id, config, definition, tuple(notices), folders)
+    for part, candidates in definition.sources.items():
+        if all(candidate.is_local for candidate in candidates):
+            check_part(part, model._chosen[part].path, config)
+    if not definition.sources["vae"][0].is_local:
+        return model
+    vae = VaeConfig.find(model.locations.vae, config.out_channels)
+    multiples = {"size_multiple": PATCH * vae.stride, "frame_multiple": vae.time_stride}
+    return replace(model, definition=definition.model_copy(update=multiples))
 
 
-def _has_shapes(definition: Definition, config: TransformerConfig) -> bool:
-    is_absent = definition.folder and not (DEFAULTS / definition.folder).is_dir()
-    return not is_absent and _config(definition) == config
-
-
-def _config(definition: Definition) -> TransformerConfig:
-    return definition.transformer or TransformerConfig.from_path(DEFAULTS / str(definition.folder) / "transformer")
-
-
-def _defined(id: str, definition: Definition) -> Model:
-    if definition.folder:
-        return _from_folder(id, definition, diffusers_files(DEFAULTS / definition.folder), _config(definition))
-    locations = WanFiles(**{part: source.location(models_folder()) for part, source in definition.sources.items()})
-    return Model(id, _config(definition), definition, locations, tuple(definition.sources.values()))
-
-
-def _from_folder(id: str, definition: Definition, files: WanFiles, config: TransformerConfig) -> Model:
-    check_components(files, config)
-    size, frames = size_and_frame_multiples(files.vae)
-    return Model(id, config, definition.model_copy(update={"size_multiple": size, "frame_multiple": frames}), files)
-
-
-def _with_transformer(base: Model, file: Path, config: TransformerConfig) -> Model:
-    if (config.text_dim, config.out_channels) != (base.config.text_dim, base.config.out_channels):
+def _download(sources: list[Source], monitor: Monitor) -> None:
+    try:
+        for source in sources:
+            source.download(models_folder(), monitor)
+    except HubError as error:
         raise UserError(
-            f'"{file}" does not fit the text encoder and VAE of any known model. Give its whole Diffusers folder.'
-        )
-    locations = WanFiles(**vars(base.locations) | {"transformer": file})
-    sources = tuple(source for part, source in base.definition.sources.items() if part != "transformer")
-    return Model(str(file), config, base.definition, locations, sources)
+            f"{error} Try again: finished files are kept. Without the hub, give a Diffusers folder with "
+            f"--model FOLDER, or try --model {DEMO}, which needs no download."
+        ) from error

@@ -1,84 +1,83 @@
 """Checks, from configs and headers alone, that a model's parts are whole and fit together."""
 
 from pathlib import Path
-from typing import Any
 
-from models.wan.config import PATCH, TransformerConfig
-from models.wan.files import WanFiles
+from models.wan.config import TransformerConfig
+from models.wan.names import with_official_names
+from models.wan.text_config import TextConfig
+from models.wan.vae.config import WAN_2_2, VaeConfig
+from reelwright.definition import Conditioning, Definition
 from shared.errors import UserError
 from shared.weights.header import read_json, read_shapes
 
-_ONLY_TEXT_TO_VIDEO = "Reelwright runs only Wan 2.1 text-to-video models so far. Choose one of those."
-_UMT5_LAYER = [
-    *(f"0.SelfAttention.{name}" for name in ("q", "k", "v", "o", "relative_attention_bias")),
-    *(f"1.DenseReluDense.{name}" for name in ("wi_0", "wi_1", "wo")),
-    "0.layer_norm",
-    "1.layer_norm",
-]
+MASK_CHANNELS = 4
 
 
-def diffusers_files(folder: Path) -> WanFiles:
-    if (folder / "transformer_2").is_dir():
-        raise UserError(f'"{folder}" is a model with two experts (Wan 2.2 A14B). {_ONLY_TEXT_TO_VIDEO}')
-    parts = {name: folder / name for name in ("transformer", "text_encoder", "tokenizer", "vae")}
-    if missing := [f"{name}/" for name, path in parts.items() if not path.is_dir()]:
-        raise UserError(
-            f'"{folder}" is not a whole Diffusers folder: it lacks {", ".join(missing)}. '
-            "Give the folder that holds model_index.json, or a single transformer file."
-        )
-    return WanFiles(**parts)
-
-
-def require_text_to_video(path: Path, config: TransformerConfig) -> None:
+def conditionings(config: TransformerConfig) -> list[Conditioning]:
+    """Those that a transformer's shapes allow, the likeliest first."""
+    if config.in_channels == 2 * config.out_channels + MASK_CHANNELS and not config.vace_layers:
+        return ["image"]
+    if config.in_channels != config.out_channels or config.image_dim:
+        return []
     if config.vace_layers:
-        raise UserError(f'"{path}" is a VACE model. {_ONLY_TEXT_TO_VIDEO}')
-    if config.image_dim or config.in_channels != config.out_channels:
-        raise UserError(f'"{path}" is an image-to-video model. {_ONLY_TEXT_TO_VIDEO}')
-    if config.in_channels == 48:
-        raise UserError(f'"{path}" is a Wan 2.2 TI2V model. {_ONLY_TEXT_TO_VIDEO}')
+        return ["vace"]
+    return ["first_frame", "text"] if config.out_channels == WAN_2_2.z_dim else ["text", "first_frame"]
 
 
-def check_components(files: WanFiles, config: TransformerConfig) -> None:
-    _check_text_encoder(files.text_encoder, config)
-    _check_vae(files.vae, config)
-    _read_config(files.tokenizer / "tokenizer_config.json")
-    if not any((files.tokenizer / name).is_file() for name in ("tokenizer.json", "spiece.model")):
-        raise UserError(f'"{files.tokenizer}" lacks tokenizer.json. Download the model again.')
+def stated_config(definition: Definition) -> TransformerConfig:
+    """A transformer on this machine speaks for itself."""
+    first, stated = definition.sources["transformer"][0], definition.transformer
+    if not first.is_local:
+        if stated is None:
+            raise UserError(
+                f'"{definition.name}" lacks "transformer", its dimensions. Name a "base" model that has them.'
+            )
+        return stated
+    path = Path(str(first.path))
+    return (
+        stated if stated and path.is_file() and fits("transformer", stated, path) else TransformerConfig.from_path(path)
+    )
 
 
-def size_and_frame_multiples(vae: Path) -> tuple[int, int]:
-    halvings = _read_config(vae / "config.json").get("temperal_downsample", [False, True, True])  # Diffusers' spelling
-    return PATCH * 2 ** len(halvings), 2 ** sum(halvings)
-
-
-def _check_text_encoder(folder: Path, config: TransformerConfig) -> None:
-    stated, shapes = _read_config(folder / "config.json"), read_shapes(folder)
-    layers = range(stated.get("num_layers", 1))
-    expected = [f"encoder.block.{layer}.layer.{name}.weight" for layer in layers for name in _UMT5_LAYER]
-    embedding = "encoder.embed_tokens.weight" if "encoder.embed_tokens.weight" in shapes else "shared.weight"
-    if missing := [name for name in (embedding, *expected, "encoder.final_layer_norm.weight") if name not in shapes]:
-        raise UserError(f'"{folder}" is not a whole UMT5 encoder: it lacks "{missing[0]}". Download the model again.')
-    if (width := shapes[embedding][-1]) != config.text_dim:
+def check_kind(id: str, definition: Definition, config: TransformerConfig) -> None:
+    if definition.conditioning not in (kinds := conditionings(config)):
+        made_for = f'is made for "{kinds[0]}"' if kinds else "is of no kind that Reelwright knows"
         raise UserError(
-            f'The text encoder "{folder}" has width {width}, but the transformer takes {config.text_dim}. '
-            "Use the text encoder that came with the transformer."
+            f'{id} has conditioning "{definition.conditioning}", but its transformer {made_for}. Choose another base.'
         )
+    if bool(config.image_dim) != ("image_encoder" in definition.sources):
+        has = "takes" if config.image_dim else "takes no"
+        raise UserError(f"The transformer of {id} {has} CLIP tokens, unlike its base. Choose another base.")
 
 
-def _check_vae(folder: Path, config: TransformerConfig) -> None:
-    if _read_config(folder / "config.json").get("patch_size") not in (None, 1):
-        raise UserError(f'"{folder}" is the VAE of Wan 2.2 TI2V. {_ONLY_TEXT_TO_VIDEO}')
-    entry = read_shapes(folder).get("decoder.conv_in.weight", ())
-    if len(entry) != 5:
-        raise UserError(f'"{folder}" is not a Wan VAE in the Diffusers layout. Download the model again.')
-    if entry[1] != config.out_channels:
+def fits(part: str, config: TransformerConfig, path: Path) -> bool:
+    try:
+        check_part(part, path, config)
+    except UserError:
+        return False
+    return True
+
+
+def check_part(part: str, path: Path, config: TransformerConfig) -> None:
+    if part == "tokenizer":
+        read_json(path / "tokenizer_config.json")
+        if not any((path / name).is_file() for name in ("tokenizer.json", "spiece.model")):
+            raise UserError(f'"{path}" lacks tokenizer.json. Download the model again.')
+    elif part == "text_encoder":
+        _require(part, path, f"has width {TextConfig.from_path(path).d_model}", f"has width {config.text_dim}")
+    elif part == "vae":
+        _require(
+            part, path, f"takes {VaeConfig.from_path(path).z_dim} channels", f"takes {config.out_channels} channels"
+        )
+    elif part == "image_encoder":
+        widths = [shape[0] for name, shape in read_shapes(path).items() if name.endswith("patch_embedding.weight")]
+        _require(part, path, f"has width {widths[0]}" if widths else "is not CLIP", f"has width {config.image_dim}")
+    elif with_official_names(read_shapes(path)) != config.shapes() and TransformerConfig.from_path(path) != config:
+        raise UserError(f'{part} "{path}" has other shapes than the rest of the model. Use the file made for it.')
+
+
+def _require(part: str, path: Path, found: str, needed: str) -> None:
+    if found != needed:
         raise UserError(
-            f'The VAE "{folder}" takes {entry[1]} channels, but the transformer makes {config.out_channels}. '
-            "Use the VAE that came with the transformer."
+            f'{part} "{path}" {found}, but the transformer needs one that {needed}. Use the one it came with.'
         )
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    if not isinstance(config := read_json(path), dict):
-        raise UserError(f'"{path}" is not a model config. Download the model again.')
-    return config

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from reelwright.schema import Schema, one_of
+from reelwright.schema import Schema, check_hub_file, listed, one_of
 from shared.attention.modes import mode_names
 
 MAX_SIDE = 4096
@@ -40,11 +40,6 @@ def _quality(value: str) -> str:
     if value.lower() == "turbo":
         raise ValueError('"turbo" (sparsity and step caching) is not available yet. Use "fast" or "exact".')
     return one_of(value, QUALITIES)
-
-
-def _listed(value: Any) -> Any:
-    """One item may stand for a list of one."""
-    return [value] if isinstance(value, str | dict | os.PathLike) else value
 
 
 def _numbers(value: Any) -> Any:
@@ -102,14 +97,20 @@ class Lora(Schema):
             raise ValueError(f"Give a number from -100 to 100, or a list of up to {MAX_STEPS}, like 0.8 or 1,0.5.")
         return strengths if len(strengths) > 1 else strengths[0]
 
+    @model_validator(mode="after")
+    def _check_hub_file(self) -> Self:
+        if self.repo:
+            check_hub_file(self.repo, self.path, self.bytes)
+        return self
+
     def strength_at(self, step: int, steps: int) -> float:
         strengths = self.strength if isinstance(self.strength, tuple) else (self.strength,)
         return strengths[step * len(strengths) // steps]
 
 
-Files = Annotated[tuple[File, ...], Field(max_length=MAX_REFERENCES), BeforeValidator(_listed)]
-Loras = Annotated[tuple[Lora, ...], Field(max_length=MAX_LORAS), BeforeValidator(_listed)]
-Prompts = Annotated[tuple[Annotated[Text, Field(min_length=1)], ...], Field(max_length=1000), BeforeValidator(_listed)]
+Files = Annotated[tuple[File, ...], Field(max_length=MAX_REFERENCES), BeforeValidator(listed)]
+Loras = Annotated[tuple[Lora, ...], Field(max_length=MAX_LORAS), BeforeValidator(listed)]
+Prompts = Annotated[tuple[Annotated[Text, Field(min_length=1)], ...], Field(max_length=1000), BeforeValidator(listed)]
 Layers = Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(max_length=100), BeforeValidator(_numbers)]
 Span = Annotated[tuple[Share, Share], BeforeValidator(_numbers), AfterValidator(_span)]
 

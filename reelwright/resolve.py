@@ -1,52 +1,131 @@
 """Makes every choice that a job left open."""
 
+import os
 import re
 import secrets
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 from reelwright.catalogue import DEMO, STANDARD, Model, default_model
 from reelwright.definition import Definition
 from reelwright.folders import user_path
-from reelwright.job import Job, ResolvedJob
+from reelwright.job import MAX_WINDOW, Job, ResolvedJob
 from reelwright.job_files import read_preset
+from reelwright.job_inputs import check_inputs, implied_by_inputs
+from reelwright.loras import resolve_loras
 from reelwright.settings import Settings
 from shared.errors import UserError
 
 _BASE = {"negative_prompt": "", "sampler": "unipc", "quality": "fast", "format": "mp4"}
+_STRENGTH = 0.7
+_COUNTS = ("frames", "window", "overlap")
 
 
 def resolve(
     job: Job, settings: Settings, device: str, find_model: Callable[[str], Model]
 ) -> tuple[ResolvedJob, Model, list[str]]:
     """Layers, last wins: the model's definition, the saved settings, the preset, the job. Also returns notices."""
-    asked = (read_preset(job.preset)[0].given() if job.preset else {}) | job.given()
+    preset = read_preset(job.preset)[0] if job.preset else Job()
+    asked = _over(preset.given(), job.given())
     if not asked.get("prompt"):
         raise UserError("The job has no prompt. Say what the video should show.")
     model = find_model(asked.get("model") or default_model(device))
-    defaults = _BASE | {"fps": model.fps} | model.definition.defaults.given()
+    definition = model.definition
+    defaults = _BASE | {"fps": model.fps} | definition.defaults.given()
     saved = {"attention": settings.attention, "precision": settings.precision}
-    values = defaults | saved | {"seed": secrets.randbelow(2**32)} | asked
+    values = _over(defaults | saved | {"seed": secrets.randbelow(2**32)}, asked)
     values |= {"model": model.id, "negative_prompt": values["negative_prompt"] or defaults["negative_prompt"]}
-    if model.definition.conditioning != "text":
-        values.setdefault("window", defaults["frames"])
-    if "video" in values:
-        values.setdefault("strength", 0.7)
-    wanted = ResolvedJob.parse(values).with_paths(user_path)
-    resolved = _snapped(wanted, model.definition)
+    wanted = ResolvedJob.parse(values | {"loras": ()}).with_paths(user_path)
+    check_inputs(wanted, model)
+    implied, input_notices = implied_by_inputs(wanted, asked, model)
+    wanted = wanted.model_copy(update=implied)
+    wanted = wanted.model_copy(update={"window": values.get("window") or _default_window(wanted, definition)})
+    snapped = _snapped(wanted, definition)
+    layers = [layer.loras or () for layer in (definition.defaults, preset, job)]
+    loras, hub_loras, lora_notices = resolve_loras(layers, model, settings)
+    resolved = snapped.model_copy(update=_settled(snapped, definition) | {"loras": tuple(loras)})
+    _check_limits(resolved, model)
     notices = [
         None if "model" in asked else _default_model_notice(model),
-        model.definition.notice,
+        definition.notice,
+        *model.notices,
+        *_folder_notices(settings),
         _vocabulary_notice(resolved, model),
-        *_snap_notices(wanted, resolved, model.definition),
+        *input_notices,
+        *_snap_notices(wanted, snapped, definition),
+        *_idle_notices(resolved, asked, model),
+        *lora_notices,
     ]
+    takes_coarser = resolved.precision in ("auto", "fp8", "int8") and resolved.quality != "exact"
+    model = replace(model, folders=settings.model_folders, takes_coarser=takes_coarser, loras=hub_loras)
     return resolved, model, [notice for notice in notices if notice]
+
+
+def _over(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
+    """A layer that sets only `guidance` means it for both experts."""
+    return {key: value for key, value in lower.items() if key != "guidance_low" or "guidance" not in upper} | upper
+
+
+def _default_window(job: ResolvedJob, definition: Definition) -> int:
+    own = definition.defaults.frames or job.frames
+    is_one_window = definition.conditioning == "text" or job.riflex  # RIFLEx is for a window past the usual
+    return min(max(job.frames, own) if is_one_window else own, MAX_WINDOW)
+
+
+def _settled(job: ResolvedJob, definition: Definition) -> dict[str, Any]:
+    """The options whose meaning depends on the model, or on other options."""
+    is_two = definition.has_two_experts
+    return {
+        "strength": (job.strength or _STRENGTH) if job.video else None,
+        "guidance_low": (job.guidance if job.guidance_low is None else job.guidance_low) if is_two else None,
+        "boundary": job.boundary if is_two else None,
+        "window": min(max(job.window, job.frames), MAX_WINDOW) if definition.conditioning == "text" else job.window,
+    }
+
+
+def _check_limits(job: ResolvedJob, model: Model) -> None:
+    if model.definition.conditioning == "text" and job.frames > job.window:
+        raise UserError(
+            f"frames: {model.id} cannot continue a clip, so it makes {MAX_WINDOW} frames at most. Ask for fewer, or "
+            "choose a model that takes an image."
+        )
+    if job.overlap >= job.window and (job.frames > job.window or job.continue_from):
+        raise UserError(f"overlap {job.overlap} leaves no new frames in a window of {job.window}. Make it smaller.")
+    if beyond := [layer for layer in job.skip_layers if layer >= model.config.layers]:
+        raise UserError(
+            f"skip_layers: {model.id} has no block {beyond[0]}. Choose from 0 to {model.config.layers - 1}."
+        )
+    if job.cfg_zero_steps >= job.steps:
+        raise UserError(f"cfg_zero_steps {job.cfg_zero_steps} would zero all {job.steps} steps. Make it smaller.")
+
+
+def _idle_notices(job: ResolvedJob, asked: dict[str, Any], model: Model) -> list[str]:
+    """About options that were set, but have nothing to act on."""
+    is_guided = job.guidance != 1 or job.guidance_low not in (None, 1)
+    is_one_window = job.frames <= job.window and not job.continue_from
+    reasons = {
+        "strength": not job.video and "there is no video to restyle",
+        "guidance_low": job.guidance_low is None and f"{model.id} has one expert",
+        "boundary": job.boundary is None and f"{model.id} has one expert",
+        "control_scale": job.control_scale != 1 and model.definition.conditioning != "vace" and "the model is not VACE",
+        "cfg_zero_star": job.cfg_zero_star and not is_guided and "guidance 1 runs no negative pass",
+        "skip_layers": job.skip_layers and not is_guided and "guidance 1 runs no negative pass",
+        "window": model.definition.conditioning == "text"
+        and asked.get("window", job.frames) < job.frames
+        and f"{model.id} cannot continue a clip, so it runs in one window",
+    }
+    notices = [f"{key} has no effect: {reason}." for key, reason in reasons.items() if reason and key in asked]
+    if is_one_window and len(job.window_prompts) > 1:
+        notices.append(f"Only the first of window_prompts is used: {job.frames} frames make one window.")
+    return notices
 
 
 def _snapped(job: ResolvedJob, definition: Definition) -> ResolvedJob:
     sides = job.width, job.height
     width, height = (max(_nearest(side, definition.size_multiple), definition.size_multiple) for side in sides)
-    frames = _nearest(job.frames - 1, definition.frame_multiple) + 1
-    return job.model_copy(update={"size": f"{width}x{height}", "frames": frames})
+    counts = {key: _nearest(getattr(job, key) - 1, definition.frame_multiple) + 1 for key in _COUNTS}
+    return job.model_copy(update={"size": f"{width}x{height}"} | counts)
 
 
 def _nearest(value: int, multiple: int) -> int:
@@ -54,15 +133,20 @@ def _nearest(value: int, multiple: int) -> int:
 
 
 def _snap_notices(wanted: ResolvedJob, got: ResolvedJob, definition: Definition) -> list[str]:
-    rules = {
-        "size": f"sides that are multiples of {definition.size_multiple}",
-        "frames": f"{definition.frame_multiple}n + 1 frames",
-    }
+    rules = {"size": f"sides that are multiples of {definition.size_multiple}"}
+    rules |= dict.fromkeys(_COUNTS, f"{definition.frame_multiple}n + 1 frames")
+    if wanted.window == wanted.frames:
+        del rules["window"]
     return [
         f"{key} {getattr(wanted, key)} became {getattr(got, key)}: the model needs {rule}."
         for key, rule in rules.items()
         if getattr(wanted, key) != getattr(got, key)
     ]
+
+
+def _folder_notices(settings: Settings) -> list[str]:
+    absent = [folder for folder in settings.model_folders if not os.path.isdir(user_path(folder))]  # noqa: PTH112
+    return [f'model_folders: "{folder}" is not a folder, so it was not searched.' for folder in absent]
 
 
 def _default_model_notice(model: Model) -> str:

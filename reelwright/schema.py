@@ -1,5 +1,7 @@
 """The base of every model that users fill in, with errors written for them."""
 
+import os
+import re
 import reprlib
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
@@ -20,6 +22,21 @@ def one_of(value: str, choices: list[str]) -> str:
     if (choice := value.lower()) not in choices:
         raise ValueError(f"{reprlib.repr(value)} is unknown. {suggest(value, choices)}")
     return choice
+
+
+def listed(value: Any) -> Any:
+    """One item may stand for a list of one."""
+    return [value] if isinstance(value, str | dict | os.PathLike) else value
+
+
+def check_hub_file(repo: str, path: str, size: int) -> None:
+    """The two become a path in our models folder, and must stay within it."""
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo):
+        raise ValueError(f"repo {reprlib.repr(repo)} is not a hub id. Write it like owner/name.")
+    if any(part in ("", ".", "..") or re.search(r"[\\:\0]", part) for part in path.split("/")):
+        raise ValueError(f"path {reprlib.repr(path)} is not within the repo. Write it like folder/file.safetensors.")
+    if not size:
+        raise ValueError('A file on the hub needs "bytes", its rough size, so that a download can be announced.')
 
 
 class Schema(BaseModel):

@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from reelwright.documents import blaming, read_document, without_version
 from reelwright.folders import config_folder
-from reelwright.job import Attention, Name, Precision
-from reelwright.schema import Schema, one_of
+from reelwright.job import Attention, File, Name, Precision
+from reelwright.schema import Schema, listed, one_of
 from shared.errors import UserError
 from shared.media.atomic import atomic
 
@@ -24,6 +24,9 @@ class Settings(Schema):
         default="auto", description="auto, cpu, mps, cuda or cuda:N."
     )
     output_dir: Name = Field(default="outputs", description="Where videos are saved.")
+    model_folders: Annotated[tuple[File, ...], BeforeValidator(listed)] = Field(
+        default=(), max_length=32, description="ComfyUI or WanGP installs, searched for models and LoRAs."
+    )
     vram: float | None = Field(None, gt=0, le=2**20, description="GiB of the card to use, if not all that is free.")
     ram: float | None = Field(None, gt=0, le=2**20, description="GiB of RAM to use, if not all that is free.")
     offload: Offload = Field("auto", description="auto streams blocks that do not fit; off refuses; mmgp uses that.")

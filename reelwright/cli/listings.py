@@ -5,20 +5,32 @@ import json
 import click
 
 from reelwright.catalogue import find_model
-from reelwright.definition import read_definitions
+from reelwright.definition import definition_files
+from reelwright.job import Job
 from reelwright.job_files import preset_files, read_preset
+from reelwright.settings import load_settings
 from shared.errors import UserError
 from shared.weights.hub import readable_size
 
 
 def list_models(as_json: bool) -> None:
-    for id, definition in read_definitions().items():
-        size = find_model(id).download_bytes()
+    folders, faults = load_settings().model_folders, []
+    for id in definition_files():
+        try:
+            model = find_model(id, folders)
+        except UserError as error:
+            faults.append(str(error))
+            continue
+        definition, size, least = model.definition, model.download_bytes(), model.for_precision("fp8").download_bytes()
         if as_json:
-            facts = {"id": id, "name": definition.name, "download_bytes": size, "defaults": definition.defaults.given()}
-            click.echo(json.dumps(facts))
+            facts = {"id": id, "name": definition.name, "download_bytes": size, "fp8_download_bytes": least}
+            click.echo(json.dumps(facts | {"inputs": definition.inputs, "defaults": definition.defaults.given()}))
         else:
-            click.echo(f"{id:18}{f'{readable_size(size)} to download' if size else 'on disk':22}{definition.name}")
+            cost = f"{readable_size(size)} to download" if size else "on disk"
+            cost += f" (fp8: {readable_size(least)})" if least < size else ""
+            click.echo(f"{id:20} {cost:35} {definition.name}")
+    if faults:
+        raise UserError("\n".join(faults))
 
 
 def list_presets(as_json: bool) -> None:
@@ -32,7 +44,14 @@ def list_presets(as_json: bool) -> None:
         if as_json:
             click.echo(json.dumps({"name": name, "description": description, "job": job.given()}))
         else:
-            options = ", ".join(f"{key} {value}" for key, value in job.given().items())
-            click.echo(f"{name:11} {description} ({options})")
+            click.echo(f"{name:17} {description} ({_options(job)})")
     if faults:
         raise UserError("\n".join(faults))
+
+
+def _options(job: Job) -> str:
+    options = job.given()
+    if job.loras:
+        size = sum(lora.bytes for lora in job.loras)
+        options["loras"] = f"{len(job.loras)}" + (f" of about {readable_size(size)} in all" if size else "")
+    return ", ".join(f"{key} {value}" for key, value in options.items())

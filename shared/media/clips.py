@@ -3,22 +3,31 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import repeat
 from pathlib import Path
 
 import av
 import numpy as np
 from av.container import InputContainer
-from av.video.reformatter import Interpolation
+from av.video.reformatter import ColorPrimaries, Colorspace, ColorTrc, VideoReformatter
 from PIL import Image, ImageOps
 
 from shared.errors import UserError
 from shared.media.stills import flattened
+from shared.media.video import EXACT_ROUNDING
 
 MAX_PIXELS = 8192 * 4320
 _CONTAINERS = "mov,matroska,avi,gif,apng,mpegts,mpeg,flv,ogg,asf"  # no playlists, which name other files and hosts
 _SLACK = 0.002  # seconds: containers round timestamps to milliseconds
 _UNSPECIFIED = 2
-_EXACT = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+
+
+def size(path: Path) -> tuple[int, int]:
+    with _opened(path) as (container, stream):
+        for frame in container.decode(stream):
+            width = _shown_width(frame, stream)
+            return (frame.height, width) if round(frame.rotation / 90) % 2 else (width, frame.height)
+        raise av.error.EOFError(0, "no frames")
 
 
 def count(path: Path, fps: float) -> int:
@@ -33,6 +42,7 @@ def count(path: Path, fps: float) -> int:
 def sample(path: Path, fps: float, first: int = 0) -> Iterator[Image.Image]:
     """The frame on show at each tick of `fps`, from tick `first` to the last that `count` gives."""
     tick, total = first, count(path, fps)
+    converter = VideoReformatter()  # one for all frames: its table for HDR takes seconds to make
     with _opened(path) as (container, stream):
         stream.thread_type = "AUTO"
         shown, origin = None, 0.0
@@ -41,12 +51,12 @@ def sample(path: Path, fps: float, first: int = 0) -> Iterator[Image.Image]:
             if shown is None:
                 origin = time
             elif (end := min(_ticks(time - origin, fps), total)) > tick:
-                yield from [_picture(shown, stream)] * (end - tick)
+                yield from repeat(_picture(shown, stream, converter), end - tick)
                 tick = end
             shown = frame
         if shown is None:
             raise av.error.EOFError(0, "no frames")
-        yield from [_picture(shown, stream)] * (total - tick)
+        yield from repeat(_picture(shown, stream, converter), total - tick)
 
 
 def _ticks(seconds: float, fps: float) -> int:
@@ -61,19 +71,26 @@ def _length(duration: int | None, stream: av.VideoStream) -> float:
     return float(duration * (stream.time_base or 0) if duration else 1 / (stream.guessed_rate or 25))
 
 
-def _picture(frame: av.VideoFrame, stream: av.VideoStream) -> Image.Image:
+def _picture(frame: av.VideoFrame, stream: av.VideoStream, converter: VideoReformatter) -> Image.Image:
     # Players take untagged HD for BT.709, and FFmpeg would take it for BT.601.
     is_untagged_hd = frame.colorspace == _UNSPECIFIED and (frame.width >= 1280 or frame.height > 576)
-    pixels = frame.to_ndarray(
-        width=round(frame.width * (stream.sample_aspect_ratio or 1)),
+    is_hdr = frame.color_trc in (ColorTrc.ARIB_STD_B67, ColorTrc.SMPTE2084)
+    converted = converter.reformat(
+        frame,
+        width=_shown_width(frame, stream),
         format="rgba",
-        src_colorspace="ITU709" if is_untagged_hd else None,
-        interpolation=_EXACT,
+        src_colorspace=Colorspace.ITU709 if is_untagged_hd else None,
+        interpolation=EXACT_ROUNDING,
+        dst_color_trc=ColorTrc.BT709 if is_hdr else None,
+        dst_color_primaries=ColorPrimaries.BT709 if is_hdr else None,
     )
-    image = flattened(Image.fromarray(pixels)).rotate(frame.rotation, expand=True)
-    matrix = frame.side_data.get("DISPLAYMATRIX")
+    image, matrix = flattened(Image.fromarray(converted.to_ndarray())), frame.side_data.get("DISPLAYMATRIX")
     is_mirrored = matrix is not None and np.linalg.det(np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2]) < 0
-    return ImageOps.flip(image) if is_mirrored else image
+    return (ImageOps.flip(image) if is_mirrored else image).rotate(round(frame.rotation / 90) * 90, expand=True)
+
+
+def _shown_width(frame: av.VideoFrame, stream: av.VideoStream) -> int:
+    return max(round(frame.width * (stream.sample_aspect_ratio or 1)), 1)
 
 
 @contextmanager
@@ -87,4 +104,6 @@ def _opened(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
                 raise UserError(f'"{path}" has more than the limit of {MAX_PIXELS:,} pixels a frame. Scale it down.')
             yield container, stream
     except av.FFmpegError as error:
-        raise UserError(f'"{path}" is damaged or is no video ({error.strerror}). Save it as MP4 or PNG.') from error
+        raise UserError(
+            f'"{path}" is damaged, or in no video format that is read ({error.strerror}). Use MP4.'
+        ) from error

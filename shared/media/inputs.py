@@ -42,7 +42,7 @@ def media_size(path: AnyPath) -> tuple[int, int]:
     """Width and height as shown, from the header or the first frame."""
     path = Path(path)
     files = _still_files(path)
-    return stills.size(files[0]) if files else next(clips.sample(path, 1)).size
+    return stills.size(files[0]) if files else clips.size(path)
 
 
 def count_frames(path: AnyPath, fps: float, limit: int | None = None) -> int:

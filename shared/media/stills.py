@@ -37,7 +37,7 @@ def size(path: Path) -> tuple[int, int]:
 def is_still(path: Path) -> bool:
     try:
         with _opened(path) as image:
-            return image.format not in ("GIF", "PNG") or not getattr(image, "is_animated", False)
+            return image.format in ("MPO", "TIFF") or not getattr(image, "is_animated", False)
     except NotAnImageError:
         return False
 

@@ -1,11 +1,13 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import av
 import pytest
+from PIL import Image
 
 from reelwright import Job, Settings, generate
 from reelwright.folders import config_folder
@@ -162,6 +164,11 @@ def test_every_listed_preset_and_model_can_be_planned(cli):
     presets, models = [line["name"] for line in cli("presets")[1]], {line["id"]: line for line in cli("models")[1]}
     assert {"draft", "mine"} <= set(presets)
     assert models["demo"]["download_bytes"] == 0 < models["wan2.1-t2v-14b"]["download_bytes"]
+    Image.new("RGB", (96, 64)).save("start.png")
     jobs = [{"preset": name} for name in presets] + [{"model": id} for id in models]
-    status, lines = cli("batch", write("all.json", jobs), "--prompt", "x", "--dry-run")
-    assert (status, len(lines)) == (0, len(jobs))
+    for job in jobs:
+        if re.search(r"-(i2v|flf2v)", str(job)):
+            job |= {"image": "start.png", "end_image": "start.png"}
+    flags = ["--prompt", "x", "--dry-run"]
+    _, lines = cli("batch", write("all.json", jobs), *flags)
+    assert [line["error"] for line in lines] == [None] * len(jobs)

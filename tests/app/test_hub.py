@@ -1,6 +1,7 @@
 import hashlib
 import json
 import threading
+from dataclasses import asdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
@@ -11,8 +12,9 @@ from safetensors.torch import load_file, save
 from models.wan.config import TransformerConfig
 from models.wan.names import with_official_names
 from reelwright import UserError
-from reelwright.catalogue import find_model, models_folder
-from reelwright.definition import read_definitions
+from reelwright.candidates import models_folder
+from reelwright.catalogue import find_model
+from reelwright.definition import definition_files, finetunes_folder, read_definition
 from shared.monitor import Monitor
 from shared.weights.header import weight_files
 
@@ -60,11 +62,12 @@ class Hub(BaseHTTPRequestHandler):
 def hub(isolated, tiny_wan, monkeypatch):
     """Serves the tiny model under the real definition's repos and paths."""
     config = TransformerConfig.from_path(tiny_wan / "transformer")
-    definition = read_definitions()[ID].model_copy(update={"transformer": config})
-    monkeypatch.setattr("reelwright.catalogue.read_definitions", lambda: {ID: definition})
+    finetunes_folder().mkdir(parents=True)
+    (finetunes_folder() / f"{ID}.json").write_text(json.dumps({"base": ID, "transformer": asdict(config)}))
+    sources = {part: known[0].source for part, known in read_definition(definition_files()[ID]).sources.items()}
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.repos, server.requests, server.broken = {}, [], set()
-    for part, source in definition.sources.items():
+    for part, source in sources.items():
         files = server.repos.setdefault(source.repo, {"transformer/unwanted.safetensors": b"fp32"})
         if part == "transformer":
             tensors = {key: value for file in weight_files(tiny_wan / part) for key, value in load_file(file).items()}

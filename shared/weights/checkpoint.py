@@ -37,7 +37,7 @@ def map_as_stored(path: Path) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for file in weight_files(path):
         with reading(file):
-            tensors |= {"safetensors": load_file, "PyTorch": _pytorch, "GGUF": _gguf}[container(file)](file)
+            tensors |= {"safetensors": _safetensors, "PyTorch": _pytorch, "GGUF": _gguf}[container(file)](file)
     return tensors
 
 
@@ -63,6 +63,10 @@ def real_value(tensors: Mapping[str, Tensor], name: str, device: torch.device, d
 
 def real_values(tensors: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
     return {name: real_value(tensors, name, device, dtype) for name in tensors if not is_scale(name)}
+
+
+def _safetensors(file: Path) -> dict[str, Tensor]:
+    return load_file(file)
 
 
 def _pytorch(file: Path) -> dict[str, Tensor]:

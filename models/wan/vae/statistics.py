@@ -1,6 +1,6 @@
 """Each latent channel's mean and standard deviation, by number of channels. Single files do not hold them."""
 
-PUBLISHED = {
+PUBLISHED: dict[int, dict[str, tuple[float, ...]]] = {
     16: {  # Wan 2.1
         "latents_mean": (
             -0.7571, -0.7089, -0.9113, 0.1075, -0.1745, 0.9653, -0.1517, 1.5508, 0.4134, -0.0715, 0.5517, -0.3632,

@@ -11,7 +11,7 @@ from models.wan.config import TransformerConfig
 from reelwright.candidates import Candidate
 from reelwright.documents import blaming, read_document, without_version
 from reelwright.folders import DEFAULTS, data_folder
-from reelwright.job import Job
+from reelwright.job import Job, layered
 from reelwright.layouts import folder_parts
 from reelwright.schema import Schema, listed, suggest
 from shared.errors import UserError
@@ -91,7 +91,7 @@ def read_definition(path: Path, heirs: tuple[Path, ...] = ()) -> Definition:
         inherited = base.get("defaults", {})
         loras = [*inherited.get("loras", ()), *(own.loras or ())]
         merged = {
-            "defaults": inherited | own.given() | ({"loras": loras} if loras else {}),
+            "defaults": layered(inherited, own.given()) | ({"loras": loras} if loras else {}),
             "sources": {part: value for part, value in sources.items() if value is not None},
         }
         return _complete(Definition.parse(base | {"name": path.stem, "hint": None} | values | merged))

@@ -246,3 +246,8 @@ class ResolvedJob(Job):
     window_prompts: Prompts = ()
     colour_match: float = 1.0
     fps: int = 16
+
+
+def layered(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
+    """Two layers of options as one. A layer that sets only `guidance` means it for both experts."""
+    return {key: value for key, value in lower.items() if key != "guidance_low" or "guidance" not in upper} | upper

@@ -10,7 +10,7 @@ from typing import Any
 from reelwright.catalogue import DEMO, STANDARD, Model, default_model
 from reelwright.definition import Definition
 from reelwright.folders import user_path
-from reelwright.job import MAX_WINDOW, Job, ResolvedJob
+from reelwright.job import MAX_WINDOW, Job, ResolvedJob, layered
 from reelwright.job_files import read_preset
 from reelwright.job_inputs import check_inputs, implied_by_inputs
 from reelwright.loras import resolve_loras
@@ -27,14 +27,14 @@ def resolve(
 ) -> tuple[ResolvedJob, Model, list[str]]:
     """Layers, last wins: the model's definition, the saved settings, the preset, the job. Also returns notices."""
     preset = read_preset(job.preset)[0] if job.preset else Job()
-    asked = _over(preset.given(), job.given())
+    asked = layered(preset.given(), job.given())
     if not asked.get("prompt"):
         raise UserError("The job has no prompt. Say what the video should show.")
     model = find_model(asked.get("model") or default_model(device))
     definition = model.definition
     defaults = _BASE | {"fps": model.fps} | definition.defaults.given()
     saved = {"attention": settings.attention, "precision": settings.precision}
-    values = _over(defaults | saved | {"seed": secrets.randbelow(2**32)}, asked)
+    values = layered(defaults | saved | {"seed": secrets.randbelow(2**32)}, asked)
     values |= {"model": model.id, "negative_prompt": values["negative_prompt"] or defaults["negative_prompt"]}
     wanted = ResolvedJob.parse(values | {"loras": ()}).with_paths(user_path)
     check_inputs(wanted, model)
@@ -60,11 +60,6 @@ def resolve(
     takes_coarser = resolved.precision in ("auto", "fp8", "int8") and resolved.quality != "exact"
     model = replace(model, folders=settings.model_folders, takes_coarser=takes_coarser, loras=hub_loras)
     return resolved, model, [notice for notice in notices if notice]
-
-
-def _over(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
-    """A layer that sets only `guidance` means it for both experts."""
-    return {key: value for key, value in lower.items() if key != "guidance_low" or "guidance" not in upper} | upper
 
 
 def _default_window(job: ResolvedJob, definition: Definition) -> int:

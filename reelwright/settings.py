@@ -27,11 +27,15 @@ class Settings(Schema):
     model_folders: Annotated[tuple[File, ...], BeforeValidator(listed)] = Field(
         default=(), max_length=32, description="ComfyUI or WanGP installs, searched for models and LoRAs."
     )
-    vram: float | None = Field(None, gt=0, le=2**20, description="GiB of the card to use, if not all that is free.")
-    ram: float | None = Field(None, gt=0, le=2**20, description="GiB of RAM to use, if not all that is free.")
-    offload: Offload = Field("auto", description="auto streams blocks that do not fit; off refuses; mmgp uses that.")
-    profile: int = Field(4, ge=1, le=5, description="mmgp's profile, 1 to 5, for --offload mmgp.")
-    graphs: Graphs = Field("auto", description="CUDA graphs: auto (where launches are the limit), on or off.")
+    vram: float | None = Field(
+        default=None, gt=0, le=2**20, description="GiB of the card to use, if not all that is free."
+    )
+    ram: float | None = Field(default=None, gt=0, le=2**20, description="GiB of RAM to use, if not all that is free.")
+    offload: Offload = Field(
+        default="auto", description="auto streams blocks that do not fit; off refuses; mmgp uses that."
+    )
+    profile: int = Field(default=4, ge=1, le=5, description="mmgp's profile, 1 to 5, for --offload mmgp.")
+    graphs: Graphs = Field(default="auto", description="CUDA graphs: auto (where launches are the limit), on or off.")
     attention: Attention = Field(default="auto", description="The attention mode of jobs that name none.")
     precision: Precision = Field(default="auto", description="The precision of jobs that name none.")
 

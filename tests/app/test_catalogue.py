@@ -252,10 +252,13 @@ def test_a_finetune_overrides_its_base(cli):
     high = hollow(finetunes_folder() / "weights/high.safetensors", "wan2.2-t2v-a14b")
     low = {"repo": "me/harbour", "path": "low[1].safetensors", "bytes": 10**9}
     sources = {"transformer": "weights/high.safetensors", "transformer_low": low}
-    path = define(finetunes_folder() / "Harbour.json", base="WAN2.2-t2v-a14b", sources=sources, defaults={"steps": 6})
+    path = define(
+        finetunes_folder() / "Harbour.json", base="WAN2.2-t2v-a14b", sources=sources, defaults={"guidance": 1}
+    )
     for model in (find_model("harbour"), find_model(path)):
         assert (model.locations.transformer, model.locations.transformer_low.name) == (high, "low[1].safetensors")
-        assert (model.definition.defaults.steps, model.definition.defaults.shift) == (6, 12)
+        defaults = model.definition.defaults
+        assert (defaults.guidance, defaults.guidance_low, defaults.shift) == (1, None, 12)
     assert [line["download_bytes"] for line in cli("models")[1] if line["id"] == "harbour"] == [12_929_000_000]
 
 

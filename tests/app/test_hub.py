@@ -3,10 +3,12 @@ import json
 import threading
 from dataclasses import asdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import pytest
+import torch
 from safetensors.torch import load_file, save
 
 from models.wan.config import TransformerConfig
@@ -135,3 +137,21 @@ def test_an_unreachable_hub_points_to_a_folder_or_the_demo(cli):
     assert "--model FOLDER" in line["error"]
     assert "--model demo" in line["error"]
     assert not models_folder().exists()
+
+
+def test_a_presets_lora_is_announced_downloaded_and_checked(cli, hub, grey_engine):
+    def lora(width):
+        halves = {"A": torch.zeros(2, width), "B": torch.zeros(width, 2)}
+        return save({f"blocks.0.self_attn.q.lora_{half}.weight": value for half, value in halves.items()})
+
+    def run(name):
+        entry = {"repo": "me/loras", "path": f"{name}.safetensors", "bytes": 10**9}
+        Path("mine.json").write_text(json.dumps({"loras": [entry]}))
+        return cli(*GENERATE, "--preset", "mine.json")[1][0]
+
+    hub.repos["me/loras"] = {"fits[1].safetensors": lora(128), "wide.safetensors": lora(256)}
+    line = run("fits[1]")
+    assert (line["error"], "15.8 GB" in " ".join(line["notices"])) == (None, True)
+    assert Path(line["job"]["loras"][0]["path"]).read_bytes() == lora(128)
+    assert "width 256" in run("wide")["error"]
+    assert len(grey_engine.prompts) == 1

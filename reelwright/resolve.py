@@ -98,7 +98,6 @@ def _check_limits(job: ResolvedJob, model: Model) -> None:
 def _idle_notices(job: ResolvedJob, asked: dict[str, Any], model: Model) -> list[str]:
     """About options that were set, but have nothing to act on."""
     is_guided = job.guidance != 1 or job.guidance_low not in (None, 1)
-    is_one_window = job.frames <= job.window and not job.continue_from
     reasons = {
         "strength": not job.video and "there is no video to restyle",
         "guidance_low": job.guidance_low is None and f"{model.id} has one expert",
@@ -111,7 +110,7 @@ def _idle_notices(job: ResolvedJob, asked: dict[str, Any], model: Model) -> list
         and f"{model.id} cannot continue a clip, so it runs in one window",
     }
     notices = [f"{key} has no effect: {reason}." for key, reason in reasons.items() if reason and key in asked]
-    if is_one_window and len(job.window_prompts) > 1:
+    if job.frames <= job.window and len(job.window_prompts) > 1:
         notices.append(f"Only the first of window_prompts is used: {job.frames} frames make one window.")
     return notices
 

@@ -126,6 +126,7 @@ def test_the_multiple_comes_from_the_model():
         (FIVE_B, {"frames": 161, "riflex": True}, (161, 1), ""),
         (VACE, {"frames": 301, "window": 50, "overlap": 8}, (49, 9), "overlap 8 became 9"),
         (A14B, {"frames": 161}, (161, 1), ""),
+        (FIVE_B, {"continue_from": "clip.mp4", "window_prompts": ["a", "b"]}, (121, 1), "Only the first"),
         (A14B, {"frames": 161, "window": 81}, (161, 1), "window has no effect"),
     ],
 )

@@ -1,18 +1,22 @@
 import hashlib
 import json
 import threading
+from dataclasses import asdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import pytest
+import torch
 from safetensors.torch import load_file, save
 
 from models.wan.config import TransformerConfig
 from models.wan.names import with_official_names
 from reelwright import UserError
-from reelwright.catalogue import find_model, models_folder
-from reelwright.definition import read_definitions
+from reelwright.candidates import models_folder
+from reelwright.catalogue import find_model
+from reelwright.definition import definition_files, finetunes_folder, read_definition
 from shared.monitor import Monitor
 from shared.weights.header import weight_files
 
@@ -60,11 +64,12 @@ class Hub(BaseHTTPRequestHandler):
 def hub(isolated, tiny_wan, monkeypatch):
     """Serves the tiny model under the real definition's repos and paths."""
     config = TransformerConfig.from_path(tiny_wan / "transformer")
-    definition = read_definitions()[ID].model_copy(update={"transformer": config})
-    monkeypatch.setattr("reelwright.catalogue.read_definitions", lambda: {ID: definition})
+    finetunes_folder().mkdir(parents=True)
+    (finetunes_folder() / f"{ID}.json").write_text(json.dumps({"base": ID, "transformer": asdict(config)}))
+    sources = {part: known[0].source for part, known in read_definition(definition_files()[ID]).sources.items()}
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.repos, server.requests, server.broken = {}, [], set()
-    for part, source in definition.sources.items():
+    for part, source in sources.items():
         files = server.repos.setdefault(source.repo, {"transformer/unwanted.safetensors": b"fp32"})
         if part == "transformer":
             tensors = {key: value for file in weight_files(tiny_wan / part) for key, value in load_file(file).items()}
@@ -132,3 +137,21 @@ def test_an_unreachable_hub_points_to_a_folder_or_the_demo(cli):
     assert "--model FOLDER" in line["error"]
     assert "--model demo" in line["error"]
     assert not models_folder().exists()
+
+
+def test_a_presets_lora_is_announced_downloaded_and_checked(cli, hub, grey_engine):
+    def lora(width):
+        halves = {"A": torch.zeros(2, width), "B": torch.zeros(width, 2)}
+        return save({f"blocks.0.self_attn.q.lora_{half}.weight": value for half, value in halves.items()})
+
+    def run(name):
+        entry = {"repo": "me/loras", "path": f"{name}.safetensors", "bytes": 10**9}
+        Path("mine.json").write_text(json.dumps({"loras": [entry]}))
+        return cli(*GENERATE, "--preset", "mine.json")[1][0]
+
+    hub.repos["me/loras"] = {"fits[1].safetensors": lora(128), "wide.safetensors": lora(256)}
+    line = run("fits[1]")
+    assert (line["error"], "15.8 GB" in " ".join(line["notices"])) == (None, True)
+    assert Path(line["job"]["loras"][0]["path"]).read_bytes() == lora(128)
+    assert "width 256" in run("wide")["error"]
+    assert len(grey_engine.prompts) == 1

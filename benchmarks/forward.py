@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.checkpoints import SIZES, empty_transformer
-from benchmarks.timing import relative_error, report, seconds
+from benchmarks.timing import relative_error, report, timed
 from models.wan.block import build_block
 from models.wan.config import TransformerConfig
 from models.wan.names import with_official_names
@@ -57,13 +57,12 @@ def main() -> None:
     parser.add_argument("sizes", nargs="+", choices=SIZES)
     for size in parser.parse_args().sizes:
         peer, call = random_peer(size), inputs()
-        peer_seconds, expected = seconds(partial(peer, *call), 2), peer(*call).sample
+        peer_seconds, expected = timed(partial(peer, *call), 2)
         report(f"{size} pass, diffusers", card=torch.cuda.get_device_name(), seconds=peer_seconds)
         for path, (precision, attention) in PATHS.items():
-            work = partial(one_pass, ours(peer, precision), attention, *call)
-            taken, difference = seconds(work, 2), relative_error(work(), expected)
+            taken, velocity = timed(partial(one_pass, ours(peer, precision), attention, *call), 2)
+            difference = relative_error(velocity, expected.sample)
             report(f"{size} pass, {path}", seconds=taken, speedup=peer_seconds / taken, difference=difference)
-            del work
 
 
 if __name__ == "__main__":

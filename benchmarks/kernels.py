@@ -1,8 +1,12 @@
-"""Speed and error of the 8-bit attention and linears: python -m benchmarks.kernels [MODE...]"""
+"""Speed and error of the 8-bit attention and linears: python -m benchmarks.kernels
 
-import sys
+SageAttention, if installed, is called directly, without our adapter.
+"""
+
 from collections.abc import Iterator
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
@@ -16,6 +20,9 @@ OUTLIERS = [5, 47, 90]
 
 
 def attend(mode: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if mode == "sageattention":
+        out: Tensor = import_module(mode).sageattn(q, k, v, tensor_layout="NHD")
+        return out
     return Attention(mode).prepare(k, v)(q, 0)
 
 
@@ -39,16 +46,17 @@ def attention_inputs() -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
     yield "outliers in Q, K and V", with_outliers(q), with_outliers(k), with_outliers(v)
 
 
-def main(modes: list[str]) -> None:
+def main() -> None:
+    modes = ["sdpa", "int8", *filter(find_spec, ["sageattention"])]
     torch.manual_seed(0)
     for tokens in (32760, 75600):
         q, k, v = torch.randn(3, 1, tokens, 40, 128, device="cuda", dtype=torch.bfloat16)
-        times = {mode: seconds(partial(attend, mode, q, k, v), 5) for mode in ["sdpa", *modes]}
+        times = {mode: seconds(partial(attend, mode, q, k, v), 7) for mode in modes}
         for mode, taken in times.items():
             rate = 4 * 40 * 128 * tokens**2 / taken / 1e12
             report(f"{mode}, {tokens} tokens", ms=taken * 1e3, tflops=rate, speedup=times["sdpa"] / taken)
     for name, q, k, v in attention_inputs():
-        errors = {mode: relative_error(attend(mode, q, k, v), exact(q, k, v)) for mode in ["sdpa", *modes]}
+        errors = {mode: relative_error(attend(mode, q, k, v), exact(q, k, v)) for mode in modes}
         report(f"attention error, {name}", **errors)
     kernels = load_kernels(fused=True)
     normal, weight = torch.randn(2, 5120, 5120, device="cuda", dtype=torch.bfloat16)
@@ -62,4 +70,4 @@ def main(modes: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["int8"])
+    main()

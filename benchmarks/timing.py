@@ -4,21 +4,28 @@ import json
 import statistics
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+T = TypeVar("T")
+
 
 def seconds(work: Callable[[], object], repeats: int) -> float:
-    """The median wall time around a synchronise, after one warm-up."""
+    return timed(work, repeats)[0]
+
+
+def timed(work: Callable[[], T], repeats: int) -> tuple[float, T]:
+    """The median wall time around a synchronise, after one warm-up, and the last result."""
     times = []
     for _ in range(repeats + 1):
         torch.cuda.synchronize()
         start = time.perf_counter()
-        work()
+        result = work()
         torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+    return statistics.median(times[1:]), result
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

@@ -17,8 +17,8 @@ from shared.errors import UserError
 from shared.memory.plan import GIB, Budget, MemoryPlan, fit
 
 BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1}
-# Below this many operations, a block computes for no longer than Python takes to launch it.
-LAUNCH_BOUND_OPERATIONS = 10**11
+# Below this many operations, a fast card computes a block in less time than Python takes to launch it.
+LAUNCH_BOUND_OPERATIONS = 10**12
 PASSES_THAT_REPAY_RECORDING = 8
 SHRINK = 0.85
 
@@ -105,11 +105,14 @@ def make_plan(job: ResolvedJob, model: Model, machine: Machine) -> Plan:
         fused=choices.fused,
         fp8=machine.at_least(8, 9),
     )
+    memory = _fit(needs, machine, machine.budget)
     if _wants_graphs(needs, machine):
         recorded = replace(needs, graphs=True)
-        if machine.graphs == "on" or _fit(recorded, machine, machine.budget):
-            needs = recorded
-    if not (memory := _fit(needs, machine, machine.budget)):
+        with_graphs = _fit(recorded, machine, machine.budget)
+        # Recordings take memory, and `auto` gives up no resident block for them.
+        if machine.graphs == "on" or (memory and with_graphs and with_graphs.resident == memory.resident):
+            needs, memory = recorded, with_graphs
+    if not memory:
         raise UserError(_refusal(job, model, needs, machine))
     return Plan(machine, choices, needs, memory)
 

@@ -15,6 +15,7 @@ from reelwright.plan import Plan, make_plan
 from reelwright.resolve import resolve
 from reelwright.result import Result
 from reelwright.settings import Settings, load_settings
+from shared.attention.shield import attention_packages_hidden
 from shared.monitor import Monitor
 from shared.trial.run import measure_missing
 
@@ -86,7 +87,8 @@ class Runner:
 
     @cached_property
     def _engine(self) -> "Engine":
-        from reelwright.engine import Engine
+        with attention_packages_hidden():
+            from reelwright.engine import Engine
 
         return Engine()
 

@@ -11,10 +11,10 @@ from models.wan.config import PATCH, TEXT_ROWS, TransformerConfig
 from models.wan.vae.config import VaeConfig
 from shared.memory.plan import MIB
 
-WORKSPACE = 160 * MIB  # cuBLAS and cuDNN scratch, and the allocator's rounding
+WORKSPACE = 96 * MIB  # cuBLAS and cuDNN scratch, and the allocator's rounding
 FRAGMENTATION = 1.14  # of the decoder, whose frames of many sizes come and go
 GUARD_LATENT = 2, 32, 48  # frames, rows and columns on which a new checkpoint's fast path is checked
-SOLVER_LATENTS = 12  # copies of the latents that guidance and UniPC hold at once
+SOLVER_LATENTS = 8  # copies of the latents that guidance and UniPC hold at once
 
 
 @dataclass(frozen=True)

@@ -51,18 +51,21 @@ class Backend:
             return f"{k.dtype} tensors"
         if k.shape[3] not in self.widths:
             return f"heads of width {k.shape[3]}"
-        asked: tuple[tuple[object, Feature, str], ...] = (
-            (options.gradients, "gradients", "a call that needs gradients"),
-            (options.bias is not None, "bias", "a bias"),
-            (options.mask is not None, "mask", "a mask, or a window that needs one"),
-            (options.causal, "causal", "a causal call"),
-            (options.window, "window", "a window"),
-            (options.dropout, "dropout", "dropout"),
-            (options.lse, "lse", "return_lse"),
-        )
-        for given, feature, words in asked:
-            if given and feature not in self.features:
-                return words
+        features = self.features
+        if options.gradients and "gradients" not in features:
+            return "a call that needs gradients"
+        if options.bias is not None and "bias" not in features:
+            return "a bias"
+        if options.mask is not None and "mask" not in features:
+            return "a mask, or a window that needs one"
+        if options.causal and "causal" not in features:
+            return "a causal call"
+        if options.window and "window" not in features:
+            return "a window"
+        if options.dropout and "dropout" not in features:
+            return "dropout"
+        if options.lse and "lse" not in features:
+            return "return_lse"
         if not self.graph_safe and k.is_cuda and torch.cuda.is_current_stream_capturing():
             return "part in a CUDA graph"
         return self.objection(k) if self.objection else None

@@ -10,7 +10,7 @@ from shared.kernels.plain import FP8, LARGEST, Kernels, Rows
 
 def _row_launch(x: Tensor) -> dict[str, int]:
     block = triton.next_power_of_2(x.shape[1])
-    return {"WIDTH": x.shape[1], "BLOCK": block, "num_warps": min(max(block // 1024, 1), 16)}
+    return {"WIDTH": x.shape[1], "BLOCK": block, "num_warps": min(max(block // 2048, 1), 16)}
 
 
 def _rows_like(x: Tensor, dtype: torch.dtype) -> Rows:

@@ -6,7 +6,7 @@ from typing import Protocol
 MIB, GIB = 2**20, 2**30
 SLOTS = 2  # on the device: one computes while the other fills
 RING = 2  # pinned buffers between files and the slots
-CUDA_CONTEXT = 720 * MIB  # the driver's and the libraries' own, outside PyTorch's allocator
+CUDA_CONTEXT = 896 * MIB  # the driver's and the libraries' own, outside PyTorch's allocator
 PROCESS_RAM = 5 * GIB // 2  # Python, the libraries, the VAE's weights and the video encoder
 FULL_SPEED_CHUNK = 8192  # smaller chunks leave parts of a large card idle
 LARGEST_CHUNK = 32768  # larger ones are no faster

@@ -1,6 +1,7 @@
 """Trials in real child processes, on packages that are broken in the ways that users report."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -182,3 +183,15 @@ def test_on_the_card_everything_installed_passes_and_auto_is_fast_with_or_withou
     times = [row.milliseconds for row in report.attention if row.milliseconds and row.name != "sage3"]
     assert rows[report.auto].milliseconds <= 1.05 * min(times)
     assert load_backend("auto", torch.device("cuda:0")).name == rows[report.auto].backend
+
+
+def test_a_job_never_imports_packages_that_it_did_not_choose(tmp_path):
+    """Left to itself, diffusers would import these."""
+    for name, version in {"flash_attn": "2.8.3", "xformers": "0.0.35", "sageattention": "2.2.0"}.items():
+        (tmp_path / f"{name}.py").write_text("import os; os.abort()")
+        (tmp_path / f"{name}-{version}.dist-info").mkdir()
+        (tmp_path / f"{name}-{version}.dist-info/METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    flags = ["--model", "demo", "--steps", "1", "--frames", "1", "--device", "cpu", "--output-dir", tmp_path / "out"]
+    command = [sys.executable, Path(__file__).parents[2] / "wgp.py", "generate", "a red circle", *flags]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -43,21 +43,21 @@ def decode_strip(vae: Vae, latents: Tensor, kernels: Kernels, kept: range, compu
     """The pixels, in about -1 to 1, of the latent rows `kept`."""
     decoder, layers, stride = vae.model.decoder, Causal(kernels), vae.config.stride
 
-    def rise(x: Tensor, level: int, first: bool) -> Iterator[Tensor]:
-        if level == 1:
-            x = x[2 * computed.start : 2 * computed.stop]
-        if level == len(decoder.up_blocks):
-            yield layers.norm_conv(decoder.norm_out, decoder.conv_out, x)
-            return
-        for frame in _up_block(layers, decoder.up_blocks[level], x, first):
-            yield from rise(frame, level + 1, first)
-
     for index, latent in enumerate(latents.permute(1, 2, 3, 0)):
         x = convolve(vae.model.post_quant_conv, vae.denormalise(latent))
         x = layers.middle(decoder.mid_block, layers.conv(decoder.conv_in, x))
-        for pixels in rise(x, 0, index == 0):
-            whole = _unpatch(pixels, vae.config.patch_size)
-            yield whole[(kept.start - computed.start) * stride : (kept.stop - computed.start) * stride]
+        for frame in _up_block(layers, decoder.up_blocks[0], x, index == 0):
+            for pixels in _rise(layers, decoder, frame[2 * computed.start : 2 * computed.stop], 1, index == 0):
+                whole = _unpatch(pixels, vae.config.patch_size)
+                yield whole[(kept.start - computed.start) * stride : (kept.stop - computed.start) * stride]
+
+
+def _rise(layers: Causal, decoder: Any, x: Tensor, level: int, first: bool) -> Iterator[Tensor]:
+    if level == len(decoder.up_blocks):
+        yield layers.norm_conv(decoder.norm_out, decoder.conv_out, x)
+        return
+    for frame in _up_block(layers, decoder.up_blocks[level], x, first):
+        yield from _rise(layers, decoder, frame, level + 1, first)
 
 
 def _up_block(layers: Causal, block: Any, x: Tensor, first: bool) -> Iterator[Tensor]:

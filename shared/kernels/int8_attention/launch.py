@@ -1,27 +1,33 @@
 """Allocates for and launches the 8-bit attention kernels. Tensors are [batch, tokens, heads, width]."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from shared.kernels.int8_attention import kernel, quantise
-from shared.kernels.int8_attention.scheme import Variant, padded_width, rotation
+from shared.kernels.int8_attention.scheme import BLOCK, Variant, padded_width, rotation
 
 _MEASURED_ROWS = 16
 _MOST_PARTS = 64
 
 
-@dataclass(frozen=True)
-class Keys:
+class Tiles(NamedTuple):
     k: Tensor | TensorDescriptor
     k_scales: Tensor  # [batch, heads, tiles]
     v: Tensor | TensorDescriptor
+
+
+@dataclass(frozen=True)
+class Keys:
+    tiles: Tiles
     stats: Tensor
     lengths: Tensor | None
     count: int
     variant: Variant
+    means: Tiles | None = None  # of each block
 
 
 def _tiles(count: int, size: int) -> int:
@@ -39,36 +45,23 @@ def prepare(k: Tensor, v: Tensor, variant: Variant, lengths: Tensor | None = Non
     """
     k, v = _adjacent_channels(k), _adjacent_channels(v)
     batch, tokens, heads, width = k.shape
-    d, tiles = padded_width(width), _tiles(tokens, variant.keys)
     seen = None if seen is None else seen.expand(batch, heads, tokens).contiguous().view(torch.uint8)
-    span = _tiles(tokens, _MOST_PARTS * variant.keys) * variant.keys
-    part_count = _tiles(tokens, span)
-
-    parts = k.new_empty(batch * heads, part_count, 5, d, dtype=torch.float32)
-    quantise.measure[batch * heads, part_count](
+    d, span = padded_width(width), _tiles(tokens, _MOST_PARTS * variant.keys) * variant.keys
+    parts = k.new_empty(batch * heads, _tiles(tokens, span), 5, d, dtype=torch.float32)
+    quantise.measure[parts.shape[:2]](
         k, v, lengths, seen, parts, k.stride(), v.stride(), heads, tokens, span, width, d, _MEASURED_ROWS
     )
     stats = parts.new_empty(batch * heads, 4, d)
-    quantise.summarise[(batch * heads,)](parts, stats, part_count, d, _MOST_PARTS)
-
-    k_tiles = k.new_empty(batch * heads * tiles * variant.keys, d, dtype=torch.int8)
-    k_scales = parts.new_empty(batch, heads, tiles)
-    quantise.keys[batch * heads, tiles](
-        k, lengths, seen, stats, rotation(d, k.device), k_tiles, k_scales, k.stride(), heads, tokens,
-        width, d, variant.keys, num_warps=8,
-    )  # fmt: skip
-    v_tiles = k.new_empty(batch * heads * tiles * d, variant.keys, dtype=variant.value_dtype)
-    v_sums = parts.new_empty(batch * heads, tiles, d)
-    quantise.values[batch * heads, tiles](
-        v, lengths, seen, stats, v_tiles, v_sums, v.stride(), heads, tokens, width, d, variant.keys, num_warps=8
-    )
+    quantise.summarise[(batch * heads,)](parts, stats, parts.shape[1], d, _MOST_PARTS)
+    tiles, v_sums = _quantise_keys(k, v, stats, variant, lengths, seen)
     # Rounding shifts each channel's mean a little, which over many keys would outweigh every other error.
     stats[:, 1].addcmul_(stats[:, 3], v_sums.sum(1), value=-1)
-    if not variant.tma:
-        return Keys(k_tiles, k_scales, v_tiles, stats, lengths, tokens, variant)
-    k_source = TensorDescriptor.from_tensor(k_tiles, [variant.keys, d])
-    v_source = TensorDescriptor.from_tensor(v_tiles, [d, variant.keys])
-    return Keys(k_source, k_scales, v_source, stats, lengths, tokens, variant)
+    return Keys(tiles, stats, lengths, tokens, variant)
+
+
+def with_means(keys: Keys, k: Tensor, v: Tensor) -> Keys:
+    """Adds a mean key and value for each block, to stand in wherever that block is not chosen."""
+    return replace(keys, means=_quantise_keys(k.contiguous(), v.contiguous(), keys.stats, keys.variant, None, None)[0])
 
 
 def attend(
@@ -78,24 +71,71 @@ def attend(
 
     K and V may have fewer heads, or a batch of 1 if they have no lengths.
     """
-    q, variant = _adjacent_channels(q), keys.variant
-    batch, tokens, heads, width = q.shape
-    kv_batch, kv_heads, _ = keys.k_scales.shape
-    d, tiles = padded_width(width), _tiles(tokens, variant.queries)
-    group, kv_batch_stride = heads // kv_heads, kv_heads if kv_batch > 1 else 0
-
-    q_tiles = q.new_empty(batch * heads * tiles * variant.queries, d, dtype=torch.int8)
-    q_scales = keys.stats.new_empty(len(q_tiles))
+    variant, (batch, tokens, heads, width) = keys.variant, q.shape
     lse = keys.stats.new_empty(batch, heads, tokens) if return_lse else None
-    quantise.queries[batch * heads, tiles](
-        q, keys.stats, rotation(d, q.device), q_tiles, q_scales, lse, q.stride(), heads, tokens, group,
-        kv_batch_stride, float(scale), width, d, variant.queries, num_warps=variant.warps,
-    )  # fmt: skip
+    q_tiles, q_scales = _quantise_queries(q, keys, scale, lse)
     out = q.new_empty(q.shape)
-    kernel.attention[(batch * heads * tiles,)](
-        q_tiles, q_scales, keys.k, keys.k_scales, keys.v, keys.stats, keys.lengths,
-        None if mask is None else mask.view(torch.uint8), out, lse, None if mask is None else mask.stride(),
-        heads, tokens, keys.count, group, kv_batch_stride, width, d, variant.queries, variant.keys, variant.tma,
+    kernel.attention[(len(q_tiles) // variant.queries,)](
+        q_tiles, q_scales, *keys.tiles, keys.stats, keys.lengths, None if mask is None else mask.view(torch.uint8),
+        out, lse, None if mask is None else mask.stride(), heads, tokens, keys.count, *_sharing(q, keys),
+        width, padded_width(width), variant.queries, variant.keys, variant.tma,
         num_warps=variant.warps, num_stages=variant.stages, maxnreg=variant.registers,
     )  # fmt: skip
     return out, lse
+
+
+def attend_blocks(q: Tensor, keys: Keys, scale: float, chosen: Tensor, sizes: Tensor) -> Tensor:
+    """The sparse form, for keys prepared with a variant's `sparse` and as many heads as Q.
+
+    `chosen` is boolean [batch, heads, query blocks, key blocks], or without the first two axes. `sizes` is int32, the
+    number of real keys at the start of each block.
+    """
+    variant, (_, tokens, heads, width), blocks = keys.variant, q.shape, len(sizes)
+    rows = chosen.contiguous().view(-1, blocks).view(torch.uint8)
+    lists = q.new_empty(len(rows), blocks + 2, dtype=torch.int16)
+    kernel.list_blocks[(len(rows),)](rows, sizes, lists, blocks, BLOCK, max(1 << (blocks - 1).bit_length(), 128))
+    q_tiles, q_scales = _quantise_queries(q, keys, scale, None)
+    out = q.new_empty(q.shape)
+    kernel.block_attention[(len(q_tiles) // BLOCK,)](
+        q_tiles, q_scales, *keys.tiles, keys.stats, lists, sizes, rows, *(keys.means or (None, None, None)), out,
+        heads, tokens, blocks, len(rows), width, padded_width(width), BLOCK, variant.tma,
+        num_warps=variant.warps, num_stages=variant.stages, maxnreg=variant.registers,
+    )  # fmt: skip
+    return out
+
+
+def _quantise_keys(
+    k: Tensor, v: Tensor, stats: Tensor, variant: Variant, lengths: Tensor | None, seen: Tensor | None
+) -> tuple[Tiles, Tensor]:
+    batch, tokens, heads, width = k.shape
+    d, tiles = padded_width(width), _tiles(tokens, variant.keys)
+    k_tiles = k.new_empty(batch * heads * tiles * variant.keys, d, dtype=torch.int8)
+    v_tiles = k.new_empty(batch * heads * tiles * d, variant.keys, dtype=variant.value_dtype)
+    k_scales, v_sums = stats.new_empty(batch, heads, tiles), stats.new_empty(batch * heads, tiles, d)
+    shape, warps = (heads, tokens, width, d, variant.keys), variant.keys // 16
+    quantise.keys[batch * heads, tiles](
+        k, lengths, seen, stats, rotation(d, k.device), k_tiles, k_scales, k.stride(), *shape, num_warps=warps
+    )
+    quantise.values[batch * heads, tiles](v, lengths, seen, stats, v_tiles, v_sums, v.stride(), *shape, num_warps=warps)
+    if not variant.tma:
+        return Tiles(k_tiles, k_scales, v_tiles), v_sums
+    k_source = TensorDescriptor.from_tensor(k_tiles, [variant.keys, d])
+    return Tiles(k_source, k_scales, TensorDescriptor.from_tensor(v_tiles, [d, variant.keys])), v_sums
+
+
+def _quantise_queries(q: Tensor, keys: Keys, scale: float, lse: Tensor | None) -> tuple[Tensor, Tensor]:
+    q, variant, (batch, tokens, heads, width) = _adjacent_channels(q), keys.variant, q.shape
+    d, tiles = padded_width(width), _tiles(tokens, variant.queries)
+    q_tiles = q.new_empty(batch * heads * tiles * variant.queries, d, dtype=torch.int8)
+    q_scales = keys.stats.new_empty(len(q_tiles))
+    quantise.queries[batch * heads, tiles](
+        q, keys.stats, rotation(d, q.device), q_tiles, q_scales, lse, q.stride(), heads, tokens, *_sharing(q, keys),
+        float(scale), width, d, variant.queries, num_warps=variant.warps,
+    )  # fmt: skip
+    return q_tiles, q_scales
+
+
+def _sharing(q: Tensor, keys: Keys) -> tuple[int, int]:
+    """Query heads for each head of K and V, and heads of those from one sample to the next."""
+    batch, heads, _ = keys.tiles.k_scales.shape
+    return q.shape[2] // heads, heads if batch > 1 else 0

@@ -33,14 +33,13 @@ def _live_keys(Lengths, Seen, batch, batch_head, rows, tokens):
 
 
 @triton.jit
-def _rotate(x, Rotation, D: tl.constexpr):
-    """Returns the rotated rows divided by their former peaks, which keeps any input within fp16, and those peaks."""
-    peak = tl.maximum(tl.max(tl.abs(x), 1), SMALLEST_PEAK)
+def _rotate(x, Rotation, D: tl.constexpr, AXIS: tl.constexpr):
+    """Returns x rotated and divided by its former peak along AXIS, which keeps any input within fp16, and that peak."""
+    peak = tl.maximum(tl.max(tl.abs(x), AXIS, keep_dims=True), SMALLEST_PEAK)
     channels = tl.arange(0, D)
     matrix = tl.load(Rotation + channels[:, None] * D + channels[None, :])
-    rotated = tl.dot((x * (1.0 / peak)[:, None]).to(tl.float16), matrix)
     # An integer cannot hold a NaN, so the peak carries it into the scale.
-    return rotated, peak + 0.0 * tl.sum(x, 1)
+    return tl.dot((x * (1.0 / peak)).to(tl.float16), matrix), tl.sum(peak + 0.0 * tl.sum(x, AXIS, keep_dims=True), AXIS)
 
 
 @triton.jit(do_not_specialize=["heads", "tokens", "span"])
@@ -101,11 +100,11 @@ def keys(
     live = _live_keys(Lengths, Seen, batch, batch_head, rows, tokens)
     k = _load_tile(K, strides, batch, batch_head % heads, rows, live, WIDTH, D)
     k = tl.where(live[:, None], k - tl.load(Stats + batch_head * 4 * D + channels), 0.0)
-    k, row_peak = _rotate(k, Rotation, D)
-    peak = tl.maximum(tl.max(tl.max(tl.abs(k), 1) * row_peak), SMALLEST_PEAK) + 0.0 * tl.sum(row_peak)
-    tl.store(Scales + tile, peak / 127.0)
+    k, former_peak = _rotate(k, Rotation, D, None)
+    peak = tl.maximum(tl.max(tl.abs(k)), 1.0)  # rotated, anything but zeros reaches at least 1
+    tl.store(Scales + tile, former_peak * peak / 127.0)
     out = Out + (tile * KEYS + tl.arange(0, KEYS)[:, None]) * D + channels
-    tl.store(out, round_to_int8(k * (row_peak * (127.0 / peak))[:, None]))
+    tl.store(out, round_to_int8(k * (127.0 / peak)))
 
 
 @triton.jit(do_not_specialize=["heads", "tokens"])
@@ -147,8 +146,8 @@ def queries(
     if Lse is not None:
         k_mean = tl.load(Stats + (batch * kv_batch_stride + head // group) * 4 * D + channels)
         tl.store(Lse + batch_head.to(tl.int64) * tokens + rows, tl.sum(q * k_mean, 1), rows < tokens)
-    q, row_peak = _rotate(q, Rotation, D)
-    peak = tl.maximum(tl.max(tl.abs(q), 1), 1.0)  # a rotated row that is not all zero reaches at least 1
+    q, former_peak = _rotate(q, Rotation, D, 1)
+    peak = tl.maximum(tl.max(tl.abs(q), 1), 1.0)
     out_rows = batch_head.to(tl.int64) * tl.num_programs(1) * QUERIES + rows
-    tl.store(Scales + out_rows, row_peak * peak * (LOG2_E / 127.0 / D))
+    tl.store(Scales + out_rows, former_peak * peak * (LOG2_E / 127.0 / D))
     tl.store(Out + out_rows[:, None] * D + channels, round_to_int8(q * (127.0 / peak)[:, None]))

@@ -1,6 +1,6 @@
 """The quantisation scheme that the kernels and their twin share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 V_RANGE = 448.0  # V is scaled per channel to this, in FP8 and FP16 alike
 LOG2_P_RANGE = 8.0  # each tile's largest probability becomes 256
+BLOCK = 64  # queries and keys in a block of the sparse form
 LOG2_E = 1.4426950408889634
 
 
@@ -26,6 +27,10 @@ class Variant:
     @property
     def value_dtype(self) -> torch.dtype:
         return torch.float8_e4m3fn if self.fp8 else torch.float16
+
+    @property
+    def sparse(self) -> "Variant":
+        return replace(self, queries=BLOCK, keys=BLOCK, warps=4, stages=2)
 
 
 HOPPER = Variant(fp8=True, tma=True, queries=64, keys=128, registers=168)  # three programs fit on a multiprocessor

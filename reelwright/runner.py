@@ -17,6 +17,7 @@ from reelwright.plan import Plan, make_plan
 from reelwright.resolve import resolve
 from reelwright.result import Result
 from reelwright.settings import Settings, load_settings
+from shared.attention.shield import attention_packages_hidden
 from shared.errors import Cancelled, UserError
 from shared.monitor import Monitor
 from shared.trial.run import measure_missing
@@ -115,11 +116,13 @@ class Runner:
             return task
         plan = make_plan(task.job, task.model, self.machine)
         kept = [notice for notice in task.notices if notice not in task.plan.notices]
-        return replace(task, plan=plan, notices=[*kept, *plan.notices])
+        model = task.model.for_precision(plan.choices.precision)
+        return replace(task, model=model, plan=plan, notices=[*kept, *plan.notices])
 
     @cached_property
     def _engine(self) -> "Engine":
-        from reelwright.engine import Engine
+        with attention_packages_hidden():
+            from reelwright.engine import Engine
 
         return Engine()
 

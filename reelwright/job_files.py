@@ -38,7 +38,7 @@ def read_preset(name: str) -> tuple[Job, str]:
 
 def parse_entry(entry: Any, folder: Path, flags: Job | None = None) -> Job:
     """Relative paths in the entry start at `folder`, where its file lies."""
-    overrides = {key: value for key, value in flags or Job() if value is not None}
+    overrides = overrides_of(flags or Job())
     values = {key: value for key, value in without_version(entry, VERSION).items() if key not in overrides}
     values.pop("description", None)
     if isinstance(model := values.get("model"), str):
@@ -49,6 +49,12 @@ def parse_entry(entry: Any, folder: Path, flags: Job | None = None) -> Job:
     loras = {lora.path for lora in job.loras or ()}  # which may be names in the LoRA folders
     placed = job.with_paths(lambda name: _beside(folder, name, list) if name in loras else _under(folder, name))
     return placed.model_copy(update=overrides)
+
+
+def overrides_of(flags: Job) -> dict[str, Any]:
+    """As in every layer, `guidance` alone means it for both experts."""
+    reset = {} if flags.guidance is None else {"guidance_low": None}
+    return reset | {key: value for key, value in flags if value is not None}
 
 
 def listed(document: Any) -> list[Any]:

@@ -62,7 +62,7 @@ def _ours(path: Path, flags: Job) -> list[Entry] | None:
 
 def _wangps(path: Path, flags: Job) -> list[Entry]:
     entries: list[Entry] = []
-    for image in _images_in(flags.image) or [flags.image]:
+    for image in _images_in(flags.image) or (flags.image,):
         for item in wangp.read_jobs(path, flags.model_copy(update={"image": image})):
             job = item.job if item.job and not item.error else UserError(item.error)
             entries.append(Entry(f'"{path}", {item.label}', job, item.notices))

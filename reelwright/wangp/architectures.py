@@ -89,6 +89,7 @@ VARIANTS = {
     "vace_14B_fusionix": _distilled("vace_14B", 10, 2),
     "vace_14B_cocktail": _distilled("vace_14B", 10, 2),
 }
+COUNTERPARTS = {"ti2v_2_2_fastwan": "wan2.2-fastwan-5b"}
 
 # Files from before `model_type` name only the weights.
 BY_FILE_NAME = {

@@ -7,6 +7,7 @@ from reelwright.wangp.options import Options
 from reelwright.wangp.report import Report
 from shared.errors import UserError
 
+_NAG = {"NAG_tau": 2.5, "NAG_alpha": 0.25}
 _NAME_FIELDS = {
     "seed": "seed",
     "resolution": "size",
@@ -38,8 +39,10 @@ def guidance_keys(options: Options, report: Report) -> dict[str, Any]:
     if options.NAG_scale > 1:
         keys["nag_scale"] = options.NAG_scale
         report.applied("NAG_scale")
-        for key in ("NAG_tau", "NAG_alpha"):
-            report.changed(key, f"Reelwright's fixed value is used, whether or not it is {getattr(options, key):g}.")
+        for key, ours in _NAG.items():
+            report.applied(key)
+            if (theirs := getattr(options, key)) != ours:
+                report.changed(key, f"{theirs:g} became {ours:g}, which is fixed here.")
     if options.cfg_star_switch:
         keys["cfg_zero_star"] = True
         report.applied("cfg_star_switch")

@@ -99,7 +99,7 @@ def _queue(archive: ZipFile) -> Contents:
 def _unpacked(archive: ZipFile, member: str) -> Path:
     """Named by content, so that reading a queue again gives the same jobs."""
     with archive.open(member) as source:
-        digest = hashlib.file_digest(source, "sha256").hexdigest()[:24]  # type: ignore[arg-type]
+        digest = hashlib.file_digest(source, "sha256").hexdigest()[:24]  # type: ignore[call-overload]
         path = data_folder() / "imported" / digest / safe_name(PurePosixPath(member).name)
         if not path.exists():
             source.seek(0)

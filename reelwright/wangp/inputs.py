@@ -69,7 +69,7 @@ class Inputs:
             self.report.unsupported("image_prompt_type", f'"{dropped}" is left out, as in WanGP: the model lacks it.')
         if letters & {"V", "L"}:
             self._shapes += self._take("continue_from")
-            self.report.changed("video_source", "the output holds the continuation as Reelwright joins it.")
+            self.report.changed("video_source", "the output starts with the overlap, not with the whole source video.")
         elif "S" in letters or self.given.image:
             self._take("image")
         if "E" in letters and letters & set("SVL") and len(self._take("end_image")) > 1:
@@ -77,7 +77,9 @@ class Inputs:
 
     def _read_restyling(self, letters: str) -> None:
         self._shapes += self._take("video")
-        self.keys["strength"] = self.options.denoising_strength
+        steps = self.options.num_inference_steps
+        skipped = int(steps * (1 - self.options.denoising_strength))  # WanGP rounds these down, we those that run
+        self.keys["strength"] = (steps - skipped) / steps
         self.report.applied("denoising_strength")
         if "A" in letters:
             self.report.unsupported("video_mask", "the whole frame is restyled, and masking_strength is left out.")

@@ -7,6 +7,7 @@ from typing import Any
 
 from reelwright.documents import TooManyJobs, blaming, check_count
 from reelwright.job import Job
+from reelwright.job_files import overrides_of
 from reelwright.wangp.extras import guidance_keys, name_template
 from reelwright.wangp.files import opened
 from reelwright.wangp.inputs import Inputs
@@ -36,12 +37,14 @@ _STATED_BY = {
 }
 
 
-def read_jobs(path: Path, given: Job | None = None) -> list[Imported]:
+def read_jobs(path: Path, given: Job | None = None, look_around: bool = True) -> list[Imported]:
     """One item for each video, or for each task that gives none. The keys of `given` win over the file's.
 
-    Raises UserError if the file as a whole cannot be read.
+    Without `look_around`, no file that it names is opened, but for the members of an archive. Raises UserError if the
+    file as a whole cannot be read.
     """
-    places, items = Places.around(path), []
+    places = Places.around(path) if look_around else Places(())
+    items: list[Imported] = []
     with blaming(path), opened(path, places) as contents:
         check_count(len(contents.tasks))
         for number, task in enumerate(contents.tasks, start=1):
@@ -77,7 +80,8 @@ class _Task:
         report_leftovers(settings, options, self.report)
 
     def videos(self, label: str, before: int) -> list[Imported]:
-        options, prompts, images = self.options, self._prompts(), self.inputs.files.get("image") or [None]
+        options, prompts = self.options, self._prompts()
+        images: Sequence[str | None] = self.inputs.files.get("image") or (None,)
         repeats = options.repeat_generation * (options.batch_size if options.image_mode else 1)
         is_paired = options.multi_images_gen_type == 1
         count = (max(len(prompts), len(images)) if is_paired else len(prompts) * len(images)) * repeats
@@ -93,7 +97,7 @@ class _Task:
                 seed = options.seed if options.seed >= 0 and repeat == 0 else None
                 keys = self.keys | prompt | {"image": image, "size": sizes[image], "seed": seed}
                 keys = {key: value for key, value in keys.items() if self._is_meant(_STATED_BY.get(key))}
-                items.append(Imported(label, Job.parse(keys | self.given.given()), findings, error))
+                items.append(Imported(label, Job.parse(keys | overrides_of(self.given)), findings, error))
         return items
 
     def _is_meant(self, source: str | None) -> bool:

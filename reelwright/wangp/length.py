@@ -55,8 +55,8 @@ def _windows(
 ) -> dict[str, Any]:
     window = _rounded_down(options.sliding_window_size)
     overlap = 1 if architecture.starts_from_images else min(_rounded_down(options.sliding_window_overlap), window - 4)
-    keys: dict[str, Any] = {"window": window, "overlap": overlap}
-    has_several = frames + (overlap - 1) * continues > window
+    keys: dict[str, Any] = {"window": window, "overlap": overlap, "frames": frames + (overlap - 1) * continues}
+    has_several = keys["frames"] > window
     if not (has_several or continues):
         return keys
     keys["colour_match"] = options.sliding_window_color_correction_strength

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reelwright.documents import blaming, read_document
-from reelwright.wangp.architectures import ARCHITECTURES, BY_FILE_NAME, VARIANTS, Architecture
+from reelwright.wangp.architectures import ARCHITECTURES, BY_FILE_NAME, COUNTERPARTS, VARIANTS, Architecture
 from reelwright.wangp.places import Places, local_name
 from reelwright.wangp.report import Report
 from shared.errors import UserError
@@ -43,6 +43,9 @@ def choose_model(settings: dict[str, Any], places: Places, asked: str | None, re
     if not architecture:
         raise _not_wan(name or base or file)
     choice = _stock(architecture)
+    if ours := COUNTERPARTS.get(name):
+        report.changed("model_type", f'"{name}" became {ours}, which has the same distillation in its weights.')
+        return replace(choice, model=ours, defaults=choice.defaults | defaults)
     return replace(
         choice,
         model=_weights(name, [file], choice.architecture, places, "model_type", report),

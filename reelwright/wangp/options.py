@@ -77,7 +77,7 @@ class Options(Schema):
     video_source: Paths = Field(default_factory=list)
     video_guide: Paths = Field(default_factory=list)
     video_mask: Paths = Field(default_factory=list)
-    denoising_strength: float = 1
+    denoising_strength: float = Field(default=1, ge=0, le=1)
     control_net_weight: float = 1
     remove_background_images_ref: int = 1
 

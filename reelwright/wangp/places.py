@@ -26,7 +26,7 @@ class Places:
 
     def attachment(self, name: str) -> Path:
         if not (path := self.find(name)):
-            raise UserError(f'"{name}" is not found from "{self.roots[0]}".')
+            raise UserError(f'"{name}" is not found beside the settings.')
         return path
 
 

@@ -16,7 +16,9 @@ from test_wangp_samples import SAMPLES, START, high_steps, holds, strengths, tol
 
 from reelwright import Job, UserError
 from reelwright.cli.main import commands
+from reelwright.definition import read_definitions
 from reelwright.wangp import read_jobs
+from reelwright.wangp.architectures import ARCHITECTURES, COUNTERPARTS
 from reelwright.wangp.options import Options
 from reelwright.wangp.phases import timesteps
 from shared.media.video import write_mp4
@@ -106,6 +108,7 @@ def test_a_flag_that_moves_the_phases_moves_the_loras_too():
         ({"model_type": "t2v_fusionix"}, {"model": "wan2.1-t2v-14b", "steps": 8, "guidance": 1}),
         ({"NAG_scale": 11, "cfg_star_switch": True}, {"nag_scale": 11, "cfg_zero_star": True}),
         ({"sample_solver": "lcm"}, {"sampler": "euler", "steps": 8}),
+        ({"model_type": "vace_14B", "image_prompt_type": "V", "video_source": START}, {"frames": 85, "overlap": 5}),
         ({"image_mode": 1}, {"frames": 1, "format": "png"}),
         (
             {"video_prompt_type": "GUV", "video_guide": START, "denoising_strength": 0.6},
@@ -192,6 +195,22 @@ def test_files_are_found_in_the_installation_around_the_settings():
         file="W/settings/a.json", model_type="mine", activated_loras=["https://example.invalid/a%20b.safetensors|sub"]
     )
     assert (item.job.model, item.job.shift, item.job.loras[0].path, told(item)) == (weights, 2, lora, {})
+
+
+def test_without_looking_around_no_other_file_is_opened():
+    read(model_type="i2v", image_start=START)
+    [item] = read_jobs(Path("a.json"), look_around=False)
+    assert (item.job.image, item.job.size, "is not found" in item.error) == (None, "832x480", True)
+
+
+def test_a_guidance_flag_serves_both_experts():
+    holds(read(Job(guidance=2), model_type="t2v_2_2")[0].job, guidance=2, guidance_low=None)
+
+
+def test_every_model_is_one_of_ours():
+    assert {architecture.model for architecture in ARCHITECTURES.values()} | {*COUNTERPARTS.values()} <= {
+        *read_definitions()
+    }
 
 
 def test_a_profile_sets_only_what_it_states():

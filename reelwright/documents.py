@@ -1,6 +1,7 @@
 """The one reader of text that users write: job files, presets and settings."""
 
 import json
+import re
 import tomllib
 from collections import Counter
 from collections.abc import Iterator
@@ -82,10 +83,9 @@ def without_version(document: Any, newest: int) -> dict[str, Any]:
     """A document that states no version is taken as version 1."""
     if not isinstance(document, dict):
         raise UserError('Expected an object of keys and values, like {"key": "value"}.')
-    version = document.get("version", 1)
-    if type(version) is not int or version < 1:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", version := str(document.get("version", 1)).removesuffix(".0")):
         raise UserError(f'"version" is the format version and must be a whole number, such as {newest}.')
-    if version > newest:
+    if int(version) > newest:
         raise UserError(
             f"It has format version {version}, and this Reelwright reads up to {newest}. Update Reelwright."
         )

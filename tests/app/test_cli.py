@@ -105,6 +105,7 @@ def test_every_job_is_validated_before_the_first_runs(cli, grey_engine, monkeypa
     [
         ("a.json", '[{"prompt": "猫"},\n{"prompt": "a dog"}]'),
         ("a.JSON", '{"version": 1, "jobs": [{"prompt": "猫"}, {"prompt": "a dog"}]}'),
+        ("a.json", '[{"version": 1.0, "prompt": "猫"}, {"version": "1", "prompt": "a dog"}]'),
         ("a.Toml", 'prompt = "猫"\n[[jobs]]\n\n[[jobs]]\nprompt = "a dog"\n'),
         ("a.TXT", "# ideas\n猫\n\n  \na dog \n"),
     ],

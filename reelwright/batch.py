@@ -6,26 +6,19 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
-from reelwright.catalogue import Model, find_model
 from reelwright.folders import user_path
 from reelwright.job import ResolvedJob
 from reelwright.job_files import read_preset
-from reelwright.machine import Machine
-from reelwright.plan import Plan, make_plan
 from reelwright.result import Result
 from reelwright.runner import Runner, Task
 from reelwright.sources import Entry
 from shared.errors import UserError
 
-_NO_PART_IN_A_PLAN = {"prompt", "negative_prompt", "seed", "name", "preset"}
-
 
 def prepare_batch(runner: Runner, entries: Sequence[Entry], again: bool = False) -> list[Task | Result]:
     """In the entries' order: a task, or the result of a job that is invalid or, unless `again`, already done."""
-    find_once, read_once, plans = cache(find_model), cache(read_preset), _Plans()
     finished = {} if again else _finished(user_path(runner.settings.output_dir))
     items: list[Task | Result] = []
     seeds: dict[str, int] = {}  # by sweep
@@ -34,12 +27,14 @@ def prepare_batch(runner: Runner, entries: Sequence[Entry], again: bool = False)
         try:
             if isinstance(entry.job, UserError):
                 raise entry.job
-            task = runner.prepare(entry.job, find_once, plans.make)
+            task = runner.prepare(entry.job)
         except UserError as error:
             message = f"{entry.label}: {error}" if entry.label else str(error)
             items.append(Result("failed", notices=entry.notices, error=message))
             continue
-        is_drawn = entry.job.seed is None and not (entry.job.preset and read_once(entry.job.preset)[0].seed is not None)
+        is_drawn = entry.job.seed is None and not (
+            entry.job.preset and read_preset(entry.job.preset)[0].seed is not None
+        )
         task = replace(task, notices=[*entry.notices, *task.notices], mark=_mark(task.job, is_drawn))
         if not entry.is_remake and (videos := finished.get(str(task.mark))):
             path, seed = videos.pop(0)  # so that a job given twice is made twice
@@ -63,22 +58,6 @@ def in_running_order(items: Iterable[Task | Result]) -> list[Task | Result]:
             group = models[item.model.id][item.plan.choices.precision]
         group.append(item)
     return leading + [item for groups in models.values() for group in groups.values() for item in group]
-
-
-class _Plans:
-    def __init__(self) -> None:
-        self._known: dict[str, Plan | UserError] = {}
-
-    def make(self, job: ResolvedJob, model: Model, machine: Machine) -> Plan:
-        key = job.model_dump_json(exclude=_NO_PART_IN_A_PLAN)
-        if key not in self._known:
-            try:
-                self._known[key] = make_plan(job, model, machine)
-            except UserError as error:  # finding the nearest size that fits is the slowest planning of all
-                self._known[key] = error
-        if isinstance(plan := self._known[key], UserError):
-            raise UserError(str(plan))
-        return plan
 
 
 def _with_sweeps_seed(task: Task | Result, sweep: str, seeds: dict[str, int]) -> Task:

@@ -16,6 +16,7 @@ from reelwright.library import owned_weights
 from reelwright.recognise import recognise
 from reelwright.schema import suggest
 from shared.errors import UserError
+from shared.memo import recall, remembered
 from shared.monitor import Monitor
 from shared.weights.hub import HubError, Source, readable_size
 
@@ -47,6 +48,11 @@ class Model:
     def locations(self) -> WanFiles:
         """Where the components are, or will be once downloaded."""
         return WanFiles(**{part: chosen.path for part, chosen in self._chosen.items()})
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """All that decides which files it uses."""
+        return self.id, self.folders, self.precision, self.takes_coarser
 
     def for_precision(self, precision: str) -> "Model":
         """With the files that serve the precision at the least download."""
@@ -82,6 +88,9 @@ class Model:
 
     @cached_property
     def _chosen(self) -> dict[str, Chosen]:
+        return recall(self.identity, self._choose)
+
+    def _choose(self) -> dict[str, Chosen]:
         sources = self.definition.sources
         owned = owned_weights(self.folders) if any(one.pattern for some in sources.values() for one in some) else []
         return {
@@ -100,6 +109,7 @@ def default_model(device: str) -> str:
     return DEMO if device == "cpu" else STANDARD
 
 
+@remembered
 def find_model(name: str, folders: tuple[str, ...] = ()) -> Model:
     """`folders` is the setting `model_folders`."""
     known, path, notices = definition_files(), user_path(name), list[str]()

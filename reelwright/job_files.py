@@ -11,6 +11,7 @@ from reelwright.folders import DEFAULTS, config_folder, user_path
 from reelwright.job import Job
 from reelwright.schema import suggest
 from shared.errors import UserError
+from shared.memo import remembered
 
 VERSION = 1
 _STRUCTURED = (".json", ".toml")
@@ -22,6 +23,7 @@ def preset_files() -> dict[str, Path]:
     return {path.stem.lower(): path for path in paths if path.suffix.lower() in _STRUCTURED}
 
 
+@remembered
 def read_preset(name: str) -> tuple[Job, str]:
     """The preset's options and its description."""
     known = preset_files()

@@ -7,6 +7,7 @@ from reelwright.catalogue import Model
 from reelwright.definition import read_definitions
 from reelwright.job import INPUTS, MAX_SIDE, ResolvedJob
 from shared.errors import UserError
+from shared.memo import remembered
 
 _STILLS = ("image", "end_image", "reference_images")
 _SIZING = ("image", "continue_from", "video", "control_video", "end_image")
@@ -56,6 +57,7 @@ def implied_by_inputs(job: ResolvedJob, asked: dict[str, Any], model: Model) -> 
     return changes, notices
 
 
+@remembered
 def _sizes(key: str, value: str | tuple[str, ...]) -> list[tuple[int, int]]:
     from shared.media.inputs import load_image, media_size  # PyAV and NumPy would slow every other dry run
 

@@ -1,12 +1,13 @@
 """The weights that users already own: in their ComfyUI or WanGP installs, or in folders of their own."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from reelwright.candidates import is_weights, models_folder
 from reelwright.folders import data_folder, user_path
 from reelwright.settings import Settings
+from shared.memo import remembered
 
 MAX_DEPTH = 6
 _NOT_WEIGHTS = {"venv", "env", "site-packages", "python_embeded", "custom_nodes", "node_modules", "output", "outputs"}
@@ -16,10 +17,12 @@ def loras_folder() -> Path:
     return data_folder() / "loras"
 
 
-def owned_weights(folders: Iterable[str]) -> list[Path]:
+@remembered
+def owned_weights(folders: tuple[str, ...]) -> list[Path]:
     return [file for root in (*map(user_path, folders), models_folder()) for file in _weights_under(root)]
 
 
+@remembered
 def list_loras(settings: Settings) -> dict[str, Path]:
     """The LoRA files on disk, by the name that a job may give: their path within a LoRA folder."""
     found: dict[str, Path] = {}

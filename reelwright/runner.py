@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ from reelwright.catalogue import Model, find_model
 from reelwright.choices import choose, subjects_for, trials_of
 from reelwright.folders import user_path
 from reelwright.job import Job, ResolvedJob
-from reelwright.machine import Machine, read_machine
+from reelwright.machine import read_machine
 from reelwright.naming import output_name
 from reelwright.plan import Plan, make_plan
 from reelwright.resolve import resolve
@@ -19,6 +19,7 @@ from reelwright.result import Result
 from reelwright.settings import Settings, load_settings
 from shared.attention.shield import attention_packages_hidden
 from shared.errors import Cancelled, UserError
+from shared.memo import recall
 from shared.monitor import Monitor
 from shared.trial.run import measure_missing
 
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from reelwright.engine import Engine
 
     OnFrame = Callable[[np.ndarray], None]
+
+_NO_PART_IN_A_PLAN = {"prompt", "negative_prompt", "seed", "name", "preset"}
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,8 @@ class Task:
     mark: str | None = None  # recorded in the video, for a batch to know its finished jobs by
 
     def planned(self) -> Result:
-        notices = [notice for notice in (*self.notices, self.model.download_notice()) if notice]
+        download = recall((self.model.identity, self.model.loras), self.model.download_notice)
+        notices = [notice for notice in (*self.notices, download) if notice]
         return Result("planned", self.job, attention=self.plan.attention, notices=notices, plan=self.plan.describe())
 
 
@@ -53,17 +57,13 @@ class Runner:
         self.settings = settings or load_settings()
         self.machine = read_machine(self.settings)
 
-    def prepare(
-        self,
-        job: Job,
-        find_model: Callable[[str], Model] = find_model,
-        make_plan: Callable[[ResolvedJob, Model, Machine], Plan] = make_plan,
-    ) -> Task:
-        """A batch passes versions of the two functions that remember their answers."""
-        resolved, model, notices = resolve(job, self.settings, self.machine.device, find_model)
+    def prepare(self, job: Job) -> Task:
+        find = partial(find_model, folders=self.settings.model_folders)
+        resolved, model, notices = resolve(job, self.settings, self.machine.device, find)
         if resolved.name:
             output_name(resolved)  # a bad template must fail now, not after sampling
-        plan = make_plan(resolved, model, self.machine)
+        key = resolved.model_dump_json(exclude=_NO_PART_IN_A_PLAN), self.machine
+        plan = recall(key, lambda: make_plan(resolved, model, self.machine))
         model = model.for_precision(plan.choices.precision)
         return Task(resolved, model, plan, [*notices, *plan.notices], user_path(self.settings.output_dir))
 

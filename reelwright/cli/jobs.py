@@ -15,6 +15,7 @@ from reelwright.result import Result
 from reelwright.runner import Runner, Task
 from reelwright.sources import Entry, read_source
 from shared.errors import UserError
+from shared.memo import remembering
 
 
 def run_jobs(files: Sequence[Path], flags: Mapping[str, Any], dry_run: bool, as_json: bool, again: bool) -> int:
@@ -23,16 +24,18 @@ def run_jobs(files: Sequence[Path], flags: Mapping[str, Any], dry_run: bool, as_
         runner, overrides = Runner(machine_settings(flags)), Job.parse(given(flags, Job))
     except UserError as error:
         return refuse(error, as_json)
-    entries = [entry for file in files for entry in _read(file, overrides)] or [Entry("", overrides)]
-    items = prepare_batch(runner, entries, again)
+    with remembering():
+        entries = [entry for file in files for entry in _read(file, overrides)] or [Entry("", overrides)]
+        items = prepare_batch(runner, entries, again)
+        items = [item.planned() if isinstance(item, Task) else item for item in items] if dry_run else items
     for item in items:
         if isinstance(item, Result) and item.error:
             say("\n".join([f"Error: {item.error}", *(f"  Notice: {notice}" for notice in item.notices)]))
     counts: Counter[str] = Counter()
-    for number, item in enumerate(items if dry_run else in_running_order(items), start=1):
-        if isinstance(item, Task) and len(items) > 1 and not dry_run:
+    for number, item in enumerate(in_running_order(items), start=1):
+        if isinstance(item, Task) and len(items) > 1:
             say(f"Job {number} of {len(items)}")
-        result = item if isinstance(item, Result) else item.planned() if dry_run else _run(runner, item)
+        result = item if isinstance(item, Result) else _run(runner, item)
         counts[result.status] += 1
         report(result, as_json)
     if len(items) > 1 or counts["skipped"]:

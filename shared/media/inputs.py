@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 
 from shared.errors import UserError
 from shared.media import clips, stills
+from shared.memo import remembered
 
 MAX_BYTES = 8 * 2**30  # of one video's frames in memory
 
@@ -38,6 +39,7 @@ def load_video(
     return np.stack(list(deque(fitted, limit) if from_end else islice(fitted, limit)))
 
 
+@remembered
 def media_size(path: AnyPath) -> tuple[int, int]:
     """Width and height as shown, from the header or the first frame."""
     path = Path(path)
@@ -45,6 +47,7 @@ def media_size(path: AnyPath) -> tuple[int, int]:
     return stills.size(files[0]) if files else clips.size(path)
 
 
+@remembered
 def count_frames(path: AnyPath, fps: float, limit: int | None = None) -> int:
     """How many frames `load_video` would give, without decoding them."""
     path = Path(path)

@@ -13,6 +13,7 @@ import pytest
 from PIL import Image
 
 from reelwright.folders import DEFAULTS
+from shared.media import inputs
 
 SMALL = {"model": "demo", "size": "32x32", "frames": 5}
 
@@ -110,6 +111,15 @@ def test_inputs_are_found_beside_the_file_and_flags_in_the_current_folder(cli):
     assert (
         column(cli("batch", jobs, "--image", "c.png", "--dry-run")[1], "image") == [str(Path("c.png").absolute())] * 2
     )
+
+
+def test_a_batch_opens_an_input_once_and_remembers_nothing_afterwards(cli, monkeypatch):
+    opened = []
+    monkeypatch.setattr(inputs, "load_image", lambda path: opened.append(path) or Image.open(path))
+    picture("a.png")
+    jobs = write("a.json", {"prompt": "x", "image": "a.png", "sweep": {"steps": [1, 2, 3]}})
+    assert (cli("batch", jobs, "--dry-run")[0], len(opened)) == (0, 1)
+    assert (cli("batch", jobs, "--dry-run")[0], len(opened)) == (0, 2)
 
 
 def test_jobs_that_share_weights_run_together(cli, grey_engine):

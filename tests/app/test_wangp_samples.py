@@ -68,6 +68,19 @@ def test_two_experts():
     assert told(item)["sample_solver"].startswith("changed")
 
 
+def test_missing_loras_are_named_before_anything_loads(cli, grey_engine):
+    status, [line] = cli("batch", SAMPLES / "i2v_2_2_two_phase.json")
+    assert (status, grey_engine.prompts, "speed/quick_high.safetensors" in line["error"]) == (1, [], True)
+    assert any("rife2" in notice for notice in line["notices"])
+
+
+def test_the_samples_that_lack_nothing_can_be_planned(cli):
+    _, lines = cli("batch", SAMPLES / "queue.zip", SAMPLES / "vace_1.3B_windows.json", "--dry-run", "--ram", "200")
+    assert [line["status"] for line in lines] == ["planned"] * 4 + ["failed", "planned"]
+    assert [lines[index]["job"]["fps"] for index in (0, 1)] == [24, 16]
+    assert lines[2]["job"]["seed"] != lines[3]["job"]["seed"]
+
+
 def test_an_old_file():
     first, second = read("legacy_v2.1.json")
     assert (first.job.prompt, second.job.prompt[:6]) == ("A kite tugs at its line above the dunes.", "A gull")

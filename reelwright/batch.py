@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from reelwright.candidates import models_folder
 from reelwright.folders import user_path
 from reelwright.job import ResolvedJob
 from reelwright.job_files import read_preset
@@ -70,10 +71,10 @@ def _mark(job: ResolvedJob, is_seed_drawn: bool) -> str:
     """Changes with any option or input file. Defaults are left out, so that a new option keeps old marks."""
 
     def with_identity(path: str) -> str:
-        with suppress(OSError):
-            stat = Path(path).stat()
-            return f"{path} {stat.st_size} {stat.st_mtime_ns}"
-        return path
+        if Path(path).is_relative_to(models_folder()):  # a download, which the first run may yet have to make
+            return path
+        stat = Path(path).stat()
+        return f"{path} {stat.st_size} {stat.st_mtime_ns}"
 
     left_out = {"preset", "seed"} if is_seed_drawn else {"preset"}
     options = job.with_paths(with_identity).model_dump(exclude=left_out, exclude_defaults=True)

@@ -12,7 +12,10 @@ import av
 import pytest
 from PIL import Image
 
+from reelwright import Job, Runner, Settings
+from reelwright.batch import prepare_batch
 from reelwright.folders import DEFAULTS
+from reelwright.sources import Entry
 from shared.media import inputs
 
 SMALL = {"model": "demo", "size": "32x32", "frames": 5}
@@ -120,6 +123,16 @@ def test_a_batch_opens_an_input_once_and_remembers_nothing_afterwards(cli, monke
     jobs = write("a.json", {"prompt": "x", "image": "a.png", "sweep": {"steps": [1, 2, 3]}})
     assert (cli("batch", jobs, "--dry-run")[0], len(opened)) == (0, 1)
     assert (cli("batch", jobs, "--dry-run")[0], len(opened)) == (0, 2)
+
+
+def test_a_lora_that_was_downloaded_meanwhile_is_the_same_job():
+    runner, job = (
+        Runner(Settings(device="cpu")),
+        Job(prompt="x", loras=[{"path": "a.safetensors", "repo": "o/r", "bytes": 9}]),
+    )
+    [task] = prepare_batch(runner, [Entry("", job)])
+    write(task.job.loras[0].path, "arrived")
+    assert prepare_batch(runner, [Entry("", job)])[0].mark == task.mark
 
 
 def test_jobs_that_share_weights_run_together(cli, grey_engine):

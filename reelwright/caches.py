@@ -14,7 +14,11 @@ def prompt_cache() -> DiskCache:
 
 
 def latent_cache() -> DiskCache:
-    return DiskCache(data_folder() / "cache" / "latents", version=1, cap=2 * GIB)
+    return DiskCache(data_folder() / "cache" / "latents", version=2, cap=2 * GIB)
+
+
+def preview_cache() -> DiskCache:
+    return DiskCache(data_folder() / "cache" / "previews", version=1, cap=GIB // 1024)
 
 
 def guard_cache() -> DiskCache:

@@ -11,8 +11,9 @@ from models.wan.loading import LoadedTransformer
 from models.wan.state import Execution
 from reelwright.caches import block_cache, guard_cache
 from reelwright.catalogue import Model
+from reelwright.demand import BYTES
 from reelwright.job import ResolvedJob
-from reelwright.plan import BYTES, Plan, make_plan
+from reelwright.plan import Plan, make_plan
 from shared.attention.router import Attention
 from shared.kernels.select import load_kernels
 from shared.monitor import Monitor

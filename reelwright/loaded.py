@@ -1,10 +1,13 @@
-"""The models that stay loaded from one job to the next: one of each kind."""
+"""The models that stay loaded from one job to the next: one of each kind, or a pair of experts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import torch
 
+from models.wan.clip import ImageEncoder
 from models.wan.config import TransformerConfig
 from models.wan.files import WanFiles
 from models.wan.loading import LoadedTransformer
@@ -23,14 +26,35 @@ class Loaded:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._kept: dict[str, tuple[object, Any]] = {}
+        self._transformers: dict[object, LoadedTransformer] = {}
+        self.placed: WeakSet[LoadedTransformer] = WeakSet()  # those that hold blocks in memory
 
-    def transformer(self, files: WanFiles, config: TransformerConfig, choices: Choices) -> LoadedTransformer:
+    def transformers(
+        self, paths: Mapping[int, Path], config: TransformerConfig, choices: Choices
+    ) -> dict[int, LoadedTransformer]:
+        """By expert. Any other is let go first."""
         precision = Precision(DTYPES[choices.precision], DTYPES[choices.compute])
-        return self._keep(
-            "transformer",
-            (identity(files.transformer), precision),
-            lambda: LoadedTransformer(files.transformer, config, precision, self.device, block_cache()),
-        )
+        keys = {expert: (expert, identity(path), precision) for expert, path in paths.items()}
+        if self._transformers.keys() - keys.values():
+            self._transformers = {key: kept for key, kept in self._transformers.items() if key in keys.values()}
+            release(self.device)
+        for expert, key in keys.items():
+            if key not in self._transformers:
+                self._transformers[key] = LoadedTransformer(
+                    paths[expert], config, precision, self.device, block_cache()
+                )
+        return {expert: self._transformers[key] for expert, key in keys.items()}
+
+    def evict(self) -> None:
+        """Frees the device of blocks."""
+        for transformer in self._transformers.values():
+            transformer.store.evict()
+        release(self.device)
+
+    def image_encoder(self, files: WanFiles) -> ImageEncoder:
+        path = files.image_encoder
+        assert path is not None
+        return self._keep("image", identity(path), lambda: ImageEncoder(path, self.device))
 
     def text_encoder(self, files: WanFiles, choices: Choices) -> TextEncoder:
         return self._keep(

@@ -7,16 +7,15 @@ from importlib.util import find_spec
 from math import ceil
 
 from models.wan.footprint import Footprint
-from models.wan.vae.config import VaeConfig
 from reelwright import timings
 from reelwright.catalogue import Model
 from reelwright.choices import Choices, choose
+from reelwright.demand import BYTES, Demand, demand_of, resized
 from reelwright.job import ResolvedJob
 from reelwright.machine import Machine
 from shared.errors import UserError
 from shared.memory.plan import GIB, Budget, MemoryPlan, fit
 
-BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1}
 # Below this many operations, a fast card computes a block in less time than Python takes to launch it.
 LAUNCH_BOUND_OPERATIONS = 10**12
 PASSES_THAT_REPAY_RECORDING = 8
@@ -29,6 +28,7 @@ class Plan:
     choices: Choices
     needs: Footprint
     memory: MemoryPlan
+    demand: Demand
 
     @property
     def attention(self) -> str:
@@ -37,13 +37,30 @@ class Plan:
     @property
     def notices(self) -> tuple[str, ...]:
         unavailable = self.machine.graphs == "on" and not self.needs.graphs
-        return self.choices.notices + (("Graphs are off: they need CUDA, and our own offloading.",) * unavailable)
+        graphs = ("Graphs are off: they need CUDA, and our own offloading.",) * unavailable
+        return self.choices.notices + self.demand.notices + graphs
+
+    def share(self, expert: int) -> tuple[int, int]:
+        """How many of an expert's blocks are resident, and how many pinned."""
+        if self.needs.experts == 1:
+            return self.memory.resident, self.memory.pinned
+        resident = (self.memory.resident + 1 - expert) // 2
+        return resident, self.needs.blocks // 2 - resident
+
+    def spare_ram(self) -> int:
+        """For reading the second expert's file while the first runs."""
+        budget, memory = self.machine.budget, self.memory
+        if memory.mapped:
+            return 0  # the system's cache is better spent on those blocks
+        resident, pinned = self.share(1) if self.needs.experts > 1 else (0, 0)
+        its_own = (pinned + resident * budget.unified) * self.needs.block_bytes
+        return its_own + (budget.vram - memory.vram if budget.unified else budget.ram - memory.ram)
 
     def smaller(self) -> "Plan | None":
         """The plan to go on with after running out of memory."""
         needs = replace(self.needs, graphs=False)
-        memory = _fit(needs, self.machine, replace(self.machine.budget, vram=int(self.memory.vram * SHRINK)))
-        return replace(self, needs=needs, memory=memory) if memory else None
+        fitted = _fit(needs, self.machine, replace(self.machine.budget, vram=int(self.memory.vram * SHRINK)))
+        return replace(self, needs=fitted[0], memory=fitted[1]) if fitted else None
 
     def seconds(self) -> float | None:
         """For denoising and decoding, once this card has done work like it."""
@@ -56,15 +73,17 @@ class Plan:
 
     def record_times(self, seconds: Mapping[str, float]) -> None:
         for stage, (kind, operations, repeats) in self._work().items():
-            timings.record(kind, operations, seconds[stage] / repeats)
+            if repeats:
+                timings.record(kind, operations, seconds[stage] / repeats)
 
-    def _work(self) -> dict[str, tuple[str, int, int]]:
+    def _work(self) -> dict[str, tuple[str, int, float]]:
         """By stage: its kind, its size, and how often it is done."""
         needs, card, choices = self.needs, self.machine.name, self.choices
         one_pass = f"{card}, {choices.attention}, {choices.precision}{', from disk' if self.memory.mapped else ''}"
+        windows, passes = self.demand.windows, self.demand.passes
         return {
-            "denoise": (one_pass, needs.blocks * needs.block_operations, needs.steps * needs.passes),
-            "decode": (f"{card}, decode, {choices.vae}", needs.decode_operations, 1),
+            "denoise": (one_pass, needs.blocks // needs.experts * needs.block_operations, windows * passes),
+            "decode": (f"{card}, decode, {choices.vae}", needs.decode_operations, windows),
         }
 
     def describe(self) -> str:
@@ -73,6 +92,8 @@ class Plan:
         seconds, used = self.seconds(), f"{memory.vram / GIB:.1f} of {budget.vram / GIB:.1f} GiB"
         if not budget.unified:
             used += f" VRAM, {memory.ram / GIB:.1f} of {budget.ram / GIB:.1f} GiB RAM"
+        if self.demand.needs.experts > 1:
+            blocks += ", of both experts" if self.needs.experts > 1 else ", of each expert in its turn"
         if machine.offload == "mmgp":
             blocks, used = f"moved by mmgp, profile {machine.profile}", "up to mmgp"
         return (
@@ -90,42 +111,35 @@ def make_plan(job: ResolvedJob, model: Model, machine: Machine) -> Plan:
     choices = choose(job, machine)
     if machine.offload == "mmgp":
         _require_mmgp(machine, choices)
-    vae = VaeConfig.find(model.locations.vae, model.config.out_channels)
-    needs = Footprint(
-        model.config,
-        vae,
-        vae.latent_shape(job.frames, job.height, job.width),
-        passes=1 if job.guidance == 1 else 2,
-        steps=job.steps,
-        linear_bytes=BYTES[choices.precision],
-        compute_bytes=BYTES[choices.compute],
-        text_bytes=BYTES[choices.text],
-        vae_bytes=BYTES[choices.vae],
-        attention=choices.attention,
-        fused=choices.fused,
-        fp8=machine.at_least(8, 9),
-    )
-    memory = _fit(needs, machine, machine.budget)
-    if _wants_graphs(needs, machine):
+    demand = demand_of(job, model, choices, machine)
+    needs, fitted = demand.needs, _fit(demand.needs, machine, machine.budget)
+    if _wants_graphs(demand, machine):
         recorded = replace(needs, graphs=True)
         with_graphs = _fit(recorded, machine, machine.budget)
         # Recordings take memory, and `auto` gives up no resident block for them.
-        if machine.graphs == "on" or (memory and with_graphs and with_graphs.resident == memory.resident):
-            needs, memory = recorded, with_graphs
-    if not memory:
+        if machine.graphs == "on" or (fitted and with_graphs and with_graphs[1].resident == fitted[1].resident):
+            needs, fitted = recorded, with_graphs
+    if not fitted:
         raise UserError(_refusal(job, model, needs, machine))
-    return Plan(machine, choices, needs, memory)
+    return Plan(machine, choices, *fitted, demand)
 
 
-def _fit(needs: Footprint, machine: Machine, budget: Budget) -> MemoryPlan | None:
-    return fit(needs, budget, may_stream=machine.offload != "off")
+def _fit(needs: Footprint, machine: Machine, budget: Budget) -> tuple[Footprint, MemoryPlan] | None:
+    """Two experts stay loaded side by side unless that would leave blocks on disk; then each has its turn."""
+    footage = needs.footage_bytes
+    rest = replace(budget, vram=budget.vram - footage * budget.unified, ram=budget.ram - footage)
+    for held in dict.fromkeys((needs, replace(needs, experts=1))):
+        memory = fit(held, rest, may_stream=machine.offload != "off")
+        if memory and (held.experts == 1 or not (memory.mapped or machine.offload == "mmgp")):
+            return held, replace(memory, vram=memory.vram + footage * budget.unified, ram=memory.ram + footage)
+    return None
 
 
-def _wants_graphs(needs: Footprint, machine: Machine) -> bool:
+def _wants_graphs(demand: Demand, machine: Machine) -> bool:
     if not machine.device.startswith("cuda") or machine.offload == "mmgp" or machine.graphs == "off":
         return False
-    repays = needs.steps * needs.passes >= PASSES_THAT_REPAY_RECORDING and machine.capability is not None
-    return machine.graphs == "on" or (repays and needs.block_operations < LAUNCH_BOUND_OPERATIONS)
+    repays = demand.passes >= PASSES_THAT_REPAY_RECORDING * demand.phases and machine.capability is not None
+    return machine.graphs == "on" or (repays and demand.needs.block_operations < LAUNCH_BOUND_OPERATIONS)
 
 
 def _require_mmgp(machine: Machine, choices: Choices) -> None:
@@ -137,20 +151,21 @@ def _require_mmgp(machine: Machine, choices: Choices) -> None:
 
 def _refusal(job: ResolvedJob, model: Model, needs: Footprint, machine: Machine) -> str:
     budget, multiple = machine.budget, model.definition.size_multiple
+    length, most = ("window", job.window) if job.frames > job.window else ("frames", job.frames)
 
     def fits(frames: int, width: int, height: int) -> bool:
-        shorter = replace(needs, latent=needs.vae.latent_shape(frames, height, width))
+        shorter = resized(needs, job.model_copy(update={length: frames, "size": f"{width}x{height}"}))
         return _fit(shorter, machine, budget) is not None
 
     def scaled(percent: int) -> tuple[int, int]:
         width, height = (max(side * percent // 100 // multiple, 1) * multiple for side in (job.width, job.height))
         return width, height
 
-    size = next((scaled(percent) for percent in range(98, 0, -2) if fits(job.frames, *scaled(percent))), None)
-    lengths = range(job.frames, 0, -needs.vae.time_stride)
+    size = next((scaled(percent) for percent in range(98, 0, -2) if fits(most, *scaled(percent))), None)
+    lengths = range(most, job.overlap if length == "window" else 0, -needs.vae.time_stride)
     frames = next((frames for frames in lengths if fits(frames, job.width, job.height)), None)
     nearest = [f"--size {size[0]}x{size[1]}"] if size else []
-    nearest += [f"--frames {frames}"] if frames else []
+    nearest += [f"--{length} {frames}"] if frames else []
     way_out = (
         f"The nearest that fits is {' or '.join(nearest)}." if nearest else "No size would: choose a smaller model."
     )
@@ -158,4 +173,4 @@ def _refusal(job: ResolvedJob, model: Model, needs: Footprint, machine: Machine)
         "" if budget.unified else f" of VRAM and {budget.ram / GIB:.1f} GiB of RAM"
     )
     hint = " Or allow streaming with --offload auto." if machine.offload == "off" else ""
-    return f"{model.id} at {job.size} and {job.frames} frames does not fit in {memory}. {way_out}{hint}"
+    return f"{model.id} at {job.size} and {most} frames does not fit in {memory}. {way_out}{hint}"

@@ -1,20 +1,33 @@
 """Diffusers folders with random weights, for tests (tiny) and benchmarks (the real shapes)."""
 
 import json
+import shutil
 from collections.abc import Mapping, Sequence
 from math import prod
 from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import AutoencoderKLWan
+from diffusers import AutoencoderKLWan, WanTransformer3DModel, WanVACETransformer3DModel
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch import Tensor
-from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
+from transformers import CLIPVisionConfig, CLIPVisionModel, PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 
 WORDS = "a cat dog walks runs on the grass beach red blue circle moving left blurry"
 SHARD_BYTES = 2**31
+TINY = {"num_attention_heads": 2, "attention_head_dim": 32, "text_dim": 32, "ffn_dim": 96, "num_layers": 2}
+TINY_CLIP = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 16}
+_WITH_CLIP = {"in_channels": 36, "image_dim": 32, "added_kv_proj_dim": 64}
+# By variant: how its transformer differs, and what its index says.
+VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "i2v": (_WITH_CLIP, {"_class_name": "WanImageToVideoPipeline"}),
+    "flf2v": (_WITH_CLIP | {"pos_embed_seq_len": 514}, {"_class_name": "WanImageToVideoPipeline"}),
+    "t2v-experts": ({}, {"boundary_ratio": 0.875}),
+    "i2v-experts": ({"in_channels": 36}, {"_class_name": "WanImageToVideoPipeline", "boundary_ratio": 0.9}),
+    "ti2v": ({"in_channels": 48, "out_channels": 48}, {"expand_timesteps": True}),
+    "vace": ({"vace_layers": [0, 1]}, {"_class_name": "WanVACEPipeline"}),
+}
 
 
 def random_tensor(name: str, shape: Sequence[int], dtype: torch.dtype, device: str = "cpu") -> Tensor:
@@ -88,7 +101,36 @@ def write_vae(folder: Path, **sizes: Any) -> None:
     vae.save_pretrained(folder)
 
 
-def write_index(folder: Path) -> None:
+def write_image_encoder(folder: Path, **sizes: Any) -> None:
+    """Under the names of the published files, which today's transformers has shortened."""
+    config = CLIPVisionConfig(patch_size=14, hidden_act="gelu", **sizes)
+    tensors = CLIPVisionModel(config).state_dict()
+    shapes = {f"vision_model.{name.removeprefix('vision_model.')}": tensor.shape for name, tensor in tensors.items()}
+    write_component(folder, "model", config.to_dict(), shapes, torch.float32, "cpu")
+
+
+def write_tiny_variant(folder: Path, variant: str, base: Path) -> None:
+    """One of `VARIANTS`, with the text encoder and, where it suits, the VAE of the tiny folder `base`."""
+    changes, index = VARIANTS[variant]
+    model = WanVACETransformer3DModel if "vace_layers" in changes else WanTransformer3DModel
+    experts = ["transformer", "transformer_2"] if "boundary_ratio" in index else ["transformer"]
+    for expert in experts:
+        with torch.device("meta"):
+            transformer = model(**TINY | changes)
+        write_transformer(folder / expert, transformer, torch.float32)
+    index = index | {expert: ["diffusers", model.__name__] for expert in experts}
+    for part in ("text_encoder", "tokenizer", "vae"):
+        shutil.copytree(base / part, folder / part)
+    if "image_dim" in changes:
+        write_image_encoder(folder / "image_encoder", **TINY_CLIP)
+        index["image_encoder"] = ["transformers", "CLIPVisionModel"]
+    if "expand_timesteps" in index:
+        patches = {"patch_size": 2, "in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
+        write_vae(folder / "vae", base_dim=8, num_res_blocks=1, z_dim=48, is_residual=True, **patches)
+    write_index(folder, **index)
+
+
+def write_index(folder: Path, **changes: Any) -> None:
     index = {
         "_class_name": "WanPipeline",
         "text_encoder": ["transformers", "UMT5EncoderModel"],
@@ -96,4 +138,4 @@ def write_index(folder: Path) -> None:
         "transformer": ["diffusers", "WanTransformer3DModel"],
         "vae": ["diffusers", "AutoencoderKLWan"],
     }
-    (folder / "model_index.json").write_text(json.dumps(index), encoding="utf-8")
+    (folder / "model_index.json").write_text(json.dumps(index | changes), encoding="utf-8")

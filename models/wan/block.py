@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from models.wan.state import Chunk, Execution, Pass, chunks_of
 from shared.kernels.plain import Kernels, Rows
+from shared.sampling.guidance import guide_attention
 from shared.weights.linear import Affine, Linear, Weights, frozen, within
 
 Attend = Callable[[Tensor, int], Tensor]
@@ -58,11 +59,18 @@ class CrossAttention(Projections):
             self.norm_k_img = Affine(within(weights, "norm_k_img"))
 
     def prepare(self, state: Pass, kernels: Kernels) -> Attend:
-        text = self._attend_to(state.text, self.k, self.norm_k, self.v, kernels)
+        text = self._attend_to_text(state, kernels)
         if not self.sees_image or state.image is None:
             return text
         image = self._attend_to(state.image, self.k_img, self.norm_k_img, self.v_img, kernels)
         return lambda q, offset: text(q, offset).add_(image(q, offset))
+
+    def _attend_to_text(self, state: Pass, kernels: Kernels) -> Attend:
+        wanted = self._attend_to(state.text, self.k, self.norm_k, self.v, kernels)
+        if state.unwanted is None or (scale := state.nag_scale) is None:
+            return wanted
+        unwanted = self._attend_to(state.unwanted, self.k, self.norm_k, self.v, kernels)
+        return lambda q, offset: guide_attention(wanted(q, offset), unwanted(q, offset), scale)
 
     def _attend_to(self, context: Tensor, to_k: Linear, norm: Affine, to_v: Linear, kernels: Kernels) -> Attend:
         rows = kernels.quantise(context, to_k.takes)

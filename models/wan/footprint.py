@@ -1,6 +1,6 @@
 """The bytes and operations that a Wan job takes, from shapes alone.
 
-These follow the tensors that `block`, `text` and `vae` keep alive; a change there needs one here.
+These follow the tensors that `block`, `text`, `clip` and `vae` keep alive; a change there needs one here.
 """
 
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from shared.memory.plan import MIB
 WORKSPACE = 96 * MIB  # cuBLAS and cuDNN scratch, and the allocator's rounding
 FRAGMENTATION = 1.14  # of the decoder, whose frames of many sizes come and go
 GUARD_LATENT = 2, 32, 48  # frames, rows and columns on which a new checkpoint's fast path is checked
+CLIP_TOKENS = 514  # of two images
 SOLVER_LATENTS = 8  # copies of the latents that guidance and UniPC hold at once
 
 
@@ -21,8 +22,8 @@ SOLVER_LATENTS = 8  # copies of the latents that guidance and UniPC hold at once
 class Footprint:
     transformer: TransformerConfig
     vae: VaeConfig
-    latent: tuple[int, int, int, int]
-    passes: int
+    latent: tuple[int, int, int, int]  # of the longest window, with its reference frames
+    passes: int  # the most in a step
     steps: int
     linear_bytes: int  # per weight and per input of a block's linears
     compute_bytes: int
@@ -32,6 +33,12 @@ class Footprint:
     fused: bool
     fp8: bool  # the card has it
     graphs: bool = False
+    experts: int = 1  # that stay loaded side by side
+    encodes: bool = False  # images or video pass through the VAE
+    nag: bool = False
+    packed_bytes: int | None = None  # of a block whose weights stay packed
+    lora_bytes: int = 0  # beside each block
+    footage_bytes: int = 0  # in RAM
 
     @cached_property
     def tokens(self) -> int:
@@ -39,10 +46,14 @@ class Footprint:
 
     @cached_property
     def blocks(self) -> int:
-        return len(self.transformer.block_names())
+        return self.experts * len(self.transformer.block_names())
 
     @cached_property
     def block_bytes(self) -> int:
+        return (self.packed_bytes or self._converted_bytes) + self.lora_bytes
+
+    @cached_property
+    def _converted_bytes(self) -> int:
         def size(shape: tuple[int, ...]) -> int:
             return prod(shape) * self.linear_bytes + 4 * shape[0] if len(shape) == 2 else 4 * prod(shape)
 
@@ -62,11 +73,14 @@ class Footprint:
         return prod(self.latent[1:]) * (self.vae.decoder_base_dim or self.vae.base_dim) ** 2
 
     def to_prepare(self) -> int:
-        """The largest of: converting or checking blocks, a layer of the text encoder, the time projection in fp32."""
+        """The largest of: converting or checking blocks, a layer of either encoder, the time projection in fp32."""
         dim, text_dim = self.transformer.dim, self.transformer.text_dim
-        converting = 2 * self.block_bytes * self.compute_bytes // self.linear_bytes + 6 * dim * self.transformer.ffn_dim
+        exact_block = self.packed_bytes or self._converted_bytes * self.compute_bytes // self.linear_bytes
+        converting = 2 * exact_block + max(6 * dim * self.transformer.ffn_dim, self._unpacking)
         text_layer = 14 * text_dim**2 * self.text_bytes + 64 * text_dim * TEXT_ROWS
-        return WORKSPACE + self._stem + max(converting, text_layer, 36 * dim**2)
+        image_dim = self.transformer.image_dim or 0
+        image_layer = 96 * image_dim**2 + 64 * image_dim * CLIP_TOKENS
+        return WORKSPACE + self._stem + max(converting, text_layer, image_layer, 36 * dim**2)
 
     def to_denoise(self, chunk: int, lanes: int) -> int:
         config, tokens, compute = self.transformer, self.tokens, self.compute_bytes
@@ -82,10 +96,16 @@ class Footprint:
             working = tokens * config.dim * (2 if self.fp8 else 3) + (0 if working <= 0.9 * k_and_v else working)
         elif self.attention != "sdpa":
             working += k_and_v  # a package's own copies
-        eager = lanes * streams + k_and_v + working
-        return WORKSPACE + self._stem + small + (2 * eager if self.graphs else eager)
+        eager = lanes * streams + k_and_v + working + self._unpacking
+        return WORKSPACE + self._stem + small + self._conditioning + (2 * eager if self.graphs else eager)
 
     def to_decode(self, strips: int) -> int:
+        """Encoding runs in the same strips, so they must serve both."""
+        half = max(self._decoder(strips), self._encoder(strips) if self.encodes else 0)
+        return int(FRAGMENTATION * (WORKSPACE + self._stem + self.vae_bytes * half))
+
+    def _decoder(self, strips: int) -> int:
+        """How many numbers it holds at once."""
         vae, (_, _, rows, columns) = self.vae, self.latent
         widths = [(vae.decoder_base_dim or vae.base_dim) * factor for factor in reversed(vae.dim_mult)]
         strip_rows = max(len(computed) for _, computed in vae.strips(rows, strips))
@@ -99,12 +119,37 @@ class Footprint:
             remembered += pixels * (2 * (convolutions * width + entering) + 2 * width)
             working = max(working, pixels * (5 * max(width, entering) + (0 if self.fused else 4 * width)))
         weights = 500 * widths[0] ** 2
-        return int(FRAGMENTATION * (WORKSPACE + self._stem + self.vae_bytes * (weights + remembered + working)))
+        return weights + remembered + working
+
+    def _encoder(self, strips: int) -> int:
+        vae, (_, _, rows, columns) = self.vae, self.latent
+        widths = [vae.base_dim * factor for factor in reversed(vae.dim_mult)]
+        strip_rows = max(len(computed) for _, computed in vae.strips(rows, strips))
+        # Two frames for each causal convolution, and what waits for a downsampling or for the shortcut around it.
+        held, working = 4 * vae.num_res_blocks + (10 if vae.is_residual else 3), 5 if self.fused else 9
+        sizes = [width * strip_rows * columns * 4**level for level, width in enumerate(widths)][1:]
+        whole_frames = (4 * vae.num_res_blocks + 42) * widths[0] * rows * columns  # the last level and the attention
+        return 400 * widths[0] ** 2 + max(held * sum(sizes) + working * max(sizes), whole_frames)
+
+    @property
+    def _conditioning(self) -> int:
+        """What images, control video and NAG add while denoising."""
+        config, compute = self.transformer, self.compute_bytes
+        channels = config.in_channels - config.out_channels + (config.control_channels or 0)
+        context_rows = (CLIP_TOKENS if config.image_dim else 0) + (TEXT_ROWS if self.nag else 0)
+        frame_times = 4 * 24 * self.latent[1] if self.encodes else 0
+        return 12 * channels * prod(self.latent[1:]) + config.dim * (4 * compute * context_rows + frame_times)
+
+    @property
+    def _unpacking(self) -> int:
+        """The largest matrix of a packed block, as it runs."""
+        each = self.compute_bytes + self.linear_bytes + (0 if self.fused else 12)
+        return each * self.transformer.dim * self.transformer.ffn_dim if self.packed_bytes else 0
 
     @cached_property
     def _stem(self) -> int:
         shapes = self.transformer.stem_shapes()
-        return 4 * sum(prod(shape) for name, shape in shapes.items() if not name.startswith(ONCE_A_JOB))
+        return 4 * self.experts * sum(prod(shape) for name, shape in shapes.items() if not name.startswith(ONCE_A_JOB))
 
 
 ONCE_A_JOB = ("time_", "text_", "img_")  # stem layers that stay in the file

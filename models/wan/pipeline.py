@@ -1,54 +1,105 @@
-"""The denoising loop. It keeps its place, so that it can go on under another plan."""
+"""The denoising loop of every variant. It keeps its place, so that it can go on under another plan or process."""
 
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from models.wan.state import Execution
+from models.wan.conditioning.base import Conditioning
+from models.wan.phases import Step
+from models.wan.state import Adjustments, Execution
 from models.wan.transformer import WanTransformer
 from shared.errors import UserError
-from shared.monitor import Monitor
-from shared.sampling.schedule import make_solver
+from shared.sampling.guidance import guide
+from shared.sampling.levels import Levels
+from shared.sampling.solver import Solver
 
 
 @dataclass(frozen=True)
 class Sampling:
-    sampler: str
-    steps: int
-    shift: float
-    guidance: float
+    levels: Levels
     seed: int
+    first_step: int = 0  # the earlier ones are left out, to keep something of a source video
+    nag_scale: float = 1.0
+    cfg_zero_star: bool = False
+    riflex: bool = False
 
 
 class Denoiser:
-    def __init__(self, shape: tuple[int, ...], texts: list[Tensor], sampling: Sampling, device: torch.device) -> None:
-        """`texts` holds the prompt's rows and, unless guidance is 1, the negative prompt's."""
-        self._texts, self._guidance = texts, sampling.guidance
-        self._solver = make_solver(sampling.sampler, sampling.steps, sampling.shift, device)
-        self.latents = torch.randn(1, *shape, generator=torch.Generator().manual_seed(sampling.seed), device="cpu")
-        self.step = 0
+    def __init__(
+        self,
+        shape: tuple[int, int, int, int],
+        texts: list[Tensor],
+        conditioning: Conditioning,
+        sampling: Sampling,
+        source: Tensor | None = None,
+    ) -> None:
+        """`texts` holds the prompt's rows and, if anything needs them, the negative prompt's."""
+        self._texts, self._conditioning, self._sampling = texts, conditioning, sampling
+        self._solver, self._frames = Solver(sampling.levels), shape[1]
+        prefix = torch.empty(1, shape[0], 0, *shape[2:]) if conditioning.prefix is None else conditioning.prefix
+        generator, sigma = torch.Generator().manual_seed(sampling.seed), sampling.levels.sigmas[sampling.first_step]
+        noise = torch.randn(1, shape[0], prefix.shape[2] + shape[1], *shape[2:], generator=generator, device="cpu")
+        start = noise if source is None else torch.cat((prefix, source[None]), 2).lerp(noise, sigma)
+        self._latents = conditioning.constrain(start)
+        self._history, self.step = Solver.begin(generator), sampling.first_step
 
-    def run(self, model: WanTransformer, execution: Execution, monitor: Monitor) -> None:
-        timesteps = self._solver.timesteps
-        times = model.embed_time(timesteps)
+    @property
+    def latents(self) -> Tensor:
+        """The video's own, [C, F, H, W]."""
+        return self._latents[0, :, -self._frames :].cpu().contiguous()
+
+    def state(self) -> dict[str, Tensor]:
+        return {"step": torch.tensor(self.step), "noisy": self._latents, **self._history}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        history = {name: tensor.cpu() for name, tensor in state.items()}
+        self.step, self._latents, self._history = int(history.pop("step")), history.pop("noisy"), history
+
+    def run(
+        self,
+        model: WanTransformer,
+        execution: Execution,
+        steps: Iterable[Step],
+        on_step: Callable[[Tensor], None],
+    ) -> None:
+        """Takes those of `steps` that are still to come. `on_step` gets the clean latents as they look so far."""
+        sampling, given, levels = self._sampling, self._conditioning, self._sampling.levels
+        times = model.embed_time(torch.tensor([*levels.timesteps, 0], dtype=torch.float32))
         text = model.embed_text(pad_sequence(self._texts, batch_first=True))
-        self.latents = self.latents.to(model.device)
-        monitor.progress("denoise", self.step, len(timesteps))
-        while self.step < len(timesteps):
-            velocity = self._guide(model.predict(self.latents, times[None, None, self.step], text, execution))
-            latents = self._solver.step(velocity, timesteps[self.step], self.latents).prev_sample
+        image = None if given.clip is None else model.embed_image(given.clip)
+        control = None if given.control is None else given.control.to(model.device, model.dtype)
+        unwanted = text[-1] if sampling.nag_scale != 1 else None
+
+        def predict(x: Tensor, step: Step) -> Tensor:
+            if step.zero:
+                return torch.zeros_like(x)
+            time = given.time(times[step.index], times[-1], x.shape[2])[None]
+            adjustments = Adjustments(sampling.riflex, unwanted, sampling.nag_scale, step.skip_layers)
+            velocities = model.predict(
+                given.model_input(x), time, text[: step.passes], execution, image, control, given.control_scale,
+                adjustments,
+            )  # fmt: skip
+            if step.passes == 1:
+                return velocities
+            return guide(velocities[:1], velocities[1:], step.guidance, sampling.cfg_zero_star)
+
+        def take(step: Step) -> None:
+            x = self._latents.to(model.device)
+            velocity = predict(x, step)
+            latents, history = self._solver.step(step.index, x, velocity, self._history)
             if not latents.isfinite().all():
                 raise UserError(
-                    f"The latents turned NaN at step {self.step + 1} of {len(timesteps)}, with attention "
+                    f"The latents turned NaN at step {step.index + 1} of {len(levels.timesteps)}, with attention "
                     f'"{execution.attention.mode}". Try --quality exact; if that fails too, the weights are at fault.'
                 )
-            self.latents, self.step = latents, self.step + 1
-            monitor.progress("denoise", self.step, len(timesteps))
+            self._latents = given.constrain(latents)
+            self._history, self.step = history, step.index + 1
+            on_step(given.constrain(x - levels.sigmas[step.index] * velocity)[0, :, -self._frames :])
 
-    def _guide(self, velocities: Tensor) -> Tensor:
-        if len(velocities) == 1:
-            return velocities
-        wanted, unwanted = velocities.split(1)
-        return unwanted + self._guidance * (wanted - unwanted)
+        for step in steps:
+            if step.index >= self.step:
+                take(step)
+        self.restore(self.state())  # leaves the device to whatever loads next

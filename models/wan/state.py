@@ -23,6 +23,17 @@ class Pass(NamedTuple):
     image: Tensor | None  # [CLIP tokens, dim]
     control: Tensor | None  # the control blocks' own residual stream
     control_gate: Tensor | None  # [1, dim]
+    unwanted: Tensor | None = None  # the negative prompt, [512, dim], for NAG
+    nag_scale: Tensor | None = None  # no axes
+
+
+class Adjustments(NamedTuple):
+    """Where a prediction departs from the plain model."""
+
+    riflex: bool = False
+    unwanted: Tensor | None = None  # embedded text that cross-attention steers away from
+    nag_scale: float = 1.0
+    skip_layers: tuple[int, ...] = ()  # for every sample but the first
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from models.wan.config import PATCH, TransformerConfig
 from models.wan.embeddings import ImageEmbedding, TextEmbedding, TimeEmbedding
 from models.wan.names import with_official_names
 from models.wan.rope import rope_table
-from models.wan.state import Execution, Pass, chunks_of
+from models.wan.state import Adjustments, Execution, Pass, chunks_of
 from shared.errors import UserError
 from shared.kernels.plain import LARGEST
 from shared.weights.linear import Dense, Weights, frozen, within
@@ -96,12 +96,17 @@ class WanTransformer(nn.Module):
         image: Tensor | None = None,
         control: Tensor | None = None,
         control_scale: float = 1.0,
+        adjustments: Adjustments = Adjustments(),  # noqa: B008 (immutable)
     ) -> Tensor:
         """`forward` on embedded conditioning; `time` is [B, 1 or F, 7, dim]. Inputs with a batch of 1 are shared."""
         batch = max(len(latents), len(text))
         grid = latents.shape[2], latents.shape[3] // PATCH, latents.shape[4] // PATCH
-        rope = rope_table(grid, self.config.dim // self.config.heads, self.device)
+        rope = rope_table(grid, self.config.dim // self.config.heads, self.device, adjustments.riflex)
         groups = None if time.shape[1] == 1 else torch.arange(len(rope), device=self.device) // (grid[1] * grid[2])
+        skipped = {self.config.block_names().index(f"blocks.{layer}") for layer in adjustments.skip_layers}
+        # Every sample gets NAG, so that all fit one graph. It leaves the negative prompt's own pass as it is.
+        unwanted = adjustments.unwanted
+        nag_scale = None if unwanted is None else rope.new_full((), adjustments.nag_scale)
 
         def begin(sample: int) -> Pass:
             def of(x: Tensor) -> Tensor:
@@ -113,16 +118,16 @@ class WanTransformer(nn.Module):
                 steering, gate = self.control_projection(steering).float().add_(x), x.new_empty(1, x.shape[1])
                 gate = gate.float().fill_(control_scale)
             modulation = of(time)[:, :6].transpose(0, 1).contiguous()
-            return Pass(
-                x.float(), modulation, groups, rope, of(text), None if image is None else of(image), steering, gate
-            )
+            seen = None if image is None else of(image)
+            return Pass(x.float(), modulation, groups, rope, of(text), seen, steering, gate, unwanted, nag_scale)
 
         velocities = []
         for samples in [range(batch)] if run.together else [[sample] for sample in range(batch)]:
             states = [run.graphs.hold(lane, begin(sample)) for lane, sample in enumerate(samples)]
-            for block in self.blocks:
+            for position, block in enumerate(self.blocks):
                 for lane, state in enumerate(states):
-                    run.graphs.run(block, lane, partial(block, state, run))
+                    if samples[lane] == 0 or position not in skipped:
+                        run.graphs.run(block, lane, partial(block, state, run))
                 run.between_blocks()
             for sample, state in zip(samples, states, strict=True):
                 velocities.append(self._unpatch(state, time[sample % len(time), :, 6], grid, run))

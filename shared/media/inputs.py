@@ -23,9 +23,14 @@ def load_image(path: AnyPath) -> Image.Image:
 
 
 def load_video(
-    path: AnyPath, fps: float, size: tuple[int, int] | None = None, limit: int | None = None, from_end: bool = False
+    path: AnyPath,
+    fps: float,
+    size: tuple[int, int] | None = None,
+    limit: int | None = None,
+    from_end: bool = False,
+    start: int = 0,
 ) -> np.ndarray:
-    """uint8 [F, H, W, 3]: what shows at each tick of `fps`; the first `limit` frames, or the last.
+    """uint8 [F, H, W, 3]: what shows at each tick of `fps`; `limit` frames from `start`, or the last.
 
     Frames are scaled to cover `size` (width, height) and cropped at the centre. An image is a video of one frame, and
     a folder of images is taken frame for frame.
@@ -34,7 +39,7 @@ def load_video(
     size = size or media_size(path)
     if count_frames(path, fps, limit) * size[0] * size[1] * 3 > MAX_BYTES:
         raise UserError(f'"{path}" would pass the limit of {MAX_BYTES // 2**30} GiB of frames. Shorten it.')
-    frames = _frames(path, fps, limit if from_end else None)
+    frames = _frames(path, fps, limit if from_end else None, start)
     fitted = (np.asarray(ImageOps.fit(frame, size, Image.Resampling.LANCZOS)) for frame in frames)
     return np.stack(list(deque(fitted, limit) if from_end else islice(fitted, limit)))
 
@@ -55,10 +60,10 @@ def count_frames(path: AnyPath, fps: float, limit: int | None = None) -> int:
     return min(count, limit or count)
 
 
-def _frames(path: Path, fps: float, last: int | None) -> Iterator[Image.Image]:
+def _frames(path: Path, fps: float, last: int | None, start: int) -> Iterator[Image.Image]:
     if files := _still_files(path):
-        return map(stills.read, files[-last:] if last else files)
-    return clips.sample(path, fps, max(clips.count(path, fps) - last, 0) if last else 0)
+        return map(stills.read, files[-last:] if last else files[start:])
+    return clips.sample(path, fps, max(clips.count(path, fps) - last, 0) if last else start)
 
 
 def _still_files(path: Path) -> list[Path]:

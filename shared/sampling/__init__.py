@@ -1,1 +1,1 @@
-"""Noise schedules and solvers."""
+"""Noise schedules, solvers and guidance."""

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from shared.sampling.schedule import make_solver
 
 from reelwright import Job
 from reelwright.wangp import read_jobs
 from reelwright.wangp.phases import timesteps
-from shared.sampling.schedule import make_solver
 
 SAMPLES = Path(__file__).parents[1] / "data" / "wangp"
 START = str(SAMPLES / "start.png")

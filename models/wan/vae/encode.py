@@ -1,6 +1,7 @@
 """Frames to latents."""
 
 from collections.abc import Callable, Iterable, Iterator
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -13,16 +14,18 @@ from shared.kernels.plain import Kernels
 
 
 @torch.no_grad()
-def encode(vae: Vae, video: Tensor, kernels: Kernels, strips: int, on_frame: Callable[[], None]) -> Tensor:
-    """Pixels [4n + 1, height, width, 3] in -1 to 1, on any device, to the normalised posterior mean [C, n + 1, H, W].
+def encode(vae: Vae, video: Iterable[Tensor], kernels: Kernels, strips: int, on_frame: Callable[[], None]) -> Tensor:
+    """4n + 1 frames [height, width, 3] in -1 to 1, on any device, to the normalised posterior mean [C, n + 1, H, W].
 
-    Only the convolutions before the attention run in strips, which overlap enough to leave no seams.
+    Only the convolutions before the attention run in strips, which overlap enough to leave no seams. `video` is read
+    once for each.
     """
     encoder, stride = vae.model.encoder, vae.config.stride
     with vae.on_device("encoder"):
         parts = []
-        for kept, computed in vae.config.strips(video.shape[1] // stride, strips):
-            frames = _descend(vae, video[:, computed.start * stride : computed.stop * stride], kernels, on_frame)
+        for kept, computed in vae.config.strips(len(next(iter(video))) // stride, strips):
+            strip = map(itemgetter(slice(computed.start * stride, computed.stop * stride)), video)
+            frames = _descend(vae, strip, kernels, on_frame)
             parts.append([x[kept.start - computed.start : kept.stop - computed.start].cpu() for x in frames])
         layers, latents = Causal(kernels), []
         for rows in zip(*parts, strict=True):
@@ -38,7 +41,7 @@ def _last_level(vae: Vae) -> int:
     return -1 if vae.config.is_residual else -vae.config.num_res_blocks
 
 
-def _descend(vae: Vae, video: Tensor, kernels: Kernels, on_frame: Callable[[], None]) -> Iterable[Tensor]:
+def _descend(vae: Vae, video: Iterable[Tensor], kernels: Kernels, on_frame: Callable[[], None]) -> Iterable[Tensor]:
     encoder, layers, patch = vae.model.encoder, Causal(kernels), vae.config.patch_size
 
     def enter(pixels: Tensor) -> Tensor:

@@ -1,0 +1,99 @@
+"""Images to CLIP tokens. Like the text encoder's, its layers visit the device one at a time."""
+
+from collections.abc import Callable, Sequence
+from math import isqrt
+from pathlib import Path
+
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+from transformers import CLIPVisionConfig
+from transformers.models.clip.modeling_clip import CLIPEncoderLayer, CLIPVisionEmbeddings
+
+from models.wan.conditioning.pixels import resized, signed
+from shared.errors import UserError
+from shared.weights.checkpoint import map_tensors, real_value
+from shared.weights.header import read_json
+from shared.weights.linear import Weights, within
+
+MEAN, STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+HEADS = 16  # of ViT-H/14; the one size that a single file does not tell
+_FROM_ORIGINAL = {
+    "patch_embedding": "embeddings.patch_embedding",
+    "pre_norm": "pre_layrnorm",
+    "transformer.": "encoder.layers.",
+    ".norm": ".layer_norm",
+    ".attn.proj": ".self_attn.out_proj",
+    ".mlp.0": ".mlp.fc1",
+    ".mlp.2": ".mlp.fc2",
+}
+
+
+class ImageEncoder:
+    """Takes a Diffusers `image_encoder` folder, or one file with those names or the original ones. It runs in fp32."""
+
+    def __init__(self, path: Path, device: torch.device) -> None:
+        self._device = device
+        stored = map_tensors(path)
+        self._tensors = _renamed(within(stored, "visual")) or within(stored, "vision_model") or stored
+        try:
+            width, _, patch, _ = self._tensors["embeddings.patch_embedding.weight"].shape
+            positions = len(self._tensors["embeddings.position_embedding.weight"])
+            inner = len(self._tensors["encoder.layers.0.mlp.fc1.weight"])
+        except KeyError as error:
+            raise UserError(
+                f'"{path}" is not a CLIP vision encoder that Reelwright knows: it lacks {error}. Use '
+                "Comfy-Org's clip_vision_h.safetensors, or the image_encoder folder of a Diffusers model."
+            ) from error
+        stated = read_json(path / "config.json") if (path / "config.json").is_file() else {}
+        self._config = CLIPVisionConfig(
+            hidden_size=width,
+            intermediate_size=inner,
+            num_hidden_layers=len({name.split(".")[0] for name in within(self._tensors, "encoder.layers")}),
+            num_attention_heads=stated.get("num_attention_heads", HEADS),
+            image_size=patch * isqrt(positions - 1),
+            patch_size=patch,
+            hidden_act="gelu",
+            attn_implementation="sdpa",
+        )
+
+    @torch.no_grad()
+    def encode(self, images: Sequence[Image], on_layer: Callable[[int, int], None]) -> Tensor:
+        """[images, tokens, width]: what the last layer but one gives, with no final norm."""
+        config, side = self._config, self._config.image_size
+        pixels = torch.stack([resized(signed(image), side, side, "bicubic") for image in images])
+        pixels = ((pixels + 1) / 2 - torch.tensor(MEAN)) / torch.tensor(STD)
+        with torch.device("meta"):
+            norm, layer = nn.LayerNorm(config.hidden_size, config.layer_norm_eps), CLIPEncoderLayer(config).eval()
+        x: Tensor = self._filled(CLIPVisionEmbeddings(config), "embeddings")(
+            pixels.permute(0, 3, 1, 2).to(self._device)
+        )
+        x = self._filled(norm, "pre_layrnorm")(x)
+        for index in range(config.num_hidden_layers - 1):
+            on_layer(index, config.num_hidden_layers - 1)
+            x = self._filled(layer, f"encoder.layers.{index}")(x, None)
+        return x.cpu()
+
+    def _filled(self, module: nn.Module, name: str) -> nn.Module:
+        stored = within(self._tensors, name)
+        weights = {key: real_value(stored, key, self._device, torch.float32) for key in module.state_dict()}
+        module.load_state_dict(weights, assign=True)
+        return module.to(self._device)
+
+
+def _renamed(original: Weights) -> dict[str, Tensor]:
+    """The vision tower of Wan's own CLIP file, under transformers' names."""
+    tensors = {}
+    for name, tensor in original.items():
+        for old, new in _FROM_ORIGINAL.items():
+            name = name.replace(old, new)
+        if name == "cls_embedding":
+            tensors["embeddings.class_embedding"] = tensor.flatten()
+        elif name == "pos_embedding":
+            tensors["embeddings.position_embedding.weight"] = tensor[0]
+        elif "to_qkv" in name:
+            for letter, third in zip("qkv", tensor.chunk(3), strict=True):
+                tensors[name.replace("attn.to_qkv", f"self_attn.{letter}_proj")] = third
+        else:
+            tensors[name] = tensor
+    return tensors

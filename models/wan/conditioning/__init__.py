@@ -1,0 +1,13 @@
+"""What a Wan variant makes of images and video: one kind to a file, and all alike to the denoising loop."""
+
+from models.wan.conditioning.base import Conditioning
+from models.wan.conditioning.first_frame import FirstFrame
+from models.wan.conditioning.image import MaskedImages
+from models.wan.conditioning.vace import Vace
+
+KINDS: dict[str, type[Conditioning]] = {
+    "text": Conditioning,
+    "image": MaskedImages,
+    "first_frame": FirstFrame,
+    "vace": Vace,
+}

@@ -1,0 +1,24 @@
+"""TI2V: the given frames are the video's first latents, kept clean and at timestep 0."""
+
+import torch
+from torch import Tensor
+
+from models.wan.conditioning.base import Conditioning, Encoders, Material
+from models.wan.conditioning.pixels import covering, given_frames
+from models.wan.config import TransformerConfig
+
+
+class FirstFrame(Conditioning):
+    def __init__(self, material: Material, encoders: Encoders, config: TransformerConfig) -> None:
+        given = given_frames(material, covering)
+        self._known = encoders.encode(list(given.values()))[None] if given else None
+
+    def time(self, noisy: Tensor, clean: Tensor, frames: int) -> Tensor:
+        if self._known is None:
+            return noisy[None]
+        return torch.stack([clean if frame < self._known.shape[2] else noisy for frame in range(frames)])
+
+    def constrain(self, latents: Tensor) -> Tensor:
+        if self._known is None:
+            return latents
+        return torch.cat((self._known.to(latents), latents[:, :, self._known.shape[2] :]), 2)

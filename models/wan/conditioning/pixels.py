@@ -1,0 +1,59 @@
+"""Images and frames as the VAE takes them: [height, width, 3] in -1 to 1."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+from torch.nn import functional as F
+
+from models.wan.conditioning.base import Material
+
+SNAP = 16  # a size that follows an image's shape is still up to this many pixels off on a side
+
+
+@dataclass(frozen=True)
+class Frames:
+    """Each is made as it is read: 81 frames of 720p would take 0.9 GB in fp32."""
+
+    count: int
+    make: Callable[[int], Tensor]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.make, range(self.count))
+
+
+def signed(picture: Image.Image | np.ndarray) -> Tensor:
+    return torch.from_numpy(np.array(picture, np.float32)).div_(127.5).sub_(1)
+
+
+def resized(pixels: Tensor, height: int, width: int, mode: str) -> Tensor:
+    return F.interpolate(pixels.permute(2, 0, 1)[None], (height, width), mode=mode)[0].permute(1, 2, 0)
+
+
+def covering(image: Image.Image, height: int, width: int) -> Tensor:
+    return signed(ImageOps.fit(image, (width, height), Image.Resampling.LANCZOS))
+
+
+def stretched(image: Image.Image, height: int, width: int) -> Tensor:
+    """The official bicubic resize. An image of quite another shape is cropped instead, as it would be distorted."""
+    if width / (height + SNAP) <= image.width / image.height <= (width + SNAP) / height:
+        return resized(signed(image), height, width, "bicubic")
+    return covering(image, height, width)
+
+
+def on_white(image: Image.Image, height: int, width: int) -> Tensor:
+    scale = min(height / image.height, width / image.width)
+    rows, columns = max(int(image.height * scale), 1), max(int(image.width * scale), 1)
+    canvas, top, left = torch.ones(height, width, 3), (height - rows) // 2, (width - columns) // 2
+    canvas[top : top + rows, left : left + columns] = resized(signed(image), rows, columns, "bilinear")
+    return canvas
+
+
+def given_frames(material: Material, fit: Callable[[Image.Image, int, int], Tensor]) -> dict[int, Tensor]:
+    """The frames that the window must show, by their place in it."""
+    images = (material.frames - 1, material.end_image), (0, material.image)
+    given = {place: fit(image, material.height, material.width) for place, image in images if image}
+    return given if material.lead is None else given | dict(enumerate(map(signed, material.lead)))

@@ -1,0 +1,79 @@
+"""What a job asks of any machine: its memory, from shapes and file headers, and its amount of work."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from models.wan.footprint import Footprint
+from models.wan.lora import inspect_lora
+from models.wan.vae.config import VaeConfig
+from reelwright.catalogue import Model
+from reelwright.choices import Choices
+from reelwright.job import INPUTS, ResolvedJob
+from reelwright.machine import Machine
+from reelwright.timeline import phases_of, windows_of
+from shared.weights.header import packed_block_bytes
+
+BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1}
+RIFLEX_FROM = 181  # frames: a shorter window lies within the period that RIFLEx would stretch
+
+
+@dataclass(frozen=True)
+class Demand:
+    needs: Footprint  # with every expert that runs loaded at once
+    passes: int  # of the transformer, in each window
+    phases: int
+    windows: float  # in lengths of the first
+    notices: tuple[str, ...]
+
+
+def demand_of(job: ResolvedJob, model: Model, choices: Choices, machine: Machine) -> Demand:
+    phases, windows, files = phases_of(job), windows_of(job), model.for_precision(choices.precision).locations
+    passes = [step.passes for phase in phases for step in phase.steps]
+    loras = {Path(lora.path): _lora_bytes(Path(lora.path), model) for lora in job.loras}
+    lora_bytes = max(sum(loras[path] for path, _ in phase.loras) for phase in phases)
+    on_disk = [path for path in (files.transformer, files.transformer_low) if path and path.is_file()]
+    packed = [packed_block_bytes(path) for path in on_disk]
+    vae = VaeConfig.find(files.vae, model.config.out_channels)
+    needs = Footprint(
+        model.config,
+        vae,
+        vae.latent_shape(job.frames, job.height, job.width),
+        passes=max(1, *passes),
+        steps=job.steps,
+        linear_bytes=BYTES[choices.precision],
+        compute_bytes=BYTES[choices.compute],
+        text_bytes=BYTES[choices.text],
+        vae_bytes=BYTES[choices.vae],
+        attention=choices.attention,
+        fused=choices.fused,
+        fp8=machine.at_least(8, 9),
+        experts=len({phase.expert for phase in phases}),
+        encodes=len(windows) > 1 or model.definition.conditioning == "vace" or any(getattr(job, k) for k in INPUTS),
+        nag=job.nag_scale != 1,
+        lora_bytes=lora_bytes * BYTES[choices.compute] // 2,
+    )
+    if any(packed):
+        needs = replace(needs, packed_bytes=max(size or needs.block_bytes - needs.lora_bytes for size in packed))
+    notices = []
+    if job.riflex and windows[0].frames < RIFLEX_FROM:
+        notices.append(f"riflex changes nothing in a window of under {RIFLEX_FROM} frames.")
+    length = sum(window.frames for window in windows) / windows[0].frames
+    return Demand(resized(needs, job), sum(passes), len(phases), length, tuple(notices))
+
+
+def resized(needs: Footprint, job: ResolvedJob) -> Footprint:
+    """For the job's size and length."""
+    length = min(job.frames, job.window)
+    channels, frames, rows, columns = needs.vae.latent_shape(length, job.height, job.width)
+    videos = sum(map(bool, (job.video, job.control_video, job.control_mask)))
+    # A video is held twice while it is read, and the frames that a window carries on from in fp32 too.
+    held = (videos + bool(videos)) * length + (6 * job.overlap if job.continue_from or job.frames > job.window else 0)
+    latent = channels, frames + len(job.reference_images), rows, columns
+    return replace(needs, latent=latent, footage_bytes=3 * held * job.height * job.width)
+
+
+def _lora_bytes(path: Path, model: Model) -> int:
+    """In one block. A file that is still to be downloaded is known only by its size."""
+    if path.is_file():
+        return inspect_lora(path, model.config).block_bytes
+    return max(source.bytes for source in model.loras) // model.config.layers

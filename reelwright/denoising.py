@@ -1,0 +1,78 @@
+"""A job's one or two transformers, each brought in for its phases within the plan's memory."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+from models.wan.config import TransformerConfig
+from models.wan.loading import LoadedTransformer
+from models.wan.phases import Phase
+from models.wan.pipeline import Denoiser
+from models.wan.state import Execution
+from reelwright.workshop import Workshop
+from shared.attention.router import Attention
+from shared.memory.device import paced
+from shared.memory.graphs import Eager, Graphs
+from shared.memory.read_ahead import reading_ahead
+from shared.weights.header import weight_files
+
+
+class Experts:
+    def __init__(self, shop: Workshop, config: TransformerConfig, phases: Sequence[Phase]) -> None:
+        self._shop, self._config = shop, config
+        files = shop.files.transformer, shop.files.transformer_low or shop.files.transformer
+        self.paths: dict[int, Path] = {phase.expert: files[phase.expert] for phase in phases}
+        self.ran: set[str] = set()  # attention modes
+
+    def make_way(self, expert: int) -> dict[int, LoadedTransformer]:
+        """Lets go of what may not stay beside this expert, and brings what stays within the plan."""
+        shop = self._shop
+        kept = list(self.paths) if shop.plan.needs.experts > 1 else [expert]
+        paths = {number: self.paths[number] for number in kept}
+        transformers = shop.loaded.transformers(paths, self._config, shop.plan.choices)
+        for number, transformer in transformers.items():
+            if transformer in shop.loaded.placed:
+                self._place(transformer, number)
+        return transformers
+
+    def run(
+        self, phase: Phase, denoiser: Denoiser, on_ready: Callable[[], None], on_step: Callable[[Tensor], None]
+    ) -> None:
+        shop, monitor = self._shop, self._shop.monitor
+        machine, memory, transformers = shop.plan.machine, shop.plan.memory, self.make_way(phase.expert)
+        transformer = transformers[phase.expert]
+        self._place(transformer, phase.expert)
+        coming = [
+            file
+            for number, path in self.paths.items()
+            if number > phase.expert and (number not in transformers or transformers[number] not in shop.loaded.placed)
+            for file in weight_files(path)
+        ]
+        running = (
+            transformer.running_under_mmgp(machine.profile, phase.loras, monitor)
+            if machine.offload == "mmgp"
+            else transformer.running(phase.loras, monitor)
+        )
+        attention = Attention(shop.plan.attention, monitor.notice, self.ran)
+        with shop.within_budget(), running as model, reading_ahead(coming, shop.plan.spare_ram()):
+            pace = paced(transformer.store.link, monitor.check)
+            execution = Execution(shop.kernels, attention, self._graphs(attention), memory.chunk, memory.together, pace)
+            on_ready()
+            with monitor.timed("denoise"):
+                denoiser.run(model, execution, phase.steps, on_step)
+
+    def _place(self, transformer: LoadedTransformer, expert: int) -> None:
+        shop = self._shop
+        if shop.plan.machine.offload != "mmgp":
+            shop.loaded.placed.add(transformer)  # first, as even a load that fails holds memory
+            with shop.monitor.timed("load"), shop.within_budget():
+                transformer.store.arrange(*shop.plan.share(expert), shop.monitor)
+
+    def _graphs(self, attention: Attention) -> Eager:
+        if not self._shop.plan.needs.graphs:
+            return Eager()
+        if not attention.graph_safe(self._shop.loaded.device):
+            self._shop.monitor.notice(f'Graphs are off, because attention "{attention.mode}" is not safe to record.')
+            return Eager()
+        return Graphs()

@@ -1,0 +1,40 @@
+"""Flow-matching noise levels, without torch, so that a plan knows the timestep of every step."""
+
+from dataclasses import dataclass
+
+_UNIPC_START = 0.9990000128746033  # 0.999 in fp32
+_DISTILLED_TIMESTEPS = 1000, 757, 522, 0
+_DISTILLED_SHIFT = 8
+
+
+@dataclass(frozen=True)
+class Levels:
+    sampler: str
+    sigmas: tuple[float, ...]  # for the solver: one before each step, and a final 0
+    timesteps: tuple[float, ...]  # for the model, from 1000 down
+
+
+def noise_levels(sampler: str, steps: int, shift: float) -> Levels:
+    if sampler == "fastwan":
+        timesteps = [_distilled_timestep(step / steps) for step in range(steps)]
+        table = [_shifted(level / 1000, _DISTILLED_SHIFT) for level in range(1, 1001)]
+        sigmas = [min(table, key=lambda sigma: abs(1000 * sigma - timestep)) for timestep in timesteps]
+    else:
+        start = _UNIPC_START if sampler == "unipc" else 1.0
+        sigmas = [_shifted(start - step * (start / steps), shift) for step in range(steps)]
+        # Rounded, so that a level that lies on the boundary between experts is not put below it.
+        timesteps = [round(1000 * sigma, 9) for sigma in sigmas]
+        if sampler != "euler":
+            timesteps = [int(timestep) for timestep in timesteps]
+    return Levels(sampler, (*sigmas, 0.0), tuple(timesteps))
+
+
+def _shifted(level: float, shift: float) -> float:
+    return shift * level / (1 + (shift - 1) * level)
+
+
+def _distilled_timestep(progress: float) -> float:
+    """Three steps are those that the model was distilled for; any other number lies on the lines between them."""
+    index, share = divmod(progress * (len(_DISTILLED_TIMESTEPS) - 1), 1)
+    above, below = _DISTILLED_TIMESTEPS[int(index) : int(index) + 2]
+    return round(above + share * (below - above))

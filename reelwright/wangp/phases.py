@@ -7,6 +7,7 @@ from typing import Any
 from reelwright.wangp.options import Options
 from reelwright.wangp.report import Report
 from shared.errors import UserError
+from shared.sampling.levels import noise_levels
 
 _SAMPLERS = {"": "unipc", "unipc": "unipc", "euler": "euler", "dpm++": "dpm++", "lcm": "euler", "causvid": "euler"}
 _CAUSVID = (1000, 934, 862, 756, 603, 410, 250, 140, 74)
@@ -95,16 +96,14 @@ def _boundary(options: Options, phases: Phases, report: Report) -> float:
         return 0
     key = "switch_threshold2" if phases.first_low == 2 else "switch_threshold"
     threshold, high = getattr(options, key), phases.high_steps
-    ours = timesteps(
-        "unipc" if _SAMPLERS[options.sample_solver] == "unipc" else "dpm++", len(phases.of_step), options.flow_shift
-    )
+    ours = noise_levels(_SAMPLERS[options.sample_solver], len(phases.of_step), options.flow_shift).timesteps
     if high == 0 and ours[0] > 999:
         report.changed(key, "the first step is always the high-noise expert's with this sampler.")
         return 1000
     last_high, first_low = [1000, *ours][high], [*ours, -1][high]
-    if first_low < threshold <= int(last_high):
+    if first_low < threshold <= last_high:
         report.applied(key)
         return float(threshold)
-    boundary = max(round((first_low + int(last_high)) / 2, 1), 0)
+    boundary = max(round((first_low + last_high) / 2, 1), 0)
     report.changed(key, f"{threshold:g} became boundary {boundary:g}, so that the experts still change at step {high}.")
     return boundary

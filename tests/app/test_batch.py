@@ -9,8 +9,10 @@ import zipfile
 from pathlib import Path
 
 import av
+import numpy as np
 import pytest
 from PIL import Image
+from safetensors.numpy import save_file
 
 from reelwright import Job, Runner, Settings
 from reelwright.batch import prepare_batch
@@ -131,7 +133,11 @@ def test_a_lora_that_was_downloaded_meanwhile_is_the_same_job():
         Job(prompt="x", loras=[{"path": "a.safetensors", "repo": "o/r", "bytes": 9}]),
     )
     [task] = prepare_batch(runner, [Entry("", job)])
-    write(task.job.loras[0].path, "arrived")
+    dim, file = task.model.config.dim, write(task.job.loras[0].path, "")
+    shapes = {"A": (1, dim), "B": (dim, 1)}
+    save_file(
+        {f"blocks.0.self_attn.q.lora_{part}.weight": np.ones(shape, "f4") for part, shape in shapes.items()}, file
+    )
     assert prepare_batch(runner, [Entry("", job)])[0].mark == task.mark
 
 

@@ -22,6 +22,7 @@ from reelwright.wangp.architectures import ARCHITECTURES, COUNTERPARTS
 from reelwright.wangp.options import Options
 from reelwright.wangp.phases import timesteps
 from shared.media.video import write_mp4
+from shared.sampling.guidance import NAG_BLEND, NAG_LIMIT
 
 in_one_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=150)
 RECORD = json.dumps({"type": "WanGP v12.60", "model_type": "t2v", "prompt": "猫", "seed": 5}, ensure_ascii=False)
@@ -211,6 +212,21 @@ def test_every_model_is_one_of_ours():
     assert {architecture.model for architecture in ARCHITECTURES.values()} | {*COUNTERPARTS.values()} <= {
         *read_definitions()
     }
+
+
+def test_nag_is_applied_whole_only_at_our_fixed_values():
+    assert told(read(NAG_scale=5, NAG_tau=NAG_LIMIT, NAG_alpha=NAG_BLEND)[0]) == {}
+    assert told(read(NAG_scale=5)[0]).keys() == {"NAG_tau", "NAG_alpha"}
+
+
+def test_an_imported_task_runs_to_a_video(cli):
+    keys = {"model_type": "ti2v_2_2", "image_prompt_type": "S", "image_start": START, "resolution": "96x64"}
+    keys |= {"video_length": 9, "sliding_window_size": 5, "num_inference_steps": 2, "force_fps": "8"}
+    read(**keys, prompt="a red circle\na blue square", multi_prompts_gen_type="W", output_filename="{frames}")
+    assert cli("batch", "a.json", "--model", "demo")[0] == 0
+    with av.open("outputs/9.mp4") as video:
+        stream = video.streams.video[0]
+        assert (stream.width, stream.height, stream.frames, stream.average_rate) == (96, 64, 9, 8)
 
 
 def test_a_profile_sets_only_what_it_states():

@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
-from shared.sampling.schedule import make_solver
 
 from reelwright import Job
+from reelwright.job import ResolvedJob
+from reelwright.timeline import phases_of, windows_of
 from reelwright.wangp import read_jobs
 from reelwright.wangp.phases import timesteps
 
@@ -28,9 +28,13 @@ def told(item):
     return {finding.key: f"{finding.kind}: {finding.text}" for finding in item.findings if finding.kind != "applied"}
 
 
+def as_run(job):
+    """For the pipeline's own timeline."""
+    return ResolvedJob.model_construct(**{key: value for key, value in job if value is not None})
+
+
 def high_steps(job):
-    """By the solver that will really run."""
-    return int((make_solver(job.sampler, job.steps, job.shift, torch.device("cpu")).timesteps >= job.boundary).sum())
+    return sum(len(phase.steps) for phase in phases_of(as_run(job)) if phase.expert == 0)
 
 
 def strengths(job, high):
@@ -85,7 +89,8 @@ def test_an_old_file():
     first, second = read("legacy_v2.1.json")
     assert (first.job.prompt, second.job.prompt[:6]) == ("A kite tugs at its line above the dunes.", "A gull")
     holds(second.job, model="wan2.1-i2v-14b-480p", frames=65, steps=20, guidance=4.5, shift=7, seed=None, overlap=1)
-    holds(second.job, skip_layers=(9, 10), skip_span=(0.2, 0.8))
+    [phase] = phases_of(as_run(second.job))
+    assert [step.skip_layers for step in phase.steps] == [()] * 4 + [(9, 10)] * 12 + [()] * 4
     assert "A start image is needed" in first.error
     assert "unsupported: TeaCache at 2.0x from step 3" in told(first)["skip_steps_cache_type"]
     given = read("legacy_v2.1.json", image=START)[0]
@@ -101,8 +106,9 @@ def test_another_family_is_never_replaced():
 def test_windows():
     [item] = read("vace_1.3B_windows.json")
     holds(item.job, model="wan2.1-vace-1.3b", frames=161, reference_images=(START,), size="768x512", control_scale=0.9)
-    holds(item.job, window=77, overlap=5, colour_match=0)  # which keeps 77, 72 and 12 frames
-    assert [prompt[:8] for prompt in item.job.window_prompts] == ["Morning ", "A rowing"]
+    holds(item.job, overlap=5, colour_match=0)
+    kept = [(window.frames - window.lead, window.prompt[:8]) for window in windows_of(as_run(item.job))]
+    assert kept == [(77, "Morning "), (72, "A rowing"), (12, "A rowing")]
     assert "81 less 4 discarded" in told(item)["sliding_window_discard_last_frames"]
     assert told(item)["sliding_window_overlap_noise"].startswith("unsupported")
 

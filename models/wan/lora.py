@@ -48,8 +48,8 @@ def match_lora(path: Path, config: TransformerConfig) -> tuple[dict[str, Change]
     changes: dict[str, Change] = {}
     skipped: dict[str, list[str]] = {}
     later_blocks = []
-    for key in header.entries:
-        module, role = split_key(path, key)
+    for key, entry in header.entries.items():
+        module, role = split_key(path, key, entry)
         flat = flat_name(_PREFIX.sub("", module))
         names = [targets[flat + leaf] for leaf in _LEAVES.get(role or "", ("_weight",)) if flat + leaf in targets]
         if role and names:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shared.errors import UserError
-from shared.weights.containers import Header
+from shared.weights.containers import Entry, Header
 
 RANK_MULTIPLE = 16  # what 8-bit matmuls need
 _ADAPTER = r"(\.(?!weight$|bias$)\w+)?"  # PEFT's name for it, mostly "default"
@@ -25,6 +25,8 @@ _REFUSED = {
     ".lokr_": "LoKr",
     ".hada_": "LoHa",
     ".lora_mid": "Tucker",
+    ".scale_weight": "quantised",
+    ".weight_scale": "quantised",
 }
 
 
@@ -37,13 +39,15 @@ class Change:
     rank_power: float = 1.0
 
 
-def split_key(path: Path, key: str) -> tuple[str, str | None]:
+def split_key(path: Path, key: str, stored: Entry) -> tuple[str, str | None]:
     """The module, and the key's role if it has one."""
-    for mark, kind in _REFUSED.items():
-        if mark in key:
-            raise UserError(
-                f'lora "{path.name}" is a {kind} adapter ("{key}"), which Reelwright does not apply. Use a plain LoRA.'
-            )
+    kinds = [kind for mark, kind in _REFUSED.items() if mark in key]
+    if len(stored.shape) > 1 and not stored.type.startswith(("F", "BF")):
+        kinds.append("quantised")
+    if kinds:
+        raise UserError(
+            f'lora "{path.name}" is a {kinds[0]} adapter ("{key}"), which Reelwright does not apply. Use a plain LoRA.'
+        )
     for role, pattern in _ROLES.items():
         if match := pattern.search(key):
             return key[: match.start()], role

@@ -1,5 +1,3 @@
-import gzip
-import json
 from dataclasses import asdict
 from functools import partial
 
@@ -16,34 +14,12 @@ from models.wan.vae.layers import fold_time
 from models.wan.vae.model import Vae
 from models.wan.vae.names import layers
 from shared.errors import UserError
-from tests.measures import DATA, relative_error
-from tests.weights.writers import WRITERS, ggufs, scaled
+from tests.measures import relative_error
+from tests.weights.writers import WRITERS, ggufs, manifest, named, scaled
 from tools.random_model import random_tensor, write_tokenizer
 
 CPU = torch.device("cpu")
 TINY = TextConfig(32, 256, 64, 256, 2, 4, 32)
-NAMES = [  # transformers, Wan, GGUF
-    ("shared", "token_embedding", "token_embd"),
-    ("encoder.final_layer_norm", "norm", "enc.output_norm"),
-    ("encoder.block", "blocks", "enc.blk"),
-    ("layer.0.layer_norm", "norm1", "attn_norm"),
-    ("layer.0.SelfAttention.relative_attention_bias", "pos_embedding.embedding", "attn_rel_b"),
-    ("layer.0.SelfAttention.", "attn.", "attn_"),
-    ("layer.1.layer_norm", "norm2", "ffn_norm"),
-    ("layer.1.DenseReluDense.wi_0", "ffn.gate.0", "ffn_gate"),
-    ("layer.1.DenseReluDense.wi_1", "ffn.fc1", "ffn_up"),
-    ("layer.1.DenseReluDense.wo", "ffn.fc2", "ffn_down"),
-]
-
-
-def manifest(name):
-    return json.loads(gzip.decompress((DATA / "manifests" / f"{name}.json.gz").read_bytes()))
-
-
-def named(name, naming):
-    for row in NAMES:
-        name = name.replace(row[0], row[naming])
-    return name
 
 
 def shapes_of(monkeypatch, module, tensors):

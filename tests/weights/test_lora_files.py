@@ -239,12 +239,19 @@ def test_what_has_no_target_is_counted_in_one_notice(saved):
         ({f"{Q}.lora_A.one.weight": (4, 128), f"{Q}.lora_A.two.weight": (4, 128)}, "holds both"),
         ({f"{Q}.dora_scale": (128, 1)}, "DoRA"),
         ({f"{Q}.lokr_w1": (4, 4)}, "LoKr"),
+        ({f"{Q}.lora_A.scale_weight": ()}, "quantised"),
     ],
 )
 def test_a_lora_that_cannot_be_applied_whole_is_refused(saved, shapes, message):
     path = saved({key: torch.zeros(shape) for key, shape in shapes.items()}, "harbour.safetensors")
     with pytest.raises(UserError, match=f'lora "harbour.safetensors".*{message}'):
         inspect_lora(path, TEXT)
+
+
+def test_a_packed_lora_is_refused(tmp_path):
+    WRITERS["gguf"](tmp_path / "a.gguf", {f"{Q}.lora_A.weight": torch.ones(4, 256)})
+    with pytest.raises(UserError, match="quantised adapter"):
+        inspect_lora(tmp_path / "a.gguf", CONFIG)
 
 
 def test_the_header_tells_what_a_lora_adds_to_a_block(saved):

@@ -1,5 +1,6 @@
 """Each file layout, written as its makers write it. A writer returns the real values of what it stored."""
 
+import gzip
 import json
 from functools import partial
 
@@ -16,11 +17,34 @@ from reelwright.caches import block_cache
 from shared.kernels.plain import FP8
 from shared.monitor import Monitor
 from shared.weights.precision import DTYPES, Precision
+from tests.measures import DATA
 from tools.random_model import random_tensor
 from tools.random_weights import random_blocks
 
 E5M2 = torch.float8_e5m2
 CONFIG = TransformerConfig(dim=256, ffn_dim=512, heads=2, layers=2, text_dim=32, freq_dim=32)
+NAMES = [  # transformers, Wan, GGUF
+    ("shared", "token_embedding", "token_embd"),
+    ("encoder.final_layer_norm", "norm", "enc.output_norm"),
+    ("encoder.block", "blocks", "enc.blk"),
+    ("layer.0.layer_norm", "norm1", "attn_norm"),
+    ("layer.0.SelfAttention.relative_attention_bias", "pos_embedding.embedding", "attn_rel_b"),
+    ("layer.0.SelfAttention.", "attn.", "attn_"),
+    ("layer.1.layer_norm", "norm2", "ffn_norm"),
+    ("layer.1.DenseReluDense.wi_0", "ffn.gate.0", "ffn_gate"),
+    ("layer.1.DenseReluDense.wi_1", "ffn.fc1", "ffn_up"),
+    ("layer.1.DenseReluDense.wo", "ffn.fc2", "ffn_down"),
+]
+
+
+def manifest(name):
+    return json.loads(gzip.decompress((DATA / "manifests" / f"{name}.json.gz").read_bytes()))
+
+
+def named(name, naming):
+    for row in NAMES:
+        name = name.replace(row[0], row[naming])
+    return name
 
 
 def random_weights(config=CONFIG):

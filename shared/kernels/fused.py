@@ -6,6 +6,7 @@ from torch import Tensor
 
 from shared.kernels import matmul, rowwise
 from shared.kernels.plain import FP8, LARGEST, Kernels, Rows
+from shared.kernels.unpack.kernel import unpack
 
 
 def _row_launch(x: Tensor) -> dict[str, int]:
@@ -74,6 +75,9 @@ class FusedKernels(Kernels):
         at_once = max(2048 // block, 1)
         rowwise.rms_silu[(triton.cdiv(rows, at_once),)](x, weight, out, rows, width, block, at_once)
         return out
+
+    def unpack(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
+        return unpack(packed, dtype)
 
     def _activate(self, x: Tensor, dtype: torch.dtype, gelu: bool) -> Rows:
         out = _rows_like(x, dtype)

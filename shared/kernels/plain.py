@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from shared.kernels.unpack import twin
+
 FP8 = torch.float8_e4m3fn
 LARGEST = {FP8: 448.0, torch.int8: 127.0}  # of the 8-bit types
 SMALLEST_PEAK = 1e-30  # keeps the scale of an all-zero row above zero
@@ -84,3 +86,7 @@ class Kernels:
     def rms_silu(self, x: Tensor, weight: Tensor) -> Tensor:
         """SiLU of the RMS norm over the last axis, for the narrow rows of a VAE."""
         return F.silu(F.rms_norm(x.float(), x.shape[-1:], weight.float(), SMALLEST_PEAK), inplace=True).to(x.dtype)
+
+    def unpack(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
+        """A matrix from its GGUF blocks."""
+        return twin.unpack(packed, dtype)

@@ -1,14 +1,16 @@
-"""Tensors from a checkpoint, memory-mapped so that only what is touched is read.
+"""Tensors from a checkpoint, memory-mapped so that only what is touched is read. They must never be written to.
 
 Whatever the file's layout, an 8-bit `M.weight` may have an `M.scale` (fp32, [rows, 1]) beside it, and a matrix that
 GGUF has packed is uint8 [rows, blocks, bytes].
 """
 
+import json
+import mmap
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from shared.kernels.unpack.twin import unpack
@@ -19,6 +21,8 @@ from shared.weights.layouts import find_parts
 
 _FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 _GGUF = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_INTEGERS = {"I8": torch.int8, "U8": torch.uint8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
+_SAFETENSORS = _FP8 | _GGUF | _INTEGERS | {"F64": torch.float64, "BOOL": torch.bool}
 
 
 def map_tensors(path: Path) -> dict[str, Tensor]:
@@ -36,7 +40,8 @@ def map_tensors(path: Path) -> dict[str, Tensor]:
 def map_as_stored(path: Path) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for file in weight_files(path):
-        with reading(file):
+        with reading(file), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given .* is not writable")
             tensors |= {"safetensors": _safetensors, "PyTorch": _pytorch, "GGUF": _gguf}[container(file)](file)
     return tensors
 
@@ -66,7 +71,18 @@ def real_values(tensors: Mapping[str, Tensor], device: torch.device, dtype: torc
 
 
 def _safetensors(file: Path) -> dict[str, Tensor]:
-    return load_file(file)
+    """Not the library's loader: its mapping is writable, which systems refuse for a file larger than their RAM."""
+    with file.open("rb") as stream:
+        memory = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    start = 8 + int.from_bytes(memory[:8], "little")
+    tensors = {}
+    for name, entry in json.loads(memory[8:start]).items():
+        if name != "__metadata__":
+            (first, last), dtype = entry["data_offsets"], _SAFETENSORS[entry["dtype"]]
+            count = (last - first) // dtype.itemsize
+            flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=start + first) if count else None
+            tensors[name] = (torch.empty(0, dtype=dtype, device="cpu") if flat is None else flat).view(entry["shape"])
+    return tensors
 
 
 def _pytorch(file: Path) -> dict[str, Tensor]:

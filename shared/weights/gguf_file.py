@@ -34,7 +34,7 @@ class _Reader(GGUFReader):
 
 
 def read_gguf(file: Path) -> dict[str, tuple[Entry, np.ndarray]]:
-    reader, tensors = _Reader(file, "c"), {}  # copy on write, because torch wants writable memory
+    reader, tensors = _Reader(file), {}
     for tensor in reader.tensors:
         stated, kind = reader.get_field(f"comfy.gguf.orig_shape.{tensor.name}"), tensor.tensor_type.name
         shape = tuple(stated.contents() if stated else reversed(tensor.shape.tolist()))

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from shared.kernels.plain import LARGEST, Kernels, Rows, quantise
-from shared.kernels.unpack.select import unpack_with
 from shared.weights.checkpoint import is_packed, is_scale, real_value, scale_name
 
 Weights = Mapping[str, Tensor]
@@ -82,7 +81,7 @@ class Linear(nn.Module):
             out = self.bias.new_empty(len(x.data), len(self.bias))
         weight = Rows(self.weight, self.scale)
         if self._unpacked:
-            weight = kernels.quantise(unpack_with(kernels, self.weight, self.gives), self._unpacked)
+            weight = kernels.quantise(kernels.unpack(self.weight, self.gives), self._unpacked)
         _multiply(x, weight, self.bias, out, kernels)
         if self.lora_up is not None and self.lora_down is not None:
             narrow = out.new_empty(len(out), len(self.lora_down))

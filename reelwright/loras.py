@@ -14,7 +14,6 @@ from reelwright.job import Lora
 from reelwright.library import list_loras, loras_folder
 from reelwright.settings import Settings
 from shared.errors import UserError
-from shared.memo import remembered
 from shared.weights.hub import Source
 
 
@@ -42,7 +41,7 @@ def resolve_loras(
         loras = [lora.model_copy(update={"expert": None}) for lora in loras]
     for path in dict.fromkeys(lora.path for lora in loras):
         if path not in hub or hub[path].is_on_disk(models_folder()):
-            notices += remembered(inspect_lora)(Path(path), model.config).notices
+            notices += inspect_lora(Path(path), model.config).notices
     return loras, tuple(hub.values()), notices
 
 

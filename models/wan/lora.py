@@ -9,6 +9,7 @@ from pathlib import Path
 from models.wan.config import TransformerConfig
 from models.wan.names import flat_name
 from shared.errors import UserError
+from shared.memo import remembered
 from shared.weights.header import Shapes, read_header
 from shared.weights.lora_keys import RANK_MULTIPLE, Change, PeftConfig, split_key
 
@@ -25,6 +26,7 @@ class LoraInfo:
     block_bytes: int  # the most that it adds to a block, in 16 bits
 
 
+@remembered
 def inspect_lora(path: Path, config: TransformerConfig) -> LoraInfo:
     changes, notices = match_lora(path, config)
     entries, shapes, sizes = read_header(path).entries, config.shapes(), Counter[str]()

@@ -10,6 +10,7 @@ from typing import Any
 
 from shared.errors import UserError
 from shared.kernels.unpack.types import PACKINGS
+from shared.memo import remembered
 from shared.weights.containers import Header, read_container
 from shared.weights.layouts import find_parts
 
@@ -60,6 +61,7 @@ def read_shapes(path: Path) -> Shapes:
     return {name: part.entry.shape for name, part in find_parts(path, read_header(path)).items()}
 
 
+@remembered
 def packed_block_bytes(path: Path) -> int | None:
     """The most that a block takes in memory, if the file's weights stay packed there."""
     sizes, packed = Counter[str](), set()

@@ -21,12 +21,11 @@ from reelwright.job import MAX_SEED, ResolvedJob
 from reelwright.loaded import Loaded
 from reelwright.plan import Plan
 from reelwright.saved import SavedWork
-from reelwright.timeline import Window, phases_of, windows_of
+from reelwright.timeline import Window, levels_of, phases_of, windows_of
 from reelwright.workshop import Workshop
 from shared.errors import UserError
 from shared.media.colour import matched
 from shared.monitor import Monitor
-from shared.sampling.levels import noise_levels
 
 
 class Rendering:
@@ -114,7 +113,7 @@ class Rendering:
             self._colour_map = shop.colour_map()
         conditioning = KINDS[model.definition.conditioning](material, shop, model.config)
         sampling = Sampling(
-            noise_levels(job.sampler, job.steps, job.shift),
+            levels_of(job),
             (job.seed + window.index) % (MAX_SEED + 1),
             self._first_step,
             job.nag_scale,

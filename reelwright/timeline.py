@@ -7,7 +7,7 @@ from pathlib import Path
 from models.wan.phases import Phase, Step
 from reelwright.job import ResolvedJob
 from shared.errors import UserError
-from shared.sampling.levels import noise_levels
+from shared.sampling.levels import Levels, noise_levels
 
 EXPERTS = "high", "low"
 
@@ -42,8 +42,12 @@ def windows_of(job: ResolvedJob) -> list[Window]:
     ]
 
 
+def levels_of(job: ResolvedJob) -> Levels:
+    return noise_levels("renoise" if job.sampler == "fastwan" else job.sampler, job.steps, job.shift)
+
+
 def phases_of(job: ResolvedJob) -> list[Phase]:
-    timesteps = noise_levels(job.sampler, job.steps, job.shift).timesteps
+    timesteps = levels_of(job).timesteps
     skipping = range(*(_steps_in(share, job) for share in job.skip_span))
 
     def expert(index: int) -> int:

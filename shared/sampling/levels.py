@@ -15,7 +15,8 @@ class Levels:
 
 
 def noise_levels(sampler: str, steps: int, shift: float) -> Levels:
-    if sampler == "fastwan":
+    """For unipc, dpm++, euler, or renoise, which takes each estimate to the next level with fresh noise."""
+    if sampler == "renoise":
         timesteps = [_distilled_timestep(step / steps) for step in range(steps)]
         table = [_shifted(level / 1000, _DISTILLED_SHIFT) for level in range(1, 1001)]
         sigmas = [min(table, key=lambda sigma: abs(1000 * sigma - timestep)) for timestep in timesteps]

@@ -17,7 +17,7 @@ _COUNTERS = "lower_order_nums", "this_order"
 
 class Solver:
     def __init__(self, levels: Levels) -> None:
-        self._draws_noise = levels.sampler == "fastwan"
+        self._draws_noise = levels.sampler == "renoise"
         multistep = {"unipc": UniPCMultistepScheduler, "dpm++": DPMSolverMultistepScheduler}.get(levels.sampler)
         self._scheduler: Any = (
             multistep(prediction_type="flow_prediction", use_flow_sigmas=True)

@@ -1,5 +1,6 @@
 """Phases, and two experts within the memory at hand."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 from threading import Event
@@ -22,6 +23,7 @@ from shared.memory.plan import CUDA_CONTEXT, GIB, MIB, Budget
 from shared.memory.read_ahead import read_through
 from shared.monitor import Monitor
 from tests.measures import psnr, read_pngs
+from tests.weights.writers import CONFIG, WRITERS, random_weights
 
 
 def write_lora(path, dim, rank=4, projections="v"):
@@ -80,6 +82,30 @@ def test_experts_stay_loaded_between_jobs_or_take_turns_to_the_same_result(runne
     assert np.array_equal(read_pngs(runner.run(replace(task, plan=in_turn), monitor).output), expected)
     assert max(held) == 1
     assert [file.parent for file in ahead[4][0]] == [low]
+
+
+@pytest.mark.parametrize(("layout", "suffix"), [("kijai", "safetensors"), ("gguf-k", "gguf")])
+def test_quantised_experts_with_a_lora_pair_give_the_video_of_their_real_values(
+    runner, job_for, tiny_wan, image, tmp_path, layout, suffix
+):
+    sources = [{part: str(tiny_wan / part) for part in ("text_encoder", "tokenizer", "vae")} for _ in range(2)]
+    for part, expert in [("transformer", "high"), ("transformer_low", "low")]:
+        packed, real = tmp_path / f"{expert}.{suffix}", tmp_path / f"real-{expert}.safetensors"
+        save_file(WRITERS[layout](packed, random_weights(replace(CONFIG, in_channels=36))), real)
+        sources[0][part], sources[1][part] = str(packed), str(real)
+        lora = write_lora(tmp_path / f"look_{expert}_noise.safetensors", CONFIG.dim)
+    clips, needs = [], []
+    for index, parts in enumerate(sources):
+        model = tmp_path / f"{index}.json"
+        model.write_text(json.dumps({"base": "wan2.2-i2v-a14b", "name": "Tiny", "sources": parts}))
+        job = job_for("t2v", image=image, loras=[lora], frames=5, guidance=1, sampler="euler")
+        task = runner.prepare(job.model_copy(update={"model": str(model)}))
+        assert [(len(phase.steps), len(phase.loras)) for phase in phases_of(task.job)] == [(2, 1), (2, 1)]
+        clips.append(read_pngs(runner.run(task, Monitor()).output))
+        needs.append(task.plan.needs)
+    assert psnr(*clips) > 60
+    assert (needs[0].block_bytes < needs[1].block_bytes / 3) == (suffix == "gguf")
+    assert (needs[0].to_denoise(8, 1) > needs[1].to_denoise(8, 1)) == (suffix == "gguf")
 
 
 def test_reading_ahead_stops_at_its_limit_or_when_told(tmp_path):

@@ -74,6 +74,12 @@ def test_cfg_zero_star_guides_along_what_the_negative_pass_cannot_explain(make):
     assert not np.array_equal(make("t2v", cfg_zero_star=True), make("t2v"))
 
 
+def test_fastwan_runs_its_own_timesteps_whatever_the_shift(make, spy):
+    calls = spy(WanTransformer, "embed_time")
+    assert np.array_equal(*(make("t2v", sampler="fastwan", steps=3, frames=1, shift=shift) for shift in (3, 8)))
+    assert calls[0][1].tolist() == [1000, 757, 522, 0]
+
+
 def test_zero_steps_predict_nothing_and_cost_no_pass(make, spy):
     passes, steps = spy(WanTransformer, "predict"), spy(Solver, "step")
     make("t2v", cfg_zero_steps=2, steps=5)

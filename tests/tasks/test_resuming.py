@@ -70,10 +70,11 @@ def test_previews_show_the_video_and_cost_nothing_unless_watched(runner, spy):
     fits, previews = spy(workshop, "fit_colours"), []
     expected = read_pngs(runner.generate(job).output)
     assert not fits
-    for _ in range(2):
-        assert np.array_equal(read_pngs(runner.generate(job, Monitor(on_preview=previews.append)).output), expected)
+    watching = Monitor(on_preview=previews.append)
+    runner.generate(job.model_copy(update={"steps": 1, "frames": 1}), watching)
+    assert np.array_equal(read_pngs(runner.generate(job, watching).output), expected)
     assert len(fits) == 1
-    assert [(image.shape, image.dtype) for image in previews] == [((16, 16, 3), np.uint8)] * 16
+    assert [(image.shape, image.dtype) for image in previews] == [((16, 16, 3), np.uint8)] * 9
     small = expected[7].reshape(16, 8, 16, 8, 3).mean((1, 3))
     print(f"preview {psnr(previews[-1], small):.1f} dB")
     assert np.corrcoef(previews[-1][..., 0].ravel(), small[..., 0].ravel())[0, 1] > 0.85

@@ -61,7 +61,7 @@ def test_dpm_is_the_second_order_midpoint_rule_from_pure_noise(steps):
 
 
 def test_fastwan_takes_its_timesteps_as_they_are_and_draws_fresh_noise():
-    levels, x, generator = noise_levels("fastwan", 3, 3), torch.randn(1, 8), torch.Generator().manual_seed(5)
+    levels, x, generator = noise_levels("renoise", 3, 3), torch.randn(1, 8), torch.Generator().manual_seed(5)
     assert levels.timesteps == (1000, 757, 522)
     assert levels.sigmas == pytest.approx([1, 8 * 0.28 / (1 + 7 * 0.28), 8 * 0.12 / (1 + 7 * 0.12), 0])
     for i, ours in enumerate(trajectory(levels, x, curved)):

@@ -1,0 +1,1 @@
+"""The saved queue, and the worker process that runs it."""

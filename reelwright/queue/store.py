@@ -1,0 +1,144 @@
+"""The queue as its users see it. Every change is one transaction, so a kill at any moment leaves it whole."""
+
+import json
+import secrets
+import shutil
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from reelwright.folders import data_folder
+from reelwright.job import Job
+from reelwright.queue.database import Database
+from reelwright.queue.entry import Entry, Status, Variants
+from shared.errors import UserError
+from shared.media.atomic import atomic, remove
+
+LAST = "(SELECT coalesce(max(position), 0) + 1 FROM entries)"
+_AFRESH = "status = 'waiting', error = NULL, cancelling = 0, interrupted = 0"
+
+
+class Queue:
+    def __init__(self) -> None:
+        self.folder = data_folder() / "queue"
+        self.database = Database(self.folder / "queue.sqlite")
+
+    def add(self, job: Job, notices: Sequence[str] = (), variants: Variants | None = None) -> int:
+        """Takes a resolved job, so that its seed and its preset's options are fixed from now on."""
+        with self._own_copy(job) as (saved, folder), self.database.transaction() as db:
+            added = db.execute(
+                f"INSERT INTO entries (position, job, folder, notices, variants) VALUES ({LAST}, ?, ?, ?, ?)",
+                (saved, folder, json.dumps(notices), variants.model_dump_json() if variants else None),
+            )
+            return int(added.lastrowid or 0)
+
+    def edit(self, id: int, job: Job, notices: Sequence[str] = ()) -> None:
+        """A waiting job keeps its place. One that failed or was cancelled waits again."""
+        with self._own_copy(job) as (saved, folder), self.database.transaction() as db:
+            old = _find(db, id, "edited", "waiting", "failed", "cancelled")
+            db.execute(
+                f"UPDATE entries SET {_AFRESH}, made = NULL, job = ?, folder = ?, notices = ? WHERE id = ?",
+                (saved, folder, json.dumps(notices), id),
+            )
+        remove(self.folder / old.folder)
+
+    def cancel(self, id: int) -> None:
+        """Does nothing to a job that has ended."""
+        with self.database.transaction() as db:
+            _find(db, id)
+            db.execute("UPDATE entries SET cancelling = 1 WHERE id = ? AND status = 'running'", (id,))
+            db.execute("UPDATE entries SET status = 'cancelled' WHERE id = ? AND status = 'waiting'", (id,))
+
+    def retry(self, id: int) -> None:
+        with self.database.transaction() as db:
+            _find(db, id, "retried", "failed", "cancelled")
+            db.execute(f"UPDATE entries SET {_AFRESH}, position = {LAST} WHERE id = ?", (id,))
+
+    def retry_failed(self) -> None:
+        with self.database.transaction() as db:
+            db.execute(f"UPDATE entries SET {_AFRESH} WHERE status = 'failed'")
+
+    def move(self, id: int, places: int) -> None:
+        """Among the waiting jobs; a negative number is sooner."""
+        with self.database.transaction() as db:
+            _find(db, id, "moved", "waiting")
+            rows = db.execute("SELECT id, position FROM entries WHERE status = 'waiting' ORDER BY position").fetchall()
+            ids = [row["id"] for row in rows]
+            index = ids.index(id)
+            ids.insert(min(max(index + places, 0), len(ids)), ids.pop(index))
+            positions = (row["position"] for row in rows)
+            db.executemany("UPDATE entries SET position = ? WHERE id = ?", zip(positions, ids, strict=True))
+
+    def remove(self, id: int) -> None:
+        """Forgets the job and its copy of the inputs. Its video stays."""
+        with self.database.transaction() as db:
+            entry = _find(db, id, "removed", "done", "failed", "cancelled")
+            db.execute("DELETE FROM entries WHERE id = ?", (id,))
+        remove(self.folder / entry.folder)
+
+    def clear(self) -> None:
+        """Removes the jobs that are done or cancelled."""
+        with self.database.transaction() as db:
+            rows = db.execute("DELETE FROM entries WHERE status IN ('done', 'cancelled') RETURNING folder").fetchall()
+        for row in rows:
+            remove(self.folder / row["folder"])
+
+    def pause(self, paused: bool) -> None:
+        """A running job still finishes."""
+        with self.database.transaction() as db:
+            db.execute("UPDATE state SET paused = ?", (paused,))
+
+    def is_paused(self) -> bool:
+        return bool(self._read("SELECT paused FROM state")[0]["paused"])
+
+    def get(self, id: int) -> Entry:
+        with self.database.transaction(writes=False) as db:
+            return _find(db, id)
+
+    def entries(self, *statuses: Status, limit: int = -1, last_first: bool = False) -> list[Entry]:
+        marks, order = ", ".join("?" * len(statuses)), "DESC" if last_first else "ASC"
+        query = f"SELECT * FROM entries WHERE status IN ({marks}) ORDER BY position {order} LIMIT ?"
+        return [Entry(**row) for row in self._read(query, *statuses, limit)]
+
+    def last_comparison(self) -> Entry | None:
+        rows = self._read("SELECT * FROM entries WHERE variants IS NOT NULL ORDER BY id DESC LIMIT 1")
+        return Entry(**rows[0]) if rows else None
+
+    def counts(self) -> dict[str, int]:
+        return {status: count for status, count in self._read("SELECT status, count() FROM entries GROUP BY status")}
+
+    def _read(self, query: str, *values: Any) -> list[sqlite3.Row]:
+        with self.database.transaction(writes=False) as db:
+            return db.execute(query, values).fetchall()
+
+    @contextmanager
+    def _own_copy(self, job: Job) -> Iterator[tuple[str, str]]:
+        """Yields the job as JSON, and the folder that now holds its images and videos. LoRAs stay where they are."""
+        folder = f"jobs/{secrets.token_hex(8)}"
+
+        def copy(source: str) -> str:
+            target = self.folder / folder / secrets.token_hex(4) / Path(source).name
+            try:
+                with atomic(target) as partial:
+                    (shutil.copytree if Path(source).is_dir() else shutil.copyfile)(source, partial)
+            except OSError as error:
+                raise UserError(f'"{source}" cannot be copied to the queue: {error}. Check the free space.') from error
+            return str(target)
+
+        try:
+            copied = job.model_copy(update={"loras": None}).with_paths(copy)
+            yield json.dumps(copied.model_copy(update={"loras": job.loras, "preset": None}).given()), folder
+        except UserError:
+            remove(self.folder / folder)
+            raise
+
+
+def _find(db: sqlite3.Connection, id: int, action: str = "", *statuses: Status) -> Entry:
+    row = db.execute("SELECT * FROM entries WHERE id = ?", (id,)).fetchone() if 0 < id < 2**63 else None
+    if row is None:
+        raise UserError(f"There is no job {id} in the queue. It may have been removed.")
+    if statuses and row["status"] not in statuses:
+        raise UserError(f"Job {id} is {row['status']}. Only a job that is {' or '.join(statuses)} can be {action}.")
+    return Entry(**row)

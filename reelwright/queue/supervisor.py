@@ -1,0 +1,74 @@
+"""Keeps a worker alive for as long as the app runs."""
+
+import multiprocessing
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Self
+
+from reelwright.queue.shift import Shift
+from reelwright.queue.store import Queue
+from reelwright.queue.worker import work
+from reelwright.settings import Settings
+from shared.errors import UserError
+
+POLL = 0.1
+RESTART_DELAY = 0.5
+
+
+class Supervisor:
+    """A context manager. Leaving it stops the worker, and its job goes on at the next start."""
+
+    def __init__(self, queue: Queue, settings: Settings, work: Callable[[Shift, Settings, Connection], None] = work):
+        self._queue, self._settings, self._work = queue, settings, work
+        self._stopping, self._changing = threading.Event(), threading.Lock()
+        self._retirement: Connection | None = None
+        self._thread = threading.Thread(target=self._supervise, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopping.set()
+        self._thread.join()
+
+    def use(self, settings: Settings) -> None:
+        """From the next job on. Attention and precision travel with each job, so they cost no reload."""
+        with self._changing:
+            old, new = (each.model_dump(exclude={"attention", "precision"}) for each in (self._settings, settings))
+            self._settings = settings
+            if old != new and self._retirement:
+                with suppress(OSError):  # that worker is gone already
+                    self._retirement.send(None)
+
+    def _supervise(self) -> None:
+        while not self._stopping.is_set():
+            self._one_shift()
+            self._stopping.wait(RESTART_DELAY)
+
+    def _one_shift(self) -> None:
+        shift, context = Shift(self._queue), multiprocessing.get_context("spawn")
+        with self._changing:
+            retirement, self._retirement = context.Pipe(duplex=False)
+            worker = context.Process(target=self._work, args=(shift, self._settings, retirement), daemon=True)
+            worker.start()
+            retirement.close()
+        while worker.is_alive() and not self._stopping.is_set():
+            worker.join(POLL)
+        worker.kill()
+        worker.join()
+        with suppress(UserError):  # unrecorded, the death counts as a crash of the app
+            if self._stopping.is_set():
+                shift.excuse()
+            else:
+                shift.blame(_cause(worker.exitcode or 0))
+
+
+def _cause(status: int) -> str:
+    ending = f"exit status {status}"
+    with suppress(ValueError):
+        ending = signal.Signals(-status).name
+    return f"The worker process died ({ending}), which often means that RAM ran out. Free some memory, then retry."

@@ -1,0 +1,120 @@
+"""The process that owns the GPU. It runs one job at a time, and keeps the model loaded between them."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+import traceback
+from functools import cached_property
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from filelock import FileLock
+
+from reelwright.compare import Comparison, closeness, compare
+from reelwright.folders import user_path
+from reelwright.job import Job
+from reelwright.output import check_writable
+from reelwright.queue.delivery import deliver
+from reelwright.queue.entry import Entry, Made
+from reelwright.queue.shift import Shift
+from reelwright.queue.watch import watched
+from reelwright.runner import Runner
+from reelwright.settings import Settings
+from shared.errors import Cancelled, UserError
+from shared.media.atomic import remove
+from shared.weights.hub import readable_size
+
+IDLE_POLL = 0.2
+
+
+def work(shift: Shift, settings: Settings, retirement: Connection) -> None:
+    """Ends with its app, after a fault, or between jobs once `retirement` has a message."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C is for the app, which knows that it is no crash
+    threading.Thread(target=_exit_with_the_app, daemon=True).start()
+    # The system frees the lock when its holder dies. A second app's worker waits here, with nothing loaded.
+    with FileLock(shift.queue.folder / "worker.lock"):
+        shift.recover()
+        worker = Worker(shift, settings)
+        while not retirement.poll():
+            if not (entry := shift.claim()):
+                retirement.poll(IDLE_POLL)
+            elif not worker.run(entry):
+                break
+        os._exit(0)  # unloading torch can hang after a CUDA fault, and the card must be free before the lock is
+
+
+def _exit_with_the_app() -> None:
+    if app := multiprocessing.parent_process():
+        app.join()
+        os._exit(1)
+
+
+class Worker:
+    def __init__(self, shift: Shift, settings: Settings) -> None:
+        self._shift, self._settings = shift, settings
+
+    def run(self, entry: Entry) -> bool:
+        """Returns whether this process can still be trusted with the card."""
+        shift, outputs = self._shift, user_path(self._settings.output_dir)
+        staging = shift.queue.folder / entry.folder / "made"
+        try:
+            check_writable(outputs)
+            made = entry.made
+            if not made or not all((staging / file).exists() for file in made.files):
+                remove(staging)
+                made = self._make(entry, staging)
+                shift.keep(made)
+            saved = [deliver(staging / file, outputs / file) for file in made.files]
+            shift.finish("done", saved[0])
+            remove(staging)
+        except Cancelled:
+            shift.finish("cancelled")
+        except UserError as error:
+            shift.finish("failed", error=str(error))
+        except Exception as error:
+            traceback.print_exc()
+            shift.finish("failed", error=f"{type(error).__name__}: {error}")
+            return False
+        # A comparison keeps a fault to one row, so the card may be in a bad state although the entry is done.
+        return entry.variants is None
+
+    @cached_property
+    def _runner(self) -> Runner:
+        return Runner(self._settings)
+
+    def _make(self, entry: Entry, staging: Path) -> Made:
+        runner, job, start = self._runner, Job.parse(entry.job), time.monotonic()
+        runner.settings = self._settings.changed(output_dir=str(staging))
+        with watched(self._shift, entry.id) as monitor:
+            if entry.variants:
+                comparison = compare(runner, job, entry.variants.key, entry.variants.values, monitor)
+                files = [comparison.video, *(row.result.output for row in comparison.rows)]
+                if not any(files):
+                    raise UserError(str(comparison.exact.result.error))
+                attention, table = None, _table(comparison)
+            else:
+                result = runner.generate(job, monitor)
+                files, attention, table = [result.output], result.attention, []
+        return Made(
+            files=[str(file.relative_to(staging)) for file in files if file],
+            seconds=time.monotonic() - start,
+            attention=attention,
+            notices=monitor.notices,
+            table=table,
+        )
+
+
+def _table(comparison: Comparison) -> list[list[str]]:
+    rows = [
+        [
+            row.value,
+            "" if row.seconds is None else f"{row.seconds:.1f} s",
+            readable_size(row.peak_memory) if row.peak_memory else "",
+            closeness(row, comparison.exact.value),
+            row.result.error or f"Ran with attention {row.result.attention}.",
+        ]
+        for row in comparison.rows
+    ]
+    return [[comparison.key.capitalize(), "Denoising", "Peak memory", "PSNR", "Note"], *rows]

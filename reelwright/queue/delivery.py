@@ -12,7 +12,7 @@ from shared.media.atomic import atomic
 def deliver(source: Path, wanted: Path) -> Path:
     """Never replaces a file: a taken name gets a number."""
     stem, suffix = (source.name, "") if source.is_dir() else (source.stem, source.suffix)
-    names = (wanted.with_name(f"{stem}-{number}{suffix}") if number > 1 else wanted for number in count(1))
+    names = (wanted.with_name(f"{stem}({number}){suffix}") if number > 1 else wanted for number in count(1))
     try:
         target = next(name for name in names if not name.exists() or _same(source, name))
         if not target.exists():

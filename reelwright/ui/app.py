@@ -1,12 +1,17 @@
-"""Starts the web page."""
+"""Starts the web page, and the worker behind it."""
 
-import gradio as gr
+import os
+import signal
 
-from reelwright.runner import Runner
 from reelwright.settings import Settings
 from reelwright.ui.access import Access
+from reelwright.ui.files import served_folder
 from reelwright.ui.page import build_page
+from reelwright.ui.studio import Studio
+from reelwright.ui.style import CSS, theme
 from shared.errors import UserError
+
+MAX_UPLOAD = "2gb"
 
 
 def serve(
@@ -18,10 +23,28 @@ def serve(
     open_browser: bool = False,
 ) -> None:
     """Any host but loopback, and `share`, need a password. One is made and printed if none is given."""
-    page = build_page(Runner(settings))
-    theme = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])  # no fonts from the web
+    os.environ["GRADIO_TEMP_DIR"] = str(served_folder())  # the usual one holds other programs' files too
+    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     access = Access(host, share, password)
+    studio = Studio(settings, access.is_remote)
+    page = build_page(studio)
     try:
-        page.launch(server_port=port, inbrowser=open_browser, theme=theme, footer_links=[], **access.launch_options())
+        page.launch(
+            server_port=port,
+            inbrowser=open_browser,
+            prevent_thread_lock=True,
+            theme=theme(),
+            css=CSS,
+            footer_links=[],
+            max_file_size=MAX_UPLOAD,
+            run_history=False,
+            enable_monitoring=False,
+            mcp_server=False,
+            ssr_mode=False,
+            **access.launch_options(),
+        )
     except OSError as error:
-        raise UserError(f"Port {port} is in use or not allowed. Choose another with --server-port.") from error
+        raise UserError(f"{host}:{port} is in use or not allowed. Choose another port with --server-port.") from error
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a stop on purpose, like Ctrl+C
+    with studio.supervisor:
+        page.block_thread()

@@ -1,0 +1,52 @@
+"""The one way in which the page's controls call Python."""
+
+from collections.abc import Callable
+from functools import wraps
+from html import escape
+from typing import Any
+
+import gradio as gr
+
+from shared.errors import UserError
+
+# For markup whose buttons carry `data-action` and `data-id`. The handler reads both from its event.
+BUTTONS = """element.addEventListener('click', (event) => {
+    const button = event.target.closest('button[data-action]');
+    if (button) trigger('click', {...button.dataset});
+});"""
+
+
+def on(triggers: Any, handler: Callable[..., Any], inputs: Any = None, outputs: Any = None, **options: Any) -> Any:
+    """Keeps the handler out of the API, and shows a UserError as a toast that changes nothing on the page."""
+
+    @wraps(handler)
+    def guarded(*arguments: Any) -> Any:
+        try:
+            return handler(*arguments)
+        except UserError as error:
+            gr.Warning(escape(str(error)), title="Not done", duration=20)
+            return gr.skip()
+
+    usual = {"api_visibility": "private", "show_progress": "hidden", "concurrency_limit": None}
+    return gr.on(triggers, guarded, inputs, outputs, **usual | {"trigger_mode": "multiple"} | options)
+
+
+def follow(triggers: list[Any], view: Callable[[], list[Any]], outputs: list[Any]) -> None:
+    """Shows `view`, a value for each output. What has not changed is left alone, so that a video plays on."""
+    shown = gr.State([None] * len(outputs))
+
+    def refresh(before: list[int | None]) -> list[Any]:
+        values = view()
+        hashes = [hash(repr(value)) for value in values]
+        updates = zip(values, hashes, before, strict=True)
+        return [hashes, *(gr.skip() if new == old else _called(value) for value, new, old in updates)]
+
+    on(triggers, refresh, shown, [shown, *outputs], queue=False, trigger_mode="once")
+
+
+def _called(value: Any) -> Any:
+    return value() if callable(value) else value
+
+
+def toast(text: str, title: str = "Done") -> None:
+    gr.Info(escape(text), title=title, duration=4)  # toasts render HTML

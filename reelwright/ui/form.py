@@ -1,0 +1,152 @@
+"""The job that is being written: from controls to a `Job`, and back."""
+
+import secrets
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from reelwright.catalogue import DEMO, Model, default_model, find_model
+from reelwright.definition import read_definitions
+from reelwright.job import INPUTS, Job
+from reelwright.job_files import preset_files, read_preset
+from reelwright.ui.events import on
+from reelwright.ui.fields import as_text, as_value, label, media_field, option_field
+from reelwright.ui.files import served
+from reelwright.ui.lora_rows import LoraRows
+from reelwright.ui.markup import notes
+from reelwright.ui.studio import Studio
+from shared.errors import UserError
+
+EXAMPLE = "a red circle moving left"
+BASICS = ("size", "frames", "steps", "seed"), ("guidance", "guidance_low", "sampler"), ("negative_prompt",)
+_OF_EXPERTS = ("guidance_low", "boundary")
+_OF_AN_INPUT = {"strength": "video", "control_scale": "control_video"}
+
+Updates = dict[Any, Any]
+
+
+class Form:
+    def __init__(self, studio: Studio) -> None:
+        self._studio = studio
+        self.fields: dict[str, Any] = {}
+        self._lay_out_essentials()
+        self.editing = gr.State(None)  # the queued job that the form would replace
+        self.revision = gr.State("")  # changes with each filling, which folded controls do not report
+        with gr.Row():
+            self.submit = gr.Button("Generate", variant="primary", scale=3, elem_id="generate")
+            self.reset = gr.Button("Reset", min_width=120)
+        self.plan = gr.HTML(elem_id="plan")
+        self.report = gr.HTML(elem_id="report")  # on what was restored
+        self._lay_out_the_rest()
+        self.inputs = {*self.fields.values(), *self._loras.inputs}
+        controls = [self.editing, self.revision, self.submit, self.reset, self.report]
+        self.outputs = [*self.fields.values(), *self._loras.outputs, *controls]
+
+    def connect(self, load: Any) -> None:
+        model, preset = self.fields["model"], self.fields["preset"]
+        on([load, model.change, self.revision.change], self._adapt, [model, preset], self.outputs)
+        on(preset.input, self._choose_preset, preset, self.outputs)
+        on(self.reset.click, lambda model: self.fill(Job(model=model or None)), model, self.outputs)
+
+    def read(self, values: Updates) -> Job:
+        """Leaves out what the chosen model hides."""
+        given = {key: as_value(key, values[field]) for key, field in self.fields.items()}
+        hidden = self.hidden(given["model"])
+        given["loras"] = self._loras.read(values, has_experts="boundary" not in hidden) or None
+        if not given["video"]:
+            hidden.add("strength")
+        return Job.parse({key: value for key, value in given.items() if key not in hidden})
+
+    def fill(self, job: Job, notices: Iterable[str] = (), editing: int | None = None) -> Updates:
+        """The caller vouches that this user may see the job's images and videos."""
+        given, report = job.given(), list(notices)
+        updates = {field: as_text(key, given.get(key)) for key, field in self.fields.items() if key not in INPUTS}
+        if not job.model:
+            del updates[self.fields["model"]]
+        for key in INPUTS:
+            paths = [given[key]] if isinstance(given.get(key), str) else given.get(key, [])
+            files = [served(path) for path in paths if Path(path).is_file()]
+            if len(files) < len(paths):
+                report.append(f"{label(key)} is left empty: its file is not there.")
+            updates[self.fields[key]] = (files if key == "reference_images" else files[0]) if files else None
+        return updates | self._loras.fill(job.loras or ()) | self.mode(editing) | self.revised(report)
+
+    def mode(self, editing: int | None) -> Updates:
+        return {
+            self.editing: editing,
+            self.submit: f"Save job {editing}" if editing else "Generate",
+            self.reset: "Stop editing" if editing else "Reset",
+        }
+
+    def revised(self, report: Iterable[str]) -> Updates:
+        return {self.revision: secrets.token_hex(4), self.report: notes(report)}
+
+    def _lay_out_essentials(self) -> None:
+        first = default_model(self._studio.runner.machine.device)
+        with gr.Row():
+            self.fields["model"] = gr.Dropdown(_models(), value=first, label="Model", allow_custom_value=True, scale=2)
+            self.fields["preset"] = gr.Dropdown(_presets(), value="", label="Preset", allow_custom_value=True)
+        self.fields["prompt"] = gr.Textbox(
+            EXAMPLE if first == DEMO else "", label="Prompt", placeholder="What the video shows", lines=3, max_lines=8
+        )
+        with gr.Row():
+            self.fields |= {key: media_field(key) for key in INPUTS}
+
+    def _lay_out_the_rest(self) -> None:
+        with gr.Accordion("Size, length and sampling", open=False):
+            for keys in BASICS:
+                with gr.Row():
+                    self.fields |= {key: option_field(key) for key in keys}
+        with gr.Accordion("LoRAs", open=False):
+            self._loras = LoraRows()
+        with gr.Accordion("Advanced", open=False), gr.Row():
+            self.fields |= {key: option_field(key) for key in Job.model_fields if key not in [*self.fields, "loras"]}
+
+    def _model(self, name: str | None) -> Model | None:
+        """None for a bad name, which the plan explains."""
+        with suppress(UserError):
+            if name and self._studio.guard.allows_model(name):
+                return find_model(name)
+        return None
+
+    def hidden(self, name: str | None) -> set[str]:
+        model = self._model(name)
+        hidden = set(INPUTS) - set(model.definition.inputs if model else ())
+        hidden |= {key for key, input in _OF_AN_INPUT.items() if input in hidden}
+        return hidden if model and model.locations.transformer_low else hidden | set(_OF_EXPERTS)
+
+    def _preset(self, name: str | None) -> dict[str, Any]:
+        with suppress(UserError):
+            if name and self._studio.guard.allows_preset(name):
+                return read_preset(name)[0].given()
+        return {}
+
+    def _adapt(self, name: str | None, preset: str | None) -> Updates:
+        """Shows the controls that the model takes, with its defaults in the blank ones."""
+        model, hidden = self._model(name), self.hidden(name)
+        defaults = {"seed": "random"} | (model.definition.defaults.given() if model else {}) | self._preset(preset)
+        updates = {field: gr.update(visible=key not in hidden) for key, field in self.fields.items()}
+        for key, field in self.fields.items():
+            if isinstance(field, gr.Textbox) and key != "prompt":
+                updates[field]["placeholder"] = as_text(key, defaults.get(key))
+        updates[self.fields["model"]] = gr.update(choices=_models())
+        updates[self.fields["preset"]] = gr.update(choices=_presets())
+        return updates | self._loras.adapt(has_experts="boundary" not in hidden)
+
+    def _choose_preset(self, name: str | None) -> Updates:
+        """Blanks the controls that the preset sets, because they would override it."""
+        given = self._preset(name)
+        updates = {field: None if key in INPUTS else "" for key, field in self.fields.items() if key in given}
+        updates |= {self.fields[key]: given[key] for key in ("model", "prompt") if key in given}
+        return updates | (self._loras.fill(()) if "loras" in given else {}) | self.revised(())
+
+
+def _models() -> list[tuple[str, str]]:
+    return [(definition.name, id) for id, definition in read_definitions().items()]
+
+
+def _presets() -> list[tuple[str, str]]:
+    return [("None", ""), *((name, name) for name in preset_files())]

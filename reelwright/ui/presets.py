@@ -1,0 +1,30 @@
+"""Saving the form as a preset that the command line can run."""
+
+import json
+import re
+from pathlib import Path
+
+from reelwright.folders import config_folder
+from reelwright.job import INPUTS, Job
+from reelwright.job_files import VERSION, read_preset
+from shared.errors import UserError
+from shared.media.atomic import atomic
+from shared.media.names import safe_name
+
+
+def save_preset(name: str, job: Job) -> Path:
+    """Holds the options of the job's own preset too, but no uploads: those last only as long as the page."""
+    name = name.strip().lower()
+    if not re.fullmatch(r"\w[\w-]{0,39}", name) or safe_name(name) != name:
+        raise UserError("The preset needs a name of up to 40 letters, digits and dashes, like harbour-720p.")
+    path = config_folder() / "presets" / f"{name}.json"
+    if path.exists() and (job.preset or "").lower() != name:
+        raise UserError(f'The preset "{name}" exists. Choose another name, or choose that preset first to change it.')
+    options = (read_preset(job.preset)[0].given() if job.preset else {}) | job.given()
+    kept = {key: value for key, value in options.items() if key not in (*INPUTS, "preset")}
+    try:
+        with atomic(path) as partial:
+            partial.write_text(json.dumps({"version": VERSION} | kept, indent=2, ensure_ascii=False), encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"The preset cannot be saved: {error}. Check the free space.") from error
+    return path

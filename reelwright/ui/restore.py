@@ -1,0 +1,77 @@
+"""Dropping a video or a settings file on the page fills the form."""
+
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from reelwright.documents import blaming, read_document
+from reelwright.folders import data_folder
+from reelwright.job import INPUTS, Job
+from reelwright.job_files import parse_entry
+from reelwright.output import read_record, recorded_job
+from reelwright.ui.events import on
+from reelwright.ui.fields import label
+from reelwright.ui.files import is_within, served_folder
+from reelwright.ui.form import Form
+from reelwright.ui.markup import join, tag
+from reelwright.ui.studio import Studio
+from reelwright.wangp import is_wangp, read_jobs
+from shared.errors import UserError
+
+_DROPS = """
+const input = element.querySelector('input');
+const send = async (file) => { if (file) trigger('upload', {path: (await upload(file)).path}); };
+const isOurs = (event) => event.dataTransfer.types.includes('Files') && !event.target.closest('.rw-input');
+element.querySelector('button').addEventListener('click', () => input.click());
+input.addEventListener('change', async () => { await send(input.files[0]); input.value = ''; });
+document.addEventListener('dragover', (event) => { if (isOurs(event)) event.preventDefault(); });
+document.addEventListener('drop', (event) => {
+    if (isOurs(event)) { event.preventDefault(); send(event.dataTransfer.files[0]); }
+});
+"""
+
+
+def opener() -> Any:
+    hint = tag("span.rw-note", "Drop a video or a WanGP file on the page to restore its settings, or ")
+    controls = join([hint, tag("button.rw-button", "Open a file"), tag("input", type="file")])
+    return gr.HTML(controls, js_on_load=_DROPS, elem_id="opener", scale=2)
+
+
+def connect(studio: Studio, opener: Any, form: Form, tabs: Any) -> None:
+    def restore(event: gr.EventData) -> dict[Any, Any]:
+        if not is_within(event.path, served_folder()):
+            raise UserError("The file was not uploaded. Drop it on the page again.")
+        path = Path(event.path)
+        job, notices = _read(path, studio.guard.is_remote)
+        job, omissions = permitted(studio, job)
+        report = [f'Restored from "{path.name}".', *omissions, *notices]
+        return form.fill(job, report) | {tabs: gr.Tabs(selected="generate")}
+
+    on(opener.upload, restore, None, [*form.outputs, tabs])
+
+
+def permitted(studio: Studio, job: Job) -> tuple[Job, list[str]]:
+    """A file may name any path, and filling the form would show it. A shared page keeps only what was uploaded."""
+    roots = served_folder(), studio.queue.folder / "jobs", data_folder() / "imported"
+    refused = []
+    for key, value in job.given().items():
+        if studio.guard.is_remote and key in INPUTS:
+            paths = [value] if isinstance(value, str) else value
+            refused += [key] * (not all(any(is_within(path, root) for root in roots) for path in paths))
+    notices = [f"{label(key)} is left empty: a shared page takes no paths on the server." for key in refused]
+    return job.model_copy(update=dict.fromkeys(refused)), notices
+
+
+def _read(path: Path, is_remote: bool) -> tuple[Job, list[str]]:
+    with blaming(Path(path.name)):
+        if record := read_record(path):
+            return recorded_job(record), []
+        if path.suffix.lower() in (".json", ".toml") and not is_wangp(document := read_document(path)):
+            return parse_entry(document, path.parent), []
+    items = read_jobs(path)
+    first = next((item for item in items if item.job), None)
+    if not first or not first.job:
+        raise UserError(f'"{path.name}": {items[0].error}')
+    more = [f"It holds {len(items)} jobs, and this is {first.label}. `reelwright batch` runs them all."]
+    return first.job, [*more * (len(items) > 1), *filter(None, [first.error]), *first.notices]

@@ -1,0 +1,63 @@
+"""What every tab and the API share: the settings, the queue, and the checks on the way into it."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from reelwright.compare import prepare_comparison
+from reelwright.folders import user_path
+from reelwright.job import Job
+from reelwright.output import check_writable
+from reelwright.queue.entry import Variants
+from reelwright.queue.store import Queue
+from reelwright.queue.supervisor import Supervisor
+from reelwright.runner import Runner, Task
+from reelwright.settings import Settings, save_settings
+from reelwright.ui.guard import Guard
+from shared.errors import UserError
+
+FOLDER_SETTINGS = ("output_dir",)
+
+
+class Studio:
+    def __init__(self, settings: Settings, is_remote: bool) -> None:
+        self.runner = Runner(settings)  # only plans: running is the worker's
+        self.queue = Queue()
+        self.supervisor = Supervisor(self.queue, settings)
+        self.guard = Guard(is_remote)
+        self._idle_machine = Runner(settings.changed(vram=None)).machine
+
+    @property
+    def settings(self) -> Settings:
+        return self.runner.settings
+
+    @property
+    def outputs(self) -> Path:
+        return user_path(self.settings.output_dir)
+
+    def prepare(self, job: Job) -> Task:
+        self.guard.check(job)
+        return self.runner.prepare(job)
+
+    def submit(self, job: Job, variants: Variants | None = None) -> int:
+        task = self.prepare(job)
+        if variants:
+            prepare_comparison(self.runner, task.job, variants.key, variants.values)
+        return self.queue.add(task.job, task.notices, variants)
+
+    def edit(self, id: int, job: Job) -> None:
+        task = self.prepare(job)
+        self.queue.edit(id, task.job, task.notices)
+
+    def change_settings(self, **changes: Any) -> None:
+        if self.guard.is_remote and changes.keys() & FOLDER_SETTINGS:
+            raise UserError("Folders cannot be changed while the page is shared. Give them as flags when starting it.")
+        runner, idle = Runner(self.settings.changed(**changes)), self._idle_machine
+        if "output_dir" in changes:
+            check_writable(user_path(runner.settings.output_dir))
+        if runner.machine.device == idle.device and not runner.settings.vram and not idle.budget.unified:
+            # By now our own worker may fill the card, and what it holds is there for the next job.
+            runner.machine = replace(runner.machine, budget=replace(runner.machine.budget, vram=idle.budget.vram))
+        save_settings(**changes)
+        self.runner = runner
+        self.supervisor.use(runner.settings)

@@ -1,0 +1,71 @@
+"""The form's job under several attention modes or precisions."""
+
+from typing import Any
+
+import gradio as gr
+
+from reelwright.compare import KEYS
+from reelwright.doctor import read_report
+from reelwright.job import PRECISIONS
+from reelwright.queue.entry import Variants
+from reelwright.ui import markup
+from reelwright.ui.events import BUTTONS, follow, on, toast
+from reelwright.ui.files import Playable
+from reelwright.ui.form import Form, Updates
+from reelwright.ui.markup import tag
+from reelwright.ui.studio import Studio
+from shared.errors import UserError
+
+
+def build(studio: Studio, form: Form, opened: Any, ticks: list[Any]) -> None:
+    with gr.Row():
+        with gr.Column(min_width=340):
+            subject = gr.HTML()
+            key = gr.Radio([(key.capitalize(), key) for key in KEYS], value=KEYS[0], label="Vary")
+            picks = gr.CheckboxGroup(_choices(studio, KEYS[0]), label="Try", info="The exact one always runs too.")
+            start = gr.Button("Run the comparison", variant="primary")
+        with gr.Column(scale=2, min_width=480):
+            player = gr.Video(show_label=False, interactive=False, autoplay=True, loop=True, height=320, elem_id="sheet")
+            result = gr.HTML(js_on_load=BUTTONS, elem_id="comparison")
+
+    def describe(values: Updates) -> str:
+        try:
+            job = form.read(values)
+            facts = markup.facts(studio.prepare(job).job.given() | {"seed": job.seed})
+            body = markup.join([tag("p.rw-prompt", job.prompt), markup.notes([facts])])
+        except UserError as error:
+            body = markup.error(str(error))
+        return tag("div.rw-card", markup.notes(["The job on the Generate tab, with one seed for all runs:"]), body)
+
+    def submit(values: Updates) -> None:
+        id = studio.submit(form.read(values), Variants(key=values[key], values=values[picks]))
+        toast(f"The comparison is job {id} in the queue.", "Queued")
+
+    def cancel(event: gr.EventData) -> None:
+        studio.queue.cancel(int(event.id))
+
+    on(opened, describe, form.inputs, subject)
+    on(key.input, lambda key: gr.update(choices=_choices(studio, key), value=[]), key, picks)
+    on(start.click, submit, {*form.inputs, key, picks})
+    on(result.click, cancel)
+    follow(ticks, lambda: _view(studio), [player, player, result])
+
+
+def _choices(studio: Studio, key: str) -> list[str]:
+    if key == "precision":
+        return [precision for precision in PRECISIONS if precision != "auto"]
+    return [row.name for row in read_report(studio.runner.machine).attention if row.status in ("usable", "not measured")]
+
+
+def _view(studio: Studio) -> list[Any]:
+    entry = studio.queue.last_comparison()
+    if not entry:
+        body = markup.empty("No comparison yet", "Videos play here side by side, with time, memory and PSNR.")
+    elif entry.status == "done" and entry.made:
+        hint = "PSNR is against the exact run, before compression. Higher is closer."
+        parts = markup.table(entry.made.table), markup.notes([hint, *entry.all_notices]), markup.job_card(entry)
+        body = markup.join(parts)
+    else:
+        body = markup.job_card(entry, *[markup.button("Cancel", "cancel", entry.id)] * entry.is_active)
+    output = entry.output if entry else None
+    return [gr.update(visible=bool(output)), Playable(output), body]

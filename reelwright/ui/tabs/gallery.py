@@ -1,0 +1,103 @@
+"""The output folder, a page at a time."""
+
+from itertools import islice
+from typing import Any
+
+import gradio as gr
+from PIL import Image
+
+from reelwright.job import INPUTS
+from reelwright.output import read_job
+from reelwright.ui import markup
+from reelwright.ui.events import BUTTONS, on
+from reelwright.ui.fields import label
+from reelwright.ui.files import Playable, scratch_folder
+from reelwright.ui.form import Form, Updates
+from reelwright.ui.library import Clip, Library
+from reelwright.ui.markup import Markup, tag
+from reelwright.ui.restore import permitted
+from reelwright.ui.studio import Studio
+from shared.errors import UserError
+from shared.media.inputs import load_video
+
+PAGE = 12
+
+
+def build(studio: Studio, form: Form, tabs: Any, opened: Any) -> None:
+    library, page, chosen = Library(), gr.State(0), gr.State(None)
+    with gr.Row():
+        with gr.Column(scale=3, min_width=480):
+            with gr.Row(equal_height=True):
+                search = gr.Textbox(label="Search", placeholder="Search prompts", max_lines=1, container=False, scale=4)
+                newer, older = (gr.Button(text, size="md", min_width=90) for text in ("Newer", "Older"))
+            grid = gr.HTML(js_on_load=BUTTONS, elem_id="grid")
+        with gr.Column(scale=2, min_width=380, visible=False) as side:
+            player = gr.Video(show_label=False, interactive=False, autoplay=True, loop=True, height=340, elem_id="clip")
+            with gr.Row():
+                reuse, extend, last = (
+                    gr.Button(text, size="md", min_width=110) for text in ("Reuse settings", "Continue", "Last frame")
+                )
+            about = gr.HTML(elem_id="about")
+
+    def show(words: str, number: int, name: str | None = None) -> Updates:
+        number = max(number, 0)
+        clips = list(islice(library.clips(studio.outputs, words or ""), number * PAGE, (number + 1) * PAGE + 1))
+        if number and not clips:
+            return show(words, 0)
+        has_older, clips = len(clips) > PAGE, clips[:PAGE]
+        clip = next((clip for clip in clips if clip.path.name == name), clips[0] if clips else None)
+        tiles = tag("div.rw-grid", *(_tile(each, library.thumbnail(each), each is clip) for each in clips))
+        nothing = markup.empty("No videos match" if words else "No videos yet", f"They show from {studio.outputs}.")
+        return {
+            page: number,
+            grid: tiles if clips else nothing,
+            newer: gr.update(interactive=number > 0),
+            older: gr.update(interactive=has_older),
+            side: gr.update(visible=bool(clip)),
+            chosen: clip.path.name if clip else None,
+            player: Playable(clip.path if clip else None)(),
+            about: _about(clip) if clip else "",
+        }
+
+    def choose(words: str, number: int, event: gr.EventData) -> Updates:
+        return show(words, number, event.id)
+
+    def restore(name: str | None, key: str | None = None) -> Updates:
+        """With a `key`, the video or its last frame becomes that input of a new job."""
+        clip = library.find(studio.outputs, name)
+        job = read_job(clip.path)
+        if key:
+            job = job.model_copy(update=dict.fromkeys([*INPUTS, "seed", "strength"]))
+        job, notices = permitted(studio, job)
+        if key == "continue_from" and clip.path.is_dir():
+            raise UserError("The page cannot continue a folder of frames. Take its last frame, or use --continue-from.")
+        if key:
+            job = job.model_copy(update={key: _last_frame(clip, job.fps or 16) if key == "image" else str(clip.path)})
+            if key in form.hidden(job.model):
+                notices.append(f"{label(key)} is set, but this model does not take one. Choose a model that does.")
+        return form.fill(job, notices) | {tabs: gr.Tabs(selected="generate")}
+
+    view, to_form = [page, grid, newer, older, side, chosen, player, about], [*form.outputs, tabs]
+    on([opened, search.input], lambda words: show(words, 0), search, view, trigger_mode="always_last")
+    on(newer.click, lambda words, number: show(words, number - 1), [search, page], view)
+    on(older.click, lambda words, number: show(words, number + 1), [search, page], view)
+    on(grid.click, choose, [search, page], view)
+    on(reuse.click, lambda name: restore(name), chosen, to_form)
+    on(extend.click, lambda name: restore(name, "continue_from"), chosen, to_form)
+    on(last.click, lambda name: restore(name, "image"), chosen, to_form)
+
+
+def _last_frame(clip: Clip, fps: int) -> str:
+    path = scratch_folder() / "last-frame.png"
+    Image.fromarray(load_video(clip.path, fps, limit=1, from_end=True)[0]).save(path)
+    return str(path)
+
+
+def _tile(clip: Clip, thumbnail: str | None, is_chosen: bool) -> Markup:
+    content = markup.picture(thumbnail or "", ""), tag("span", str(clip.job.get("prompt"))[:200])
+    return tag("button.rw-tile", *content, data_action="show", data_id=clip.path.name, aria_pressed=is_chosen)
+
+
+def _about(clip: Clip) -> Markup:
+    name = clip.path.name + (" (a folder of frames)" if clip.path.is_dir() else "")
+    return markup.join([tag("p.rw-prompt", str(clip.job.get("prompt"))), markup.notes([markup.facts(clip.job), name])])

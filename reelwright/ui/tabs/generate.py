@@ -1,0 +1,104 @@
+"""The form, its plan, and what the worker is making."""
+
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from reelwright.queue.entry import Entry
+from reelwright.ui import markup
+from reelwright.ui.events import BUTTONS, follow, on, toast
+from reelwright.ui.files import Playable
+from reelwright.ui.form import Form, Updates
+from reelwright.ui.markup import tag
+from reelwright.ui.presets import save_preset
+from reelwright.ui.studio import Studio
+from shared.errors import UserError
+
+
+def build(studio: Studio, load: Any, ticks: list[Any]) -> Form:
+    with gr.Row():
+        with gr.Column(min_width=480):
+            form = Form(studio)
+            with gr.Accordion("Save as a preset", open=False), gr.Row(equal_height=True):
+                name = gr.Textbox(label="Preset name", placeholder="Name", max_lines=1, container=False, scale=3)
+                save = gr.Button("Save preset", min_width=120)
+        with gr.Column(min_width=420, elem_classes="rw-sticky"):
+            stage = gr.HTML(elem_id="stage")
+            player = gr.Video(
+                show_label=False, interactive=False, autoplay=True, loop=True, height=420, elem_id="player"
+            )
+            status = gr.HTML(js_on_load=BUTTONS, elem_id="status")
+
+    def plan(values: Updates) -> str:
+        try:
+            job = form.read(values)
+            task = studio.prepare(job if job.prompt else job.model_copy(update={"prompt": "a"}))
+        except UserError as error:
+            return markup.error(str(error))
+        planned = task.planned()
+        facts = markup.facts(task.job.given() | {"model": None, "seed": job.seed})
+        lines = str(planned.plan).splitlines()
+        shown = [line for line in lines if line.startswith(("Memory", "Time"))]
+        details = tag("details", tag("summary", " · ".join(shown)), markup.notes(x for x in lines if x not in shown))
+        download = "" if task.model.download_bytes() else " · nothing to download"
+        return markup.join([tag("p", tag("b.rw-fits", "Fits. "), facts, download), details, markup.notes(planned.notices)])
+
+    def submit(values: Updates) -> Updates:
+        if editing := values[form.editing]:
+            studio.edit(editing, form.read(values))
+            toast(f"Job {editing} is changed.")
+        else:
+            toast(f"Job {studio.submit(form.read(values))} is in the queue.", "Queued")
+        return form.mode(None)
+
+    def keep(values: Updates) -> Updates:
+        job = form.read(values)
+        studio.guard.check(job)
+        saved = save_preset(values[name], job).stem
+        toast(f"Run it with: reelwright generate --preset {saved}", "Preset saved")
+        return form.revised([f'Saved as the preset "{saved}", without any images or videos.'])
+
+    def cancel(event: gr.EventData) -> None:
+        studio.queue.cancel(int(event.id))
+
+    form.connect(load)
+    changes = [load, form.revision.change, *(field.change for field in form.inputs)]
+    on(changes, plan, form.inputs, form.plan, trigger_mode="always_last")
+    on(form.submit.click, submit, {*form.inputs, form.editing}, form.outputs)
+    on([save.click, name.submit], keep, {*form.inputs, name}, form.outputs)
+    on(status.click, cancel)
+    follow(ticks, lambda: _view(studio), [stage, player, player, status])
+    return form
+
+
+def _view(studio: Studio) -> list[Any]:
+    queue = studio.queue
+    active = queue.entries("running", limit=1) or queue.entries("waiting", limit=1)
+    entry = next(iter(active or queue.entries("done", "failed", "cancelled", limit=1, last_first=True)), None)
+    plays = bool(entry and entry.status == "done" and Path(entry.output or "").is_file())
+    video = Playable(entry.output if entry and plays else None)
+    return ["" if plays else _stage(entry, queue.is_paused()), gr.update(visible=plays), video, _status(studio, entry)]
+
+
+def _stage(entry: Entry | None, is_paused: bool) -> str:
+    if entry and entry.progress and entry.progress.preview:
+        content = markup.picture(entry.progress.preview, "Live preview")
+    elif entry and entry.status == "waiting" and is_paused:
+        content = markup.empty("The queue is paused", "Resume it on the Queue tab.")
+    elif entry and entry.is_active:
+        content = markup.empty("Getting ready", "A preview shows here from the first step. You may close the page.")
+    else:
+        content = markup.empty("Your video will play here", "Write a prompt and press Generate.")
+    return tag("div.rw-stage", content)
+
+
+def _status(studio: Studio, entry: Entry | None) -> str:
+    if not entry:
+        return ""
+    if entry.is_active:
+        others = studio.queue.counts().get("waiting", 0) - (entry.status == "waiting")
+        card = markup.job_card(entry, markup.button("Cancel", "cancel", entry.id))
+        return markup.join([card, markup.notes([f"{others} more waiting."] if others > 0 else [])])
+    saved = [f"Saved as {entry.output}"] if entry.output else []
+    return markup.join([markup.job_card(entry), markup.notes([*saved, *entry.all_notices])])

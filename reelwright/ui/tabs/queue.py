@@ -1,0 +1,78 @@
+"""Every job, and what can be done to it."""
+
+from typing import Any
+
+import gradio as gr
+
+from reelwright.job import Job
+from reelwright.queue.entry import Entry
+from reelwright.queue.store import Queue
+from reelwright.ui import markup
+from reelwright.ui.events import BUTTONS, follow, on
+from reelwright.ui.form import Form
+from reelwright.ui.markup import Markup, button, tag
+from reelwright.ui.studio import Studio
+
+MOST_ACTIVE, MOST_ENDED = 200, 50
+
+
+def build(studio: Studio, form: Form, tabs: Any, ticks: list[Any]) -> None:
+    queue = studio.queue
+    bar = gr.HTML(js_on_load=BUTTONS, elem_id="queue-bar")
+    # Apart, so that a progress bar's changes leave the other rows' buttons in place.
+    running, rest = (gr.HTML(js_on_load=BUTTONS, elem_classes="rw-jobs") for _ in range(2))
+    actions = {
+        "pause": lambda _: queue.pause(True),
+        "resume": lambda _: queue.pause(False),
+        "retry-failed": lambda _: queue.retry_failed(),
+        "clear": lambda _: queue.clear(),
+        "first": lambda id: queue.move(id, -(2**31)),
+        "up": lambda id: queue.move(id, -1),
+        "down": lambda id: queue.move(id, 1),
+        "cancel": queue.cancel,
+        "retry": queue.retry,
+        "remove": queue.remove,
+    }
+
+    def act(event: gr.EventData) -> Any:
+        id = int(event.id)
+        if event.action == "edit":
+            return form.fill(Job.parse(queue.get(id).job), editing=id) | {tabs: gr.Tabs(selected="generate")}
+        actions[event.action](id)
+        return gr.skip()
+
+    acted = on([bar.click, running.click, rest.click], act, None, [*form.outputs, tabs])
+    follow([*ticks, acted.then], lambda: _view(queue), [bar, running, rest])
+
+
+def _view(queue: Queue) -> list[Any]:
+    counts, is_paused = queue.counts(), queue.is_paused()
+    tally = ", ".join(f"{counts[key]} {key}" for key in _BUTTONS if key in counts)
+    bar = tag(
+        "div.rw-bar",
+        tag("p", tag("b", "Paused: no new job will start. ") if is_paused else None, tally),
+        button("Resume", "resume", 0) if is_paused else button("Pause", "pause", 0),
+        button("Retry failed", "retry-failed", 0) if "failed" in counts else None,
+        button("Clear finished", "clear", 0) if counts.keys() & {"done", "cancelled"} else None,
+    )
+    running = queue.entries("running")
+    rest = queue.entries("waiting", limit=MOST_ACTIVE) + queue.entries("failed", limit=MOST_ENDED, last_first=True)
+    rest += queue.entries("done", "cancelled", limit=MOST_ENDED, last_first=True)
+    unshown = sum(counts.values()) - len(running) - len(rest)
+    footer = markup.notes([f"And {unshown:,} more."] if unshown > 0 else [])
+    nothing = markup.empty("The queue is empty", "Jobs keep running when you close the page, and survive a restart.")
+    return [bar, markup.join(map(_card, running)), markup.join([*map(_card, rest), footer]) if counts else nothing]
+
+
+_EDIT, _CANCEL, _RETRY, _REMOVE = ((action.capitalize(), action, "") for action in ("edit", "cancel", "retry", "remove"))
+_BUTTONS = {
+    "running": [_CANCEL],
+    "waiting": [("Run next", "first", ""), ("↑", "up", "Move up"), ("↓", "down", "Move down"), _EDIT, _CANCEL],
+    "done": [_REMOVE],
+    "failed": [_RETRY, _EDIT, _REMOVE],
+    "cancelled": [_RETRY, _EDIT, _REMOVE],
+}
+
+
+def _card(entry: Entry) -> Markup:
+    return markup.job_card(entry, *(button(text, act, entry.id, hint) for text, act, hint in _BUTTONS[entry.status]))

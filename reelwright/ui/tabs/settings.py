@@ -1,0 +1,74 @@
+"""Choices that belong to the machine. Each is saved as it is changed."""
+
+from typing import Any
+
+import gradio as gr
+
+from reelwright.doctor import HEADINGS, read_report, run_trials
+from reelwright.folders import data_folder
+from reelwright.job import PRECISIONS
+from reelwright.settings import Settings
+from reelwright.ui import markup
+from reelwright.ui.events import on, toast
+from reelwright.ui.studio import Studio
+from shared.attention.modes import mode_names
+from shared.errors import UserError
+from shared.monitor import Monitor
+
+
+def build(studio: Studio, opened: Any) -> None:
+    with gr.Row():
+        with gr.Column(scale=2, min_width=400):
+            fields = _fields(may_name_folders=not studio.guard.is_remote)
+            gr.HTML(markup.notes([f"Changes are saved at once. Models, caches and the queue are in {data_folder()}."]))
+        with gr.Column(scale=3, min_width=480):
+            doctor = gr.HTML(elem_id="doctor")
+            measure = gr.Button("Measure on this machine", size="md")
+
+    def table() -> str:
+        report = read_report(studio.runner.machine)
+        return markup.join([markup.tag("p", report.summary()), markup.table([HEADINGS, *report.table()])])
+
+    def show() -> dict[Any, Any]:
+        return {field: _text(studio.settings, key) for key, field in fields.items()} | {doctor: table()}
+
+    def try_again(progress: gr.Progress = gr.Progress()) -> str:  # noqa: B008
+        if studio.queue.entries("running"):
+            raise UserError("A job is using the card, which would spoil the figures. Pause the queue and let it end.")
+        monitor = Monitor(on_progress=lambda stage, done, total: progress((done, total), stage), on_notice=toast)
+        run_trials(studio.runner.machine, monitor, again=True)
+        return table()
+
+    for key, field in fields.items():
+
+        def save(text: str, key: str = key) -> Any:
+            if text.strip() == _text(studio.settings, key):
+                return gr.skip()
+            studio.change_settings(**{key: text.strip() or Settings.model_fields[key].get_default()})
+            toast(f"{fields[key].label}: {_text(studio.settings, key) or 'the default'}", "Saved")
+            return table()
+
+        on([field.blur, field.submit] if isinstance(field, gr.Textbox) else field.input, save, field, doctor)
+    on(opened, show, None, [*fields.values(), doctor])
+    on(measure.click, try_again, None, doctor, show_progress="full", trigger_mode="once", concurrency_limit=1)
+
+
+def _fields(may_name_folders: bool) -> dict[str, Any]:
+    with gr.Row():
+        fields = {
+            "attention": gr.Dropdown(mode_names(), label="Attention mode", info="auto takes the fastest that works."),
+            "precision": gr.Dropdown(PRECISIONS, label="Precision", info="auto follows the card and the job."),
+        }
+    with gr.Row():
+        for key in ("vram", "ram"):
+            fields[key] = gr.Textbox(label=f"{key.upper()} limit in GiB", placeholder="All that is free", max_lines=1)
+    with gr.Row():
+        fields["offload"] = gr.Dropdown(["auto", "off", "mmgp"], label="Offload", info="For models that do not fit.")
+        fields["graphs"] = gr.Dropdown(["auto", "on", "off"], label="CUDA graphs", info="They speed up small jobs.")
+    fields["output_dir"] = gr.Textbox(label="Output folder", max_lines=1, interactive=may_name_folders)
+    return fields
+
+
+def _text(settings: Settings, key: str) -> str:
+    value = getattr(settings, key)
+    return "" if value is None else f"{value:g}" if isinstance(value, float) else str(value)

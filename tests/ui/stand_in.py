@@ -1,0 +1,70 @@
+"""An app whose worker has a light engine. Run it as a program, or give `work` to a Supervisor.
+
+A job's prompt can order a fault. Each start of a job is logged in `runs.log` in the home folder.
+"""
+
+import errno
+import os
+import shutil
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+from reelwright.folders import data_folder
+from reelwright.queue import delivery, worker
+from reelwright.queue.store import Queue
+from reelwright.queue.supervisor import Supervisor
+from reelwright.runner import Runner
+from reelwright.settings import Settings
+
+STEP = 0.02
+
+
+def render(job, model, files, plan, monitor):
+    with (data_folder() / "runs.log").open("a", encoding="utf-8") as log:
+        log.write(f"{os.getpid()} {job.prompt}\n")
+    if job.prompt == "abort":
+        os._exit(9)
+    if job.prompt == "fault":
+        raise RuntimeError("CUDA error: an illegal memory access")
+    for step in range(job.steps):
+        time.sleep(STEP)
+        monitor.on_preview(np.zeros((8, 8, 3), np.uint8))
+        monitor.progress("denoise", step + 1, job.steps)
+    frames = (np.full((job.height, job.width, 3), job.seed % 256, np.uint8) for _ in range(job.frames))
+    return SimpleNamespace(frames=frames, attention="sdpa", peak_vram=lambda: None, finish=lambda: None, plan=plan)
+
+
+def slow_copy(source, target):
+    """In two halves, so that a kill or a full disk can come between them."""
+    data = Path(source).read_bytes()
+    with Path(target).open("wb", buffering=0) as file:
+        file.write(data[: len(data) // 2])
+        if (data_folder() / "disk is full").exists():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        time.sleep(5 * STEP)
+        file.write(data[len(data) // 2 :])
+
+
+def slow_delivery(source, wanted):
+    target = delivery.deliver(source, wanted)
+    time.sleep(5 * STEP)
+    while (data_folder() / "hold after saving").exists():
+        time.sleep(STEP)
+    return target
+
+
+def work(*arguments):
+    Runner._engine = SimpleNamespace(render=render)
+    Runner._tried = lambda self, task, monitor: task
+    delivery.shutil = SimpleNamespace(copyfile=slow_copy, copytree=shutil.copytree)
+    worker.deliver = slow_delivery
+    worker.work(*arguments)
+
+
+if __name__ == "__main__":
+    with Supervisor(Queue(), Settings(device="cpu"), worker.work if "--real" in sys.argv else work):
+        time.sleep(600)

@@ -12,6 +12,7 @@ from reelwright.catalogue import DEMO, Model, default_model, find_model
 from reelwright.definition import read_definitions
 from reelwright.job import INPUTS, Job
 from reelwright.job_files import preset_files, read_preset
+from reelwright.library import loras_folder
 from reelwright.ui.events import on
 from reelwright.ui.fields import as_text, as_value, label, media_field, option_field
 from reelwright.ui.files import served
@@ -101,7 +102,8 @@ class Form:
                 with gr.Row():
                     self.fields |= {key: option_field(key) for key in keys}
         with gr.Accordion("LoRAs", open=False):
-            self._loras = LoraRows()
+            self._loras = LoraRows(self._studio)
+            gr.HTML(notes([f"Put LoRA files in {loras_folder()}, or name a model folder in Settings."]))
         with gr.Accordion("Advanced", open=False), gr.Row():
             self.fields |= {key: option_field(key) for key in Job.model_fields if key not in [*self.fields, "loras"]}
 
@@ -109,14 +111,14 @@ class Form:
         """None for a bad name, which the plan explains."""
         with suppress(UserError):
             if name and self._studio.guard.allows_model(name):
-                return find_model(name)
+                return find_model(name, self._studio.settings.model_folders)
         return None
 
     def hidden(self, name: str | None) -> set[str]:
         model = self._model(name)
         hidden = set(INPUTS) - set(model.definition.inputs if model else ())
         hidden |= {key for key, input in _OF_AN_INPUT.items() if input in hidden}
-        return hidden if model and model.locations.transformer_low else hidden | set(_OF_EXPERTS)
+        return hidden if model and model.definition.has_two_experts else hidden | set(_OF_EXPERTS)
 
     def _preset(self, name: str | None) -> dict[str, Any]:
         with suppress(UserError):

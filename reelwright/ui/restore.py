@@ -43,7 +43,7 @@ def connect(studio: Studio, opener: Any, form: Form, tabs: Any) -> None:
         if not is_within(event.path, served_folder()):
             raise UserError("The file was not uploaded. Drop it on the page again.")
         path = Path(event.path)
-        job, notices = _read(path, studio.guard.is_remote)
+        job, notices = read_dropped(path, studio.guard.is_remote)
         job, omissions = permitted(studio, job)
         report = [f'Restored from "{path.name}".', *omissions, *notices]
         return form.fill(job, report) | {tabs: gr.Tabs(selected="generate")}
@@ -63,7 +63,7 @@ def permitted(studio: Studio, job: Job) -> tuple[Job, list[str]]:
     return job.model_copy(update=dict.fromkeys(refused)), notices
 
 
-def _read(path: Path, is_remote: bool) -> tuple[Job, list[str]]:
+def read_dropped(path: Path, is_remote: bool) -> tuple[Job, list[str]]:
     with blaming(Path(path.name)):
         if record := read_record(path):
             return recorded_job(record), []

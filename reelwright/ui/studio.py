@@ -13,10 +13,11 @@ from reelwright.queue.store import Queue
 from reelwright.queue.supervisor import Supervisor
 from reelwright.runner import Runner, Task
 from reelwright.settings import Settings, save_settings
+from reelwright.sources import models_folder
 from reelwright.ui.guard import Guard
 from shared.errors import UserError
 
-FOLDER_SETTINGS = ("output_dir",)
+FOLDER_SETTINGS = ("output_dir", "model_folders")
 
 
 class Studio:
@@ -36,18 +37,18 @@ class Studio:
         return user_path(self.settings.output_dir)
 
     def prepare(self, job: Job) -> Task:
-        self.guard.check(job)
+        self.guard.check(job, self.settings)
         return self.runner.prepare(job)
 
     def submit(self, job: Job, variants: Variants | None = None) -> int:
         task = self.prepare(job)
         if variants:
             prepare_comparison(self.runner, task.job, variants.key, variants.values)
-        return self.queue.add(task.job, task.notices, variants)
+        return self.queue.add(_self_contained(task), task.notices, variants)
 
     def edit(self, id: int, job: Job) -> None:
         task = self.prepare(job)
-        self.queue.edit(id, task.job, task.notices)
+        self.queue.edit(id, _self_contained(task), task.notices)
 
     def change_settings(self, **changes: Any) -> None:
         if self.guard.is_remote and changes.keys() & FOLDER_SETTINGS:
@@ -61,3 +62,15 @@ class Studio:
         save_settings(**changes)
         self.runner = runner
         self.supervisor.use(runner.settings)
+
+
+def _self_contained(task: Task) -> Job:
+    """Resolving leaves a LoRA from the hub as a mere path. The worker may still have to download it."""
+    sources = {str(source.location(models_folder())): source for source in task.model.loras}
+    loras = tuple(
+        lora.model_copy(update={"repo": source.repo, "path": source.path, "bytes": source.bytes})
+        if (source := sources.get(lora.path))
+        else lora
+        for lora in task.job.loras
+    )
+    return task.job.model_copy(update={"loras": loras})

@@ -54,7 +54,7 @@ def build(studio: Studio, load: Any, ticks: list[Any]) -> Form:
 
     def keep(values: Updates) -> Updates:
         job = form.read(values)
-        studio.guard.check(job)
+        studio.guard.check(job, studio.settings)
         saved = save_preset(values[name], job).stem
         toast(f"Run it with: reelwright generate --preset {saved}", "Preset saved")
         return form.revised([f'Saved as the preset "{saved}", without any images or videos.'])

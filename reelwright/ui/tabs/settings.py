@@ -44,7 +44,8 @@ def build(studio: Studio, opened: Any) -> None:
         def save(text: str, key: str = key) -> Any:
             if text.strip() == _text(studio.settings, key):
                 return gr.skip()
-            studio.change_settings(**{key: text.strip() or Settings.model_fields[key].get_default()})
+            value = [line for line in text.splitlines() if line.strip()] if key == "model_folders" else text.strip()
+            studio.change_settings(**{key: value or Settings.model_fields[key].get_default()})
             toast(f"{fields[key].label}: {_text(studio.settings, key) or 'the default'}", "Saved")
             return table()
 
@@ -66,9 +67,17 @@ def _fields(may_name_folders: bool) -> dict[str, Any]:
         fields["offload"] = gr.Dropdown(["auto", "off", "mmgp"], label="Offload", info="For models that do not fit.")
         fields["graphs"] = gr.Dropdown(["auto", "on", "off"], label="CUDA graphs", info="They speed up small jobs.")
     fields["output_dir"] = gr.Textbox(label="Output folder", max_lines=1, interactive=may_name_folders)
+    fields["model_folders"] = gr.Textbox(
+        label="Model folders",
+        info="ComfyUI or WanGP installs to search for models and LoRAs, one on each line.",
+        lines=2,
+        interactive=may_name_folders,
+    )
     return fields
 
 
 def _text(settings: Settings, key: str) -> str:
     value = getattr(settings, key)
+    if isinstance(value, tuple):
+        return "\n".join(value)
     return "" if value is None else f"{value:g}" if isinstance(value, float) else str(value)

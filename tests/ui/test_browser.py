@@ -1,0 +1,277 @@
+"""The page in Chromium, against the real program and the demo model."""
+
+import json
+import os
+import re
+import shutil
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from processes import PATIENCE, ROOT, until
+from served import App
+
+from reelwright import Job, Runner, Settings
+from reelwright.output import read_job
+from reelwright.queue.store import Queue
+from shared.media.video import write_mp4
+
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+HTML = '<img src=x onerror="window.hacked=1"><b>red</b> {{7*7}} ${window.hacked=1}'
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs Chromium on PATH")
+    with sync_playwright() as playwright:
+        expect.set_options(timeout=PATIENCE * 1000)
+        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+
+
+@pytest.fixture(scope="module")
+def app(browser, tmp_path_factory):
+    app = App(tmp_path_factory.mktemp("app"))
+    yield app
+    app.program.stop()
+
+
+@pytest.fixture
+def queue(app, monkeypatch):
+    monkeypatch.setenv("REELWRIGHT_HOME", str(app.home))
+    queue = Queue()
+    yield queue
+    for entry in queue.entries("waiting", "running"):
+        queue.cancel(entry.id)
+    until(lambda: not queue.entries("running"))
+    queue.clear()
+    queue.pause(False)
+    shutil.rmtree(app.outputs, ignore_errors=True)
+
+
+@pytest.fixture
+def visit(browser, app, queue):
+    """Opens the page. No visit may raise a script error or ask anything of another host."""
+    context, faults = browser.new_context(viewport={"width": 1366, "height": 768}), []
+    context.set_default_timeout(PATIENCE * 1000)
+    context.route(re.compile(f"^(?!{re.escape(app.url)})"), lambda route: (faults.append(route.request.url), route.abort()))
+
+    def visit():
+        page = context.new_page()
+        page.on("pageerror", faults.append)
+        page.goto(app.url)
+        expect(page.locator("#plan")).to_contain_text("Fits")
+        return page
+
+    yield visit
+    context.close()
+    assert faults == []
+
+
+def tab(page, name):
+    page.get_by_role("tab", name=name).click()
+
+
+def press(scope, name):
+    scope.get_by_role("button", name=name, exact=True).click()
+
+
+def box(page, label):
+    return page.get_by_role("textbox", name=re.compile(rf"^{label}\b"))
+
+
+def choose(page, label, option):
+    page.get_by_label(label, exact=True).click()
+    page.get_by_role("option", name=option).first.click()
+
+
+def make_small(page):
+    page.get_by_text("Size, length and sampling").click()
+    for label, value in {"Size": "64x64", "Frames": "5", "Steps": "2"}.items():
+        box(page, label).fill(value)
+
+
+def generate(page, queue, prompt):
+    box(page, "Prompt").fill(prompt)
+    press(page, "Generate")
+    return until(lambda: [e.id for e in queue.entries("waiting", "running", "done") if e.job["prompt"] == prompt])[0]
+
+
+def plays(page, player):
+    page.wait_for_function("(id) => document.querySelector(`#${id} video`)?.currentTime > 0", arg=player)
+
+
+def drop(page, path):
+    page.evaluate(
+        """([name, bytes]) => {
+            const dataTransfer = new DataTransfer();
+            dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
+            document.querySelector('h1').dispatchEvent(new DragEvent('drop', {dataTransfer, bubbles: true}));
+        }""",
+        [path.name, list(path.read_bytes())],
+    )
+
+
+def test_a_video_is_made_played_reused_and_continued_and_its_prompt_stays_text(visit, queue, app):
+    page = visit()
+    make_small(page)
+    box(page, "Seed").fill(str(2**64 - 1))
+    id = generate(page, queue, HTML)
+    plays(page, "player")
+    video = Path(queue.get(id).output)
+    assert (read_job(video).prompt, read_job(video).seed) == (HTML, 2**64 - 1)
+    expect(page.locator("#status .rw-prompt")).to_have_text(HTML)
+    maps = psutil.Process(app.program.process.pid).memory_maps() if psutil.LINUX else []
+    assert not any("libtorch" in region.path for region in maps)
+
+    box(page, "Size").fill(HTML)
+    press(page, "Generate")
+    expect(page.locator(".toast-body", has_text="is not a width")).to_contain_text("<img src=x")
+    press(page, "Reset")
+    expect(box(page, "Prompt")).to_have_value("")
+    drop(page, video)
+    expect(box(page, "Prompt")).to_have_value(HTML)
+    expect(box(page, "Seed")).to_have_value(str(2**64 - 1))
+
+    tab(page, "Gallery")
+    expect(page.locator(".rw-tile")).to_have_text(HTML)
+    plays(page, "clip")
+    press(page, "Continue")
+    expect(page.locator("#continue_from video")).to_be_visible()
+    tab(page, "Gallery")
+    press(page, "Last frame")
+    expect(page.locator("#image img")).to_be_visible()
+    queue.pause(True)
+    job = queue.get(generate(page, queue, "a blue square")).job
+    assert (Path(job["image"]).name, job.get("continue_from"), job["size"]) == ("last-frame.png", None, "64x64")
+
+    tab(page, "Gallery")
+    expect(page.locator(".rw-tile")).to_have_count(1)
+    press(page, "Reuse settings")
+    expect(box(page, "Prompt")).to_have_value(HTML)
+    assert page.evaluate("window.hacked") is None
+
+
+def test_three_jobs_are_reordered_edited_and_made_with_the_page_closed(visit, queue, app):
+    page = visit()
+    make_small(page)
+    tab(page, "Queue")
+    press(page, "Pause")
+    until(queue.is_paused)
+    tab(page, "Generate")
+    first, _, third = (generate(page, queue, f"a {colour} circle") for colour in ("red", "green", "blue"))
+    tab(page, "Queue")
+    press(page.locator(f'.rw-jobs [data-job="{third}"]'), "Run next")
+    expect(page.locator(".rw-jobs .rw-prompt").first).to_have_text("a blue circle")
+    press(page.locator(f'.rw-jobs [data-job="{first}"]'), "Edit")
+    expect(box(page, "Prompt")).to_have_value("a red circle")
+    box(page, "Prompt").fill("a yellow circle")
+    press(page, f"Save job {first}")
+    until(lambda: queue.get(first).job["prompt"] == "a yellow circle")
+    page.close()
+    queue.pause(False)
+    until(lambda: queue.counts() == {"done": 3})
+
+    page, last_first = visit(), ["a green circle", "a yellow circle", "a blue circle"]
+    tab(page, "Queue")
+    expect(page.locator(".rw-jobs .rw-job:has(.rw-done) .rw-prompt")).to_have_text(last_first)
+    tab(page, "Gallery")
+    expect(page.locator(".rw-tile")).to_have_text(last_first)
+
+
+def test_a_running_job_shows_its_progress_and_is_cancelled_then_modes_are_compared(visit, queue, app):
+    page = visit()
+    make_small(page)
+    box(page, "Steps").fill("1000")
+    box(page, "Frames").fill("17")
+    id = generate(page, queue, "a red circle")
+    expect(page.locator("#status")).to_contain_text(re.compile(r"Denoise: \d+ of 1,000, .* left"))
+    expect(page.get_by_alt_text("Live preview")).to_be_visible()
+    press(page.locator("#status"), "Cancel")
+    expect(page.locator("#status .rw-badge")).to_have_text("cancelled")
+    assert (queue.get(id).status, list(app.outputs.iterdir())) == ("cancelled", [])
+
+    box(page, "Steps").fill("2")
+    tab(page, "Compare")
+    page.get_by_role("checkbox", name="int8").check()
+    press(page, "Run the comparison")
+    rows = page.locator("#comparison tr")
+    expect(rows).to_contain_text(["PSNR", re.compile(r"sdpa[\d.]+ s.*B.*exact"), re.compile(r"int8[\d.]+ s.*\d dB")])
+    plays(page, "sheet")
+
+
+def test_the_form_follows_the_model_reads_wangp_and_saves_a_preset(visit, queue):
+    page = visit()
+    expect(page.locator("#image")).to_be_visible()
+    expect(page.locator("#control_video")).to_be_hidden()
+    make_small(page)
+    page.get_by_text("Save as a preset").click()
+    page.get_by_placeholder("Name", exact=True).fill("Tiny")
+    press(page, "Save preset")
+    expect(page.locator("#report")).to_contain_text('"tiny"')
+    job = Runner(Settings(device="cpu")).prepare(Job(preset="tiny")).job
+    assert (job.model, job.prompt, job.size, job.steps) == ("demo", "a red circle moving left", "64x64", 2)
+
+    sample = ROOT / "tests/data/wangp/t2v_1.3B.json"
+    drop(page, sample)
+    expect(box(page, "Prompt")).to_have_value(json.loads(sample.read_text("utf-8"))["prompt"])
+    expect(page.locator("#report")).to_contain_text("WanGP settings applied")
+    expect(page.locator("#image")).to_be_hidden()
+    expect(page.locator("#plan")).to_contain_text(re.compile("needs a download|does not fit"))
+
+
+def test_the_gallery_is_quick_with_a_thousand_videos_and_survives_deletions(visit, app):
+    app.outputs.mkdir(exist_ok=True)
+    record = json.dumps({"generator": "reelwright", "job": {"prompt": "clip ####", "model": "demo"}})
+    write_mp4(Path("one.mp4"), [np.zeros((480, 832, 3), np.uint8)] * 5, (832, 480), 16, record)
+    for number in range(1000):
+        (file := app.outputs / f"{number}.mp4").write_bytes(Path("one.mp4").read_bytes().replace(b"####", b"%04d" % number))
+        os.utime(file, (number, number))
+    (app.outputs / "damaged.mp4").write_text("no video")
+    page = visit()
+    tiles = page.locator(".rw-tile")
+
+    def seconds(action, first_tile):
+        start = time.monotonic()
+        action()
+        expect(tiles.first).to_have_text(first_tile)
+        return round(time.monotonic() - start, 2)
+
+    times = [
+        seconds(lambda: tab(page, "Gallery"), "clip 0999"),
+        seconds(lambda: press(page, "Older"), "clip 0987"),
+        seconds(lambda: page.get_by_placeholder("Search prompts").fill("0001"), "clip 0001"),
+    ]
+    print(f"opening, paging and searching took {times} s")
+    assert max(times[:2]) < 10
+    (app.outputs / "1.mp4").unlink()
+    press(page, "Reuse settings")
+    expect(page.get_by_text("no longer in the output folder")).to_be_visible()
+    tab(page, "Queue")
+    tab(page, "Gallery")
+    expect(page.locator("#grid")).to_contain_text("No videos match")
+
+
+def test_the_attention_mode_is_kept_over_a_restart(visit, app):
+    page = visit()
+    tab(page, "Settings")
+    expect(page.locator("#doctor")).to_contain_text("not installed")
+    choose(page, "Attention mode", "int8")
+    expect(page.get_by_text("Attention mode: int8")).to_be_visible()
+    page.close()
+    app.program.stop()
+    app.start()
+    page = visit()
+    expect(page.locator("#plan")).to_contain_text("attention int8")
+    tab(page, "Settings")
+    expect(page.get_by_label("Attention mode", exact=True)).to_have_value("int8")

@@ -1,0 +1,162 @@
+"""The API, the password, and what a shared page keeps to itself. Nothing here leaves loopback."""
+
+import json
+import os
+import re
+import signal
+import zipfile
+from pathlib import Path
+from unittest.mock import MagicMock
+
+import gradio as gr
+import httpx
+import pytest
+from gradio_client import Client, handle_file
+from gradio_client.exceptions import AppError
+from PIL import Image
+from processes import until
+from served import App
+
+from reelwright import Job, Settings, UserError
+from reelwright.library import loras_folder
+from reelwright.output import read_job
+from reelwright.ui import app as ui
+from reelwright.ui.library import Library
+from reelwright.ui.presets import save_preset
+from reelwright.ui.restore import permitted, read_dropped
+from reelwright.ui.studio import Studio
+
+LOGIN = "reelwright", "harbour"
+SMALL = {"prompt": "a red circle", "model": "demo", "size": "32x32", "frames": 5, "steps": 2}
+
+
+@pytest.fixture(scope="module")
+def app(tmp_path_factory):
+    app = App(tmp_path_factory.mktemp("app"), "--password", LOGIN[1])
+    yield app
+    app.program.stop()
+
+
+@pytest.fixture(scope="module")
+def client(app):
+    client = Client(app.url, auth=LOGIN, verbose=False, analytics_enabled=False, download_files=app.home / "fetched")
+    yield client
+    client.close()
+
+
+@pytest.fixture
+def shared(home):
+    return Studio(Settings(device="cpu"), is_remote=True)
+
+
+@pytest.fixture
+def launch(monkeypatch):
+    """Serves with Gradio's launch and the worker mocked, and returns what the launch was given."""
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr(signal, "signal", MagicMock())
+    monkeypatch.setattr("reelwright.ui.studio.Supervisor", MagicMock())
+    monkeypatch.setattr(ui, "build_page", lambda studio: page)
+    page = MagicMock(gr.Blocks)
+
+    def launch(*arguments):
+        ui.serve(Settings(device="cpu"), *arguments)
+        return page.launch.call_args.kwargs
+
+    return launch
+
+
+def test_the_default_is_loopback_without_a_link_or_analytics(launch):
+    options = launch()
+    assert (options["server_name"], options["share"], "auth" in options) == ("127.0.0.1", False, False)
+    assert os.environ["GRADIO_ANALYTICS_ENABLED"] == "False"
+
+
+@pytest.mark.parametrize(("host", "share"), [("0.0.0.0", False), ("studio.example", False), ("127.0.0.1", True)])
+def test_anything_wider_has_a_password(launch, capsys, host, share):
+    made = {launch(host, 7860, share, none, False)["auth"][1] for none in (None, "")}
+    assert made == set(re.findall(r"password (\S{16,})", capsys.readouterr().out)) and len(made) == 2
+    assert launch(host, 7860, share, "mine", False)["auth"] == ("reelwright", "mine")
+    assert "mine" not in capsys.readouterr().out
+
+
+def test_the_api_submits_reports_cancels_and_fetches(client):
+    assert list(client.view_api(return_format="dict", all_endpoints=True)["named_endpoints"]) == [
+        f"/{name}" for name in ("submit", "status", "cancel", "fetch")
+    ]
+    Image.new("RGB", (32, 32), "red").save("start.png")
+    video, frames, unwanted = (
+        client.predict(SMALL | extra, api_name="/submit")
+        for extra in ({"image": handle_file("start.png")}, {"format": "png"}, {"steps": 1000})
+    )
+    client.predict(unwanted, api_name="/cancel")
+    until(lambda: client.predict(frames, api_name="/status")["status"] not in ("waiting", "running"))
+    job = read_job(Path(client.predict(video, api_name="/fetch")))
+    assert (job.seed, Path(job.image).name) == (client.predict(video, api_name="/status")["job"]["seed"], "start.png")
+    with zipfile.ZipFile(client.predict(frames, api_name="/fetch")) as archive:
+        assert "00004.png" in archive.namelist()
+    with pytest.raises(AppError, match="is cancelled"):
+        client.predict(unwanted, api_name="/fetch")
+    with pytest.raises(AppError, match='Did you mean "steps"'):
+        client.predict({"stpes": 3}, api_name="/submit")
+
+
+def test_only_results_and_uploads_are_served_and_only_after_logging_in(app, client):
+    app.outputs.mkdir(exist_ok=True)
+    private = [app.home / "marker.png", app.outputs / "private.png", app.home.parent / "beside.png"]
+    for file in private:
+        Image.new("RGB", (32, 32)).save(file)
+    assert httpx.get(f"{app.url}config").status_code == 401
+    for file in [*private, app.home / "queue" / "queue.sqlite"]:
+        assert httpx.get(f"{app.url}gradio_api/file={file}", cookies=client.cookies).status_code == 403
+    for image in (str(private[0]), {"path": str(private[0])}):
+        with pytest.raises(AppError, match=r"no paths on the server|not uploaded"):
+            client.predict(SMALL | {"image": image}, api_name="/submit")
+
+
+@pytest.mark.parametrize(
+    "key",
+    ["model", "preset", "loras", "image", "end_image", "video", "continue_from", "control_mask", "reference_images"],
+)
+def test_a_shared_page_refuses_a_path_whether_or_not_it_exists(shared, home, key):
+    Path("there").touch()
+    messages = set()
+    for path in ("there", Path("there").absolute(), "absent", home / "cache" / "page" / ".." / "marker"):
+        with pytest.raises(UserError, match="no paths on the server") as refusal:
+            shared.submit(Job.parse(SMALL | {key: str(path)}))
+        messages.add(str(refusal.value))
+    assert (len(messages), shared.queue.counts()) == (1, {})
+
+
+def test_a_shared_page_takes_listed_loras_but_no_repo_folder_or_outside_name(shared):
+    loras_folder().mkdir(parents=True)
+    (loras_folder() / "mine.safetensors").touch()
+    shared.guard.check(Job.parse({"loras": "mine.safetensors:0.5"}), shared.settings)
+    with pytest.raises(UserError, match="LoRA is refused"):
+        shared.submit(Job.parse(SMALL | {"loras": {"path": "mine.safetensors", "repo": "some/one", "bytes": 1}}))
+    for key in ("output_dir", "model_folders"):
+        with pytest.raises(UserError, match="Folders cannot be changed"):
+            shared.change_settings(**{key: "elsewhere"})
+    with pytest.raises(UserError, match="needs a name"):
+        save_preset("../settings", Job())
+    with pytest.raises(UserError, match="no longer in the output folder"):
+        Library().find(shared.outputs, "../other.mp4")
+
+
+def test_a_dropped_file_learns_nothing_of_the_servers_files(shared, tmp_path):
+    secret, dropped = tmp_path / "secret.png", Path("upload", "settings.json").absolute()
+    dropped.parent.mkdir()
+    dropped.write_text(json.dumps({"model_type": "i2v", "prompt": "a", "image_start": str(secret), "seed": 1}))
+    absent = read_dropped(dropped, is_remote=True)
+    Image.new("RGB", (64, 32)).save(secret)
+    assert read_dropped(dropped, is_remote=True) == absent
+    assert read_dropped(dropped, is_remote=False)[0].image == str(secret)
+    job, notices = permitted(shared, Job(image=str(secret)))
+    assert job.image is None and "no paths on the server" in notices[0]
+
+
+def test_a_queued_job_can_still_download_the_loras_of_its_preset(home):
+    studio, lora = Studio(Settings(device="cpu"), False), {"path": "a.safetensors", "repo": "some/one", "bytes": 1000}
+    Path("preset.json").write_text(json.dumps({"loras": [lora]}))
+    id = studio.submit(Job.parse(SMALL | {"preset": "preset.json"}))
+    Path("preset.json").unlink()
+    assert studio.runner.prepare(Job.parse(studio.queue.get(id).job)).model.download_bytes() == 1000

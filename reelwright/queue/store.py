@@ -107,7 +107,7 @@ class Queue:
         return Entry(**rows[0]) if rows else None
 
     def counts(self) -> dict[str, int]:
-        return {status: count for status, count in self._read("SELECT status, count() FROM entries GROUP BY status")}
+        return {row[0]: row[1] for row in self._read("SELECT status, count() FROM entries GROUP BY status")}
 
     def _read(self, query: str, *values: Any) -> list[sqlite3.Row]:
         with self.database.transaction(writes=False) as db:

@@ -33,6 +33,7 @@ def serve(
             server_port=port,
             inbrowser=open_browser,
             prevent_thread_lock=True,
+            quiet=True,
             theme=theme(),
             css=CSS,
             footer_links=[],
@@ -45,6 +46,9 @@ def serve(
         )
     except OSError as error:
         raise UserError(f"{host}:{port} is in use or not allowed. Choose another port with --server-port.") from error
+    print(f"Reelwright is at {' and '.join(filter(None, [page.local_url, page.share_url]))}", flush=True)
+    if share and not page.share_url:
+        print("The public link could not be opened. Check the connection, or use --listen.", flush=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a stop on purpose, like Ctrl+C
     with studio.supervisor:
         page.block_thread()

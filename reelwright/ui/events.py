@@ -9,11 +9,15 @@ import gradio as gr
 
 from shared.errors import UserError
 
-# For markup whose buttons carry `data-action` and `data-id`. The handler reads both from its event.
-BUTTONS = """element.addEventListener('click', (event) => {
+_BUTTONS = """element.addEventListener('click', (event) => {
     const button = event.target.closest('button[data-action]');
     if (button) trigger('click', {...button.dataset});
 });"""
+
+
+def panel(markup: str = "", **options: Any) -> Any:
+    """Holds our own markup. A click on one of its buttons is an event with that button's `action` and `id`."""
+    return gr.HTML(markup, js_on_load=_BUTTONS, apply_default_css=False, **options)
 
 
 def on(triggers: Any, handler: Callable[..., Any], inputs: Any = None, outputs: Any = None, **options: Any) -> Any:

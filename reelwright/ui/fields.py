@@ -39,7 +39,7 @@ def option_field(key: str) -> Any:
 
 
 def media_field(key: str) -> Any:
-    common = {"label": label(key), "height": 130, "min_width": 150, "elem_id": key, "elem_classes": "rw-input"}
+    common = {"label": label(key), "height": 104, "min_width": 150, "elem_id": key, "elem_classes": "rw-input"}
     if key in ("image", "end_image"):  # the file as it was uploaded: our own loader turns and converts it
         return gr.Image(type="filepath", image_mode=None, sources=["upload"], buttons=[], **common)
     if key in ("control_mask", "reference_images"):

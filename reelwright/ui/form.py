@@ -13,7 +13,7 @@ from reelwright.definition import read_definitions
 from reelwright.job import INPUTS, Job
 from reelwright.job_files import preset_files, read_preset
 from reelwright.library import loras_folder
-from reelwright.ui.events import on
+from reelwright.ui.events import on, panel
 from reelwright.ui.fields import as_text, as_value, label, media_field, option_field
 from reelwright.ui.files import served
 from reelwright.ui.lora_rows import LoraRows
@@ -39,8 +39,8 @@ class Form:
         with gr.Row():
             self.submit = gr.Button("Generate", variant="primary", scale=3, elem_id="generate")
             self.reset = gr.Button("Reset", min_width=120)
-        self.plan = gr.HTML(elem_id="plan")
-        self.report = gr.HTML(elem_id="report")  # on what was restored
+        self.plan = panel(elem_id="plan")
+        self.report = panel(elem_id="report")  # on what was restored
         self._lay_out_the_rest()
         self.inputs = {*self.fields.values(), *self._loras.inputs}
         controls = [self.editing, self.revision, self.submit, self.reset, self.report]
@@ -88,7 +88,7 @@ class Form:
     def _lay_out_essentials(self) -> None:
         first = default_model(self._studio.runner.machine.device)
         with gr.Row():
-            self.fields["model"] = gr.Dropdown(_models(), value=first, label="Model", allow_custom_value=True, scale=2)
+            self.fields["model"] = gr.Dropdown(_models(), value=first, label="Model", allow_custom_value=True, scale=3)
             self.fields["preset"] = gr.Dropdown(_presets(), value="", label="Preset", allow_custom_value=True)
         self.fields["prompt"] = gr.Textbox(
             EXAMPLE if first == DEMO else "", label="Prompt", placeholder="What the video shows", lines=3, max_lines=8
@@ -103,7 +103,7 @@ class Form:
                     self.fields |= {key: option_field(key) for key in keys}
         with gr.Accordion("LoRAs", open=False):
             self._loras = LoraRows(self._studio)
-            gr.HTML(notes([f"Put LoRA files in {loras_folder()}, or name a model folder in Settings."]))
+            panel(notes([f"Put LoRA files in {loras_folder()}, or name a model folder in Settings."]))
         with gr.Accordion("Advanced", open=False), gr.Row():
             self.fields |= {key: option_field(key) for key in Job.model_fields if key not in [*self.fields, "loras"]}
 

@@ -2,12 +2,12 @@
 
 from contextlib import suppress
 
+from reelwright.candidates import models_folder
 from reelwright.definition import read_definitions
 from reelwright.job import Lora
 from reelwright.job_files import preset_files, read_preset
 from reelwright.library import list_loras
 from reelwright.settings import Settings
-from reelwright.sources import models_folder
 from shared.errors import UserError
 
 

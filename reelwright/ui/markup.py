@@ -62,7 +62,9 @@ def facts(job: dict[str, object]) -> str:
 def progress_bar(entry: Entry) -> Markup:
     progress = entry.progress
     if entry.cancelling or not progress or not progress.total:
-        return tag("div.rw-progress", tag("span", "Cancelling" if entry.cancelling else "Starting"), tag("progress"))
+        return tag(
+            "div.rw-progress", tag("span", "Cancelling" if entry.cancelling else "Starting"), tag("progress", value=0)
+        )
     left = "" if progress.seconds_left is None else f", {duration(progress.seconds_left)} left"
     text = f"{progress.stage.capitalize()}: {progress.done:,} of {progress.total:,}{left}"
     return tag("div.rw-progress", tag("span", text), tag("progress", value=progress.done, max=progress.total))

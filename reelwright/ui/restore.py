@@ -35,7 +35,7 @@ document.addEventListener('drop', (event) => {
 def opener() -> Any:
     hint = tag("span.rw-note", "Drop a video or a WanGP file on the page to restore its settings, or ")
     controls = join([hint, tag("button.rw-button", "Open a file"), tag("input", type="file")])
-    return gr.HTML(controls, js_on_load=_DROPS, elem_id="opener", scale=2)
+    return gr.HTML(controls, js_on_load=_DROPS, apply_default_css=False, elem_id="opener", scale=2)
 
 
 def connect(studio: Studio, opener: Any, form: Form, tabs: Any) -> None:

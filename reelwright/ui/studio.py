@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from reelwright.candidates import models_folder
 from reelwright.compare import prepare_comparison
 from reelwright.folders import user_path
 from reelwright.job import Job
@@ -13,7 +14,6 @@ from reelwright.queue.store import Queue
 from reelwright.queue.supervisor import Supervisor
 from reelwright.runner import Runner, Task
 from reelwright.settings import Settings, save_settings
-from reelwright.sources import models_folder
 from reelwright.ui.guard import Guard
 from shared.errors import UserError
 

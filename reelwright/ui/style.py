@@ -21,7 +21,7 @@ CSS = """
 .gradio-container { --rw-good: #15803d; --rw-bad: #b91c1c; }
 .dark .gradio-container { --rw-good: #4ade80; --rw-bad: #fca5a5; }
 .gradio-container .main { max-width: 1500px !important; margin: auto; padding: 10px 28px !important; }
-.html-container { padding: 0 !important; }
+.html-container { padding: 0 !important; font-size: var(--text-md); line-height: 1.5; }
 .gradio-container .html-container p { margin: 0; overflow-wrap: anywhere; }
 footer { display: none !important; }
 #header { align-items: center; margin-bottom: -10px; }
@@ -31,8 +31,10 @@ footer { display: none !important; }
 .rw-brand h1 { margin: 0 !important; font-size: 22px !important; letter-spacing: -0.02em; }
 .rw-sticky { position: sticky; top: 12px; align-self: flex-start; }
 #stage:not(:has(.rw-stage)), #report:not(:has(p)), .rw-jobs:not(:has(p)) { display: none; }
-.rw-input .wrap { font-size: var(--text-sm); min-height: 0; }
-.rw-input .icon-wrap, .rw-input .or { display: none; }
+.rw-input .wrap:has(> .or) { font-size: 0; min-height: 0; }
+.rw-input .wrap:has(> .or) > * { display: none; }
+.rw-input .wrap:has(> .or)::after { content: "Drop or click"; font-size: 13px; color: var(--body-text-color-subdued); }
+input[role=combobox], input[role=listbox] { padding-right: 22px; text-overflow: ellipsis; }
 
 .gradio-container :is(.rw-note, .rw-brand span, .rw-empty p, #plan summary) {
     color: var(--body-text-color-subdued); font-size: 13px;
@@ -48,7 +50,7 @@ footer { display: none !important; }
     background: var(--block-background-fill); padding: 10px 12px;
 }
 .rw-stage {
-    display: flex; align-items: center; justify-content: center; height: 420px; padding: 0; overflow: hidden;
+    display: flex; align-items: center; justify-content: center; height: 380px; padding: 0; overflow: hidden;
     background: var(--background-fill-secondary);
 }
 .gradio-container .rw-stage img { width: 100%; height: 100%; margin: 0; object-fit: contain; }
@@ -56,8 +58,8 @@ footer { display: none !important; }
 
 .rw-bar, .rw-actions { display: flex; align-items: center; gap: 6px; }
 .rw-bar p, .rw-text { flex: 1; min-width: 0; }
-.rw-job { display: flex; align-items: center; gap: 12px; margin: 6px 0; }
-.rw-jobs { margin-bottom: -18px !important; }
+.rw-job { display: flex; align-items: center; gap: 12px; margin-bottom: 6px; }
+.rw-jobs { margin-bottom: -12px !important; }
 .gradio-container .rw-button {
     padding: 5px 12px; border-radius: var(--radius-md); font-size: 13px; font-weight: 500; white-space: nowrap;
     background: var(--button-secondary-background-fill); color: var(--button-secondary-text-color); cursor: pointer;
@@ -71,15 +73,22 @@ footer { display: none !important; }
 .gradio-container .rw-done { color: var(--rw-good); }
 .gradio-container .rw-failed { color: var(--rw-bad); }
 .rw-progress { margin-top: 4px; font-size: 13px; font-variant-numeric: tabular-nums; }
-.rw-progress progress { display: block; width: 100%; accent-color: var(--primary-500); }
+.rw-progress progress {
+    display: block; width: 100%; height: 6px; margin-top: 3px; border: none; border-radius: 3px; overflow: hidden;
+    appearance: none; background: var(--border-color-primary);
+}
+.rw-progress progress::-webkit-progress-bar { background: none; }
+.rw-progress progress::-webkit-progress-value { background: var(--primary-500); }
+.rw-progress progress::-moz-progress-bar { background: var(--primary-500); }
 
 .rw-grid { display: grid; grid-template-columns: repeat(4, minmax(0, 1fr)); gap: 10px; }
 .gradio-container .rw-tile {
-    margin: 0; border: 2px solid transparent; border-radius: var(--block-radius); overflow: hidden;
-    background: var(--background-fill-secondary); text-align: left;
+    cursor: pointer; border: 2px solid transparent; border-radius: var(--block-radius); overflow: hidden;
+    background: var(--neutral-100); text-align: left;
 }
+.dark .gradio-container .rw-tile { background: var(--neutral-800); }
 .gradio-container .rw-tile[aria-pressed=True] { border-color: var(--color-accent); }
-.gradio-container .rw-tile img { width: 100%; aspect-ratio: 4 / 3; margin: 0; object-fit: cover; border-radius: 0; }
+.gradio-container .rw-tile img { width: 100%; aspect-ratio: 4 / 3; object-fit: contain; background: black; }
 .rw-tile span {
     display: block; padding: 4px 8px; font-size: 12px; white-space: nowrap; overflow: hidden; text-overflow: ellipsis;
 }

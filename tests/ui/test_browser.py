@@ -64,7 +64,9 @@ def visit(browser, app, queue):
     """Opens the page. No visit may raise a script error or ask anything of another host."""
     context, faults = browser.new_context(viewport={"width": 1366, "height": 768}), []
     context.set_default_timeout(PATIENCE * 1000)
-    context.route(re.compile(f"^(?!{re.escape(app.url)})"), lambda route: (faults.append(route.request.url), route.abort()))
+    context.route(
+        re.compile(f"^(?!{re.escape(app.url)})"), lambda route: (faults.append(route.request.url), route.abort())
+    )
 
     def visit():
         page = context.new_page()
@@ -235,7 +237,9 @@ def test_the_gallery_is_quick_with_a_thousand_videos_and_survives_deletions(visi
     record = json.dumps({"generator": "reelwright", "job": {"prompt": "clip ####", "model": "demo"}})
     write_mp4(Path("one.mp4"), [np.zeros((480, 832, 3), np.uint8)] * 5, (832, 480), 16, record)
     for number in range(1000):
-        (file := app.outputs / f"{number}.mp4").write_bytes(Path("one.mp4").read_bytes().replace(b"####", b"%04d" % number))
+        (file := app.outputs / f"{number}.mp4").write_bytes(
+            Path("one.mp4").read_bytes().replace(b"####", b"%04d" % number)
+        )
         os.utime(file, (number, number))
     (app.outputs / "damaged.mp4").write_text("no video")
     page = visit()

@@ -110,7 +110,12 @@ def test_a_job_outlives_one_crash_of_the_app_and_any_number_of_stops(queue, reso
 
 
 def test_delivery_replaces_nothing_and_can_be_repeated(tmp_path):
-    for name, text in {"made/a.mp4": "new", "out/a.mp4": "old", "made/b.1/0.png": "new", "out/b.1/0.png": "old"}.items():
+    for name, text in {
+        "made/a.mp4": "new",
+        "out/a.mp4": "old",
+        "made/b.1/0.png": "new",
+        "out/b.1/0.png": "old",
+    }.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
     for name in ("a.mp4", "b.1") * 2:

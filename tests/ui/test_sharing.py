@@ -8,7 +8,6 @@ import zipfile
 from pathlib import Path
 from unittest.mock import MagicMock
 
-import gradio as gr
 import httpx
 import pytest
 from gradio_client import Client, handle_file
@@ -56,7 +55,7 @@ def launch(monkeypatch):
     monkeypatch.setattr(signal, "signal", MagicMock())
     monkeypatch.setattr("reelwright.ui.studio.Supervisor", MagicMock())
     monkeypatch.setattr(ui, "build_page", lambda studio: page)
-    page = MagicMock(gr.Blocks)
+    page = MagicMock(local_url="here", share_url=None)
 
     def launch(*arguments):
         ui.serve(Settings(device="cpu"), *arguments)

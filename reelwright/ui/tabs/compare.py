@@ -9,7 +9,7 @@ from reelwright.doctor import read_report
 from reelwright.job import PRECISIONS
 from reelwright.queue.entry import Variants
 from reelwright.ui import markup
-from reelwright.ui.events import BUTTONS, follow, on, toast
+from reelwright.ui.events import follow, on, panel, toast
 from reelwright.ui.files import Playable
 from reelwright.ui.form import Form, Updates
 from reelwright.ui.markup import tag
@@ -20,13 +20,15 @@ from shared.errors import UserError
 def build(studio: Studio, form: Form, opened: Any, ticks: list[Any]) -> None:
     with gr.Row():
         with gr.Column(min_width=340):
-            subject = gr.HTML()
+            subject = panel()
             key = gr.Radio([(key.capitalize(), key) for key in KEYS], value=KEYS[0], label="Vary")
             picks = gr.CheckboxGroup(_choices(studio, KEYS[0]), label="Try", info="The exact one always runs too.")
             start = gr.Button("Run the comparison", variant="primary")
         with gr.Column(scale=2, min_width=480):
-            player = gr.Video(show_label=False, interactive=False, autoplay=True, loop=True, height=320, elem_id="sheet")
-            result = gr.HTML(js_on_load=BUTTONS, elem_id="comparison")
+            player = gr.Video(
+                show_label=False, interactive=False, autoplay=True, loop=True, height=320, elem_id="sheet"
+            )
+            result = panel(elem_id="comparison")
 
     def describe(values: Updates) -> str:
         try:
@@ -54,7 +56,9 @@ def build(studio: Studio, form: Form, opened: Any, ticks: list[Any]) -> None:
 def _choices(studio: Studio, key: str) -> list[str]:
     if key == "precision":
         return [precision for precision in PRECISIONS if precision != "auto"]
-    return [row.name for row in read_report(studio.runner.machine).attention if row.status in ("usable", "not measured")]
+    return [
+        row.name for row in read_report(studio.runner.machine).attention if row.status in ("usable", "not measured")
+    ]
 
 
 def _view(studio: Studio) -> list[Any]:

@@ -9,7 +9,7 @@ from PIL import Image
 from reelwright.job import INPUTS
 from reelwright.output import read_job
 from reelwright.ui import markup
-from reelwright.ui.events import BUTTONS, on
+from reelwright.ui.events import on, panel
 from reelwright.ui.fields import label
 from reelwright.ui.files import Playable, scratch_folder
 from reelwright.ui.form import Form, Updates
@@ -30,14 +30,14 @@ def build(studio: Studio, form: Form, tabs: Any, opened: Any) -> None:
             with gr.Row(equal_height=True):
                 search = gr.Textbox(label="Search", placeholder="Search prompts", max_lines=1, container=False, scale=4)
                 newer, older = (gr.Button(text, size="md", min_width=90) for text in ("Newer", "Older"))
-            grid = gr.HTML(js_on_load=BUTTONS, elem_id="grid")
+            grid = panel(elem_id="grid")
         with gr.Column(scale=2, min_width=380, visible=False) as side:
             player = gr.Video(show_label=False, interactive=False, autoplay=True, loop=True, height=340, elem_id="clip")
             with gr.Row():
                 reuse, extend, last = (
                     gr.Button(text, size="md", min_width=110) for text in ("Reuse settings", "Continue", "Last frame")
                 )
-            about = gr.HTML(elem_id="about")
+            about = panel(elem_id="about")
 
     def show(words: str, number: int, name: str | None = None) -> Updates:
         number = max(number, 0)

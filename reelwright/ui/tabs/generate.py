@@ -7,7 +7,7 @@ import gradio as gr
 
 from reelwright.queue.entry import Entry
 from reelwright.ui import markup
-from reelwright.ui.events import BUTTONS, follow, on, toast
+from reelwright.ui.events import follow, on, panel, toast
 from reelwright.ui.files import Playable
 from reelwright.ui.form import Form, Updates
 from reelwright.ui.markup import tag
@@ -24,11 +24,11 @@ def build(studio: Studio, load: Any, ticks: list[Any]) -> Form:
                 name = gr.Textbox(label="Preset name", placeholder="Name", max_lines=1, container=False, scale=3)
                 save = gr.Button("Save preset", min_width=120)
         with gr.Column(min_width=420, elem_classes="rw-sticky"):
-            stage = gr.HTML(elem_id="stage")
+            stage = panel(elem_id="stage")
             player = gr.Video(
-                show_label=False, interactive=False, autoplay=True, loop=True, height=420, elem_id="player"
+                show_label=False, interactive=False, autoplay=True, loop=True, height=380, elem_id="player"
             )
-            status = gr.HTML(js_on_load=BUTTONS, elem_id="status")
+            status = panel(elem_id="status")
 
     def plan(values: Updates) -> str:
         try:
@@ -42,7 +42,9 @@ def build(studio: Studio, load: Any, ticks: list[Any]) -> Form:
         shown = [line for line in lines if line.startswith(("Memory", "Time"))]
         details = tag("details", tag("summary", " · ".join(shown)), markup.notes(x for x in lines if x not in shown))
         download = "" if task.model.download_bytes() else " · nothing to download"
-        return markup.join([tag("p", tag("b.rw-fits", "Fits. "), facts, download), details, markup.notes(planned.notices)])
+        return markup.join(
+            [tag("p", tag("b.rw-fits", "Fits. "), facts, download), details, markup.notes(planned.notices)]
+        )
 
     def submit(values: Updates) -> Updates:
         if editing := values[form.editing]:
@@ -63,7 +65,7 @@ def build(studio: Studio, load: Any, ticks: list[Any]) -> Form:
         studio.queue.cancel(int(event.id))
 
     form.connect(load)
-    changes = [load, form.revision.change, *(field.change for field in form.inputs)]
+    changes = [load, player.change, form.revision.change, *(field.change for field in form.inputs)]
     on(changes, plan, form.inputs, form.plan, trigger_mode="always_last")
     on(form.submit.click, submit, {*form.inputs, form.editing}, form.outputs)
     on([save.click, name.submit], keep, {*form.inputs, name}, form.outputs)
@@ -100,5 +102,5 @@ def _status(studio: Studio, entry: Entry | None) -> str:
         others = studio.queue.counts().get("waiting", 0) - (entry.status == "waiting")
         card = markup.job_card(entry, markup.button("Cancel", "cancel", entry.id))
         return markup.join([card, markup.notes([f"{others} more waiting."] if others > 0 else [])])
-    saved = [f"Saved as {entry.output}"] if entry.output else []
+    saved = [f"Saved as {Path(entry.output).name}"] if entry.output else []
     return markup.join([markup.job_card(entry), markup.notes([*saved, *entry.all_notices])])

@@ -8,7 +8,7 @@ from reelwright.job import Job
 from reelwright.queue.entry import Entry
 from reelwright.queue.store import Queue
 from reelwright.ui import markup
-from reelwright.ui.events import BUTTONS, follow, on
+from reelwright.ui.events import follow, on, panel
 from reelwright.ui.form import Form
 from reelwright.ui.markup import Markup, button, tag
 from reelwright.ui.studio import Studio
@@ -17,10 +17,10 @@ MOST_ACTIVE, MOST_ENDED = 200, 50
 
 
 def build(studio: Studio, form: Form, tabs: Any, ticks: list[Any]) -> None:
-    queue = studio.queue
-    bar = gr.HTML(js_on_load=BUTTONS, elem_id="queue-bar")
+    queue, clicks = studio.queue, gr.State(0)
+    bar = panel(elem_id="queue-bar")
     # Apart, so that a progress bar's changes leave the other rows' buttons in place.
-    running, rest = (gr.HTML(js_on_load=BUTTONS, elem_classes="rw-jobs") for _ in range(2))
+    running, rest = (panel(elem_classes="rw-jobs") for _ in range(2))
     actions = {
         "pause": lambda _: queue.pause(True),
         "resume": lambda _: queue.pause(False),
@@ -34,15 +34,15 @@ def build(studio: Studio, form: Form, tabs: Any, ticks: list[Any]) -> None:
         "remove": queue.remove,
     }
 
-    def act(event: gr.EventData) -> Any:
+    def act(count: int, event: gr.EventData) -> Any:
         id = int(event.id)
         if event.action == "edit":
             return form.fill(Job.parse(queue.get(id).job), editing=id) | {tabs: gr.Tabs(selected="generate")}
         actions[event.action](id)
-        return gr.skip()
+        return {clicks: count + 1}
 
-    acted = on([bar.click, running.click, rest.click], act, None, [*form.outputs, tabs])
-    follow([*ticks, acted.then], lambda: _view(queue), [bar, running, rest])
+    on([bar.click, running.click, rest.click], act, clicks, [*form.outputs, tabs, clicks])
+    follow([*ticks, clicks.change], lambda: _view(queue), [bar, running, rest])
 
 
 def _view(queue: Queue) -> list[Any]:
@@ -64,7 +64,9 @@ def _view(queue: Queue) -> list[Any]:
     return [bar, markup.join(map(_card, running)), markup.join([*map(_card, rest), footer]) if counts else nothing]
 
 
-_EDIT, _CANCEL, _RETRY, _REMOVE = ((action.capitalize(), action, "") for action in ("edit", "cancel", "retry", "remove"))
+_EDIT, _CANCEL, _RETRY, _REMOVE = (
+    (action.capitalize(), action, "") for action in ("edit", "cancel", "retry", "remove")
+)
 _BUTTONS = {
     "running": [_CANCEL],
     "waiting": [("Run next", "first", ""), ("↑", "up", "Move up"), ("↓", "down", "Move down"), _EDIT, _CANCEL],

@@ -9,7 +9,7 @@ from reelwright.folders import data_folder
 from reelwright.job import PRECISIONS
 from reelwright.settings import Settings
 from reelwright.ui import markup
-from reelwright.ui.events import on, toast
+from reelwright.ui.events import on, panel, toast
 from reelwright.ui.studio import Studio
 from shared.attention.modes import mode_names
 from shared.errors import UserError
@@ -20,10 +20,10 @@ def build(studio: Studio, opened: Any) -> None:
     with gr.Row():
         with gr.Column(scale=2, min_width=400):
             fields = _fields(may_name_folders=not studio.guard.is_remote)
-            gr.HTML(markup.notes([f"Changes are saved at once. Models, caches and the queue are in {data_folder()}."]))
+            panel(markup.notes([f"Changes are saved at once. Models, caches and the queue are in {data_folder()}."]))
         with gr.Column(scale=3, min_width=480):
-            doctor = gr.HTML(elem_id="doctor")
-            measure = gr.Button("Measure on this machine", size="md")
+            measure = gr.Button("Measure the attention modes on this machine", size="md")
+            doctor = panel(elem_id="doctor")
 
     def table() -> str:
         report = read_report(studio.runner.machine)

@@ -32,7 +32,8 @@ def on(triggers: Any, handler: Callable[..., Any], inputs: Any = None, outputs: 
             return gr.skip()
 
     usual = {"api_visibility": "private", "show_progress": "hidden", "concurrency_limit": None}
-    return gr.on(triggers, guarded, inputs, outputs, **usual | {"trigger_mode": "multiple"} | options)
+    usual |= {"api_name": "page", "trigger_mode": "multiple"}  # its own name could be one that the API needs
+    return gr.on(triggers, guarded, inputs, outputs, **usual | options)
 
 
 def follow(triggers: list[Any], view: Callable[[], list[Any]], outputs: list[Any]) -> None:

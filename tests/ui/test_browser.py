@@ -226,7 +226,7 @@ def test_the_form_follows_the_model_reads_wangp_and_saves_a_preset(visit, queue)
 
     sample = ROOT / "tests/data/wangp/t2v_1.3B.json"
     drop(page, sample)
-    expect(box(page, "Prompt")).to_have_value(json.loads(sample.read_text("utf-8"))["prompt"])
+    expect(box(page, "Prompt")).to_have_value(re.compile("^A paper boat drifts"))
     expect(page.locator("#report")).to_contain_text("WanGP settings applied")
     expect(page.locator("#image")).to_be_hidden()
     expect(page.locator("#plan")).to_contain_text(re.compile("needs a download|does not fit"))

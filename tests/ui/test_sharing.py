@@ -79,7 +79,7 @@ def test_anything_wider_has_a_password(launch, capsys, host, share):
 
 
 def test_the_api_submits_reports_cancels_and_fetches(client):
-    assert list(client.view_api(return_format="dict", all_endpoints=True)["named_endpoints"]) == [
+    assert list(client.view_api(return_format="dict", all_endpoints=True, print_info=False)["named_endpoints"]) == [
         f"/{name}" for name in ("submit", "status", "cancel", "fetch")
     ]
     Image.new("RGB", (32, 32), "red").save("start.png")

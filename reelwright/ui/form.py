@@ -49,7 +49,7 @@ class Form:
     def connect(self, load: Any) -> None:
         model, preset = self.fields["model"], self.fields["preset"]
         on([load, model.change, self.revision.change], self._adapt, [model, preset], self.outputs)
-        on(preset.input, self._choose_preset, preset, self.outputs)
+        on(preset.select, self._choose_preset, preset, self.outputs)
         on(self.reset.click, lambda model: self.fill(Job(model=model or None)), model, self.outputs)
 
     def read(self, values: Updates) -> Job:

@@ -78,7 +78,7 @@ def build(studio: Studio, form: Form, tabs: Any, opened: Any) -> None:
         return form.fill(job, notices) | {tabs: gr.Tabs(selected="generate")}
 
     view, to_form = [page, grid, newer, older, side, chosen, player, about], [*form.outputs, tabs]
-    on([opened, search.input], lambda words: show(words, 0), search, view, trigger_mode="always_last")
+    on([opened, search.change], lambda words: show(words, 0), search, view, trigger_mode="always_last")
     on(newer.click, lambda words, number: show(words, number - 1), [search, page], view)
     on(older.click, lambda words, number: show(words, number + 1), [search, page], view)
     on(grid.click, choose, [search, page], view)

@@ -64,7 +64,7 @@ class Form:
     def fill(self, job: Job, notices: Iterable[str] = (), editing: int | None = None) -> Updates:
         """The caller vouches that this user may see the job's images and videos."""
         given, report = job.given(), list(notices)
-        updates = {field: as_text(key, given.get(key)) for key, field in self.fields.items() if key not in INPUTS}
+        updates: Updates = {field: as_text(key, given.get(key)) for key, field in self.fields.items()}
         if not job.model:
             del updates[self.fields["model"]]
         for key in INPUTS:

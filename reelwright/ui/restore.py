@@ -69,7 +69,7 @@ def read_dropped(path: Path, is_remote: bool) -> tuple[Job, list[str]]:
             return recorded_job(record), []
         if path.suffix.lower() in (".json", ".toml") and not is_wangp(document := read_document(path)):
             return parse_entry(document, path.parent), []
-    items = read_jobs(path)
+    items = read_jobs(path, look_around=not is_remote)
     first = next((item for item in items if item.job), None)
     if not first or not first.job:
         raise UserError(f'"{path.name}": {items[0].error}')

@@ -8,6 +8,7 @@ import os
 import shutil
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -66,5 +67,11 @@ def work(*arguments):
 
 
 if __name__ == "__main__":
+    if "--server-port" in sys.argv:
+        from reelwright.cli.main import main
+        from reelwright.ui import studio
+
+        studio.Supervisor = partial(Supervisor, work=work)
+        main()
     with Supervisor(Queue(), Settings(device="cpu"), worker.work if "--real" in sys.argv else work):
         time.sleep(600)

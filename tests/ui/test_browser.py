@@ -12,9 +12,12 @@ import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from processes import PATIENCE, ROOT, until
+from safetensors.numpy import save_file
 from served import App
 
 from reelwright import Job, Runner, Settings
+from reelwright.catalogue import find_model
+from reelwright.library import loras_folder
 from reelwright.output import read_job
 from reelwright.queue.store import Queue
 from shared.media.video import write_mp4
@@ -213,16 +216,28 @@ def test_a_running_job_shows_its_progress_and_is_cancelled_then_modes_are_compar
 
 
 def test_the_form_follows_the_model_reads_wangp_and_saves_a_preset(visit, queue):
+    width, layer = find_model("demo").config.dim, "diffusion_model.blocks.0.self_attn.q"
+    loras_folder().mkdir()
+    pair = {f"{layer}.lora_A.weight": np.zeros((2, width), "f4"), f"{layer}.lora_B.weight": np.zeros((width, 2), "f4")}
+    save_file(pair, loras_folder() / "harbour.safetensors")
     page = visit()
     expect(page.locator("#image")).to_be_visible()
     expect(page.locator("#control_video")).to_be_hidden()
     make_small(page)
+    page.get_by_role("button", name="LoRAs").click()
+    choose(page, "LoRA 1", "harbour.safetensors")
+    box(page, "Strength").first.fill("1,0.5")
+    expect(page.get_by_label("LoRA 2", exact=True)).to_be_visible()
     page.get_by_text("Save as a preset").click()
     page.get_by_placeholder("Name", exact=True).fill("Tiny")
     press(page, "Save preset")
     expect(page.locator("#report")).to_contain_text('"tiny"')
     job = Runner(Settings(device="cpu")).prepare(Job(preset="tiny")).job
     assert (job.model, job.prompt, job.size, job.steps) == ("demo", "a red circle moving left", "64x64", 2)
+    assert [(Path(lora.path).stem, lora.strength) for lora in job.loras] == [("harbour", (1, 0.5))]
+    choose(page, "Preset", "tiny")
+    expect(box(page, "Steps")).to_have_value("")
+    expect(box(page, "Steps")).to_have_attribute("placeholder", "2")
 
     sample = ROOT / "tests/data/wangp/t2v_1.3B.json"
     drop(page, sample)

@@ -101,6 +101,7 @@ def test_old_jobs_survive_a_kill_at_start_and_two_apps_run_each_once(queue, reso
     assert saved_prompts() == Counter(prompts)
 
 
+@pytest.mark.slow
 def test_a_real_job_goes_on_after_its_app_is_killed(queue, resolved, start):
     id, app = queue.add(resolved("a red circle moving left", size="128x128", frames=17, steps=30)), start("--real")
     until(lambda: (progress := queue.get(id).progress) and progress.stage == "denoise" and progress.done)

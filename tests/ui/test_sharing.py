@@ -10,6 +10,7 @@ from unittest.mock import MagicMock
 
 import httpx
 import pytest
+import stand_in
 from gradio_client import Client, handle_file
 from gradio_client.exceptions import AppError
 from PIL import Image
@@ -31,9 +32,9 @@ SMALL = {"prompt": "a red circle", "model": "demo", "size": "32x32", "frames": 5
 
 @pytest.fixture(scope="module")
 def app(tmp_path_factory):
-    app = App(tmp_path_factory.mktemp("app"), "--password", LOGIN[1])
+    app = App(tmp_path_factory.mktemp("app"), "--password", LOGIN[1], script=stand_in.__file__)
     yield app
-    app.program.stop()
+    app.program.kill()
 
 
 @pytest.fixture(scope="module")

@@ -49,7 +49,8 @@ def build(studio: Studio, opened: Any) -> None:
             toast(f"{fields[key].label}: {_text(studio.settings, key) or 'the default'}", "Saved")
             return table()
 
-        on([field.blur, field.submit] if isinstance(field, gr.Textbox) else field.input, save, field, doctor)
+        edited = [field.blur, field.submit] if isinstance(field, gr.Textbox) else field.input
+        on(edited, save, field, doctor, concurrency_limit=1, concurrency_id="settings")
     on(opened, show, None, [*fields.values(), doctor])
     on(measure.click, try_again, None, doctor, show_progress="full", trigger_mode="once", concurrency_limit=1)
 

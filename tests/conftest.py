@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 from hypothesis import settings
@@ -18,6 +20,19 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("REELWRIGHT_HOME", str(tmp_path / "home"))
     torch.manual_seed(0)
     return tmp_path / "home"
+
+
+@pytest.fixture(autouse=True)
+def trials_shared_between_tests_on_a_card(request, home, tmp_path_factory):
+    """Or every job in a new home would first try the kernels again."""
+    kept, own = tmp_path_factory.getbasetemp() / "trials.json", home / "cache" / "trials.json"
+    on_card = request.node.get_closest_marker("gpu") and request.path.parent.name != "attention"
+    if on_card and kept.exists():
+        own.parent.mkdir(parents=True)
+        shutil.copy(kept, own)
+    yield
+    if on_card and own.exists():
+        shutil.copy(own, kept)
 
 
 @pytest.fixture(scope="session")

@@ -39,11 +39,11 @@ def pay_attention(
     Returns the output, or with `return_lse` the pair of it and the log-sum-exp as (batch, heads, queries).
     `on_fallback` is told why, if `mode` has to hand the call to another backend.
     """
-    arguments.check_axes(q, k, v, ("batch", "tokens", "heads", "width"))
-    arguments.check_tensors(q, k, v)
     bare = mask is bias is window is q_lens is k_lens is scale is None and not (causal or dropout or return_lse)
     if bare and (out := _directly(mode, q, k, v)) is not None:
         return out
+    arguments.check_axes(q, k, v, ("batch", "tokens", "heads", "width"))
+    arguments.check_tensors(q, k, v)
     arguments.check_numbers(scale, dropout)
     mask = None if mask is None else arguments.over_logits("mask", mask, q, k)
     bias = None if bias is None else arguments.over_logits("bias", bias, q, k)
@@ -82,9 +82,13 @@ def pay_attention_packed(
 
 
 def _directly(mode: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
-    """The commonest call needs nothing rearranged, and skipping those steps halves the cost of routing it."""
-    (batch, queries, heads, width), (k_batch, keys, k_heads, _), device = q.shape, k.shape, q.device
-    if not (batch == k_batch and heads == k_heads and batch * queries * keys):
+    """Plain self-attention needs nothing rearranged, and skipping those steps saves most of the cost of routing it."""
+    if not (type(q) is type(k) is type(v) is Tensor):
+        return None
+    shape, device = q.shape, q.device
+    if not (shape == k.shape == v.shape and len(shape) == 4 and 0 not in shape):
+        return None
+    if not (q.dtype is k.dtype is v.dtype and device == k.device == v.device):
         return None
     if q.requires_grad or k.requires_grad or v.requires_grad:
         return None
@@ -92,7 +96,7 @@ def _directly(mode: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
         return None
     if q.is_cuda and device.index != torch._C._cuda_getDevice():
         return None
-    backend, options = load_backend(mode, device), Options(width**-0.5)
+    backend, options = load_backend(mode, device), Options(shape[3] ** -0.5)
     return None if backend.cannot_take(k, options) else backend.prepare(k, v, options)(q, 0)[0].contiguous()
 
 

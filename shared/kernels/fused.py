@@ -69,6 +69,13 @@ class FusedKernels(Kernels):
             x.data, weight.data.t(), x.scale, weight.scale.t(), bias, None, out.dtype, use_fast_accum=True, out=out
         )
 
+    def add_low_rank(self, out: Tensor, narrow: Tensor, up: Tensor) -> None:
+        if out.itemsize != 2:  # Triton would round fp32 operands
+            return super().add_low_rank(out, narrow, up)
+        (rows, n), (tall, wide) = out.shape, matmul.LOW_RANK_TILES
+        tiles = triton.cdiv(rows, tall) * triton.cdiv(n, wide)
+        matmul.add_low_rank[(tiles,)](out, narrow, up, rows, n, up.shape[1], tall, wide, num_stages=1)
+
     def rms_silu(self, x: Tensor, weight: Tensor) -> Tensor:
         out, width = torch.empty_like(x), x.shape[-1]
         rows, block = x.numel() // width, triton.next_power_of_2(width)

@@ -83,6 +83,9 @@ class Kernels:
         """out = x @ weight.T + bias, both 8-bit."""
         return out.copy_(F.linear(x.float(), weight.float(), None if bias is None else bias.float()))
 
+    def add_low_rank(self, out: Tensor, narrow: Tensor, up: Tensor) -> None:
+        out.addmm_(narrow, up.t())
+
     def rms_silu(self, x: Tensor, weight: Tensor) -> Tensor:
         """SiLU of the RMS norm over the last axis, for the narrow rows of a VAE."""
         return F.silu(F.rms_norm(x.float(), x.shape[-1:], weight.float(), SMALLEST_PEAK), inplace=True).to(x.dtype)

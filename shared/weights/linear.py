@@ -86,7 +86,7 @@ class Linear(nn.Module):
         if self.lora_up is not None and self.lora_down is not None:
             narrow = out.new_empty(len(out), len(self.lora_down))
             _multiply(x, Rows(self.lora_down, self.lora_scale), None, narrow, kernels)
-            out.addmm_(narrow, self.lora_up.t())
+            kernels.add_low_rank(out, narrow, self.lora_up)
         return out
 
 

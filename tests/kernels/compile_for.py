@@ -41,6 +41,7 @@ def launch_all(architecture, everything):
         kernels.gelu(torch.zeros(4, 13824, dtype=torch.bfloat16), dtype)
     kernels.rms_rope(x.bfloat16(), table, torch.zeros(4, 64, 2))
     kernels.rms_silu(x.view(-1, 160).bfloat16(), table)
+    kernels.add_low_rank(*(torch.zeros(s, dtype=torch.bfloat16) for s in ((4, 5120), (4, 64), (5120, 64))))
     rows = quantise(torch.zeros(256, 5120), torch.int8)
     kernels.scaled_matmul(rows, rows, table.bfloat16(), torch.zeros(256, 256, dtype=torch.bfloat16))
 

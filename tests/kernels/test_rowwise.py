@@ -79,3 +79,12 @@ def test_scaled_matmul_matches_its_twin(fused, device, storage, rows, inputs, ou
     ours, theirs = bias.new_full((2, rows, outputs), torch.nan)
     fused.scaled_matmul(x, weight, bias, ours)
     assert relative_error(ours, Kernels().scaled_matmul(x, weight, bias, theirs)) < 3e-3
+
+
+@pytest.mark.parametrize(("rows", "outputs", "rank"), [(131, 256, 128), (3, 40, 48)])
+def test_adding_a_low_rank_product_matches_its_twin(fused, device, rows, outputs, rank):
+    ours, narrow, up = (torch.randn(s, device=device).half() for s in ((rows, outputs), (rows, rank), (outputs, rank)))
+    theirs = ours.clone()
+    fused.add_low_rank(ours, narrow, up)
+    Kernels().add_low_rank(theirs, narrow, up)
+    assert relative_error(ours, theirs) < 1e-3

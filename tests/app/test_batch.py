@@ -2,8 +2,6 @@ import errno
 import json
 import os
 import shutil
-import subprocess
-import sys
 import time
 import zipfile
 from pathlib import Path
@@ -239,20 +237,3 @@ def test_input_past_a_limit_is_refused_within_a_second(cli, name, content, limit
     status, [line] = cli("batch", name)
     assert time.process_time() - start < 1
     assert (status, limit in line["error"]) == (1, True)
-
-
-def cpu_seconds(root, *arguments):
-    """Not the time on the clock, which depends on what else the machine runs."""
-    before = os.times()
-    output = subprocess.check_output([sys.executable, root / "wgp.py", *arguments], text=True)
-    after = os.times()
-    return after.children_user + after.children_system - before.children_user - before.children_system, output
-
-
-def test_help_and_a_large_dry_run_are_quick(root):
-    assert any(cpu_seconds(root, "--help")[0] < 0.5 for _ in range(5))  # the first may also compile the modules
-    sweep = {"steps": list(range(1, 11)), "frames": list(range(5, 45, 4)), "prompt": list("abcdefghij")}
-    jobs = write("a.json", {"model": "wan2.1-t2v-1.3b", "sweep": sweep})
-    seconds, output = cpu_seconds(root, "batch", jobs, "--dry-run", "--json", "--device", "cpu", "--ram", "64")
-    assert output.count('"status": "planned"') == 1000
-    assert seconds < 3

@@ -20,7 +20,7 @@ LABELS = {
     "fps": "Frame rate",
     "name": "File name",
 }
-_SELF_EVIDENT = ("size", "frames", "steps", "seed", "sampler", "attention", "precision")
+_SHORT = ("size", "frames", "steps", "seed", "guidance", "guidance_low", "sampler")
 
 
 def label(key: str) -> str:
@@ -30,12 +30,13 @@ def label(key: str) -> str:
 def option_field(key: str) -> Any:
     """Numbers are typed as text: that can be left blank for the default, and keeps all 64 bits of a seed."""
     field = Job.model_fields[key]
-    common = {"label": label(key), "info": None if key in _SELF_EVIDENT else field.description}
+    info = None if key in (*_SHORT, "attention", "precision") else field.description
+    common = {"label": label(key), "info": info, "min_width": 100 if key in _SHORT else 260}
     if choices := _choices(key):
-        return gr.Dropdown([("Default", ""), *choices], value="", min_width=150, **common)
+        return gr.Dropdown([("Default", ""), *choices], value="", **common)
     if key in ("negative_prompt", "window_prompts"):
-        return gr.Textbox(lines=2, max_lines=6, min_width=400, **common)
-    return gr.Textbox(max_lines=1, min_width=100 if key in _SELF_EVIDENT else 220, **common)
+        return gr.Textbox(lines=2, max_lines=6, **common)
+    return gr.Textbox(max_lines=1, **common)
 
 
 def media_field(key: str) -> Any:

@@ -1,7 +1,7 @@
 """The job that is being written: from controls to a `Job`, and back."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,14 @@ BASICS = ("size", "frames", "steps", "seed"), ("guidance", "guidance_low", "samp
 _OF_EXPERTS = ("guidance_low", "boundary")
 _OF_AN_INPUT = {"strength": "video", "control_scale": "control_video"}
 
+# Typing, or filling forty controls at once, is one request for a plan.
+_SETTLING = """let timer;
+document.addEventListener('rw-changed', () => {
+    clearTimeout(timer);
+    timer = setTimeout(() => trigger('input'), 300);
+});"""
+_CHANGED = "() => { document.dispatchEvent(new Event('rw-changed')); }"
+
 Updates = dict[Any, Any]
 
 
@@ -39,14 +47,17 @@ class Form:
         with gr.Row():
             self.submit = gr.Button("Generate", variant="primary", scale=3, elem_id="generate")
             self.reset = gr.Button("Reset", min_width=120)
-        self.plan = panel(elem_id="plan")
+        self.plan = gr.HTML(js_on_load=_SETTLING, apply_default_css=False, elem_id="plan")
         self.report = panel(elem_id="report")  # on what was restored
         self._lay_out_the_rest()
         self.inputs = {*self.fields.values(), *self._loras.inputs}
         controls = [self.editing, self.revision, self.submit, self.reset, self.report]
         self.outputs = [*self.fields.values(), *self._loras.outputs, *controls]
 
-    def connect(self, load: Any) -> None:
+    def connect(self, load: Any, plan: Callable[[Updates], str], also_replan: Any) -> None:
+        changes = [also_replan, self.revision.change, *(field.change for field in self.inputs)]
+        gr.on(changes, None, js=_CHANGED)
+        on([load, self.plan.input], plan, self.inputs, self.plan, trigger_mode="always_last")
         model, preset = self.fields["model"], self.fields["preset"]
         on([load, model.change, self.revision.change], self._adapt, [model, preset], self.outputs)
         on(preset.select, self._choose_preset, preset, self.outputs)
@@ -104,7 +115,7 @@ class Form:
         with gr.Accordion("LoRAs", open=False):
             self._loras = LoraRows(self._studio)
             panel(notes([f"Put LoRA files in {loras_folder()}, or name a model folder in Settings."]))
-        with gr.Accordion("Advanced", open=False), gr.Row():
+        with gr.Accordion("Advanced", open=False), gr.Row(elem_id="advanced"):
             self.fields |= {key: option_field(key) for key in Job.model_fields if key not in [*self.fields, "loras"]}
 
     def _model(self, name: str | None) -> Model | None:

@@ -12,7 +12,7 @@ from reelwright.ui.studio import Studio
 from shared.errors import UserError
 
 ROWS = 8
-EXPERTS = [("Both, or by name", ""), ("High noise", "high"), ("Low noise", "low")]
+EXPERTS = [("Auto", ""), ("High noise", "high"), ("Low noise", "low")]
 
 
 class LoraRows:

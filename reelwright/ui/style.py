@@ -29,11 +29,15 @@ footer { display: none !important; }
 #opener input { display: none; }
 .rw-brand { display: flex; align-items: baseline; gap: 10px; }
 .rw-brand h1 { margin: 0 !important; font-size: 22px !important; letter-spacing: -0.02em; }
-.rw-sticky { position: sticky; top: 12px; align-self: flex-start; }
 #stage:not(:has(.rw-stage)), #report:not(:has(p)), .rw-jobs:not(:has(p)) { display: none; }
-.rw-input .wrap:has(> .or) { font-size: 0; min-height: 0; }
-.rw-input .wrap:has(> .or) > * { display: none; }
-.rw-input .wrap:has(> .or)::after { content: "Drop or click"; font-size: 13px; color: var(--body-text-color-subdued); }
+.rw-input [data-testid=upload-text] { font-size: 0 !important; }
+.rw-input [data-testid=upload-text] > *, .rw-input :is([aria-label^=Trim], [aria-label^=Reset]) {
+    display: none !important;
+}
+#advanced .form { align-items: flex-end; }
+.rw-input [data-testid=upload-text]::after {
+    content: "Drop or click"; font-size: 13px; color: var(--body-text-color-subdued);
+}
 input[role=combobox], input[role=listbox] { padding-right: 22px; text-overflow: ellipsis; }
 
 .gradio-container :is(.rw-note, .rw-brand span, .rw-empty p, #plan summary) {
@@ -59,7 +63,8 @@ input[role=combobox], input[role=listbox] { padding-right: 22px; text-overflow: 
 .rw-bar, .rw-actions { display: flex; align-items: center; gap: 6px; }
 .rw-bar p, .rw-text { flex: 1; min-width: 0; }
 .rw-job { display: flex; align-items: center; gap: 12px; margin-bottom: 6px; }
-.rw-jobs { margin-bottom: -12px !important; }
+.rw-jobs { margin-bottom: -6px !important; }
+#comparison .rw-job { margin-top: 8px; }
 .gradio-container .rw-button {
     padding: 5px 12px; border-radius: var(--radius-md); font-size: 13px; font-weight: 500; white-space: nowrap;
     background: var(--button-secondary-background-fill); color: var(--button-secondary-text-color); cursor: pointer;
@@ -92,7 +97,7 @@ input[role=combobox], input[role=listbox] { padding-right: 22px; text-overflow: 
 .rw-tile span {
     display: block; padding: 4px 8px; font-size: 12px; white-space: nowrap; overflow: hidden; text-overflow: ellipsis;
 }
-.gradio-container .rw-table { width: 100%; margin: 6px 0 !important; font-size: 13px; }
+.gradio-container .rw-table { width: 100%; margin: 6px 0 !important; border-collapse: collapse; font-size: 13px; }
 .gradio-container .rw-table, .gradio-container .rw-table :is(tr, td, th) { border: none !important; }
 .gradio-container .rw-table :is(td, th) {
     padding: 5px 8px; text-align: left; border-bottom: 1px solid var(--border-color-primary) !important;

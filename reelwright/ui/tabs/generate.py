@@ -23,7 +23,7 @@ def build(studio: Studio, load: Any, ticks: list[Any]) -> Form:
             with gr.Accordion("Save as a preset", open=False), gr.Row(equal_height=True):
                 name = gr.Textbox(label="Preset name", placeholder="Name", max_lines=1, container=False, scale=3)
                 save = gr.Button("Save preset", min_width=120)
-        with gr.Column(min_width=420, elem_classes="rw-sticky"):
+        with gr.Column(min_width=420):
             stage = panel(elem_id="stage")
             player = gr.Video(
                 show_label=False, interactive=False, autoplay=True, loop=True, height=380, elem_id="player"
@@ -64,9 +64,7 @@ def build(studio: Studio, load: Any, ticks: list[Any]) -> Form:
     def cancel(event: gr.EventData) -> None:
         studio.queue.cancel(int(event.id))
 
-    form.connect(load)
-    changes = [load, player.change, form.revision.change, *(field.change for field in form.inputs)]
-    on(changes, plan, form.inputs, form.plan, trigger_mode="always_last")
+    form.connect(load, plan, also_replan=player.change)  # a finished job improves the time estimate
     on(form.submit.click, submit, {*form.inputs, form.editing}, form.outputs)
     on([save.click, name.submit], keep, {*form.inputs, name}, form.outputs)
     on(status.click, cancel)

@@ -18,10 +18,10 @@ from shared.monitor import Monitor
 
 def build(studio: Studio, opened: Any) -> None:
     with gr.Row():
-        with gr.Column(scale=2, min_width=400):
+        with gr.Column(scale=1, min_width=440):
             fields = _fields(may_name_folders=not studio.guard.is_remote)
             panel(markup.notes([f"Changes are saved at once. Models, caches and the queue are in {data_folder()}."]))
-        with gr.Column(scale=3, min_width=480):
+        with gr.Column(scale=2, min_width=480):
             measure = gr.Button("Measure the attention modes on this machine", size="md")
             doctor = panel(elem_id="doctor")
 

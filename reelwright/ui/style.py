@@ -34,7 +34,7 @@ footer { display: none !important; }
 .rw-input [data-testid=upload-text] > *, .rw-input :is([aria-label^=Trim], [aria-label^=Reset]) {
     display: none !important;
 }
-#advanced .form { align-items: flex-end; }
+#advanced .form { align-items: flex-end; background: var(--block-background-fill); }
 .rw-input [data-testid=upload-text]::after {
     content: "Drop or click"; font-size: 13px; color: var(--body-text-color-subdued);
 }

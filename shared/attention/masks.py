@@ -53,6 +53,7 @@ def additive(options: Options, dtype: torch.dtype) -> tuple[Tensor | None, Tenso
     if options.bias is None:
         hidden = ~options.mask & options.mask.any(3, keepdim=True)
         return aligned(hidden, dtype).masked_fill_(hidden, -inf), None
-    bias = options.bias.to(torch.promote_types(options.bias.dtype, torch.float32)).where(options.mask, -inf)
+    wide = torch.float64 if torch.float64 in (options.bias.dtype, dtype) else torch.float32
+    bias = options.bias.to(wide).where(options.mask, -inf)
     peak = bias.detach().amax(3, keepdim=True)
     return aligned((bias - peak).where(peak != -inf, 0), dtype), peak[..., 0]

@@ -101,6 +101,12 @@ def test_any_combination_of_arguments(subject, monkeypatch):
     explore(subject, calls(subject.device == "cuda"), lambda **case: check_call(subject, **case), 80, 20)
 
 
+def test_float64_keeps_its_precision_beside_a_narrower_bias():
+    q, k, v = torch.randn(3, 1, 9, 2, 8, dtype=torch.float64)
+    bias = torch.randn(9, 9)
+    assert_near(pay_attention(q, k, v, bias=bias), reference(q, k, v, bias=bias)[0], LIMITS[torch.float64])
+
+
 ALONE = {
     "nothing": {},
     "scale": {"scale": 0.03},

@@ -5,36 +5,42 @@ from dataclasses import dataclass
 from reelwright.job import ResolvedJob
 from reelwright.machine import Machine
 from shared.attention.auto import candidates, fastest
-from shared.attention.modes import cannot_run
+from shared.attention.modes import SPARSE, cannot_run
 from shared.errors import UserError
-from shared.trial.verdicts import FP8_MATMUL, FUSED, INT8_MATMUL, Trials
+from shared.trial.verdicts import FP8_MATMUL, FUSED, INT8_MATMUL, TWINNED, Trials
 
 MATMULS = {"fp8": FP8_MATMUL, "int8": INT8_MATMUL}  # in order of preference
 RETRY = 'Once that is mended, run "doctor" to try it again.'
+TURBO_MODE = "sol"
+FEW_STEPS = 9  # up to here there is no room for a warm-up, and no two steps are alike
 
 
 @dataclass(frozen=True)
 class Choices:
-    attention: str
+    attention: str  # a dense mode, which also serves the warm-up of a sparse one
     precision: str  # of the blocks' linears
     compute: str  # of their outputs, and of attention
     text: str
     vae: str
     fused: bool  # our Triton kernels, not their PyTorch twins
     notices: tuple[str, ...] = ()
+    sparse: str | None = None
 
 
 def trials_of(machine: Machine) -> Trials:
     return Trials(machine.device, machine.name, machine.capability)
 
 
+def is_few_step(job: ResolvedJob) -> bool:
+    return job.steps <= FEW_STEPS or job.sampler == "fastwan"
+
+
 def subjects_for(job: ResolvedJob, machine: Machine) -> list[str]:
     """The trials that this job's choices depend on."""
-    if job.attention == "auto":
-        attention = candidates(trials_of(machine), exact=job.quality == "exact")
-    else:
-        plain_torch = job.attention == "sdpa" or (job.attention, machine.device) == ("int8", "cpu")
-        attention = [] if plain_torch else [job.attention]
+    attention = candidates(trials_of(machine), exact=job.quality == "exact") if _picks_dense_mode(job) else []
+    named = _sparse_mode(job) or job.attention
+    if named not in ("auto", "sdpa") and not (named in TWINNED and machine.device == "cpu"):
+        attention.append(named)
     return [*attention, FUSED, *(MATMULS[precision] for precision in _eight_bit_precisions(job, machine))]
 
 
@@ -45,11 +51,15 @@ def choose(job: ResolvedJob, machine: Machine) -> Choices:
     faults = {subject: verdict.fault for subject, verdict in verdicts.items() if verdict and verdict.fault}
     notices = []
 
-    attention = fastest(trials, exact=not fast) if job.attention == "auto" else job.attention
-    if attention != "sdpa" and attention in faults:
-        retry = "" if trials.obstacle(attention) else f" {RETRY}"
-        raise UserError(cannot_run(attention, faults[attention]) + retry)
-    if job.attention == "auto" and "int8" in faults:
+    attention = fastest(trials, exact=not fast) if _picks_dense_mode(job) else job.attention
+    if job.attention != "sdpa" and job.attention in faults:
+        retry = "" if trials.obstacle(job.attention) else f" {RETRY}"
+        raise UserError(cannot_run(job.attention, faults[job.attention]) + retry)
+    sparse = _sparse_mode(job)
+    if sparse and job.attention == "auto" and (sparse in faults or machine.device == "cpu"):
+        notices.append(f'Attention stays dense, without "{sparse}": {faults.get(sparse, "it saves a CPU no time")}.')
+        sparse = None
+    if _picks_dense_mode(job) and "int8" in faults:
         notices.append(f'Attention "int8" gives way to "{attention}": {faults["int8"]}. {RETRY}')
     if FUSED in faults and trials.could_run(FUSED):
         notices.append(f"The fused kernels and 8-bit linears give way to plain PyTorch: {faults[FUSED]}. {RETRY}")
@@ -71,7 +81,17 @@ def choose(job: ResolvedJob, machine: Machine) -> Choices:
     # UMT5 overflows in fp16, and the official VAE runs in fp32.
     text = "bf16" if native == "bf16" and compute != "fp32" else "fp32"
     vae = native if fast and compute != "fp32" else "fp32"
-    return Choices(attention, precision, compute, text, vae, FUSED not in faults, tuple(notices))
+    return Choices(attention, precision, compute, text, vae, FUSED not in faults, tuple(notices), sparse)
+
+
+def _picks_dense_mode(job: ResolvedJob) -> bool:
+    return job.attention in ("auto", *SPARSE)
+
+
+def _sparse_mode(job: ResolvedJob) -> str | None:
+    if job.attention == "auto" and job.quality == "turbo" and not is_few_step(job):
+        return TURBO_MODE
+    return job.attention if job.attention in SPARSE else None
 
 
 def _eight_bit_precisions(job: ResolvedJob, machine: Machine) -> list[str]:

@@ -41,6 +41,7 @@ class Definition(Schema):
     frame_multiple: int = Field(default=4, gt=0, le=16)  # a clip has a multiple of this many frames, plus one
     transformer: TransformerConfig | None = None  # for a transformer that is not on disk yet
     sources: dict[Part, Candidates]  # the best first
+    caches: str | None = None  # the file in `defaults/caches` that holds its step caches' constants
     hint: str | None = None  # a word in a file's name that tells this model from others of its shapes
     notice: str | None = None  # shown with every job, and recorded in its video
     vocabulary: tuple[str, ...] | None = None

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from reelwright.schema import Schema, check_hub_file, listed, one_of
-from shared.attention.modes import mode_names
+from shared.attention.modes import mode_names, refusal
 
 MAX_SIDE = 4096
 MAX_PIXELS = 3840 * 2160
@@ -22,7 +22,8 @@ MAX_SEED = 2**64 - 1
 
 SAMPLERS = ["unipc", "euler", "dpm++", "fastwan"]
 PRECISIONS = ["auto", "fp32", "bf16", "fp16", "fp8", "int8"]
-QUALITIES = ["exact", "fast"]
+QUALITIES = ["exact", "fast", "turbo"]
+CACHES = ["auto", "none", "teacache", "magcache"]
 FORMATS = ["mp4", "png"]
 INPUTS = ("image", "end_image", "video", "continue_from", "control_video", "control_mask", "reference_images")
 
@@ -36,10 +37,10 @@ def _size(text: str) -> str:
     return f"{width}x{height}"
 
 
-def _quality(value: str) -> str:
-    if value.lower() == "turbo":
-        raise ValueError('"turbo" (sparsity and step caching) is not available yet. Use "fast" or "exact".')
-    return one_of(value, QUALITIES)
+def _attention(value: str) -> str:
+    if reason := refusal(value.lower()):
+        raise ValueError(reason)
+    return one_of(value, mode_names())
 
 
 def _numbers(value: Any) -> Any:
@@ -60,9 +61,10 @@ File = Annotated[Name, BeforeValidator(lambda value: os.fspath(value) if isinsta
 Share = Annotated[float, Field(ge=0, le=1)]
 Size = Annotated[str, AfterValidator(_size)]
 Sampler = Annotated[str, AfterValidator(lambda value: one_of(value, SAMPLERS))]
-Attention = Annotated[str, AfterValidator(lambda value: one_of(value, mode_names()))]
+Attention = Annotated[str, AfterValidator(_attention)]
 Precision = Annotated[str, AfterValidator(lambda value: one_of(value, PRECISIONS))]
-Quality = Annotated[str, AfterValidator(_quality)]
+Quality = Annotated[str, AfterValidator(lambda value: one_of(value, QUALITIES))]
+Cache = Annotated[str, AfterValidator(lambda value: one_of(value, CACHES))]
 Format = Annotated[str, AfterValidator(lambda value: one_of(value, FORMATS))]
 Expert = Annotated[str, AfterValidator(lambda value: one_of(value, ["high", "low"]))]
 
@@ -175,8 +177,15 @@ class Job(Schema):
     attention: Attention | None = Field(default=None, description=f"{', '.join(mode_names())}.")
     precision: Precision | None = Field(default=None, description=f"{', '.join(PRECISIONS)}.")
     quality: Quality | None = Field(
-        default=None, description="What auto may trade for speed: exact nothing, fast 8-bit maths."
+        default=None,
+        description="What auto may trade for speed: exact nothing, fast 8-bit maths, turbo sparsity and steps too.",
     )
+    density: float | None = Field(default=None, gt=0, le=1, description="The share that sol, sparge or vsa computes.")
+    radial_decay: float | None = Field(default=None, gt=0, le=4, description="The width of radial's band, like 0.2.")
+    dense_steps: int | None = Field(default=None, ge=0, le=MAX_STEPS, description="First steps without sparsity.")
+    dense_layers: int | None = Field(default=None, ge=0, le=1000, description="First blocks without sparsity.")
+    cache: Cache | None = Field(default=None, description=f"The step cache: {', '.join(CACHES)}.")
+    cache_threshold: float | None = Field(default=None, gt=0, le=10, description="Higher skips more steps.")
     format: Format | None = Field(default=None, description="mp4, or png for a folder of frames.")
     name: Annotated[str, Field(min_length=1, max_length=255)] | None = Field(
         default=None, description="The output's name, as a template like boat_{seed}."
@@ -232,6 +241,7 @@ class ResolvedJob(Job):
     precision: str
     quality: str
     format: str
+    cache: str = "auto"
     control_scale: float = 1.0
     reference_images: Files = ()
     loras: Loras = ()

@@ -44,7 +44,7 @@ def resolve(
     snapped = _snapped(wanted, definition)
     layers = [layer.loras or () for layer in (definition.defaults, preset, job)]
     loras, hub_loras, lora_notices = resolve_loras(layers, model, settings)
-    resolved = snapped.model_copy(update=_settled(snapped, definition) | {"loras": tuple(loras)})
+    resolved = snapped.model_copy(update=_settled(snapped, definition) | _trained_attention(snapped, model) | {"loras": tuple(loras)})
     _check_limits(resolved, model)
     notices = [
         None if "model" in asked else _default_model_notice(model),
@@ -77,6 +77,17 @@ def _settled(job: ResolvedJob, definition: Definition) -> dict[str, Any]:
         "boundary": job.boundary if is_two else None,
         "window": min(max(job.window, job.frames), MAX_WINDOW) if definition.conditioning == "text" else job.window,
     }
+
+
+def _trained_attention(job: ResolvedJob, model: Model) -> dict[str, Any]:
+    """Without its gates, or with dense attention, such a checkpoint would compute something else."""
+    if job.attention == "vsa" and not model.config.gated:
+        raise UserError(
+            f'Attention "vsa" needs a checkpoint trained with it, and {model.id} has no to_gate_compress. Use "sol".'
+        )
+    if model.config.gated and job.attention not in ("auto", "vsa"):
+        raise UserError(f'{model.id} was trained with attention "vsa", and cannot run "{job.attention}". Use "auto".')
+    return {"attention": "vsa"} if model.config.gated else {}
 
 
 def _check_limits(job: ResolvedJob, model: Model) -> None:

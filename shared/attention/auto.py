@@ -1,6 +1,6 @@
 """Which mode `auto` is, from the trials."""
 
-from shared.attention.modes import modes
+from shared.attention.modes import SPARSE, modes
 from shared.trial.verdicts import Trials
 
 MARGIN = 1.05  # a rival must be this much faster than the favourite, so that noise does not flip the choice
@@ -10,7 +10,8 @@ def candidates(trials: Trials, exact: bool) -> list[str]:
     """The modes worth a trial: none where sdpa is the only choice."""
     if not trials.device.startswith("cuda"):
         return []
-    names = [name for name, mode in modes().items() if mode.bits >= _fewest_bits(exact) and not trials.obstacle(name)]
+    dense = [name for name, mode in modes().items() if name not in SPARSE and mode.bits >= _fewest_bits(exact)]
+    names = [name for name in dense if not trials.obstacle(name)]
     return names if len(names) > 1 else []
 
 

@@ -9,11 +9,18 @@ from importlib.util import find_spec
 
 ENTRY_POINTS = "reelwright.attention"
 _SAGE_SOURCE = "from github.com/thu-ml/SageAttention"
+_TRITON = "Install Triton and a C compiler, for an NVIDIA card from RTX 30 on"
+SPARSE = "sol", "radial", "sparge", "vsa"
+REFUSED = {
+    "veda": "it needs a trained predictor of blocks, and none is published for these models",
+    "vdn": "it is an architecture of its own, and these models have no weights for it",
+    "chipmunk": "it is not planned yet, as it needs another kernel and a cache of every layer's output",
+}
 
 
 @dataclass(frozen=True)
 class Mode:
-    loader: str  # "module:function"; the function takes a device and returns a Backend
+    loader: str  # "module:function"; the function takes a device and returns a Backend. For SPARSE, a Method
     remedy: str  # what to do when it cannot run
     packages: tuple[str, ...] = ()  # the import names that can serve it
     bundled: bool = False  # runs without any of them
@@ -35,9 +42,7 @@ def _ours(name: str) -> str:
 
 _BUILT_IN = {
     "sdpa": Mode(_ours("sdpa"), "Reinstall torch", bundled=True),
-    "int8": Mode(
-        _ours("int8"), "Install Triton and a C compiler, for an NVIDIA card from RTX 30 on", bundled=True, bits=8
-    ),
+    "int8": Mode(_ours("int8"), _TRITON, bundled=True, bits=8),
     "flash": Mode(
         _ours("flash"),
         "Install a build of flash-attn 2, 3 or 4 for this card and this torch",
@@ -51,6 +56,7 @@ _BUILT_IN = {
     ),
     "sage3": Mode(_ours("sage3"), f"Install sageattn3 for an RTX 50 card {_SAGE_SOURCE}", ("sageattn3",), bits=4),
     "kitchen": Mode(_ours("kitchen"), 'Run "pip install comfy-kitchen"', ("comfy_kitchen",), bits=8),
+    **{name: Mode(f"shared.attention.sparse.{name}:{name.title()}", _TRITON, bundled=True, bits=8) for name in SPARSE},
 }
 
 
@@ -69,6 +75,13 @@ def mode_names() -> list[str]:
 
 def cannot_run(name: str, reason: str) -> str:
     return f'Attention "{name}" cannot run: {reason.rstrip(".")}. {modes()[name].remedy}, or choose "auto".'
+
+
+def refusal(name: str) -> str | None:
+    """For a mode that users may know from elsewhere."""
+    if name in modes() or name not in REFUSED:
+        return None
+    return f'Attention "{name}" is not offered: {REFUSED[name]}. For sparse attention, choose "sol".'
 
 
 def is_importable(name: str) -> bool:

@@ -1,5 +1,6 @@
 """Imports a mode's backend, and no other."""
 
+from dataclasses import replace
 from functools import cache
 from pkgutil import resolve_name
 
@@ -7,7 +8,7 @@ import torch
 
 from shared.attention.auto import candidates, fastest
 from shared.attention.backend import Backend, Options
-from shared.attention.modes import cannot_run, mode_names, modes
+from shared.attention.modes import SPARSE, cannot_run, mode_names, modes, refusal
 from shared.errors import UserError
 from shared.monitor import Monitor
 from shared.trial.run import measure_missing
@@ -19,7 +20,7 @@ def load_backend(mode: str, device: torch.device) -> Backend:
     if mode == "auto":
         return load_backend(_fastest(device), device)
     if mode not in modes():
-        raise UserError(f'Attention "{mode}" is unknown. Choose one of: {", ".join(mode_names())}.')
+        raise UserError(refusal(mode) or f'Attention "{mode}" is unknown. Choose one of: {", ".join(mode_names())}.')
     if not modes()[mode].installed():
         raise UserError(cannot_run(mode, NOT_INSTALLED))
     try:
@@ -29,6 +30,8 @@ def load_backend(mode: str, device: torch.device) -> Backend:
 
 
 def import_backend(mode: str, device: torch.device) -> Backend:
+    if mode in SPARSE:  # a model calls its Method, so what comes this way is handed on
+        return replace(import_backend("int8", device), name=mode, objection=lambda k: "a call without a token grid")
     backend: Backend = resolve_name(modes()[mode].loader)(device)
     if device.type != "cuda" and modes()[mode].found():  # only a call tells whether a package runs without a card
         x = torch.ones(1, 64, 1, 64, dtype=torch.float16, device=device)

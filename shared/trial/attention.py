@@ -34,12 +34,12 @@ def try_attention(mode: str, device: torch.device, dtype: torch.dtype) -> Verdic
 
     limit, errors = LIMITS[backend.bits], []
     for case, q, k, v in _hard_inputs(normal(201), normal(4090), normal(4090)):
-        expected = _reference(q, k, v)
+        expected = reference(q, k, v)
         errors.append(checked_error(attend(q, k, v), expected, limit, case))
     q, k, v = normal(tokens), normal(tokens), normal(tokens)
-    expected = _reference(q[:, -CHECKED_ROWS:], k, v)
+    expected = reference(q[:, -CHECKED_ROWS:], k, v)
     errors.append(checked_error(attend(q, k, v)[:, -CHECKED_ROWS:], expected, limit, "a long sequence"))
-    milliseconds = _milliseconds(lambda: attend(q, k, v))
+    milliseconds = median_milliseconds(lambda: attend(q, k, v))
     masked = backend.name if "mask" in backend.features else "sdpa"
     return Verdict(None, max(errors), milliseconds, backend.name, masked, backend.bits)
 
@@ -52,12 +52,12 @@ def _hard_inputs(q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[str, Tensor,
     yield "zeros", q, k * 0, v * 0
 
 
-def _reference(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def reference(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     logits = torch.einsum("bqhd,bkhd->bhqk", q.float() * WIDTH**-0.5, k.float())
     return torch.einsum("bhqk,bkhd->bqhd", logits.softmax(3), v.float())
 
 
-def _milliseconds(call: Callable[[], Tensor]) -> float:
+def median_milliseconds(call: Callable[[], Tensor]) -> float:
     times: list[float] = []
     while sum(times) < TIMED_SECONDS:
         start = perf_counter()

@@ -8,11 +8,13 @@ from pathlib import Path
 
 import torch
 
+from shared.attention.modes import SPARSE
 from shared.attention.registry import describe
 from shared.errors import UserError
 from shared.media.atomic import atomic
 from shared.trial.attention import try_attention
 from shared.trial.kernels import try_kernels
+from shared.trial.sparse import try_sparse
 from shared.trial.verdicts import KERNELS, Verdict
 
 
@@ -26,7 +28,7 @@ def main(folder: str, device_name: str, *subjects: str) -> None:
                 torch.cuda.set_device(device)
             torch.manual_seed(0)
             old_card = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
-            check = try_kernels if subject in KERNELS else try_attention
+            check = try_kernels if subject in KERNELS else try_sparse if subject in SPARSE else try_attention
             verdict, sound = check(subject, device, torch.float16 if old_card else torch.bfloat16), True
         except Exception as error:
             # A full card says nothing about the subject.

@@ -13,14 +13,15 @@ from typing import Any
 import platformdirs
 from pydantic import TypeAdapter
 
-from shared.attention.modes import is_importable, modes, version_of
+from shared.attention.modes import SPARSE, is_importable, modes, version_of
 from shared.errors import UserError
 from shared.media.atomic import atomic
 
 VERSION = 1
 FUSED, FP8_MATMUL, INT8_MATMUL = "fused kernels", "fp8 matmul", "int8 matmul"
 KERNELS = FUSED, FP8_MATMUL, INT8_MATMUL
-OLDEST_CARD = {"int8": (8, 0), FUSED: (8, 0), INT8_MATMUL: (8, 0), FP8_MATMUL: (8, 9)}
+TWINNED = "int8", *SPARSE  # modes that the CPU runs in plain PyTorch
+OLDEST_CARD = dict.fromkeys((*TWINNED, FUSED, INT8_MATMUL), (8, 0)) | {FP8_MATMUL: (8, 9)}
 NOT_INSTALLED = "it is not installed"
 
 
@@ -46,7 +47,7 @@ class Trials:
         """What rules a subject out without a trial."""
         if subject in modes() and not modes()[subject].installed():
             return NOT_INSTALLED
-        if subject not in OLDEST_CARD or (subject, self.device) == ("int8", "cpu"):
+        if subject not in OLDEST_CARD or (subject in TWINNED and self.device == "cpu"):
             return None
         if not self.could_run(subject):
             series = "RTX 40" if subject == FP8_MATMUL else "RTX 30"

@@ -26,14 +26,17 @@ def prepare(kernels: ModuleType, variant: Variant, k: Tensor, v: Tensor, options
     return attend
 
 
-def load(device: torch.device) -> Backend:
+def kernels_for(device: torch.device) -> tuple[ModuleType, Variant]:
     if device.type == "cpu":
-        bound = partial(prepare, twin, HOPPER)
-    elif device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0):
+        return twin, HOPPER
+    if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0):
         from shared.kernels.int8_attention import launch
 
-        bound = partial(prepare, launch, variant_for(torch.cuda.get_device_capability(device)))
-    else:
-        raise UserError("this device is not an NVIDIA card from Ampere on")
+        return launch, variant_for(torch.cuda.get_device_capability(device))
+    raise UserError("this device is not an NVIDIA card from Ampere on")
+
+
+def load(device: torch.device) -> Backend:
+    bound = partial(prepare, *kernels_for(device))
     features: tuple[Feature, ...] = "mask", "seen", "k_lens", "gqa", "lse"
     return Backend("int8", bound, features, (*HALVES, torch.float32), range(1, 129), bits=8)

@@ -1,16 +1,17 @@
 """8-bit attention in plain PyTorch, rounding where the kernels round."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from shared.kernels.int8_attention.scheme import LOG2_P_RANGE, V_RANGE, Variant, padded_width, rotation
+from shared.kernels.int8_attention.scheme import BLOCK, LOG2_P_RANGE, V_RANGE, Variant, padded_width, rotation
 from shared.kernels.plain import SMALLEST_PEAK, quantise
 
 _LOGITS_AT_ONCE = 2**24
+_BLOCKS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,18 @@ class Keys:
     v_mean: Tensor
     live: Tensor
     variant: Variant
+    v_scale: Tensor
+    means: tuple[Tensor, Tensor] | None = None  # of each block, rounded likewise
+    log_counts: Tensor | None = None  # how many keys each stands for
 
 
 def _rotate(x: Tensor) -> Tensor:
     return x @ rotation(padded_width(x.shape[-1]), x.device)[: x.shape[-1]].float()
+
+
+def _round_keys(k: Tensor, variant: Variant) -> Tensor:
+    k = _rotate(k)
+    return quantise(k.reshape(*k.shape[:2], -1, variant.keys * k.shape[-1]), torch.int8).float().view(k.shape)
 
 
 def prepare(k: Tensor, v: Tensor, variant: Variant, lengths: Tensor | None = None, seen: Tensor | None = None) -> Keys:
@@ -45,11 +54,19 @@ def prepare(k: Tensor, v: Tensor, variant: Variant, lengths: Tensor | None = Non
         return F.pad(torch.where(live[..., None], x - mean, 0), (0, 0, 0, padding)), mean
 
     (k, k_mean), (v, v_mean) = centre(k), centre(v)
-    k = _rotate(k)
-    k = quantise(k.reshape(batch, heads, -1, variant.keys * k.shape[-1]), torch.int8).float().view(k.shape)
+    k = _round_keys(k, variant)
     v_scale = v.abs().amax(2, keepdim=True).clamp(min=SMALLEST_PEAK) / V_RANGE
     v = (v / v_scale).to(variant.value_dtype).float() * v_scale
-    return Keys(k, v, k_mean, v_mean - v.sum(2, keepdim=True) / count, F.pad(live, (0, padding)), variant)
+    return Keys(k, v, k_mean, v_mean - v.sum(2, keepdim=True) / count, F.pad(live, (0, padding)), variant, v_scale)
+
+
+def with_means(keys: Keys, k: Tensor, v: Tensor) -> Keys:
+    k, v = (
+        F.pad(x.transpose(1, 2).float() - mean, (0, 0, 0, -x.shape[1] % BLOCK))
+        for x, mean in ((k, keys.k_mean), (v, keys.v_mean))
+    )
+    v = (v / keys.v_scale).clamp(-V_RANGE, V_RANGE).to(keys.variant.value_dtype).float() * keys.v_scale
+    return replace(keys, means=(_round_keys(k, keys.variant), v))
 
 
 def attend(
@@ -69,6 +86,8 @@ def attend(
         if mask is not None:
             visible = visible & F.pad(mask[:, :, rows], (0, k.shape[2] - mask.shape[-1]))
         logits = (rounded[:, :, rows] @ k.mT).masked_fill(~visible, -math.inf)
+        if keys.log_counts is not None:
+            logits += keys.log_counts
         tiles = logits.softmax(-1).unflatten(-1, (-1, keys.variant.keys))
         p_scale = tiles.amax(-1, keepdim=True).clamp(min=SMALLEST_PEAK) / 2**LOG2_P_RANGE
         p = ((tiles / p_scale).to(keys.variant.value_dtype).float() * p_scale).flatten(-2)
@@ -76,3 +95,23 @@ def attend(
         lses.append(logits.logsumexp(-1))
     lse = torch.cat(lses, 2) + (queries * k_mean).sum(-1) if return_lse else None
     return torch.cat(outs, 2).transpose(1, 2).to(q.dtype).contiguous(), lse
+
+
+def attend_blocks(q: Tensor, keys: Keys, scale: float, chosen: Tensor, sizes: Tensor) -> Tensor:
+    real = (torch.arange(BLOCK, device=q.device) < sizes[:, None]).flatten()
+    if keys.means:
+        (k, v), extra = keys.means, keys.means[0].shape[2]
+        keys = replace(
+            keys,
+            k=torch.cat((keys.k, k), 2),
+            v=torch.cat((keys.v, v), 2),
+            live=F.pad(keys.live, (0, extra), value=True),
+            log_counts=F.pad(sizes.log(), (len(real), extra - len(sizes))),
+        )
+    outs, choices = [], chosen.expand(len(q), q.shape[2], -1, -1).split(_BLOCKS_AT_ONCE, 2)
+    for queries, blocks in zip(q.split(_BLOCKS_AT_ONCE * BLOCK, 1), choices, strict=True):
+        mask = blocks.repeat_interleave(BLOCK, 3) & real
+        if keys.means:
+            mask = torch.cat((mask, ~blocks), 3)
+        outs.append(attend(queries, keys, scale, mask.repeat_interleave(BLOCK, 2)[:, :, : queries.shape[1]])[0])
+    return torch.cat(outs, 1)

@@ -1,0 +1,43 @@
+"""Sol-Attn (arXiv 2607.24027): blocks that score above a threshold are exact, and the rest count by their means."""
+
+from math import inf
+from statistics import NormalDist
+
+import torch
+from torch import Tensor
+
+from shared.attention.sparse.method import Attend, Method, blocks_of
+from shared.attention.sparse.sparsity import Grid, Sparsity
+from shared.kernels.int8_attention.scheme import LOG2_E
+
+
+class Sol(Method):
+    def __init__(self, sparsity: Sparsity, grid: Grid, device: torch.device) -> None:
+        super().__init__(sparsity, grid, device)
+        # Normal scores would pass this many deviations with the wanted density.
+        self._tau = -NormalDist().inv_cdf(sparsity.density) if sparsity.density < 1 else -inf
+        blocks = len(self.sizes)
+        self._neighbours = torch.ones(blocks, blocks, dtype=torch.bool, device=device).triu_(-1).tril_(1)
+
+    def arrange(self, grid: Grid) -> Tensor:
+        """Along a Morton curve, so that a block is compact in space and time."""
+        frame, row, column = torch.meshgrid(*map(torch.arange, grid), indexing="ij")
+        code = torch.zeros(grid, dtype=torch.int64)
+        for bit in range(max(grid).bit_length()):
+            for place, axis in enumerate((column, row, frame)):
+                code |= (axis >> bit & 1) << (3 * bit + place)
+        return code.flatten().argsort()
+
+    def prepare(self, k: Tensor, v: Tensor) -> Attend:
+        k_means = self.means(k)
+        exact_or_mean = self.kernel(k, v, (k_means, self.means(v)))
+        centred = (k_means - k_means.mean(2, keepdim=True)) * (LOG2_E * k.shape[3] ** -0.5)
+        variance = centred.square().mean(2, keepdim=True)
+
+        def attend(q: Tensor, offset: int) -> Tensor:
+            q_means = self.means(q, offset)
+            deviation = ((q_means.square() * variance).sum(3, keepdim=True) + 1e-6).sqrt()
+            chosen = q_means @ centred.mT > self._tau * deviation
+            return exact_or_mean(q, chosen.logical_or_(self._neighbours[blocks_of(q, offset)]))
+
+        return attend

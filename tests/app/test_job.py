@@ -19,7 +19,7 @@ def resolved(device="cpu", settings=None, **options):
     [
         ({"promt": "x"}, 'Did you mean "prompt"'),
         ({"sampler": "eular"}, 'Did you mean "euler"'),
-        ({"quality": "Turbo"}, '"turbo".*not available'),
+        ({"attention": "Veda"}, '"veda" is not offered: .*predictor'),
         ({"guidance": float("nan")}, "guidance.*finite"),
         ({"shift": "inf"}, "shift.*finite"),
         ({"steps": 0}, "steps.*1"),

@@ -8,7 +8,7 @@ import torch
 
 from shared.attention import modes as modes_module
 from shared.attention.api import pay_attention
-from shared.attention.modes import ENTRY_POINTS, modes
+from shared.attention.modes import ENTRY_POINTS, SPARSE, modes
 from shared.attention.registry import load_backend
 from shared.errors import UserError
 from tests.attention.fakes import FAKES, modules_of
@@ -82,7 +82,8 @@ def example_plugin(tmp_path, monkeypatch):
     return name
 
 
-ON_CARD = [pytest.param(("cuda", mode), marks=pytest.mark.gpu, id=f"card-{mode}") for mode in modes()]
+DENSE = [mode for mode in modes() if mode not in SPARSE]
+ON_CARD = [pytest.param(("cuda", mode), marks=pytest.mark.gpu, id=f"card-{mode}") for mode in DENSE]
 ON_CPU = [pytest.param(("cpu", name), id=name) for name in ("sdpa", "int8", "flash", "auto", "example")]
 FAKED = [pytest.param(("fake", name), id=f"fake-{name}") for name in FAKES]
 

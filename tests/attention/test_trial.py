@@ -118,6 +118,7 @@ def test_doctor_lists_a_crash_and_an_added_mode_and_remembers(package, example_p
         "sdpa": ("sdpa", "sdpa"),
         "int8": ("int8", "int8"),
         "flash": ("flash (torch)", "sdpa"),
+        **{mode: (mode, "sdpa") for mode in ("sol", "radial", "sparge", "vsa")},
         example_plugin: ("textbook", "sdpa"),
     }
     assert rows["xformers"]["status"] == "broken" and "operator registered twice" in rows["xformers"]["reason"]

@@ -30,6 +30,11 @@ def launch_all(architecture, everything):
     for width in (128, 64, 80) if everything else (128,):
         q = torch.zeros(1, 300, 2, width, dtype=torch.bfloat16)
         launch.attend(q, launch.prepare(q, q, variant), 1.0)
+        chosen, sizes = torch.ones(1, 2, 5, 5, dtype=torch.bool), torch.full((5,), 64, dtype=torch.int32)
+        blocks, means = launch.prepare(q, q, variant.sparse), q[:, :5].float()
+        launch.attend_blocks(q, launch.with_means(blocks, means, means), 1.0, chosen, sizes)
+        if everything and width == 128:
+            launch.attend_blocks(q, launch.prepare(q, q, variant.sparse, seen=q[0, :, 0, 0] == 0), 1.0, chosen, sizes)
         if everything:
             mask = torch.ones(1, 2, 300, 300, dtype=torch.bool)
             keys = launch.prepare(q, q, variant, torch.tensor([7], dtype=torch.int32), mask.any(2))

@@ -102,3 +102,35 @@ def test_views_whose_offsets_pass_32_bits():
     copied, _ = run(q[:, -96:].contiguous(), k.contiguous(), v.contiguous(), variant)
     assert torch.equal(out[:, -96:], copied)
     assert relative_error(copied[:, :, -1:], exact(q[:, -96:, -1:], k[:, :, -1:], v[:, :, -1:])[0]) < LIMIT
+
+
+@pytest.mark.parametrize("case", ["dropped", "one mask for all heads", "means", "padded blocks"])
+def test_the_sparse_form_matches_its_twin_and_its_formula(device, variant, case):
+    blocks = 67 if case == "means" else 7  # over one tile of means
+    q, k, v = normal(device, 100, 64 * blocks - 9)
+    sizes = torch.tensor([64] * (blocks - 1) + [55], dtype=torch.int32, device=device)
+    if case == "padded blocks":
+        sizes[1], sizes[4] = 16, 1
+    place = torch.arange(k.shape[1], device=device)
+    block, real = place // 64, place % 64 < sizes[place // 64]
+    k, v = (x + torch.randn_like(x[:, :blocks])[:, block] for x in (k, v))
+    chosen = torch.rand(1, 2, 2, blocks, device=device) < 4 / blocks
+    chosen[..., 0, [1, -1]], chosen[0, 1, 1] = True, False  # partial blocks, and a row with none
+    chosen = chosen[0, 0] if case == "one mask for all heads" else chosen
+    means = [x.new_zeros(1, blocks, 2, 128).float().index_add_(1, block, x.float()) for x in (k, v)]
+    means = [x / sizes[:, None, None] for x in means]
+
+    def sparse(kernels):
+        keys = kernels.prepare(k, v, variant.sparse, seen=real if case == "padded blocks" else None)
+        keys = kernels.with_means(keys, *means) if case == "means" else keys
+        return kernels.attend_blocks(q, keys, 128**-0.5, chosen, sizes)
+
+    mask = chosen.repeat_interleave(64, -2)[..., :100, block]
+    if case == "means":  # each key that is not chosen becomes its block's mean
+        both = (torch.cat((x.float(), mean[:, block]), 1) for x, mean in zip((k, v), means, strict=True))
+        expected = exact(q, *both, torch.cat((mask, ~mask), -1))[0]
+    else:
+        expected = exact(q, k, v, mask & real)[0]
+    out = sparse(launch)
+    assert relative_error(out, expected) < LIMIT
+    assert relative_error(out, sparse(twin)) < (0.03 if variant.fp8 else 0.015)

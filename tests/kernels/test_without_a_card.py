@@ -18,7 +18,7 @@ def test_kernels_compile_within_the_cards_shared_memory(architecture, extent):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     kernels = json.loads(done.stdout)
-    assert "attention" in dict(kernels)
+    assert {"attention", "block_attention"} <= dict(kernels).keys()
     assert [name for name, shared in kernels if shared > SHARED_KIB[architecture] * 1024] == []
 
 

@@ -10,7 +10,10 @@ from reelwright.catalogue import Model
 from reelwright.choices import Choices
 from reelwright.job import INPUTS, ResolvedJob
 from reelwright.machine import Machine
+from reelwright.shortcuts import Shortcuts, shortcuts_of
 from reelwright.timeline import phases_of, windows_of
+from shared.attention.sparse.sparsity import MOST_TOKENS
+from shared.errors import UserError
 from shared.weights.header import packed_block_bytes
 
 BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1}
@@ -24,6 +27,7 @@ class Demand:
     phases: int
     windows: float  # in lengths of the first
     notices: tuple[str, ...]
+    shortcuts: Shortcuts
 
 
 def demand_of(job: ResolvedJob, model: Model, choices: Choices, machine: Machine) -> Demand:
@@ -34,6 +38,7 @@ def demand_of(job: ResolvedJob, model: Model, choices: Choices, machine: Machine
     on_disk = [path for path in (files.transformer, files.transformer_low) if path and path.is_file()]
     packed = [packed_block_bytes(path) for path in on_disk]
     vae = VaeConfig.find(files.vae, model.config.out_channels)
+    shortcuts = shortcuts_of(job, model, choices)
     needs = Footprint(
         model.config,
         vae,
@@ -51,14 +56,18 @@ def demand_of(job: ResolvedJob, model: Model, choices: Choices, machine: Machine
         encodes=len(windows) > 1 or model.definition.conditioning == "vace" or any(getattr(job, k) for k in INPUTS),
         nag=job.nag_scale != 1,
         lora_bytes=lora_bytes * BYTES[choices.compute] // 2,
+        sparse=choices.sparse,
+        cached=shortcuts.cache is not None,
     )
     if any(packed):
         needs = replace(needs, packed_bytes=max(size or needs.block_bytes - needs.lora_bytes for size in packed))
-    notices = []
+    if choices.sparse and resized(needs, job).tokens > MOST_TOKENS:
+        raise UserError(f'Attention "{choices.sparse}" takes {MOST_TOKENS:,} tokens at most. Use a shorter window.')
+    notices = list(shortcuts.notices)
     if job.riflex and windows[0].frames < RIFLEX_FROM:
         notices.append(f"riflex changes nothing in a window of under {RIFLEX_FROM} frames.")
     length = sum(window.frames for window in windows) / windows[0].frames
-    return Demand(resized(needs, job), sum(passes), len(phases), length, tuple(notices))
+    return Demand(resized(needs, job), sum(passes), len(phases), length, tuple(notices), shortcuts)
 
 
 def resized(needs: Footprint, job: ResolvedJob) -> Footprint:

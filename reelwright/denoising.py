@@ -54,7 +54,7 @@ class Experts:
             if machine.offload == "mmgp"
             else transformer.running(phase.loras, monitor)
         )
-        attention = Attention(shop.plan.attention, monitor.notice, self.ran)
+        attention = Attention(shop.plan.choices.attention, monitor.notice, self.ran)
         with shop.within_budget(), running as model, reading_ahead(coming, shop.plan.spare_ram()):
             pace = paced(transformer.store.link, monitor.check)
             execution = Execution(shop.kernels, attention, self._graphs(attention), memory.chunk, memory.together, pace)

@@ -29,7 +29,7 @@ def guarded(plan: Plan, job: ResolvedJob, model: Model, checkpoint: Path, text: 
     if choices.attention == "sdpa" and BYTES[choices.precision] > 1:
         return plan
     path = f'attention "{choices.attention}" with precision "{choices.precision}"'
-    key = identity(checkpoint), replace(choices, notices=()), plan.machine.name, torch.__version__
+    key = identity(checkpoint), replace(choices, notices=(), sparse=None), plan.machine.name, torch.__version__
     if not (record := guard_cache().get(key)):
         record = {"difference": torch.tensor(_measure(plan, model, checkpoint, text, monitor))}
         guard_cache().put(key, record)
@@ -37,7 +37,7 @@ def guarded(plan: Plan, job: ResolvedJob, model: Model, checkpoint: Path, text: 
     if (error := float(record["difference"])) <= GARBAGE:
         return plan
     exact = make_plan(job.model_copy(update={"quality": "exact"}), model, plan.machine)
-    kept = (exact.attention, exact.choices.precision) == (choices.attention, choices.precision)
+    kept = (exact.choices.attention, exact.choices.precision) == (choices.attention, choices.precision)
     outcome = "It runs as you asked; try auto" if kept else "So what was left to auto runs exactly"
     monitor.notice(f"On this checkpoint, {path} gives garbage (error {error:.0%}, limit {GARBAGE:.0%}). {outcome}.")
     return plan if kept else exact

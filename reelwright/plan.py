@@ -32,7 +32,9 @@ class Plan:
 
     @property
     def attention(self) -> str:
-        return self.choices.attention
+        if not (sparse := self.demand.shortcuts.sparsity):
+            return self.choices.attention
+        return f"{sparse.mode}+{self.choices.attention}" if sparse.dense_steps or sparse.dense_layers else sparse.mode
 
     @property
     def notices(self) -> tuple[str, ...]:
@@ -80,6 +82,7 @@ class Plan:
         """By stage: its kind, its size, and how often it is done."""
         needs, card, choices = self.needs, self.machine.name, self.choices
         one_pass = f"{card}, {choices.attention}, {choices.precision}{', from disk' if self.memory.mapped else ''}"
+        one_pass = ", ".join([one_pass, *self.demand.shortcuts.describe()])
         windows, passes = self.demand.windows, self.demand.passes
         return {
             "denoise": (one_pass, needs.blocks // needs.experts * needs.block_operations, windows * passes),
@@ -96,9 +99,10 @@ class Plan:
             blocks += ", of both experts" if self.needs.experts > 1 else ", of each expert in its turn"
         if machine.offload == "mmgp":
             blocks, used = f"moved by mmgp, profile {machine.profile}", "up to mmgp"
+        shortcuts = "".join(f"Shortcut: {part}\n" for part in self.demand.shortcuts.describe())
         return (
             f"{machine.name}: attention {self.attention}, precision {self.choices.precision}, "
-            f"graphs {'on' if self.needs.graphs else 'off'}\n"
+            f"graphs {'on' if self.needs.graphs else 'off'}\n{shortcuts}"
             f"Blocks: {blocks}{'; both guidance passes share each load' if memory.together else ''}\n"
             f"Chunks of {memory.chunk:,} of {self.needs.tokens:,} tokens; "
             f"decoding {'whole frames' if memory.strips == 1 else f'in {memory.strips} strips'}\n"

@@ -41,6 +41,8 @@ class Rendering:
         self._shop = Workshop(files, plan, loaded, monitor)
         self._experts = Experts(self._shop, model.config, self._phases)
         self._colour_map: Tensor | None = None
+        self._tallies: list[list[int]] = []
+        self.skipped_steps: list[int] = []  # counted from 0, on through the windows
         if self._device.type == "cuda":
             torch.cuda.init()
             torch.cuda.empty_cache()
@@ -53,7 +55,14 @@ class Rendering:
 
     @property
     def attention(self) -> str:
-        return "+".join(sorted(self._experts.ran)) or self.plan.attention
+        sparse = [str(self.plan.choices.sparse)] if self.density else []
+        return "+".join([*sparse, *sorted(self._experts.ran)]) or self.plan.attention
+
+    @property
+    def density(self) -> float | None:
+        """The share of blocks that the sparse calls computed."""
+        total = sum(tally[1] for tally in self._tallies)
+        return sum(tally[0] for tally in self._tallies) / total if total else None
 
     def peak_vram(self) -> int | None:
         return torch.cuda.max_memory_reserved(self._device) if self._device.type == "cuda" else None
@@ -97,6 +106,8 @@ class Rendering:
             if phase.steps[-1].index >= denoiser.step:
                 report, on_step = (partial(call, window, denoiser) for call in (self._report, self._after_step))
                 self._shop.shrinking(partial(self._experts.run, phase, denoiser, report, on_step))
+        self._tallies.append(denoiser.tally)
+        self.skipped_steps += [window.index * self._job.steps + step for step in sorted(denoiser.skipped)]
         self._saved.put(window, {"latents": denoiser.latents})
         return denoiser.latents
 
@@ -119,6 +130,8 @@ class Rendering:
             job.nag_scale,
             job.cfg_zero_star,
             job.riflex,
+            shop.plan.demand.shortcuts.sparsity,
+            shop.plan.demand.shortcuts.cache,
         )
         shape = shop.plan.needs.vae.latent_shape(window.frames, job.height, job.width)
         return Denoiser(shape, texts, conditioning, sampling, None if source is None else shop.encode(source))

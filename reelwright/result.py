@@ -19,6 +19,8 @@ class Result:
     seconds: dict[str, float] = field(default_factory=dict)
     peak_vram: int | None = None  # bytes
     plan: str | None = None
+    density: float | None = None  # the share of blocks that sparse attention computed, where it ran
+    skipped_steps: list[int] = field(default_factory=list)
 
     def to_json(self) -> str:
         job = self.job.model_dump() if self.job else None

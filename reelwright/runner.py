@@ -91,6 +91,8 @@ class Runner:
             seconds=monitor.seconds,
             peak_vram=rendering.peak_vram(),
             plan=rendering.plan.describe(),
+            density=rendering.density,
+            skipped_steps=rendering.skipped_steps,
         )
 
     def attempt(self, task: Task, monitor: Monitor, on_frame: "OnFrame | None" = None) -> Result:

@@ -12,9 +12,8 @@ from shared.attention.sparse.sparsity import WIDEST_HEAD, Sparsity
 from shared.errors import UserError
 from shared.sampling.caches import MagCache, StepCache, TeaCache, resampled
 
-# After the authors' settings for Wan. vsa's checkpoints were trained without a warm-up, and the 14B ones at 0.1.
-DENSITY = {"sol": 0.2, "sparge": 0.4, "vsa": 0.2}
-WIDE_VSA_DIM, WIDE_VSA_DENSITY = 5120, 0.1
+# After the authors' settings for Wan. vsa's checkpoints were trained without a warm-up.
+DENSITY = {"sol": 0.2, "sparge": 0.4}
 DENSE_SHARE = {"sol": 0.2, "sparge": 0.2, "radial": 0.25, "vsa": 0.0}  # of the steps
 
 
@@ -72,7 +71,7 @@ def _sparsity(job: ResolvedJob, model: Model, mode: str) -> Sparsity:
     for key, dense, count in (("steps", steps, job.steps), ("layers", layers, config.layers)):
         if dense >= count:
             raise UserError(f'dense_{key} {dense} leaves "{mode}" none of the {count} {key}. Make it smaller.')
-    usual = WIDE_VSA_DENSITY if mode == "vsa" and config.dim >= WIDE_VSA_DIM else DENSITY.get(mode, Sparsity.density)
+    usual = config.vsa_density if mode == "vsa" else DENSITY.get(mode, Sparsity.density)
     return Sparsity(mode, job.density or usual, job.radial_decay or Sparsity.decay, steps, layers)
 
 

@@ -4,6 +4,7 @@ Only K and V need every token, so all else runs chunk by chunk.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -37,6 +38,11 @@ class Projections(nn.Module):
 
 
 class SelfAttention(Projections):
+    def __init__(self, weights: Weights, heads: int) -> None:
+        super().__init__(weights, heads)
+        gate = within(weights, "to_gate_compress")
+        self.to_gate_compress = Linear(gate) if gate else None
+
     def prepare(self, chunks: list[Chunk], weight: Tensor, bias: Tensor, run: Execution) -> Attend:
         shape = sum(len(chunk.x) for chunk in chunks), chunks[0].x.shape[1]
         k, v = (chunks[0].x.new_empty(shape, dtype=self.k.gives) for _ in "kv")
@@ -45,7 +51,12 @@ class SelfAttention(Projections):
             run.kernels.rms_rope(self.k(h, run.kernels, k[chunk.rows]), self.norm_k.weight, chunk.rope)
             self.v(h, run.kernels, v[chunk.rows])
             del h
-        return run.attention.prepare(self.split_heads(k), self.split_heads(v))
+        return (run.sparse or run.attention).prepare(self.split_heads(k), self.split_heads(v))
+
+    def gated(self, attend: Callable[..., Tensor], h: Rows, run: Execution) -> Attend:
+        if self.to_gate_compress is None or run.sparse is None:
+            return attend
+        return partial(attend, gate=self.split_heads(self.to_gate_compress(h, run.kernels)))
 
 
 class CrossAttention(Projections):
@@ -113,7 +124,7 @@ class Block(nn.Module):
             h = x.norm(scale, shift, self.self_attn.q.takes)
             h = x.norm(
                 self.norm3.weight[None], self.norm3.bias[None], self.cross_attn.q.takes,
-                add=self.self_attn(h, x, video, x.rope), gate=gate,
+                add=self.self_attn(h, x, self.self_attn.gated(video, h, run), x.rope), gate=gate,
             )  # fmt: skip
             h = x.norm(ffn_scale, ffn_shift, self.ffn.up.takes, add=self.cross_attn(h, x, context))
             x.add(self.ffn(h, run.kernels), ffn_gate)

@@ -28,6 +28,7 @@ class TransformerConfig:
     image_positions: int | None = None  # rows of the first-and-last-frame position table
     control_channels: int | None = None
     vace_layers: tuple[int, ...] = ()
+    gated: bool = False  # trained with the attention mode vsa
 
     @classmethod
     def from_shapes(
@@ -71,6 +72,7 @@ class TransformerConfig:
             image_positions=optional_axis("img_emb.emb_pos", 1),
             control_channels=optional_axis("vace_patch_embedding.weight", 1),
             vace_layers=tuple(vace_layers),
+            gated="blocks.0.self_attn.to_gate_compress.weight" in found,
         )
         if faults := differences(found, config.shapes()):
             raise UserError(f"The checkpoint is not a Wan layout that Reelwright knows. Tensors: {faults}.")
@@ -85,6 +87,11 @@ class TransformerConfig:
             return cls.from_shapes(shapes, heads, stated.get("vace_layers"))
         except UserError as error:
             raise UserError(f'"{path}": {error}') from error
+
+    @property
+    def vsa_density(self) -> float:
+        """What FastVideo trained with: less for the 14B models."""
+        return 0.1 if self.dim >= 5120 else 0.2
 
     def block_names(self) -> list[str]:
         """In running order: a control block follows the block whose output it steers."""
@@ -103,6 +110,8 @@ class TransformerConfig:
                 shapes |= _layer(f"{attention}.{projection}", dim, dim)
             shapes |= {f"{attention}.norm_q.weight": (dim,), f"{attention}.norm_k.weight": (dim,)}
         shapes |= _layer("ffn.0", self.ffn_dim, dim) | _layer("ffn.2", dim, self.ffn_dim)
+        if self.gated and not is_control:
+            shapes |= _layer("self_attn.to_gate_compress", dim, dim)
         if is_control:
             shapes |= _layer("after_proj", dim, dim)
         elif self.image_dim:

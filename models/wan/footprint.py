@@ -9,6 +9,7 @@ from math import prod
 
 from models.wan.config import PATCH, TEXT_ROWS, TransformerConfig
 from models.wan.vae.config import VaeConfig
+from shared.attention.sparse.sparsity import slots
 from shared.memory.plan import MIB
 
 WORKSPACE = 96 * MIB  # cuBLAS and cuDNN scratch, and the allocator's rounding
@@ -39,10 +40,13 @@ class Footprint:
     packed_bytes: int | None = None  # of a block whose weights stay packed
     lora_bytes: int = 0  # beside each block
     footage_bytes: int = 0  # in RAM
+    sparse: str | None = None  # the mode
+    cached: bool = False
 
     @cached_property
     def tokens(self) -> int:
-        return prod(self.latent[1:]) // PATCH**2
+        _, frames, rows, columns = self.latent
+        return slots(self.sparse, (frames, rows // PATCH, columns // PATCH))
 
     @cached_property
     def blocks(self) -> int:
@@ -91,13 +95,27 @@ class Footprint:
         temporaries = 0 if self.fused else 12  # the PyTorch twins work in fp32
         feed_forward = config.dim * self.linear_bytes + config.ffn_dim * (compute + self.linear_bytes + temporaries)
         working = chunk * max(feed_forward, config.dim * (self.linear_bytes + 3 * compute + temporaries))
-        if self.attention == "int8":
+        if self.sparse or self.attention == "int8":
             # Quantised K and V replace the others, whose memory serves a chunk if that fits in it.
             working = tokens * config.dim * (2 if self.fp8 else 3) + (0 if working <= 0.9 * k_and_v else working)
-        elif self.attention != "sdpa":
+        if self.attention not in ("sdpa", "int8"):
             working += k_and_v  # a package's own copies
+        working += self._choosing(chunk) if self.sparse else 0
+        small += self._cached if self.cached else 0
         eager = lanes * streams + k_and_v + working + self._unpacking
         return WORKSPACE + self._stem + small + self._conditioning + (2 * eager if self.graphs else eager)
+
+    def _choosing(self, chunk: int) -> int:
+        """Scores, choices and lists for a chunk's blocks; the means of K and V; the order of tokens; vsa's gate."""
+        config, blocks = self.transformer, -(-self.tokens // 64)
+        pairs = config.heads * -(-chunk // 64) * blocks
+        gate = chunk * config.dim * self.compute_bytes * config.gated
+        return 16 * pairs + blocks * (blocks + 24 * config.dim) + 32 * self.tokens + gate
+
+    @property
+    def _cached(self) -> int:
+        """One pass's residual waits while the next runs, as do the latents to go back to. Others replace K and V."""
+        return self.tokens * self.transformer.dim * self.compute_bytes + 4 * SOLVER_LATENTS * prod(self.latent)
 
     def to_decode(self, strips: int) -> int:
         """Encoding runs in the same strips, so they must serve both."""

@@ -24,6 +24,7 @@ _FROM_DIFFUSERS = [
         r"^proj_out": "head.head",
         r"\.scale_shift_table": ".modulation",
         r"\.attn1\.": ".self_attn.",
+        r"(?<=\d)\.to_gate_compress": ".self_attn.to_gate_compress",
         r"\.attn2\.": ".cross_attn.",
         r"\.to_out\.0": ".o",
         r"\.to_([qkv])\b": r".\1",

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shared.attention.router import Attention
+from shared.attention.sparse.method import Method
 from shared.kernels.plain import Kernels, Rows
 from shared.memory.graphs import Eager
 
@@ -44,6 +45,7 @@ class Execution:
     chunk: int | None = None  # tokens at a time, for everything but K and V
     together: bool = False  # all samples pass a block before the next is fetched
     between_blocks: Callable[[], None] = lambda: None
+    sparse: Method | None = None  # for self-attention past its dense layers; tokens then run in its order
 
 
 class Chunk:

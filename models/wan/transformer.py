@@ -1,6 +1,7 @@
 """The Wan diffusion transformer, for inference. One class serves every variant."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,6 +13,8 @@ from models.wan.embeddings import ImageEmbedding, TextEmbedding, TimeEmbedding
 from models.wan.names import with_official_names
 from models.wan.rope import rope_table
 from models.wan.state import Adjustments, Execution, Pass, chunks_of
+from shared.attention.sparse.method import load_method
+from shared.attention.sparse.sparsity import Grid, Sparsity
 from shared.errors import UserError
 from shared.kernels.plain import LARGEST
 from shared.weights.linear import Dense, Weights, frozen, within
@@ -72,7 +75,9 @@ class WanTransformer(nn.Module):
         self._check(latents, timestep, text, clip, control)
         time = self.embed_time(timestep.view(len(timestep), -1))
         image = None if clip is None else self.embed_image(clip)
-        return self.predict(latents, time, self.embed_text(text), Execution(), image, control, control_scale)
+        trained = Sparsity("vsa", self.config.vsa_density)
+        run = Execution(sparse=load_method(trained, grid_of(latents), self.device) if self.config.gated else None)
+        return self.predict(latents, time, self.embed_text(text), run, image, control, control_scale)
 
     def embed_time(self, timesteps: Tensor) -> Tensor:
         time: Tensor = self.time_embedding(timesteps, self.device)
@@ -97,12 +102,19 @@ class WanTransformer(nn.Module):
         control: Tensor | None = None,
         control_scale: float = 1.0,
         adjustments: Adjustments = Adjustments(),  # noqa: B008 (immutable)
+        residuals: list[Tensor] | None = None,
     ) -> Tensor:
-        """`forward` on embedded conditioning; `time` is [B, 1 or F, 7, dim]. Inputs with a batch of 1 are shared."""
-        batch = max(len(latents), len(text))
-        grid = latents.shape[2], latents.shape[3] // PATCH, latents.shape[4] // PATCH
+        """`forward` on embedded conditioning; `time` is [B, 1 or F, 7, dim]. Inputs with a batch of 1 are shared.
+
+        An empty list of `residuals` receives what the blocks add to each sample. A full one stands in for the blocks.
+        """
+        batch, grid = max(len(latents), len(text)), grid_of(latents)
         rope = rope_table(grid, self.config.dim // self.config.heads, self.device, adjustments.riflex)
         groups = None if time.shape[1] == 1 else torch.arange(len(rope), device=self.device) // (grid[1] * grid[2])
+        order = run.sparse.order if run.sparse else None
+        if order is not None:
+            rope, groups = rope[order], None if groups is None else groups[order]
+        control = None if residuals else control
         skipped = {self.config.block_names().index(f"blocks.{layer}") for layer in adjustments.skip_layers}
         # Every sample gets NAG, so that all fit one graph. It leaves the negative prompt's own pass as it is.
         unwanted = adjustments.unwanted
@@ -112,38 +124,61 @@ class WanTransformer(nn.Module):
             def of(x: Tensor) -> Tensor:
                 return x[sample % len(x)]
 
-            x, steering, gate = self._patch(self.patch_embedding, of(latents)), None, None
+            x, steering, gate = self._patch(self.patch_embedding, of(latents), order), None, None
             if control is not None:
-                steering = self._patch(self.control_embedding, of(control))
+                steering = self._patch(self.control_embedding, of(control), order)
                 steering, gate = self.control_projection(steering).float().add_(x), x.new_empty(1, x.shape[1])
                 gate = gate.float().fill_(control_scale)
             modulation = of(time)[:, :6].transpose(0, 1).contiguous()
             seen = None if image is None else of(image)
             return Pass(x.float(), modulation, groups, rope, of(text), seen, steering, gate, unwanted, nag_scale)
 
+        def head(sample: int, state: Pass) -> Tensor:
+            return self._unpatch(state, time[sample % len(time), :, 6], grid, run)
+
+        def again(sample: int, residual: Tensor) -> Tensor:
+            state = begin(sample)
+            state.x.add_(residual)
+            return head(sample, state)
+
+        def added(sample: int, state: Pass) -> Tensor:
+            """Embedding again costs less than keeping a copy. Residuals can exceed fp16."""
+            before = self._patch(self.patch_embedding, latents[sample % len(latents)], order)
+            out = torch.empty_like(before, dtype=torch.bfloat16) if self.dtype == torch.float16 else before
+            return torch.sub(state.x, before, out=out)
+
+        if residuals:
+            return torch.stack([again(sample, residual) for sample, residual in enumerate(residuals)])
+        dense_layers = run.sparse.sparsity.dense_layers if run.sparse else 0
+        dense, first_sparse = replace(run, sparse=None), self.config.block_names().index(f"blocks.{dense_layers}")
         velocities = []
         for samples in [range(batch)] if run.together else [[sample] for sample in range(batch)]:
             states = [run.graphs.hold(lane, begin(sample)) for lane, sample in enumerate(samples)]
             for position, block in enumerate(self.blocks):
+                how = dense if position < first_sparse else run
                 for lane, state in enumerate(states):
                     if samples[lane] == 0 or position not in skipped:
-                        run.graphs.run(block, lane, partial(block, state, run))
+                        run.graphs.run((block, how.sparse), lane, partial(block, state, how))
                 run.between_blocks()
             for sample, state in zip(samples, states, strict=True):
-                velocities.append(self._unpatch(state, time[sample % len(time), :, 6], grid, run))
+                if residuals is not None:
+                    residuals.append(added(sample, state))
+                velocities.append(head(sample, state))
             del states, state
         return torch.stack(velocities)
 
-    def _patch(self, embedding: Dense, latents: Tensor) -> Tensor:
+    def _patch(self, embedding: Dense, latents: Tensor, order: Tensor | None) -> Tensor:
         channels, frames, height, width = latents.shape
         patches = latents.to(self.anchor).reshape(channels, frames, height // PATCH, PATCH, width // PATCH, PATCH)
-        tokens: Tensor = embedding(patches.permute(1, 2, 4, 0, 3, 5).reshape(-1, channels * PATCH**2))
+        rows = patches.permute(1, 2, 4, 0, 3, 5).reshape(-1, channels * PATCH**2)
+        tokens: Tensor = embedding(rows if order is None else rows[order])
         return tokens
 
-    def _unpatch(self, state: Pass, time: Tensor, grid: tuple[int, int, int], run: Execution) -> Tensor:
+    def _unpatch(self, state: Pass, time: Tensor, grid: Grid, run: Execution) -> Tensor:
         shift, scale = time + self.head_modulation.view(2, 1, -1)
         rows = [self.head(x.norm(1 + scale, shift, torch.float32).data) for x in chunks_of(state.x, state, run)]
-        patches = torch.cat(rows).view(*grid, PATCH, PATCH, -1)
+        places = run.sparse.places if run.sparse else None
+        patches = (torch.cat(rows) if places is None else torch.cat(rows)[places]).view(*grid, PATCH, PATCH, -1)
         return patches.permute(5, 0, 1, 3, 2, 4).reshape(-1, grid[0], grid[1] * PATCH, grid[2] * PATCH)
 
     def _check(
@@ -165,3 +200,7 @@ class WanTransformer(nn.Module):
             raise UserError("This model takes no control latents; only VACE models do.")
         if control is not None and list(control.shape) != (expected := [shape[0], config.control_channels, *shape[2:]]):
             raise UserError(f"control must be {expected}, not {list(control.shape)}.")
+
+
+def grid_of(latents: Tensor) -> Grid:
+    return latents.shape[2], latents.shape[3] // PATCH, latents.shape[4] // PATCH

@@ -47,7 +47,8 @@ def grey_engine(monkeypatch):
         if job.prompt in engine.faults:
             raise engine.faults[job.prompt]
         frames = (np.full((job.height, job.width, 3), 128, np.uint8) for _ in range(job.frames))
-        return SimpleNamespace(frames=frames, plan=plan, attention="sdpa", peak_vram=lambda: None, finish=lambda: None)
+        ran = {"attention": "sdpa", "density": None, "skipped_steps": []}
+        return SimpleNamespace(frames=frames, plan=plan, **ran, peak_vram=lambda: None, finish=lambda: None)
 
     engine = SimpleNamespace(render=render, prompts=[], faults={})
     monkeypatch.setattr(Runner, "_engine", engine)

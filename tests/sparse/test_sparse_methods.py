@@ -9,7 +9,7 @@ from shared.attention.sparse.sparsity import Sparsity, slots
 from shared.errors import UserError
 from shared.kernels.int8_attention import twin
 from tests.measures import relative_error
-from tests.turbo import formulas
+from tests.sparse import formulas
 
 CPU, DENSITY = torch.device("cpu"), 0.3
 

@@ -10,7 +10,7 @@ from reelwright.catalogue import Model
 from reelwright.documents import blaming, read_document, without_version
 from reelwright.folders import DEFAULTS, data_folder
 from reelwright.job import MAX_STEPS, Share
-from reelwright.schema import Schema, suggest
+from reelwright.schema import Schema
 from shared.errors import UserError
 
 VERSION = 1
@@ -45,14 +45,16 @@ def calibration_file(model: Model) -> Path:
     return data_folder() / "calibrations" / f"{sha256(model.id.encode(errors='replace')).hexdigest()[:16]}.json"
 
 
+def bundled_constants(name: str) -> Constants | None:
+    files = {path.stem: path for path in (DEFAULTS / "caches").glob("*.json")}
+    return _read(files[name.lower()]) if name.lower() in files else None
+
+
 def constants_of(model: Model) -> Constants:
     """The user's own ratios win over the bundled ones."""
-    constants = Constants(origin="")
-    if name := model.definition.caches:
-        bundled = {path.stem: path for path in (DEFAULTS / "caches").glob("*.json")}
-        if name.lower() not in bundled:
-            raise UserError(f'{model.id}: caches "{name}" is unknown. {suggest(name, sorted(bundled))}')
-        constants = _read(bundled[name.lower()])
+    name = model.definition.caches
+    if not (constants := bundled_constants(name) if name else Constants(origin="")):
+        raise UserError(f'{model.id}: caches "{name}" is no bundled model with such constants. Name one, or null.')
     if (own := calibration_file(model)).is_file():
         return _read(own).model_copy(update={"teacache": constants.teacache})
     return constants

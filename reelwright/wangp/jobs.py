@@ -20,6 +20,7 @@ from reelwright.wangp.phases import read_phases, sampling_keys
 from reelwright.wangp.places import Places
 from reelwright.wangp.prompts import split_prompts
 from reelwright.wangp.report import Finding, Imported, Report
+from reelwright.wangp.speed import speed_keys
 from shared.errors import UserError
 
 # A file that names no model is laid over other choices, so it sets these job keys only if it states their source.
@@ -77,6 +78,7 @@ class _Task:
         self.inputs = Inputs(options, attachment, given, self.report)
         self.inputs.read(choice.architecture)
         self.keys = _shared_keys(options, choice, self.inputs, places, self.report)
+        self.keys |= speed_keys(settings, given.model or (choice.model and choice.architecture.model), self.report)
         report_leftovers(settings, options, self.report)
 
     def videos(self, label: str, before: int) -> list[Imported]:

@@ -32,7 +32,6 @@ _WITH_LETTER: dict[str, tuple[str, str, Any, str]] = {
     "keep_frames_video_guide": ("video", "V", "", "every frame of the control video is used"),
     "keep_frames_video_source": ("image", "V", "", "the source video is continued from its end"),
 }
-_CACHES = {"tea": "TeaCache", "mag": "MagCache"}
 _SILENT = """
     settings_version model model_type base_model_type model_filename type modules video_quality image_quality mode
     generation_time creation_date creation_timestamp window_no client_id lset_name help plugin_data lset_note
@@ -62,17 +61,6 @@ def report_leftovers(settings: dict[str, Any], options: Options, report: Report)
     for key, value in settings.items():
         if key in rules and value and value != rules[key][0]:
             report.unsupported(key, f"{reprlib.repr(value)} is left out, so {rules[key][1]}.")
-    if cache := settings.get("skip_steps_cache_type"):
-        speed, start = settings.get("skip_steps_multiplier", 1.75), settings.get("skip_steps_start_step_perc", 0)
-        step = (
-            int(start * options.num_inference_steps / 100) if isinstance(start, int | float) and 0 < start <= 100 else 0
-        )
-        name = _CACHES.get(str(cache), str(cache))
-        report.unsupported(
-            "skip_steps_cache_type", f"{name} at {speed}x from step {step} is left out: every step runs."
-        )
-    if settings.get("override_attention") == "radial":
-        report.unsupported("override_attention", "sparse (radial) attention is left out, so attention is dense.")
     if note := settings.get("lset_note"):
         report.changed("prompt", f"the prompt is kept as it is, without this comment on top: {note}")
     if settings.get("help"):

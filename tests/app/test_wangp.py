@@ -136,8 +136,7 @@ def test_settings_become_job_keys(keys, expected):
 @pytest.mark.parametrize(
     "keys",
     [
-        {"skip_steps_cache_type": "mag"},
-        {"override_attention": "radial"},
+        {"skip_steps_cache_type": "first_block"},
         {"apg_switch": 1},
         {"motion_amplitude": 1.2},
         {"self_refiner_setting": 1},
@@ -153,6 +152,13 @@ def test_settings_become_job_keys(keys, expected):
 def test_what_is_left_out_is_said(keys):
     [item] = read(**keys)
     assert {key: text.split(":")[0] for key, text in told(item).items()} == dict.fromkeys(keys, "unsupported")
+
+
+def test_caches_apply_where_the_model_has_constants_and_radial_as_wangp_runs_it():
+    [item] = read(skip_steps_cache_type="mag", override_attention="radial")
+    holds(item.job, cache="magcache", attention="radial", radial_decay=1, dense_steps=0, dense_layers=0)
+    [item] = read(model_type="t2v_2_2", skip_steps_cache_type="tea")
+    assert item.job.cache is None and told(item)["skip_steps_cache_type"].startswith("unsupported")
 
 
 def test_neutral_values_are_not_mentioned():

@@ -92,7 +92,7 @@ def test_an_old_file():
     [phase] = phases_of(as_run(second.job))
     assert [step.skip_layers for step in phase.steps] == [()] * 4 + [(9, 10)] * 12 + [()] * 4
     assert "A start image is needed" in first.error
-    assert "unsupported: TeaCache at 2.0x from step 3" in told(first)["skip_steps_cache_type"]
+    assert first.job.cache == "teacache" and told(first)["skip_steps_cache_type"].startswith("changed: TeaCache")
     given = read("legacy_v2.1.json", image=START)[0]
     assert (given.error, given.job.image, given.job.size) == (None, START, "768x512")
 

@@ -1,4 +1,4 @@
-"""The demo's 48 prompts on the exact path and on faster ones, scored from pixels: python -m benchmarks.demo [PATH...]"""
+"""The demo's 48 prompts on the exact path and faster ones, scored from pixels: python -m benchmarks.demo [PATH...]"""
 
 import argparse
 import tempfile

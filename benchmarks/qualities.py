@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("steps", type=int, nargs="?", help="the model's own if not given; turbo needs 10")
     arguments = parser.parse_args()
-    given = {"model": str(arguments.folder), "size": "832x480", "steps": arguments.steps, "seed": 1}
+    given = {"model": str(arguments.folder), "steps": arguments.steps, "seed": 1}
     with tempfile.TemporaryDirectory() as outputs:
         runner = Runner(Settings(output_dir=outputs))
         job, device = runner.prepare(Job.parse(given | {"prompt": "a cat walks"})).job, runner.machine.device

@@ -16,7 +16,7 @@ from shared.attention.sparse.sparsity import Sparsity, slots
 
 GRID, HEADS, REPEATS = (21, 45, 80), 40, 3
 DENSITY = 0.2
-DECAY = 0.01  # the narrowest band, as radial has no control of its density but this
+DECAY = 0.01  # radial's narrowest band, which leaves 25 %
 
 
 def attend(how: Attention | Method, q: Tensor, k: Tensor, v: Tensor, *gate: Tensor) -> Tensor:

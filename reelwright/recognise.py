@@ -59,7 +59,11 @@ def recognise(path: Path) -> tuple[Definition, list[str]]:
     if known == config and not base.notice:
         notices.append(f'"{path.name}" is taken for a version of {id}, and gets its defaults.')
     is_alike = known == config and base.has_two_experts == ("transformer_low" in sources | parts)
-    changes = {"sources": sources | as_sources(parts), "defaults": defaults, "caches": base.caches if is_alike else None}
+    changes = {
+        "sources": sources | as_sources(parts),
+        "defaults": defaults,
+        "caches": base.caches if is_alike else None,
+    }
     return base.model_copy(update=changes), notices
 
 

@@ -44,7 +44,9 @@ def resolve(
     snapped = _snapped(wanted, definition)
     layers = [layer.loras or () for layer in (definition.defaults, preset, job)]
     loras, hub_loras, lora_notices = resolve_loras(layers, model, settings)
-    resolved = snapped.model_copy(update=_settled(snapped, definition) | _trained_attention(snapped, model) | {"loras": tuple(loras)})
+    resolved = snapped.model_copy(
+        update=_settled(snapped, definition) | _trained_attention(snapped, model) | {"loras": tuple(loras)}
+    )
     _check_limits(resolved, model)
     notices = [
         None if "model" in asked else _default_model_notice(model),

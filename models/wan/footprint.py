@@ -95,12 +95,14 @@ class Footprint:
         temporaries = 0 if self.fused else 12  # the PyTorch twins work in fp32
         feed_forward = config.dim * self.linear_bytes + config.ffn_dim * (compute + self.linear_bytes + temporaries)
         working = chunk * max(feed_forward, config.dim * (self.linear_bytes + 3 * compute + temporaries))
-        if self.sparse or self.attention == "int8":
-            # Quantised K and V replace the others, whose memory serves a chunk if that fits in it.
-            working = tokens * config.dim * (2 if self.fp8 else 3) + (0 if working <= 0.9 * k_and_v else working)
-        if self.attention not in ("sdpa", "int8"):
+        # Quantised K and V replace the others, whose memory serves a chunk if that fits in it.
+        quantised = tokens * config.dim * (2 if self.fp8 else 3) + (0 if working <= 0.9 * k_and_v else working)
+        if self.attention == "int8":
+            working = quantised
+        elif self.attention != "sdpa":
             working += k_and_v  # a package's own copies
-        working += self._choosing(chunk) if self.sparse else 0
+        if self.sparse:
+            working = max(working, quantised + self._choosing(chunk))
         small += self._cached if self.cached else 0
         eager = lanes * streams + k_and_v + working + self._unpacking
         return WORKSPACE + self._stem + small + self._conditioning + (2 * eager if self.graphs else eager)

@@ -4,7 +4,7 @@ from typing import Any
 
 import gradio as gr
 
-from reelwright.job import FORMATS, PRECISIONS, QUALITIES, SAMPLERS, Job
+from reelwright.job import CACHES, FORMATS, PRECISIONS, QUALITIES, SAMPLERS, Job
 from shared.attention.modes import mode_names
 
 LABELS = {
@@ -65,5 +65,5 @@ def as_value(key: str, shown: Any) -> Any:
 def _choices(key: str) -> list[str] | None:
     if Job.model_fields[key].annotation == bool | None:
         return ["on", "off"]
-    lists = {"sampler": SAMPLERS, "precision": PRECISIONS, "quality": QUALITIES, "format": FORMATS}
+    lists = {"sampler": SAMPLERS, "precision": PRECISIONS, "quality": QUALITIES, "format": FORMATS, "cache": CACHES}
     return mode_names() if key == "attention" else lists.get(key)

@@ -19,7 +19,7 @@ from shared.trial.verdicts import Verdict
 def runner(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", sys.modules.get("triton") or ModuleType("triton"))
     runner = Runner(Settings(device="cpu"))
-    runner.machine = MACHINE
+    runner.machine = Machine("cuda:0", "A card", Budget(80 * GIB, 128 * GIB), (9, 0))
     return runner
 
 

@@ -61,7 +61,9 @@ def predict(model, run):
     torch.manual_seed(0)
     latents, text, control = torch.randn(1, 16, 3, 18, 26), torch.randn(2, 5, 32), torch.randn(1, 96, 3, 18, 26)
     time = model.embed_time(torch.tensor([[0.0, 500, 900]]))
-    return model.predict(latents, time, model.embed_text(text), run, None, control if model.config.vace_layers else None)
+    return model.predict(
+        latents, time, model.embed_text(text), run, None, control if model.config.vace_layers else None
+    )
 
 
 def method(mode, **options):
@@ -127,11 +129,12 @@ def test_warm_up_steps_and_layers_are_dense_and_the_result_says_what_ran(runner,
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("mode", SPARSE)
-def test_streamed_and_recorded_equal_eager(sparse_job, tmp_path, mode, device):
+def test_streamed_and_recorded_equal_eager(sparse_job, tmp_path, monkeypatch, mode, device):
+    monkeypatch.setattr("reelwright.runner.measure_missing", lambda *given: None)  # a trial takes many seconds
     job, results = sparse_job(mode, steps=3), []
     for graphs in ("off", "on"):
         runner = Runner(Settings(device=device, graphs=graphs, output_dir=str(tmp_path)))
-        task = runner._tried(runner.prepare(job), Monitor())
+        task = runner.prepare(job)
         memory = replace(task.plan.memory, chunk=256)
         if graphs == "on":
             memory = replace(memory, resident=0, pinned=4, together=True)

@@ -36,7 +36,8 @@ def render(job, model, files, plan, monitor):
         monitor.on_preview(np.zeros((8, 8, 3), np.uint8))
         monitor.progress("denoise", step + 1, job.steps)
     frames = (np.full((job.height, job.width, 3), job.seed % 256, np.uint8) for _ in range(job.frames))
-    return SimpleNamespace(frames=frames, attention="sdpa", peak_vram=lambda: None, finish=lambda: None, plan=plan)
+    ran = {"attention": "sdpa", "density": None, "skipped_steps": []}
+    return SimpleNamespace(frames=frames, **ran, peak_vram=lambda: None, finish=lambda: None, plan=plan)
 
 
 def slow_copy(source, target):

@@ -14,7 +14,7 @@ from reelwright import Job, Runner, Settings
 from reelwright.cli.main import commands
 from reelwright.doctor import read_report, run_trials
 from reelwright.machine import read_machine
-from shared.attention.modes import modes
+from shared.attention.modes import SPARSE, modes
 from shared.attention.registry import load_backend
 from shared.errors import Cancelled, UserError
 from shared.kernels.plain import Kernels
@@ -118,7 +118,7 @@ def test_doctor_lists_a_crash_and_an_added_mode_and_remembers(package, example_p
         "sdpa": ("sdpa", "sdpa"),
         "int8": ("int8", "int8"),
         "flash": ("flash (torch)", "sdpa"),
-        **{mode: (mode, "sdpa") for mode in ("sol", "radial", "sparge", "vsa")},
+        **{mode: (mode, "sdpa") for mode in SPARSE},
         example_plugin: ("textbook", "sdpa"),
     }
     assert rows["xformers"]["status"] == "broken" and "operator registered twice" in rows["xformers"]["reason"]
@@ -129,7 +129,7 @@ def test_doctor_lists_a_crash_and_an_added_mode_and_remembers(package, example_p
     monkeypatch.setattr("reelwright.doctor.measure", lambda trials, subjects, monitor: asked.append(subjects))
     assert "crashed the trial's process" in CliRunner().invoke(commands, ["doctor", "--device", "cpu"]).stdout
     run_trials(machine, Monitor(), again=True)
-    assert asked == [["xformers"], ["sdpa", "int8", "flash", "xformers", example_plugin]]
+    assert asked == [["xformers"], ["sdpa", "int8", "flash", "xformers", *SPARSE, example_plugin]]
     package("xformers", "mended = True")
     assert CPU.verdict("xformers") is None and CPU.verdict("sdpa")
 

@@ -12,6 +12,7 @@ from shared.trial.verdicts import FP8_MATMUL, FUSED, INT8_MATMUL, TWINNED, Trial
 MATMULS = {"fp8": FP8_MATMUL, "int8": INT8_MATMUL}  # in order of preference
 RETRY = 'Once that is mended, run "doctor" to try it again.'
 TURBO_MODE = "sol"
+SPARSE_FROM = 2**22  # pixels in a window, some 4,000 tokens: a smaller one gains no time and has no blocks to spare
 FEW_STEPS = 9  # up to here there is no room for a warm-up, and no two steps are alike
 
 
@@ -90,7 +91,7 @@ def _picks_dense_mode(job: ResolvedJob) -> bool:
 
 def _sparse_mode(job: ResolvedJob) -> str | None:
     if job.attention == "auto" and job.quality == "turbo" and not is_few_step(job):
-        return TURBO_MODE
+        return TURBO_MODE if job.width * job.height * min(job.frames, job.window) >= SPARSE_FROM else None
     return job.attention if job.attention in SPARSE else None
 
 

@@ -11,8 +11,9 @@ from shared.monitor import Monitor
 
 
 @pytest.fixture
-def run(tiny_wan, tmp_path):
+def run(tiny_wan, tmp_path, monkeypatch):
     """Runs in fp8 as a capable card would, whether the job asked for that or left it to auto."""
+    monkeypatch.setattr(Runner, "_tried", lambda runner, task, monitor: task)  # or it would plan for the CPU again
     runner = Runner(Settings(device="cpu", output_dir=str(tmp_path)))
 
     def run(precision):

@@ -36,6 +36,7 @@ def prepare(runner, **options):
         ({"quality": "turbo", "cache": "none"}, "sol+int8", None),
         ({"quality": "turbo", "attention": "sdpa", "cache": "teacache"}, "sdpa", "teacache"),
         ({"quality": "turbo", "steps": 4}, "int8", None),
+        ({"quality": "turbo", "size": "256x256", "frames": 17}, "int8", "magcache"),
         ({"quality": "turbo", "model": "wan2.2-fastwan-5b", "steps": 12}, "int8", None),
         ({"quality": "turbo", "model": "wan2.1-vace-14b"}, "sol+int8", None),
         ({"quality": "exact", "attention": "radial", "steps": 4}, "radial+sdpa", None),

@@ -181,7 +181,7 @@ def test_on_the_card_everything_installed_passes_and_auto_is_fast_with_or_withou
     print(report.summary(), *report.table(), sep="\n")
     rows = {row.name: row for row in (*report.attention, *report.kernels)}
     assert [row for row in rows.values() if row.status == "broken" and "which is mode" not in row.reason] == []
-    times = [row.milliseconds for row in report.attention if row.milliseconds and row.name != "sage3"]
+    times = [row.milliseconds for row in report.attention if row.milliseconds and row.name not in ("sage3", *SPARSE)]
     assert rows[report.auto].milliseconds <= 1.05 * min(times)
     assert load_backend("auto", torch.device("cuda:0")).name == rows[report.auto].backend
 

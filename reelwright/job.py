@@ -20,7 +20,7 @@ MAX_STEPS = 1000
 MAX_TEXT = 10_000
 MAX_SEED = 2**64 - 1
 
-SAMPLERS = ["unipc", "euler", "dpm++", "fastwan"]
+SAMPLERS = ["unipc", "euler", "euler-full", "dpm++", "fastwan"]
 PRECISIONS = ["auto", "fp32", "bf16", "fp16", "fp8", "int8"]
 QUALITIES = ["exact", "fast", "turbo"]
 CACHES = ["auto", "none", "teacache", "magcache"]

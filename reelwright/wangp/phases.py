@@ -9,7 +9,7 @@ from reelwright.wangp.report import Report
 from shared.errors import UserError
 from shared.sampling.levels import noise_levels
 
-_SAMPLERS = {"": "unipc", "unipc": "unipc", "euler": "euler", "dpm++": "dpm++", "lcm": "euler", "causvid": "euler"}
+_SAMPLERS = {"": "unipc", "unipc": "unipc", "euler": "euler-full", "dpm++": "dpm++", "lcm": "euler", "causvid": "euler"}
 _CAUSVID = (1000, 934, 862, 756, 603, 410, 250, 140, 74)
 _MOST_STEPS = {"lcm": 8, "causvid": len(_CAUSVID)}
 _GUIDANCE_KEYS = ("guidance_scale", "guidance2_scale", "guidance3_scale")
@@ -30,15 +30,7 @@ def timesteps(solver: str, steps: int, shift: float) -> list[float]:
     """WanGP's, for one of its solvers."""
     if solver == "causvid":
         return list(_CAUSVID[:steps])
-    if solver == "euler":
-        return _shifted([1 - 0.999 * step / max(steps - 1, 1) for step in range(steps)], shift)
-    if _SAMPLERS[solver] == "unipc":
-        return [int(time) for time in _shifted([0.999 * (1 - step / steps) for step in range(steps)], shift)]
-    return _shifted([1 - step / steps for step in range(steps)], shift)
-
-
-def _shifted(levels: list[float], shift: float) -> list[float]:
-    return [1000 * shift * level / (1 + (shift - 1) * level) for level in levels]
+    return list(noise_levels("euler" if solver == "dpm++" else _SAMPLERS[solver], steps, shift).timesteps)
 
 
 def read_phases(options: Options, experts: int) -> Phases:
@@ -60,13 +52,7 @@ def sampling_keys(options: Options, phases: Phases, report: Report) -> dict[str,
     solver, steps, high = options.sample_solver, len(phases.of_step), phases.high_steps
     keys: dict[str, Any] = {"sampler": _SAMPLERS[solver], "steps": steps, "shift": options.flow_shift}
     report.applied("num_inference_steps", "sample_solver", "flow_shift")
-    if solver == "euler" and steps > 1:
-        report.changed(
-            "sample_solver",
-            "euler's noise levels are spaced as in Wan's own code here. WanGP spends its last step at almost no noise, "
-            f"so its {steps} steps pass through nearly the levels that {steps - 1} do here.",
-        )
-    elif solver in _MOST_STEPS:
+    if solver in _MOST_STEPS:
         report.changed("sample_solver", f"{solver} became euler, on euler's noise levels, with {steps} steps.")
     keys["guidance"] = _guidance(options, phases.of_step[:high] or [0], report)
     if phases.first_low is not None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 _UNIPC_START = 0.9990000128746033  # 0.999 in fp32
+_FULL_RANGE = 0.999  # from 1 down to 0.001, both included
 _DISTILLED_TIMESTEPS = 1000, 757, 522, 0
 _DISTILLED_SHIFT = 8
 
@@ -15,17 +16,18 @@ class Levels:
 
 
 def noise_levels(sampler: str, steps: int, shift: float) -> Levels:
-    """For unipc, dpm++, euler, or renoise, which takes each estimate to the next level with fresh noise."""
+    """For unipc, dpm++, euler, euler-full, or renoise, which takes each estimate to the next level with fresh noise."""
     if sampler == "renoise":
         timesteps = [_distilled_timestep(step / steps) for step in range(steps)]
         table = [_shifted(level / 1000, _DISTILLED_SHIFT) for level in range(1, 1001)]
         sigmas = [min(table, key=lambda sigma: abs(1000 * sigma - timestep)) for timestep in timesteps]
     else:
         start = _UNIPC_START if sampler == "unipc" else 1.0
-        sigmas = [_shifted(start - step * (start / steps), shift) for step in range(steps)]
+        stride = _FULL_RANGE / max(steps - 1, 1) if sampler == "euler-full" else start / steps
+        sigmas = [_shifted(start - step * stride, shift) for step in range(steps)]
         # Rounded, so that a level that lies on the boundary between experts is not put below it.
         timesteps = [round(1000 * sigma, 9) for sigma in sigmas]
-        if sampler != "euler":
+        if not sampler.startswith("euler"):
             timesteps = [int(timestep) for timestep in timesteps]
     return Levels(sampler, (*sigmas, 0.0), tuple(timesteps))
 

@@ -11,6 +11,7 @@ from reelwright.job import ResolvedJob
 from reelwright.timeline import phases_of, windows_of
 from reelwright.wangp import read_jobs
 from reelwright.wangp.phases import timesteps
+from shared.sampling.levels import noise_levels
 
 SAMPLES = Path(__file__).parents[1] / "data" / "wangp"
 START = str(SAMPLES / "start.png")
@@ -59,9 +60,10 @@ def test_text_to_video(cli, grey_engine):
 
 def test_two_experts():
     [item] = read("i2v_2_2_two_phase.json")
-    holds(item.job, model="wan2.2-i2v-a14b", image=START, size="768x512", frames=81, seed=77, sampler="euler", steps=6)
+    holds(item.job, model="wan2.2-i2v-a14b", image=START, size="768x512", frames=81, seed=77, steps=6)
     holds(item.job, guidance=1.5, guidance_low=1, negative_prompt="flicker, lettering")
-    assert timesteps("euler", 6, 5) == pytest.approx([1000, 952.4, 882.5, 769.7, 556.8, 5.0], abs=0.06)
+    ours = noise_levels(item.job.sampler, item.job.steps, item.job.shift).timesteps
+    assert ours == pytest.approx([1000, 952.4, 882.5, 769.7, 556.8, 5.0], abs=0.06)
     assert high_steps(item.job) == 2
     assert strengths(item.job, 2) == {
         "quick_high": [1, 1, 0, 0, 0, 0],
@@ -69,7 +71,7 @@ def test_two_experts():
         "harbour_look": [0.9, 0.6, 0.5, 0.5, 0.3, 0.3],
     }
     assert told(item)["temporal_upsampling"].startswith("unsupported: 'rife2'")
-    assert told(item)["sample_solver"].startswith("changed")
+    assert (item.job.sampler, item.job.boundary) == ("euler-full", 900)
 
 
 def test_missing_loras_are_named_before_anything_loads(cli, grey_engine):

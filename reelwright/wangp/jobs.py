@@ -94,12 +94,11 @@ class _Task:
         findings, error = self._findings(), " ".join(self.report.faults) or None
         items = []
         for prompt, image in _paired(prompts, images) if is_paired else product(prompts, images):
-            for repeat in range(repeats):
-                # In WanGP only the first of the repeats has the stated seed.
-                seed = options.seed if options.seed >= 0 and repeat == 0 else None
+            # In WanGP only the first of the repeats has the stated seed. The others are all the same job.
+            for seed, times in [(options.seed if options.seed >= 0 else None, 1), (None, repeats - 1)][:repeats]:
                 keys = self.keys | prompt | {"image": image, "size": sizes[image], "seed": seed}
                 keys = {key: value for key, value in keys.items() if self._is_meant(_STATED_BY.get(key))}
-                items.append(Imported(label, Job.parse(keys | overrides_of(self.given)), findings, error))
+                items += [Imported(label, Job.parse(keys | overrides_of(self.given)), findings, error)] * times
         return items
 
     def _is_meant(self, source: str | None) -> bool:

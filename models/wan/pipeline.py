@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from math import prod
 
 import torch
 from torch import Tensor
@@ -60,6 +61,10 @@ class Denoiser:
         """The video's own, [C, F, H, W]."""
         return self._latents[0, :, -self._frames :].cpu().contiguous()
 
+    @property
+    def tokens(self) -> int:
+        return prod(grid_of(self._latents))
+
     def state(self) -> dict[str, Tensor]:
         """Where to go on from. Residuals are too large to save, so before a skipped step that is the last computed."""
         return self._rewind or {"step": torch.tensor(self.step), "noisy": self._latents, **self._history}
@@ -87,7 +92,9 @@ class Denoiser:
             self.restore(self._rewind)
         sparsity, observer = sampling.sparsity, sampling.cache.observer if sampling.cache else None
         method = load_method(sparsity, grid_of(self._latents), model.device) if sparsity else None
-        to_skip = steps_to_skip(sampling.cache, steps, times[:-1]) if sampling.cache else set()
+        to_skip = (
+            execution.portion.agreed(steps_to_skip(sampling.cache, steps, times[:-1])) if sampling.cache else set()
+        )
         residuals: list[Tensor] = []  # of the last computed step, which also settles their order of tokens
 
         def predict(x: Tensor, step: Step) -> Tensor:

@@ -11,6 +11,7 @@ from shared.attention.router import Attention
 from shared.attention.sparse.method import Method
 from shared.kernels.plain import Kernels, Rows
 from shared.memory.graphs import Eager
+from shared.parallel.portion import Portion
 
 
 class Pass(NamedTuple):
@@ -46,6 +47,7 @@ class Execution:
     together: bool = False  # all samples pass a block before the next is fetched
     between_blocks: Callable[[], None] = lambda: None
     sparse: Method | None = None  # for self-attention past its dense layers; tokens then run in its order
+    portion: Portion = field(default_factory=Portion)  # the tokens and samples that this process computes
 
 
 class Chunk:

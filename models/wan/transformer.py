@@ -112,8 +112,8 @@ class WanTransformer(nn.Module):
         rope = rope_table(grid, self.config.dim // self.config.heads, self.device, adjustments.riflex)
         groups = None if time.shape[1] == 1 else torch.arange(len(rope), device=self.device) // (grid[1] * grid[2])
         order = run.sparse.order if run.sparse else None
-        if order is not None:
-            rope, groups = rope[order], None if groups is None else groups[order]
+        tokens, own = run.portion.tokens if order is None else order[run.portion.tokens], run.portion.samples(batch)
+        rope, groups = rope[tokens], None if groups is None else groups[tokens]
         control = None if residuals else control
         skipped = {self.config.block_names().index(f"blocks.{layer}") for layer in adjustments.skip_layers}
         # Every sample gets NAG, so that all fit one graph. It leaves the negative prompt's own pass as it is.
@@ -124,9 +124,9 @@ class WanTransformer(nn.Module):
             def of(x: Tensor) -> Tensor:
                 return x[sample % len(x)]
 
-            x, steering, gate = self._patch(self.patch_embedding, of(latents), order), None, None
+            x, steering, gate = self._patch(self.patch_embedding, of(latents), tokens), None, None
             if control is not None:
-                steering = self._patch(self.control_embedding, of(control), order)
+                steering = self._patch(self.control_embedding, of(control), tokens)
                 steering, gate = self.control_projection(steering).float().add_(x), x.new_empty(1, x.shape[1])
                 gate = gate.float().fill_(control_scale)
             modulation = of(time)[:, :6].transpose(0, 1).contiguous()
@@ -143,16 +143,16 @@ class WanTransformer(nn.Module):
 
         def added(sample: int, state: Pass) -> Tensor:
             """Embedding again costs less than keeping a copy. Residuals can exceed fp16."""
-            before = self._patch(self.patch_embedding, latents[sample % len(latents)], order)
+            before = self._patch(self.patch_embedding, latents[sample % len(latents)], tokens)
             out = torch.empty_like(before, dtype=torch.bfloat16) if self.dtype == torch.float16 else before
             return torch.sub(state.x, before, out=out)
 
         if residuals:
-            return torch.stack([again(sample, residual) for sample, residual in enumerate(residuals)])
+            return run.portion.join_samples(torch.stack(list(map(again, own, residuals))), batch)
         dense_layers = run.sparse.sparsity.dense_layers if run.sparse else 0
         dense, first_sparse = replace(run, sparse=None), self.config.block_names().index(f"blocks.{dense_layers}")
         velocities = []
-        for samples in [range(batch)] if run.together else [[sample] for sample in range(batch)]:
+        for samples in [own] if run.together else [[sample] for sample in own]:
             states = [run.graphs.hold(lane, begin(sample)) for lane, sample in enumerate(samples)]
             for position, block in enumerate(self.blocks):
                 how = dense if position < first_sparse else run
@@ -165,20 +165,20 @@ class WanTransformer(nn.Module):
                     residuals.append(added(sample, state))
                 velocities.append(head(sample, state))
             del states, state
-        return torch.stack(velocities)
+        return run.portion.join_samples(torch.stack(velocities), batch)
 
-    def _patch(self, embedding: Dense, latents: Tensor, order: Tensor | None) -> Tensor:
+    def _patch(self, embedding: Dense, latents: Tensor, tokens: Tensor | slice) -> Tensor:
         channels, frames, height, width = latents.shape
         patches = latents.to(self.anchor).reshape(channels, frames, height // PATCH, PATCH, width // PATCH, PATCH)
         rows = patches.permute(1, 2, 4, 0, 3, 5).reshape(-1, channels * PATCH**2)
-        tokens: Tensor = embedding(rows if order is None else rows[order])
-        return tokens
+        embedded: Tensor = embedding(rows[tokens])
+        return embedded
 
     def _unpatch(self, state: Pass, time: Tensor, grid: Grid, run: Execution) -> Tensor:
         shift, scale = time + self.head_modulation.view(2, 1, -1)
         rows = [self.head(x.norm(1 + scale, shift, torch.float32).data) for x in chunks_of(state.x, state, run)]
-        places = run.sparse.places if run.sparse else None
-        patches = (torch.cat(rows) if places is None else torch.cat(rows)[places]).view(*grid, PATCH, PATCH, -1)
+        joined, places = run.portion.join_tokens(torch.cat(rows)), run.sparse.places if run.sparse else None
+        patches = (joined if places is None else joined[places]).view(*grid, PATCH, PATCH, -1)
         return patches.permute(5, 0, 1, 3, 2, 4).reshape(-1, grid[0], grid[1] * PATCH, grid[2] * PATCH)
 
     def _check(

@@ -100,7 +100,8 @@ def test_a_skipped_step_adds_each_passes_own_residual(runner, cached, monkeypatc
     predict = WanTransformer.predict
 
     def watched(model, latents, time, text, run, *rest):
-        embedded.append(model._patch(model.patch_embedding, latents[0], run.sparse.order if run.sparse else None))
+        order = run.sparse.order if run.sparse else None
+        embedded.append(model._patch(model.patch_embedding, latents[0], slice(None) if order is None else order))
         return predict(model, latents, time, text, run, *rest)
 
     monkeypatch.setattr(WanTransformer, "predict", watched)

@@ -1,0 +1,1 @@
+"""One clip on several devices: its tokens, or its guidance passes, are divided among ranks."""

@@ -2,6 +2,7 @@ import struct
 import time
 import zlib
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
@@ -11,6 +12,7 @@ from PIL import Image, ImageCms
 
 from shared.errors import UserError
 from shared.media.inputs import count_frames, load_image, load_video, media_size
+from shared.media.video import read_comment
 
 RED, TEAL = (220, 30, 40), (20, 160, 150)
 
@@ -47,7 +49,7 @@ def video(name, frames, times=None, rate=16, codec="libx264", matrix="ITU709", f
     ticks, levels = [round(time * 4800) for time in times], ColorRange.JPEG if full else ColorRange.MPEG
     with av.open(name, "w") as container:
         stream = container.add_stream(codec, rate=rate, options={"crf": "4"})
-        stream.height, stream.width = frames[0].shape[:2]
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
         stream.codec_context.time_base = Fraction(1, 4800)
         stream.codec_context.colorspace, stream.codec_context.color_range = tag, levels
         if prepare:
@@ -226,6 +228,12 @@ def test_a_video_too_long_for_memory_is_refused_undecoded():
     assert numbers(load_video("a.mp4", 16, limit=2, from_end=True)) == [1, 1]
 
 
+def test_tags_need_not_be_utf8():
+    path = Path(video("a.mp4", numbered(3), prepare=lambda stream: stream.metadata.update(handler_name="cafe")))
+    path.write_bytes(path.read_bytes().replace(b"cafe", "café".encode("latin-1")))
+    assert (numbers(load_video(path, 16)), read_comment(path)) == ([0, 1, 2], "")
+
+
 def test_bad_files_are_named(tmp_path):
     saved(Image.effect_noise((64, 64), 64), "cut.png")
     video("cut.mp4", numbered(9))
@@ -234,7 +242,8 @@ def test_bad_files_are_named(tmp_path):
         file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
     (tmp_path / "empty.png").touch()
     (tmp_path / "list.txt").write_text("ffconcat version 1.0\nfile whole.mp4\n")
-    for name in ("cut.png", "cut.mp4", "empty.png", "list.txt", "absent.mp4", "x" * 300):
+    (tmp_path / "codec.mp4").write_bytes((tmp_path / "whole.mp4").read_bytes().replace(b"avc1", b"none"))
+    for name in ("cut.png", "cut.mp4", "codec.mp4", "empty.png", "list.txt", "absent.mp4", "x" * 300):
         for load in (load_image, lambda path: load_video(path, 16)):
             with pytest.raises(UserError, match=name):
                 load(name)

@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 
 from shared.errors import UserError
 from shared.media.stills import flattened
-from shared.media.video import EXACT_ROUNDING
+from shared.media.video import ANY_TAGS, EXACT_ROUNDING
 
 MAX_PIXELS = 8192 * 4320
 _CONTAINERS = "mov,matroska,avi,gif,apng,mpegts,mpeg,flv,ogg,asf"  # no playlists, which name other files and hosts
@@ -44,7 +44,7 @@ def sample(path: Path, fps: float, first: int = 0) -> Iterator[Image.Image]:
     tick, total = first, count(path, fps)
     converter = VideoReformatter()  # one for all frames: its table for HDR takes seconds to make
     with _opened(path) as (container, stream):
-        stream.thread_type = "AUTO"
+        stream.codec_context.thread_type = "AUTO"
         shown, origin = None, 0.0
         for number, frame in enumerate(container.decode(stream)):
             time = number * _length(0, stream) if frame.pts is None else frame.time
@@ -95,12 +95,15 @@ def _shown_width(frame: av.VideoFrame, stream: av.VideoStream) -> int:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    options = {"format_whitelist": _CONTAINERS}
     try:
-        with av.open(str(path.absolute()), "r", container_options={"format_whitelist": _CONTAINERS}) as container:
+        with av.open(str(path.absolute()), "r", container_options=options, **ANY_TAGS) as container:
             if not container.streams.video:
                 raise UserError(f'"{path}" holds no picture. Give a video.')
             stream = container.streams.video[0]
-            if stream.width * stream.height * max(stream.sample_aspect_ratio or 1, 1) > MAX_PIXELS:
+            if (codec := stream.codec_context) is None:
+                raise UserError(f'"{path}" is in a codec that cannot be decoded. Convert it to H.264.')
+            if codec.width * codec.height * max(stream.sample_aspect_ratio or 1, 1) > MAX_PIXELS:
                 raise UserError(f'"{path}" has more than the limit of {MAX_PIXELS:,} pixels a frame. Scale it down.')
             yield container, stream
     except av.FFmpegError as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -13,6 +14,8 @@ from shared.media.atomic import atomic
 COMMENT_FILE = "record.json"
 # Without these flags FFmpeg truncates, and colours darken with every conversion.
 EXACT_ROUNDING = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+# Old cameras and editors write tags that are not UTF-8. PyAV 19 always takes them, and has dropped the option.
+ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 _BT709 = 1  # H.273's code for the matrix, the primaries and the transfer curve alike
 _QUALITY = {"crf": "16"}
 
@@ -23,9 +26,9 @@ def write_mp4(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int], f
         container.metadata["comment"] = comment
         stream = container.add_stream("libx264", rate=fps, options=_QUALITY)
         assert isinstance(stream, av.VideoStream)
-        stream.width, stream.height = size
-        stream.pix_fmt = "yuv420p"
         codec = stream.codec_context
+        codec.width, codec.height = size
+        codec.pix_fmt = "yuv420p"
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         codec.color_range = ColorRange.MPEG
         container.start_encoding()
@@ -56,7 +59,7 @@ def read_comment(path: Path) -> str:
     format = "matroska" if path.suffix.lower() == ".mkv" else "mp4"
     with (
         path.open("rb") as file,
-        av.open(file, "r", format, container_options={"codec_whitelist": "none"}) as container,
+        av.open(file, "r", format, container_options={"codec_whitelist": "none"}, **ANY_TAGS) as container,
     ):
         tags = {key.lower(): value for key, value in container.metadata.items()}
     return tags.get("comment") or tags.get("description", "")

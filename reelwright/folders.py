@@ -1,25 +1,9 @@
 """Where the application's own files live."""
 
-import os
 from pathlib import Path
 
-import platformdirs
+from shared.folders import config_folder, data_folder, user_path
+
+__all__ = ["DEFAULTS", "config_folder", "data_folder", "user_path"]
 
 DEFAULTS = Path(__file__).resolve().parents[1] / "defaults"
-
-
-def config_folder() -> Path:
-    return _home() or platformdirs.user_config_path("reelwright", appauthor=False)
-
-
-def data_folder() -> Path:
-    return _home() or platformdirs.user_data_path("reelwright", appauthor=False)
-
-
-def user_path(text: str | Path) -> Path:
-    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (pathlib raises on an unknown "~name")
-
-
-def _home() -> Path | None:
-    home = os.environ.get("REELWRIGHT_HOME")
-    return user_path(home) if home else None

@@ -1,7 +1,6 @@
 """What the trials found, kept on disk for as long as the card and the packages stay the same."""
 
 import json
-import os
 import zlib
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -10,11 +9,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 from pydantic import TypeAdapter
 
 from shared.attention.modes import SPARSE, is_importable, modes, version_of
 from shared.errors import UserError
+from shared.folders import data_folder
 from shared.media.atomic import atomic
 
 VERSION = 1
@@ -82,9 +81,7 @@ class Trials:
 
 
 def trials_file() -> Path:
-    home = os.environ.get("REELWRIGHT_HOME")
-    folder = Path(home).expanduser() if home else platformdirs.user_data_path("reelwright", appauthor=False)
-    return folder / "cache" / "trials.json"
+    return data_folder() / "cache" / "trials.json"
 
 
 def _read() -> dict[str, Any]:

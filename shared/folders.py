@@ -1,0 +1,23 @@
+"""Where the user's state lives."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def config_folder() -> Path:
+    return _home() or platformdirs.user_config_path("reelwright", appauthor=False)
+
+
+def data_folder() -> Path:
+    return _home() or platformdirs.user_data_path("reelwright", appauthor=False)
+
+
+def user_path(text: str | Path) -> Path:
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (pathlib raises on an unknown "~name")
+
+
+def _home() -> Path | None:
+    home = os.environ.get("REELWRIGHT_HOME")
+    return user_path(home) if home else None

@@ -48,9 +48,12 @@ class DiskCache:
 
     def _make_room(self, size: int) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        files = sorted(((file.stat(), file) for file in self._folder.iterdir()), key=lambda pair: pair[0].st_mtime_ns)
-        excess = sum(stat.st_size for stat, _ in files) + size - self._cap
-        for stat, file in files:
+        stats = {}
+        for file in self._folder.iterdir():
+            with suppress(FileNotFoundError):  # another process has just renamed or removed it
+                stats[file] = file.stat()
+        excess = sum(stat.st_size for stat in stats.values()) + size - self._cap
+        for file, stat in sorted(stats.items(), key=lambda pair: pair[1].st_mtime_ns):
             if excess <= 0:
                 break
             with suppress(OSError):

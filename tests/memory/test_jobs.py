@@ -108,6 +108,13 @@ def test_cancel_stops_within_a_block(runner, job, monkeypatch):
     assert len(blocks) == 10
 
 
+def test_cancel_stops_a_decode_within_a_frame(runner, job, monkeypatch):
+    frames = spy(monkeypatch, decode, "_to_bytes")
+    with pytest.raises(Cancelled):
+        runner.generate(job, Monitor(is_cancelled=lambda: len(frames) >= 2))
+    assert len(frames) == 2
+
+
 @pytest.mark.parametrize("count", [20, pytest.param(200, marks=pytest.mark.slow)])
 def test_ram_levels_off(runner, job, count):
     ram = []

@@ -123,3 +123,8 @@ def test_the_disk_cache_keeps_to_its_cap_and_ignores_damaged_or_older_entries(tm
     for file in tmp_path.iterdir():
         file.write_bytes(file.read_bytes()[:2000])
     assert cache.get(3) is None
+
+
+def test_the_disk_cache_bears_another_process_renaming_its_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(type(tmp_path), "iterdir", lambda folder: [folder / ".listed-but-gone.partial"])
+    assert DiskCache(tmp_path, 1, 1000).put("key", {"x": torch.ones(1)})["x"] == 1

@@ -18,7 +18,7 @@ from reelwright.schema import suggest
 from shared.errors import UserError
 from shared.memo import recall, remembered
 from shared.monitor import Monitor
-from shared.weights.hub import HubError, Source, readable_size
+from shared.weights.hub import HubError, Source, download, readable_size
 
 DEMO = "demo"
 STANDARD = "wan2.1-t2v-1.3b"
@@ -136,10 +136,9 @@ def find_model(name: str, folders: tuple[str, ...] = ()) -> Model:
 
 def _download(sources: list[Source], monitor: Monitor) -> None:
     try:
-        for source in sources:
-            source.download(models_folder(), monitor)
+        download(sources, models_folder(), monitor)
     except HubError as error:
         raise UserError(
-            f"{error} Try again: finished files are kept. Without the hub, give a Diffusers folder with "
+            f"{error} Try again: finished files are kept. Or use files that you have, with --model-folder or "
             f"--model FOLDER, or try --model {DEMO}, which needs no download."
         ) from error

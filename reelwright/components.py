@@ -8,7 +8,7 @@ from models.wan.text_config import TextConfig
 from models.wan.vae.config import WAN_2_2, VaeConfig
 from reelwright.definition import Conditioning, Definition
 from shared.errors import UserError
-from shared.weights.header import read_json, read_shapes
+from shared.weights.header import read_shapes
 
 MASK_CHANNELS = 4
 
@@ -60,8 +60,7 @@ def fits(part: str, config: TransformerConfig, path: Path) -> bool:
 
 def check_part(part: str, path: Path, config: TransformerConfig) -> None:
     if part == "tokenizer":
-        read_json(path / "tokenizer_config.json")
-        if not any((path / name).is_file() for name in ("tokenizer.json", "spiece.model")):
+        if not (path / "tokenizer.json").is_file():
             raise UserError(f'"{path}" lacks tokenizer.json. Download the model again.')
     elif part == "text_encoder":
         _require(part, path, f"has width {TextConfig.from_path(path).d_model}", f"has width {config.text_dim}")

@@ -1,9 +1,15 @@
+import gzip
+import json
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 DATA = Path(__file__).parent / "data"
+
+
+def manifest(name):
+    return json.loads(gzip.decompress((DATA / "manifests" / f"{name}.json.gz").read_bytes()))
 
 
 def relative_error(actual, expected):

@@ -11,7 +11,6 @@ from shared.weights.header import Shapes, differences, read_config, read_shapes
 PATCH = 2  # latent pixels per token, along height and width
 TEXT_ROWS = 512
 HEAD_WIDTH = 128
-MAX_POSITIONS = 1024  # per axis of the token grid
 
 
 @dataclass(frozen=True)

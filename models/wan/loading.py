@@ -65,7 +65,7 @@ class LoadedTransformer:
             if not name.startswith(ONCE_A_JOB):
                 self._stem[name] = real_value(self._stem, name, device, torch.float32)
                 self._stem.pop(scale_name(name), None)
-            elif is_packed(self._stem[name]):
+            elif self._stem[name].ndim != 2:  # a packed matrix, or a table or a norm, which may be fp8 too
                 self._stem[name] = real_value(self._stem, name, CPU, torch.float32)
         self.sources = [
             BlockSource(

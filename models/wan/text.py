@@ -8,8 +8,9 @@ from pathlib import Path
 
 import ftfy
 import torch
+from tokenizers import Tokenizer
 from torch import Tensor, nn
-from transformers import AutoTokenizer, UMT5Config, UMT5EncoderModel
+from transformers import UMT5Config, UMT5EncoderModel
 
 from models.wan.config import TEXT_ROWS
 from models.wan.text_config import TextConfig, with_transformers_names
@@ -18,15 +19,28 @@ from shared.weights.checkpoint import map_tensors, real_values
 from shared.weights.header import read_config
 from shared.weights.linear import within
 
+END_TOKEN = 1
+
 
 def clean(prompt: str) -> str:
     return " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
 
 
+def read_tokenizer(folder: Path) -> Tokenizer:
+    """The file as it is: transformers would rebuild it as T5's, whose unknown token is UMT5's start token."""
+    try:
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    except Exception as error:  # the library raises no narrower kind
+        raise UserError(f'"{folder / "tokenizer.json"}" cannot be read: {error}. Download it again.') from error
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
 class TextEncoder:
     def __init__(self, weights: Path, tokenizer: Path, device: torch.device, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
-        self._tokenizer = AutoTokenizer.from_pretrained(tokenizer, local_files_only=True)
+        self._tokenizer = read_tokenizer(tokenizer)
         config = read_config(weights) or asdict(TextConfig.from_path(weights))
         self._tensors = with_transformers_names(map_tensors(weights))
         with torch.device("meta"):
@@ -35,8 +49,8 @@ class TextEncoder:
     @torch.no_grad()
     def encode(self, prompt: str, on_layer: Callable[[int, int], None]) -> tuple[Tensor, int]:
         """The rows [tokens, width] of the prompt and its end token, and how many tokens did not fit."""
-        tokens = self._tokenizer(clean(prompt), verbose=False).input_ids
-        kept = tokens[:-1][: TEXT_ROWS - 1] + tokens[-1:]
+        tokens = self._tokenizer.encode(clean(prompt), add_special_tokens=False).ids
+        kept = [*tokens[: TEXT_ROWS - 1], END_TOKEN]
         layers = {f"encoder.block.{index}": block for index, block in enumerate(self._encoder.block)}
         layers["encoder.final_layer_norm"] = self._encoder.final_layer_norm
 
@@ -60,4 +74,4 @@ class TextEncoder:
                 hook.remove()
         if not rows.isfinite().all():
             raise UserError("The text encoder gave NaN. Its files may be damaged: download them again.")
-        return rows.cpu(), len(tokens) - len(kept)
+        return rows.cpu(), len(tokens) + 1 - len(kept)

@@ -49,7 +49,7 @@ _BUILT_IN = {
         ("flash_attn", "flash_attn_3", "flash_attn_interface"),
         bundled=True,
     ),
-    "xformers": Mode(_ours("xformers"), 'Run "pip install xformers" (after 0.0.35, mslk too)', ("xformers",)),
+    "xformers": Mode(_ours("xformers"), "Install xformers and mslk from PyTorch's index for this torch", ("xformers",)),
     "sage": Mode(_ours("sage"), 'Run "pip install sageattention==1.0.6"', ("sageattention",), bits=8, major=1),
     "sage2": Mode(
         _ours("sage2"), f"Install sageattention 2 for this card {_SAGE_SOURCE}", ("sageattention",), bits=8, major=2

@@ -1,4 +1,3 @@
-import gzip
 import json
 import shutil
 from math import prod
@@ -12,8 +11,8 @@ from reelwright.catalogue import find_model
 from reelwright.definition import bundled_files, finetunes_folder, read_definitions
 from reelwright.resolve import resolve
 from shared.weights.header import read_shapes, weight_files
+from tests.measures import DATA, manifest
 
-MANIFESTS = Path(__file__).parents[1] / "data/manifests"
 # size, frames, fps, multiple, steps, shift, guidance, low-noise guidance, boundary, GB at 16 bits and at fp8
 OFFICIAL = {
     "wan2.1-t2v-1.3b": ("832x480", 81, 16, 16, 50, 5, 5, None, None, 14.8, 14.8),
@@ -41,14 +40,14 @@ def without_leftovers(tmp_path):
         file.unlink()
 
 
-def manifest(name, naming="original"):
-    return json.loads(gzip.decompress((MANIFESTS / f"{name}.{naming}.json.gz").read_bytes()))["tensors"]
+def published(name, naming="original"):
+    return manifest(f"{name}.{naming}")["tensors"]
 
 
 def hollow(path, shapes):
     """A safetensors file of zeros, which take no room on disk. The real ones would be too large to make."""
     header, end = {}, 0
-    for name, shape in (manifest(shapes) if isinstance(shapes, str) else shapes).items():
+    for name, shape in (published(shapes) if isinstance(shapes, str) else shapes).items():
         header[name] = {"dtype": "F16", "shape": shape, "data_offsets": [end, end := end + 2 * prod(shape)]}
     path, text = Path(path).absolute(), json.dumps(header).encode()
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -73,7 +72,7 @@ def for_job(precision_chosen, folders, **options):
 def test_a_definition_has_the_shapes_of_its_manifests_and_the_official_defaults(id):
     model = find_model(id)
     for naming in ("original", "diffusers"):
-        assert TransformerConfig.from_shapes(manifest(id, naming)) == model.config
+        assert TransformerConfig.from_shapes(published(id, naming)) == model.config
     job, sizes = model.definition.defaults, [model.for_precision(kind).download_bytes() for kind in ("bf16", "fp8")]
     assert OFFICIAL[id] == (
         *(job.size, job.frames, model.fps, model.definition.size_multiple),
@@ -85,7 +84,7 @@ def test_a_definition_has_the_shapes_of_its_manifests_and_the_official_defaults(
 
 
 def test_every_manifest_has_a_definition_and_all_share_their_encoders():
-    names = {path.name.removesuffix(".original.json.gz") for path in MANIFESTS.glob("wan*b*.original.json.gz")}
+    names = {path.name.removesuffix(".original.json.gz") for path in DATA.glob("manifests/wan*b*.original.json.gz")}
     assert names == OFFICIAL.keys() == bundled_files().keys() - {"demo", "wan2.2-fastwan-5b"}
     files = [find_model(id).locations for id in bundled_files() if id != "demo"]
     counts = [len({getattr(one, part) for one in files}) for part in ("text_encoder", "tokenizer", "vae")]
@@ -139,7 +138,7 @@ def test_an_expert_without_a_partner():
 
 
 def test_a_model_with_other_inputs_is_refused():
-    file = hollow("fun.safetensors", manifest("wan2.1-t2v-1.3b") | {"patch_embedding.weight": [1536, 48, 1, 2, 2]})
+    file = hollow("fun.safetensors", published("wan2.1-t2v-1.3b") | {"patch_embedding.weight": [1536, 48, 1, 2, 2]})
     with pytest.raises(UserError, match="takes 48 channels and makes 16"):
         find_model(str(file))
 
@@ -227,7 +226,7 @@ def test_the_download_is_the_smallest_that_serves_the_precision():
 def test_a_better_file_in_a_comfyui_install_wins_over_a_download():
     files = [
         hollow("Comfy/models/diffusion_models/wan/WAN2.1_t2v_14B_bf16.safetensors", "wan2.1-t2v-14b"),
-        hollow("Comfy/models/text_encoders/umt5_xxl_fp16.safetensors", manifest("umt5-xxl", "diffusers")),
+        hollow("Comfy/models/text_encoders/umt5_xxl_fp16.safetensors", published("umt5-xxl", "diffusers")),
         hollow("Comfy/models/vae/wan_2.1_vae.safetensors", "wan2.1-vae"),
     ]
     model = for_job("fp8", "Comfy")
@@ -259,7 +258,7 @@ def test_a_finetune_overrides_its_base(cli):
         assert (model.locations.transformer, model.locations.transformer_low.name) == (high, "low[1].safetensors")
         defaults = model.definition.defaults
         assert (defaults.guidance, defaults.guidance_low, defaults.shift) == (1, None, 12)
-    assert [line["download_bytes"] for line in cli("models")[1] if line["id"] == "harbour"] == [12_929_000_000]
+    assert [line["download_bytes"] for line in cli("models")[1] if line["id"] == "harbour"] == [12_924_437_459]
 
 
 @pytest.mark.parametrize(

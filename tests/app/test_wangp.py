@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
-from test_wangp_samples import SAMPLES, START, high_steps, holds, strengths, told
+from test_wangp_samples import SAMPLES, START, high_steps, holds, strengths, told, wangps_timesteps
 
 from reelwright import Job, UserError
 from reelwright.cli.main import commands
@@ -20,7 +20,6 @@ from reelwright.definition import read_definitions
 from reelwright.wangp import read_jobs
 from reelwright.wangp.architectures import ARCHITECTURES, COUNTERPARTS
 from reelwright.wangp.options import Options
-from reelwright.wangp.phases import timesteps
 from shared.media.video import write_mp4
 from shared.sampling.guidance import NAG_BLEND, NAG_LIMIT
 
@@ -47,7 +46,7 @@ def touch(name):
 def test_the_experts_change_at_the_same_step(solver, steps, shift, threshold):
     keys = {"sample_solver": solver, "num_inference_steps": steps, "flow_shift": shift, "switch_threshold": threshold}
     [item] = read(model_type="t2v_2_2", **keys)
-    assert high_steps(item.job) == sum(time > threshold for time in timesteps(solver, steps, shift))
+    assert high_steps(item.job) == sum(time > threshold for time in wangps_timesteps(solver, steps, shift))
 
 
 @in_one_folder

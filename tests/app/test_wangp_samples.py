@@ -2,15 +2,16 @@
 
 import json
 import shutil
+from fractions import Fraction
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from reelwright import Job
 from reelwright.job import ResolvedJob
 from reelwright.timeline import phases_of, windows_of
 from reelwright.wangp import read_jobs
-from reelwright.wangp.phases import timesteps
 from shared.sampling.levels import noise_levels
 
 SAMPLES = Path(__file__).parents[1] / "data" / "wangp"
@@ -32,6 +33,17 @@ def told(item):
 def as_run(job):
     """For the pipeline's own timeline."""
     return ResolvedJob.model_construct(**{key: value for key, value in job if value is not None})
+
+
+def wangps_timesteps(solver, steps, shift):
+    """From WanGP's formulas, in exact fractions. Its 0.999 for UniPC is an fp32 number."""
+    levels = {
+        "unipc": [Fraction(float(np.float32(0.999))) * (steps - step) / steps for step in range(steps)],
+        "dpm++": [Fraction(steps - step, steps) for step in range(steps)],
+        "euler": [1 - Fraction(999 * step, 1000 * max(steps - 1, 1)) for step in range(steps)],
+    }[solver]
+    times = [1000 * shift * level / (1 + (shift - 1) * level) for level in levels]
+    return [int(time) for time in times] if solver == "unipc" else times
 
 
 def high_steps(job):
@@ -148,7 +160,7 @@ def test_a_finetune_alone_and_by_its_id():
     [item], [by_id] = read("finetune_harbour_i2v.json"), read_jobs(Path("mine.json"))
     assert item == by_id
     holds(item.job, model="wan2.2-i2v-a14b", size="960x544", frames=81, guidance=1, guidance_low=1, shift=7)
-    assert timesteps("unipc", 6, 7) == [999, 972, 933, 874, 777, 583]
+    assert wangps_timesteps("unipc", 6, 7) == [999, 972, 933, 874, 777, 583]
     assert high_steps(item.job) == 3
     assert strengths(item.job, 3) == {"quick_high": [1, 1, 1, 0, 0, 0], "quick_low": [0, 0, 0, 0.9, 0.9, 0.9]}
 

@@ -1,4 +1,3 @@
-import gzip
 import json
 
 import pytest
@@ -10,10 +9,10 @@ from models.wan.state import Execution
 from reelwright import WanTransformer
 from shared.errors import UserError
 from shared.weights.linear import within
-from tests.measures import DATA, relative_error
+from tests.measures import DATA, manifest, relative_error
 from tools.random_model import random_tensor
 
-MANIFESTS = sorted(path.name for path in (DATA / "manifests").glob("wan*b*.json.gz"))
+MANIFESTS = sorted(path.name.removesuffix(".json.gz") for path in (DATA / "manifests").glob("wan*b*.json.gz"))
 TINY = {"num_attention_heads": 2, "attention_head_dim": 24, "text_dim": 16, "ffn_dim": 40, "num_layers": 4}
 
 
@@ -23,9 +22,8 @@ def golden(name):
         return {key: file.get_tensor(key).float() for key in names}, json.loads(file.metadata()["config"])
 
 
-def manifest_tensors(name):
-    manifest = json.loads(gzip.decompress((DATA / "manifests" / name).read_bytes()))
-    return {key: torch.empty(shape, device="meta") for key, shape in manifest["tensors"].items()}, manifest
+def manifest_tensors(name, table="tensors"):
+    return {key: torch.empty(shape, device="meta") for key, shape in manifest(name).get(table, {}).items()}
 
 
 def randomised(peer):
@@ -46,8 +44,7 @@ def test_official_golden(name, dtype, limit):
 
 @pytest.mark.parametrize("name", MANIFESTS)
 def test_loading_consumes_exactly_the_manifest(name):
-    tensors, manifest = manifest_tensors(name)
-    unused = {key: torch.empty(shape, device="meta") for key, shape in manifest.get("published_extra", {}).items()}
+    tensors, unused = manifest_tensors(name), manifest_tensors(name, "published_extra")
     model = WanTransformer.from_state_dict(tensors | unused)
     assert sorted(p.shape for p in model.parameters()) == sorted(t.shape for t in tensors.values())
     assert model.config.heads == model.config.dim // 128
@@ -63,7 +60,7 @@ def test_loading_consumes_exactly_the_manifest(name):
     ],
 )
 def test_an_unknown_layout_is_refused_by_name(change, message):
-    tensors, _ = manifest_tensors("wan2.1-t2v-1.3b.original.json.gz")
+    tensors = manifest_tensors("wan2.1-t2v-1.3b.original")
     change(tensors)
     with pytest.raises(UserError, match=message):
         WanTransformer.from_state_dict(tensors)

@@ -5,17 +5,18 @@ import pytest
 import torch
 from diffusers import AutoencoderKLWan
 from safetensors.torch import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import UMT5Config, UMT5EncoderModel
 
-from models.wan.text import TextEncoder
+from models.wan.text import TextEncoder, read_tokenizer
 from models.wan.text_config import TextConfig
 from models.wan.vae.config import WAN_2_2, VaeConfig
 from models.wan.vae.layers import fold_time
 from models.wan.vae.model import Vae
 from models.wan.vae.names import layers
 from shared.errors import UserError
-from tests.measures import relative_error
-from tests.weights.writers import WRITERS, ggufs, manifest, named, scaled
+from tests.measures import manifest, relative_error
+from tests.weights.writers import WRITERS, ggufs, named, scaled
 from tools.random_model import random_tensor, write_tokenizer
 
 CPU = torch.device("cpu")
@@ -50,6 +51,20 @@ def test_a_text_encoder_file_matches_transformers_on_its_dequantised_weights(tmp
     )
     assert relative_error(rows, peer(torch.tensor([[3, 4, 6, 1]])).last_hidden_state[0]) < 1e-5
     assert loaded == []  # as each layer is fetched, those before it are gone
+
+
+def test_the_tokenizer_is_the_files_own_whatever_class_its_config_names(tmp_path):
+    pieces = ["<pad>", "</s>", "<s>", "<unk>", "▁a", "▁"]  # UMT5's order: T5 has <unk> third
+    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=3))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.enable_truncation(2)
+    tokenizer.enable_padding(length=9)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "T5Tokenizer"}')
+    assert read_tokenizer(tmp_path).encode("a 🦙").ids == [4, 5, 3]
+    (tmp_path / "tokenizer.json").write_text("{")
+    with pytest.raises(UserError, match=r"tokenizer\.json.*Download it again"):
+        read_tokenizer(tmp_path)
 
 
 @pytest.mark.parametrize("naming", ["original", "diffusers"])

@@ -51,7 +51,7 @@ def test_a_quantised_file_runs_at_any_precision_from_any_place(file, layout, pre
     assert torch.equal(output(load(file, precision, 0, 1)), resident)
 
 
-@pytest.mark.parametrize("layout", ["scaled-older", "gguf"])
+@pytest.mark.parametrize("layout", ["scaled-older", "plain-e4m3", "gguf"])
 @pytest.mark.parametrize(
     "extras",
     [{"image_dim": 256, "image_positions": 6, "in_channels": 36}, {"control_channels": 96, "vace_layers": (0,)}],

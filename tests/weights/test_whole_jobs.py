@@ -14,8 +14,8 @@ from reelwright import Job
 from reelwright.runner import Runner
 from reelwright.settings import Settings
 from shared.errors import UserError
-from tests.measures import psnr, read_pngs
-from tests.weights.writers import CONFIG, WRITERS, manifest, named, random_weights
+from tests.measures import manifest, psnr, read_pngs
+from tests.weights.writers import CONFIG, WRITERS, named, random_weights
 from tools.random_weights import random_lora
 
 

@@ -1,6 +1,5 @@
 """Each file layout, written as its makers write it. A writer returns the real values of what it stored."""
 
-import gzip
 import json
 from functools import partial
 
@@ -17,7 +16,6 @@ from reelwright.caches import block_cache
 from shared.kernels.plain import FP8
 from shared.monitor import Monitor
 from shared.weights.precision import DTYPES, Precision
-from tests.measures import DATA
 from tools.random_model import random_tensor
 from tools.random_weights import random_blocks
 
@@ -35,10 +33,6 @@ NAMES = [  # transformers, Wan, GGUF
     ("layer.1.DenseReluDense.wi_1", "ffn.fc1", "ffn_up"),
     ("layer.1.DenseReluDense.wo", "ffn.fc2", "ffn_down"),
 ]
-
-
-def manifest(name):
-    return json.loads(gzip.decompress((DATA / "manifests" / f"{name}.json.gz").read_bytes()))
 
 
 def named(name, naming):

@@ -57,6 +57,7 @@ def flash_3(q, k, v, softmax_scale=None, causal=False, qv=None, window_size=(-1,
 
 
 def flash_4(q, k, v, qv=None, softmax_scale=None, causal=False, window_size=(None, None), return_lse=False):
+    assert q.shape[3] <= 128 or q.shape[3] == 256
     out, lse = _flash(q, k, v, softmax_scale, causal, *(inf if side is None else side for side in window_size))
     return out, lse if return_lse else None
 

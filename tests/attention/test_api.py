@@ -121,6 +121,11 @@ def test_flash_says_which_it_is_and_prefers_the_newest(fake):
         assert fake(f"flash{version}").backend.name == f"flash (flash-attn {version})"
 
 
+def test_flash_4_gets_no_width_that_one_of_its_cards_refuses(fake):
+    subject = fake("flash4")
+    assert [len(subject.check(*subject.normal(9, 9, width=width))) for width in (128, 160, 256)] == [0, 1, 0]
+
+
 def test_flash_3_gives_one_result_whether_it_returns_a_tensor_or_a_tuple(fake):
     inputs = Subject("flash", "cpu").normal(9, 9, batch=2)
     results = [pay_attention(*inputs, mode=fake(name).mode) for name in ("flash3-tensor", "flash3-tuple")]

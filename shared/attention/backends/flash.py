@@ -1,6 +1,7 @@
 """The newest flash-attn that is installed and imports, or without any, the flash kernel inside torch."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import import_module
 from inspect import signature
 from typing import Any
@@ -41,7 +42,8 @@ def _version_4(module: str) -> Backend:
     def kernel(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
         return function(q, k, v, return_lse=options.lse, **_keywords(options, (None, None)))
 
-    return _backend("flash-attn 4", kernel, "window", "lse")
+    widths = *range(8, 129, 8), 256  # it asserts on the others on a B200
+    return replace(_backend("flash-attn 4", kernel, "window", "lse"), widths=widths)
 
 
 def _version_3(module: str) -> Backend:

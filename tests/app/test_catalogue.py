@@ -237,6 +237,14 @@ def test_a_better_file_in_a_comfyui_install_wins_over_a_download():
     assert for_job("fp8", "Comfy").locations.transformer.stem == "wan2.1_t2v_14B_fp8_scaled"
 
 
+@pytest.mark.parametrize(("id", "version"), [("wan2.1-t2v-14b", "1"), ("wan2.2-ti2v-5b", "2")])
+def test_kijais_encoder_and_vae_spare_a_download(id, version):
+    text = hollow("Comfy/umt5-xxl-enc-bf16.safetensors", "umt5-xxl")
+    vae = hollow(f"Comfy/Wan2_{version}_VAE_bf16.safetensors", f"wan2.{version}-vae")
+    files = for_job("bf16", "Comfy", model=id).locations
+    assert (files.text_encoder, files.vae) == (text, vae)
+
+
 def test_a_coarser_file_is_used_with_a_notice_unless_precision_was_asked_for():
     file = hollow("Wan2GP/ckpts/wan2.1_text2video_14B_quanto_mbf16_int8.safetensors", "wan2.1-t2v-14b")
     model = for_job("bf16", "Wan2GP")

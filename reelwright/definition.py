@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -79,6 +80,15 @@ def read_definitions() -> dict[str, Definition]:
 
 
 def read_definition(path: Path, heirs: tuple[Path, ...] = ()) -> Definition:
+    return _read_bundled(path) if path.parent == DEFAULTS / "models" else _read(path, heirs)
+
+
+@cache
+def _read_bundled(path: Path) -> Definition:
+    return _read(path, ())
+
+
+def _read(path: Path, heirs: tuple[Path, ...]) -> Definition:
     with blaming(path):
         values = without_version(read_document(path), VERSION)
         base = _base(str(values.pop("base")), (*heirs, path)) if "base" in values else {}

@@ -1,3 +1,4 @@
+import gc
 import shutil
 
 import pytest
@@ -16,6 +17,10 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA card"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection that a job asks for would walk all of torch, diffusers and transformers
 
 
 @pytest.fixture(autouse=True)

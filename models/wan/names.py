@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -43,6 +44,7 @@ _BUNDLED = ("vae.", "text_encoders.")
 _FROM_FLAT_DIFFUSERS = [(re.compile(old.pattern.replace(r"\.", "[._]")), new) for old, new in _FROM_DIFFUSERS]
 
 
+@lru_cache(maxsize=2**13)  # a job's checks rename each of a thousand tensors several times
 def official_name(name: str) -> str:
     name = _PREFIX.sub("", name)
     for pattern, replacement in _FROM_DIFFUSERS:

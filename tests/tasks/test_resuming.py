@@ -68,13 +68,13 @@ def test_encoding_that_runs_out_of_memory_goes_on_in_strips(make, saved, clip, s
 def test_previews_show_the_video_and_cost_nothing_unless_watched(runner, spy):
     job = Job(model="demo", prompt="a red square moving left", steps=8, seed=2, format="png")
     fits, previews = spy(workshop, "fit_colours"), []
-    expected = read_pngs(runner.generate(job).output)
+    brief, watching = job.model_copy(update={"steps": 3, "frames": 1}), Monitor(on_preview=previews.append)
+    unwatched = read_pngs(runner.generate(brief).output)
     assert not fits
-    watching = Monitor(on_preview=previews.append)
-    runner.generate(job.model_copy(update={"steps": 1, "frames": 1}), watching)
-    assert np.array_equal(read_pngs(runner.generate(job, watching).output), expected)
+    assert np.array_equal(read_pngs(runner.generate(brief, watching).output), unwatched)
+    expected = read_pngs(runner.generate(job, watching).output)
     assert len(fits) == 1
-    assert [(image.shape, image.dtype) for image in previews] == [((16, 16, 3), np.uint8)] * 9
+    assert [(image.shape, image.dtype) for image in previews] == [((16, 16, 3), np.uint8)] * 11
     small = expected[7].reshape(16, 8, 16, 8, 3).mean((1, 3))
     print(f"preview {psnr(previews[-1], small):.1f} dB")
     assert np.corrcoef(previews[-1][..., 0].ravel(), small[..., 0].ravel())[0, 1] > 0.85

@@ -132,14 +132,13 @@ def test_the_demo_keeps_a_start_images_shape_and_moves_it_as_told(runner, saved,
     assert score(frames, prompt).passed
 
 
-def test_the_demo_has_no_jump_at_the_joins_of_three_windows(runner, saved):
+@pytest.mark.parametrize("places", [[16], pytest.param([16, 32], marks=pytest.mark.slow)])
+def test_the_demo_has_no_jump_at_the_joins_of_windows(runner, saved, places):
     prompt = "a yellow circle moving right"
-    frames, _ = animate(runner, saved, prompt, (16, 60), frames=49, window=17)
+    frames, _ = animate(runner, saved, prompt, (16, 60), frames=places[-1] + 17, window=17)
     moves, changes = np.diff(centres(frames), axis=0), np.abs(np.diff(frames.astype(int), axis=0)).mean((1, 2, 3))
-    joins, within = changes[[16, 32]], np.delete(changes, [16, 32])
-    print(
-        f"moves at the joins {moves[[16, 32]].round(2).tolist()}, changes {joins.round(2)}, else to {within.max():.2f}"
-    )
-    assert np.abs(moves[[16, 32]] - [2, 0]).max() < 1
+    joins, within = changes[places], np.delete(changes, places)
+    print(f"moves at the joins {moves[places].round(2).tolist()}, changes {joins.round(2)}, else to {within.max():.2f}")
+    assert np.abs(moves[places] - [2, 0]).max() < 1
     assert joins.max() < 1.25 * within.max()
     assert score(frames, prompt).passed

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 from reelwright.job import ResolvedJob
 from reelwright.machine import Machine
+from reelwright.ranks import layout_of
 from shared.attention.auto import candidates, fastest
 from shared.attention.modes import SPARSE, cannot_run
 from shared.errors import UserError
-from shared.trial.verdicts import FP8_MATMUL, FUSED, INT8_MATMUL, TWINNED, Trials
+from shared.parallel.layout import RING_MODES
+from shared.trial.verdicts import FP8_MATMUL, FUSED, INT8_MATMUL, TWINNED, Trials, Verdict
 
 MATMULS = {"fp8": FP8_MATMUL, "int8": INT8_MATMUL}  # in order of preference
 RETRY = 'Once that is mended, run "doctor" to try it again.'
@@ -28,7 +30,24 @@ class Choices:
     sparse: str | None = None
 
 
+@dataclass(frozen=True)
+class _CommonTrials(Trials):
+    """Those of several cards, of which the worst speaks for all."""
+
+    each: tuple[Trials, ...] = ()
+
+    def obstacle(self, subject: str) -> str | None:
+        return next(filter(None, (trials.obstacle(subject) for trials in self.each)), None)
+
+    def verdict(self, subject: str) -> Verdict | None:
+        verdicts = [verdict for trials in self.each if (verdict := trials.verdict(subject))]
+        worst = max(verdicts, key=lambda verdict: (bool(verdict.fault), verdict.milliseconds or 0), default=None)
+        return worst if worst and (worst.fault or len(verdicts) == len(self.each)) else None
+
+
 def trials_of(machine: Machine) -> Trials:
+    if machine.ranks:
+        return _CommonTrials(machine.device, machine.name, machine.capability, tuple(map(trials_of, machine.ranks)))
     return Trials(machine.device, machine.name, machine.capability)
 
 
@@ -50,13 +69,20 @@ def choose(job: ResolvedJob, machine: Machine) -> Choices:
     trials, native, fast = trials_of(machine), _native_type(machine), job.quality != "exact"
     verdicts = {subject: trials.verdict(subject) for subject in subjects_for(job, machine)}
     faults = {subject: verdict.fault for subject, verdict in verdicts.items() if verdict and verdict.fault}
-    notices = []
+    notices, layout = [], layout_of(job, machine)
 
     attention = fastest(trials, exact=not fast) if _picks_dense_mode(job) else job.attention
     if job.attention != "sdpa" and job.attention in faults:
         retry = "" if trials.obstacle(job.attention) else f" {RETRY}"
         raise UserError(cannot_run(job.attention, faults[job.attention]) + retry)
+    if layout.ring and attention not in RING_MODES:
+        slower = "int8" if fast and "int8" not in faults else "sdpa"
+        notices.append(f'Attention "{attention}" gives way to "{slower}": a ring needs the log-sum-exp.')
+        attention = slower
     sparse = _sparse_mode(job)
+    if sparse and layout.splits_tokens:
+        notices.append(f'Attention stays dense, without "{sparse}": that needs all tokens on one rank.')
+        sparse = None
     if sparse and job.attention == "auto" and (sparse in faults or machine.device == "cpu"):
         notices.append(f'Attention stays dense, without "{sparse}": {faults.get(sparse, "it saves a CPU no time")}.')
         sparse = None

@@ -1,8 +1,10 @@
 """What a job asks of any machine: its memory, from shapes and file headers, and its amount of work."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
+from models.wan.config import PATCH
 from models.wan.footprint import Footprint
 from models.wan.lora import inspect_lora
 from models.wan.vae.config import VaeConfig
@@ -10,10 +12,13 @@ from reelwright.catalogue import Model
 from reelwright.choices import Choices
 from reelwright.job import INPUTS, ResolvedJob
 from reelwright.machine import Machine
+from reelwright.ranks import layout_notices, layout_of
 from reelwright.shortcuts import Shortcuts, shortcuts_of
+from reelwright.split_footprint import SplitFootprint
 from reelwright.timeline import phases_of, windows_of
 from shared.attention.sparse.sparsity import MOST_TOKENS
 from shared.errors import UserError
+from shared.parallel.layout import Layout
 from shared.weights.header import packed_block_bytes
 
 BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1}
@@ -28,6 +33,7 @@ class Demand:
     windows: float  # in lengths of the first
     notices: tuple[str, ...]
     shortcuts: Shortcuts
+    layout: Layout
 
 
 def demand_of(job: ResolvedJob, model: Model, choices: Choices, machine: Machine) -> Demand:
@@ -38,12 +44,13 @@ def demand_of(job: ResolvedJob, model: Model, choices: Choices, machine: Machine
     on_disk = [path for path in (files.transformer, files.transformer_low) if path and path.is_file()]
     packed = [packed_block_bytes(path) for path in on_disk]
     vae = VaeConfig.find(files.vae, model.config.out_channels)
-    shortcuts = shortcuts_of(job, model, choices)
-    needs = Footprint(
+    shortcuts, layout = shortcuts_of(job, model, choices), layout_of(job, machine)
+    footprint = partial(SplitFootprint, layout=layout) if machine.ranks else Footprint
+    needs = footprint(
         model.config,
         vae,
         vae.latent_shape(job.frames, job.height, job.width),
-        passes=max(1, *passes),
+        passes=max(1, max(passes) // layout.teams),
         steps=job.steps,
         linear_bytes=BYTES[choices.precision],
         compute_bytes=BYTES[choices.compute],
@@ -63,11 +70,14 @@ def demand_of(job: ResolvedJob, model: Model, choices: Choices, machine: Machine
         needs = replace(needs, packed_bytes=max(size or needs.block_bytes - needs.lora_bytes for size in packed))
     if choices.sparse and resized(needs, job).tokens > MOST_TOKENS:
         raise UserError(f'Attention "{choices.sparse}" takes {MOST_TOKENS:,} tokens at most. Use a shorter window.')
-    notices = list(shortcuts.notices)
+    _, frames, rows, columns = vae.latent_shape(windows[-1].frames, job.height, job.width)
+    if (tokens := frames * rows * columns // PATCH**2) < len(layout.members[0]):
+        raise UserError(f"A window of {tokens} tokens is too small for {layout.ranks} ranks. Run without torchrun.")
+    notices = [*shortcuts.notices, *layout_notices(job, machine, layout)]
     if job.riflex and windows[0].frames < RIFLEX_FROM:
         notices.append(f"riflex changes nothing in a window of under {RIFLEX_FROM} frames.")
     length = sum(window.frames for window in windows) / windows[0].frames
-    return Demand(resized(needs, job), sum(passes), len(phases), length, tuple(notices), shortcuts)
+    return Demand(resized(needs, job), sum(passes), len(phases), length, tuple(notices), shortcuts, layout)
 
 
 def resized(needs: Footprint, job: ResolvedJob) -> Footprint:

@@ -15,12 +15,13 @@ from shared.attention.router import Attention
 from shared.memory.device import paced
 from shared.memory.graphs import Eager, Graphs
 from shared.memory.read_ahead import reading_ahead
+from shared.parallel.portion import Portion
 from shared.weights.header import weight_files
 
 
 class Experts:
     def __init__(self, shop: Workshop, config: TransformerConfig, phases: Sequence[Phase]) -> None:
-        self._shop, self._config = shop, config
+        self._shop, self._config, self._phases = shop, config, phases
         files = shop.files.transformer, shop.files.transformer_low or shop.files.transformer
         self.paths: dict[int, Path] = {phase.expert: files[phase.expert] for phase in phases}
         self.ran: set[str] = set()  # attention modes
@@ -36,13 +37,27 @@ class Experts:
                 self._place(transformer, number)
         return transformers
 
+    def bring_in(self, expert: int) -> dict[int, LoadedTransformer]:
+        transformers = self.make_way(expert)
+        self._place(transformers[expert], expert)
+        return transformers
+
     def run(
         self, phase: Phase, denoiser: Denoiser, on_ready: Callable[[], None], on_step: Callable[[Tensor], None]
     ) -> None:
+        self.run_portion(phase, denoiser, on_ready, on_step, Portion())
+
+    def run_portion(
+        self,
+        phase: Phase,
+        denoiser: Denoiser,
+        on_ready: Callable[[], None],
+        on_step: Callable[[Tensor], None],
+        portion: Portion,
+    ) -> None:
         shop, monitor = self._shop, self._shop.monitor
-        machine, memory, transformers = shop.plan.machine, shop.plan.memory, self.make_way(phase.expert)
+        machine, memory, transformers = shop.plan.machine, shop.plan.memory, self.bring_in(phase.expert)
         transformer = transformers[phase.expert]
-        self._place(transformer, phase.expert)
         coming = [
             file
             for number, path in self.paths.items()
@@ -54,10 +69,11 @@ class Experts:
             if machine.offload == "mmgp"
             else transformer.running(phase.loras, monitor)
         )
-        attention = Attention(shop.plan.choices.attention, monitor.notice, self.ran)
+        attention = portion.attention(Attention(shop.plan.choices.attention, monitor.notice, self.ran))
         with shop.within_budget(), running as model, reading_ahead(coming, shop.plan.spare_ram()):
             pace = paced(transformer.store.link, monitor.check)
-            execution = Execution(shop.kernels, attention, self._graphs(attention), memory.chunk, memory.together, pace)
+            graphs, chunk = self._graphs(attention), portion.chunk(memory.chunk)
+            execution = Execution(shop.kernels, attention, graphs, chunk, memory.together, pace, portion=portion)
             on_ready()
             with monitor.timed("denoise"):
                 denoiser.run(model, execution, phase.steps, on_step)

@@ -5,19 +5,20 @@ import platform
 import re
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 
 import psutil
 import pynvml
 
-from reelwright.settings import Settings
+from reelwright.settings import RankSettings, Settings
 from shared.errors import UserError
 from shared.memory.plan import CUDA_CONTEXT, GIB, MIB, Budget
 from shared.memory.system import free_ram
 
 DESKTOP_VRAM = 256 * MIB  # left free for whatever else draws on the card
+NCCL_BUFFERS = 512 * MIB  # an allowance, outside PyTorch's allocator
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,31 @@ class Machine:
     offload: str = "auto"
     profile: int = 4
     graphs: str = "auto"
+    # Under torchrun: each rank's own machine. The budget and the capability are then those of the weakest.
+    ranks: tuple["Machine", ...] = ()
+    parallel: str = "auto"
 
     def at_least(self, major: int, minor: int) -> bool:
         return self.capability is not None and self.capability >= (major, minor)
 
 
 def read_machine(settings: Settings) -> Machine:
+    if isinstance(settings, RankSettings):
+        return in_common([_read(settings, rank) for rank in range(settings.ranks)], settings.parallel)
+    return _read(settings, 0)
+
+
+def in_common(ranks: list[Machine], parallel: str) -> Machine:
+    """What every rank can count on, so that one plan serves them all."""
+    first, devices = ranks[0], [rank.device for rank in ranks]
+    vram = min(rank.budget.vram // devices.count(rank.device) for rank in ranks)
+    context = first.budget.context + NCCL_BUFFERS * (len(set(devices)) == len(devices))
+    budget = replace(first.budget, vram=vram, ram=first.budget.ram // len(ranks), context=context)
+    capability = min((rank.capability for rank in ranks), key=lambda capability: capability or (0, 0))
+    return replace(first, budget=budget, capability=capability, ranks=tuple(ranks), parallel=parallel)
+
+
+def _read(settings: Settings, rank: int) -> Machine:
     wanted = settings.device
     if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]{1,3})?", wanted):
         raise UserError(f'device "{wanted}" is unknown. Use auto, cpu, mps, cuda or cuda:N.')
@@ -50,13 +70,13 @@ def read_machine(settings: Settings) -> Machine:
     choices = settings.offload, settings.profile, settings.graphs
     cards = [] if wanted in ("cpu", "mps") else _cards()
     if wanted.startswith("cuda") or cards:
-        index = int(wanted.partition(":")[2] or 0)
+        index = int(wanted.partition(":")[2] or rank % max(len(cards), 1))
         if index >= len(cards):
             raise UserError(
                 f'device "{wanted}" is not there: this installation of torch can use {len(cards)} cards. '
                 "Check the driver, or use --device cpu."
             )
-        _configure_cuda()
+        configure_cuda()
         card = cards[index]
         budget = Budget(vram or card.free - DESKTOP_VRAM, ram, CUDA_CONTEXT)
         return Machine(f"cuda:{index}", card.name, budget, card.capability, *choices)
@@ -69,7 +89,7 @@ def read_machine(settings: Settings) -> Machine:
     return Machine(device, name, Budget(shared, ram, unified=True), None, *choices)
 
 
-def _configure_cuda() -> None:
+def configure_cuda() -> None:
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # so that torch numbers the cards as NVML does
     if sys.platform == "linux" and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # freed memory leaves no islands

@@ -1,6 +1,7 @@
 """How a job will run: a function of the job, the model's shapes and the machine, made before any weight loads."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from importlib.util import find_spec
@@ -40,6 +41,8 @@ class Plan:
     def notices(self) -> tuple[str, ...]:
         unavailable = self.machine.graphs == "on" and not self.needs.graphs
         graphs = ("Graphs are off: they need CUDA, and our own offloading.",) * unavailable
+        if self.demand.layout.splits_tokens and _wants_graphs(self.demand, self.machine):
+            graphs = ("Graphs are off: they cannot record the exchange of tokens between ranks.",)
         return self.choices.notices + self.demand.notices + graphs
 
     def share(self, expert: int) -> tuple[int, int]:
@@ -82,12 +85,17 @@ class Plan:
         """By stage: its kind, its size, and how often it is done."""
         needs, card, choices = self.needs, self.machine.name, self.choices
         one_pass = f"{card}, {choices.attention}, {choices.precision}{', from disk' if self.memory.mapped else ''}"
-        one_pass = ", ".join([one_pass, *self.demand.shortcuts.describe()])
+        one_pass = ", ".join(filter(None, [one_pass, *self.demand.shortcuts.describe(), self._ranks]))
         windows, passes = self.demand.windows, self.demand.passes
         return {
             "denoise": (one_pass, needs.blocks // needs.experts * needs.block_operations, windows * passes),
             "decode": (f"{card}, decode, {choices.vae}", needs.decode_operations, windows),
         }
+
+    @property
+    def _ranks(self) -> str:
+        devices = ", ".join(rank.device for rank in self.machine.ranks)
+        return devices and f"{len(self.machine.ranks)} ({devices}), with {self.demand.layout.describe()}"
 
     def describe(self) -> str:
         machine, memory, budget = self.machine, self.memory, self.machine.budget
@@ -100,9 +108,10 @@ class Plan:
         if machine.offload == "mmgp":
             blocks, used = f"moved by mmgp, profile {machine.profile}", "up to mmgp"
         shortcuts = "".join(f"Shortcut: {part}\n" for part in self.demand.shortcuts.describe())
+        ranks = self._ranks and f"Ranks: {self._ranks}. What follows is for each: all hold every block\n"
         return (
             f"{machine.name}: attention {self.attention}, precision {self.choices.precision}, "
-            f"graphs {'on' if self.needs.graphs else 'off'}\n{shortcuts}"
+            f"graphs {'on' if self.needs.graphs else 'off'}\n{shortcuts}{ranks}"
             f"Blocks: {blocks}{'; both guidance passes share each load' if memory.together else ''}\n"
             f"Chunks of {memory.chunk:,} of {self.needs.tokens:,} tokens; "
             f"decoding {'whole frames' if memory.strips == 1 else f'in {memory.strips} strips'}\n"
@@ -117,12 +126,15 @@ def make_plan(job: ResolvedJob, model: Model, machine: Machine) -> Plan:
         _require_mmgp(machine, choices)
     demand = demand_of(job, model, choices, machine)
     needs, fitted = demand.needs, _fit(demand.needs, machine, machine.budget)
-    if _wants_graphs(demand, machine):
+    if _wants_graphs(demand, machine) and not demand.layout.splits_tokens:
         recorded = replace(needs, graphs=True)
         with_graphs = _fit(recorded, machine, machine.budget)
         # Recordings take memory, and `auto` gives up no resident block for them.
         if machine.graphs == "on" or (fitted and with_graphs and with_graphs[1].resident == fitted[1].resident):
             needs, fitted = recorded, with_graphs
+    if not fitted and machine.parallel == "auto" and demand.layout.teams > 1:
+        with suppress(UserError):  # one team holds half as many tokens on each rank
+            return make_plan(job, model, replace(machine, parallel="ulysses"))
     if not fitted:
         raise UserError(_refusal(job, model, needs, machine))
     return Plan(machine, choices, *fitted, demand)

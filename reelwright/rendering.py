@@ -15,6 +15,7 @@ from models.wan.pipeline import Denoiser, Sampling
 from models.wan.preview import picture
 from reelwright.catalogue import Model
 from reelwright.denoising import Experts
+from reelwright.following import LeadingExperts
 from reelwright.footage import Footage
 from reelwright.guard import guarded
 from reelwright.job import MAX_SEED, ResolvedJob
@@ -39,7 +40,7 @@ class Rendering:
         self._first_step = self._phases[0].steps[0].index
         self._footage, self._saved = Footage(job), SavedWork(job, files, monitor)
         self._shop = Workshop(files, plan, loaded, monitor)
-        self._experts = Experts(self._shop, model.config, self._phases)
+        self._experts = (LeadingExperts if plan.machine.ranks else Experts)(self._shop, model.config, self._phases)
         self._colour_map: Tensor | None = None
         self._tallies: list[list[int]] = []
         self.skipped_steps: list[int] = []  # counted from 0, on through the windows
@@ -115,7 +116,7 @@ class Rendering:
         job, model, shop = self._job, self._model, self._shop
         material, source = self._footage.material(window, lead), self._footage.source(window)
         self._experts.make_way(self._phases[0].expert)
-        needs_negative = shop.plan.needs.passes > 1 or job.nag_scale != 1
+        needs_negative = job.nag_scale != 1 or any(step.passes > 1 for phase in self._phases for step in phase.steps)
         texts = [shop.read(prompt) for prompt in (window.prompt, job.negative_prompt)[: 1 + needs_negative]]
         with self._monitor.timed("load"), shop.within_budget():
             for path in self._experts.paths.values():

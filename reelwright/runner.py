@@ -113,7 +113,8 @@ class Runner:
 
     def _tried(self, task: Task, monitor: Monitor) -> Task:
         """Runs the trials that the plan only assumed, and plans again with what they found."""
-        measure_missing(trials_of(self.machine), subjects_for(task.job, self.machine), monitor)
+        for card in self.machine.ranks or [self.machine]:
+            measure_missing(trials_of(card), subjects_for(task.job, self.machine), monitor)
         if choose(task.job, self.machine) == task.plan.choices:
             return task
         plan = make_plan(task.job, task.model, self.machine)

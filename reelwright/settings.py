@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -14,6 +14,7 @@ from shared.errors import UserError
 from shared.media.atomic import atomic
 
 VERSION = 1
+STRATEGIES = ["auto", "ulysses", "ring", "guidance"]
 
 Offload = Annotated[str, AfterValidator(lambda value: one_of(value, ["auto", "off", "mmgp"]))]
 Graphs = Annotated[str, AfterValidator(lambda value: one_of(value, ["auto", "on", "off"]))]
@@ -39,8 +40,15 @@ class Settings(Schema):
     attention: Attention = Field(default="auto", description="The attention mode of jobs that name none.")
     precision: Precision = Field(default="auto", description="The precision of jobs that name none.")
 
-    def changed(self, **changes: Any) -> "Settings":
-        return Settings.parse(self.model_dump(exclude_unset=True) | changes)
+    def changed(self, **changes: Any) -> Self:
+        return self.parse(self.model_dump(exclude_unset=True) | changes)
+
+
+class RankSettings(Settings):
+    """Those of a command under torchrun. They belong to that one launch, and are never saved."""
+
+    ranks: int
+    parallel: Annotated[str, AfterValidator(lambda value: one_of(value, STRATEGIES))] = "auto"
 
 
 def settings_file() -> Path:

@@ -7,8 +7,10 @@ import click
 from pydantic.fields import FieldInfo
 
 from reelwright.job import Job
+from reelwright.ranks import TORCHRUN, launched_ranks
 from reelwright.schema import Schema
-from reelwright.settings import Settings, load_settings
+from reelwright.settings import STRATEGIES, RankSettings, Settings, load_settings
+from shared.errors import UserError
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 # Their items may hold commas. Lists of numbers are one value, like 9,10.
@@ -24,12 +26,24 @@ def settings_flags(*, with_job_defaults: bool = False) -> Decorator:
     return _flags(Settings, list(Settings.model_fields) if with_job_defaults else _MACHINE_KEYS)
 
 
+parallel_flag = click.option("--parallel", help=f"How torchrun's ranks divide a clip: {', '.join(STRATEGIES)}.")
+
+
 def given(flags: Mapping[str, Any], schema: type[Schema]) -> dict[str, Any]:
     return {key: value for key, value in flags.items() if key in schema.model_fields and value is not None}
 
 
 def machine_settings(flags: Mapping[str, Any]) -> Settings:
-    return load_settings().changed(**{key: flags[key] for key in _MACHINE_KEYS if flags.get(key) is not None})
+    settings = load_settings().changed(**{key: flags[key] for key in _MACHINE_KEYS if flags.get(key) is not None})
+    ranks, parallel = launched_ranks(), flags.get("parallel")
+    if not ranks:
+        if parallel is not None:
+            raise UserError(f'--parallel divides a clip among processes, but this is the only one. Use "{TORCHRUN}".')
+        return settings
+    if flags.get("ray") and ranks > 1:
+        raise UserError("--ray gives each card jobs of its own, and torchrun makes them share each. Use only one.")
+    split = RankSettings.parse(settings.model_dump() | {"ranks": ranks, "parallel": parallel or "auto"})
+    return split if ranks > 1 else settings
 
 
 def _flags(schema: type[Schema], keys: list[str]) -> Decorator:

@@ -9,11 +9,12 @@ import click
 from click.core import ParameterSource
 
 from reelwright.cli.doctor import doctor
-from reelwright.cli.flags import given, job_flags, settings_flags
+from reelwright.cli.flags import given, job_flags, parallel_flag, settings_flags
+from reelwright.cli.torchrun import INTERRUPTED, run_as_a_rank
+from reelwright.ranks import launched_ranks
 from reelwright.settings import Settings, load_settings
 from shared.errors import UserError
 
-INTERRUPTED = 130
 ANY_PATH = click.Path(readable=False, path_type=Path)  # a bad file is a failed job, not a bad flag
 
 dry_run_flag = click.option("--dry-run", is_flag=True, help="Validate and plan, but load and write nothing.")
@@ -48,6 +49,8 @@ class Commands(click.Group):
 @click.pass_context
 def commands(context: click.Context, /, **flags: Any) -> None:
     """Makes video with the Wan diffusion transformers. Without a command, serves the web page on 127.0.0.1."""
+    if launched_ranks() > 1 and context.invoked_subcommand in (None, "doctor") and not flags["process"]:
+        raise UserError("Under torchrun, the ranks share the jobs of generate, batch or compare. Run this without it.")
     if context.invoked_subcommand:
         if any(context.get_parameter_source(key) is ParameterSource.COMMANDLINE for key in flags):
             raise click.UsageError(f'Put the flags after "{context.invoked_subcommand}".')
@@ -81,6 +84,7 @@ next(flag for flag in commands.params if flag.name == "profile").type = click.Ch
 @click.argument("prompt", required=False)
 @job_flags(without=("prompt",))
 @settings_flags()
+@parallel_flag
 @dry_run_flag
 @json_flag
 def generate(dry_run: bool, as_json: bool, **flags: Any) -> None:
@@ -97,6 +101,7 @@ def generate(dry_run: bool, as_json: bool, **flags: Any) -> None:
 @click.option("--again", is_flag=True, help="Make even the videos that are already in the output folder.")
 @job_flags()
 @settings_flags()
+@parallel_flag
 @dry_run_flag
 @json_flag
 def batch(files: tuple[Path, ...], again: bool, dry_run: bool, as_json: bool, **flags: Any) -> None:
@@ -115,6 +120,7 @@ def batch(files: tuple[Path, ...], again: bool, dry_run: bool, as_json: bool, **
 @click.option("--precision", help="The precisions to compare, like bf16,fp8; or the one precision of every run.")
 @job_flags(without=("prompt", "attention", "precision"))
 @settings_flags()
+@parallel_flag
 @dry_run_flag
 @json_flag
 def compare(dry_run: bool, as_json: bool, **flags: Any) -> None:
@@ -152,4 +158,7 @@ commands.add_command(doctor)
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a legacy code page cannot spell every prompt
-    commands()
+    if launched_ranks() > 1:
+        run_as_a_rank(commands)
+    else:
+        commands()

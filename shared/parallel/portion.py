@@ -4,6 +4,8 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from shared.attention.router import Attention
+
 T = TypeVar("T")
 
 
@@ -14,6 +16,14 @@ class Portion:
     """
 
     tokens = slice(None)
+
+    def attention(self, alone: Attention) -> Attention:
+        """One that also reaches the keys of the other ranks' tokens."""
+        return alone
+
+    def chunk(self, wanted: int) -> int:
+        """How many queries to give that at a time."""
+        return wanted
 
     def samples(self, count: int) -> range:
         return range(count)

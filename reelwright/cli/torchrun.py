@@ -1,0 +1,53 @@
+"""The program under torchrun: rank 0 runs the command, and the other ranks wait for its orders."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+import click
+
+from reelwright.machine import configure_cuda
+from shared.attention.shield import attention_packages_hidden
+from shared.errors import UserError
+
+INTERRUPTED = 130
+
+
+def run_as_a_rank(command: Callable[[], object]) -> None:
+    """`command` ends in SystemExit."""
+    rank = int(os.environ["RANK"])
+    try:
+        if os.environ["LOCAL_WORLD_SIZE"] != os.environ["WORLD_SIZE"]:
+            raise UserError('One clip runs on the cards of one host. For several hosts, use "batch --ray".')
+        configure_cuda()  # before joining, which looks at the cards
+        _follow() if rank else _lead(command)
+    except UserError as error:
+        if os.environ["LOCAL_RANK"] == "0":
+            click.echo(f"Error: {error}", err=True)
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+
+
+def _lead(command: Callable[[], object]) -> None:
+    from shared.parallel.world import joined_world
+
+    world = joined_world()
+    try:
+        command()
+    except SystemExit as ending:
+        if ending.code != INTERRUPTED:  # or the others have had the signal too
+            with suppress(UserError):  # the work is done, and torchrun reports a rank that died
+                world.dismiss()
+        raise
+
+
+def _follow() -> None:
+    from shared.parallel.world import joined_world
+
+    world = joined_world()  # first, since rank 0 waits for it
+    with attention_packages_hidden():
+        from reelwright.following import follow
+
+    follow(world)

@@ -1,0 +1,113 @@
+"""The real launcher on the demo model."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from reelwright import Job
+from reelwright.runner import Runner
+from reelwright.settings import Settings
+from shared.attention.router import Attention
+from shared.monitor import Monitor
+from shared.parallel.crew import Crew
+from shared.parallel.layout import Layout
+from shared.parallel.ulysses import Ulysses
+from tests.measures import psnr, read_pngs
+from tests.parallel.worlds import world_of
+
+ROOT = Path(__file__).parents[2]
+LOCAL = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+JOB = {"prompt": "a red circle moving left", "model": "demo", "steps": 2, "seed": 1, "format": "png"}
+LONG = ["generate", "a red circle", "--model", "demo", "--device", "cpu", "--steps", "1000", "--parallel", "ulysses"]
+
+
+@contextmanager
+def torchrun(*arguments):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *LOCAL, "wgp.py", *arguments]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"}, **pipes) as launcher:
+        try:
+            yield launcher
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                for process in psutil.Process(launcher.pid).children(recursive=True) if launcher.poll() is None else ():
+                    process.kill()
+            launcher.kill()
+
+
+def denoising_ranks(launcher):
+    assert any("denoise" in line for line in launcher.stderr)
+    return sorted(psutil.Process(launcher.pid).children(), key=lambda process: process.environ()["RANK"])
+
+
+@pytest.mark.parametrize("victim", [1, pytest.param(0, marks=pytest.mark.slow)])
+def test_a_dead_rank_ends_the_job_with_an_error(tmp_path, victim):
+    with torchrun(*LONG, "--output-dir", tmp_path / "out") as launcher:
+        ranks = denoising_ranks(launcher)
+        ranks[victim].kill()
+        output, _ = launcher.communicate(timeout=25)  # after 30 s torchrun would kill a rank that hangs
+    assert (launcher.returncode, output) == (1, "")
+    assert not any(rank.is_running() for rank in ranks)
+    assert not list((tmp_path / "out").iterdir())
+
+
+@pytest.mark.slow
+def test_an_interrupt_stops_every_rank(tmp_path):
+    with torchrun(*LONG, "--output-dir", tmp_path) as launcher:
+        ranks = denoising_ranks(launcher)
+        launcher.send_signal(signal.SIGINT)
+        _, errors = launcher.communicate(timeout=25)
+    assert errors.count("Interrupted.") == 1
+    assert not any(rank.is_running() for rank in ranks)
+
+
+@pytest.mark.parametrize(
+    ("device", "strategies"),
+    [
+        pytest.param("cpu", ["ring"], marks=pytest.mark.slow),
+        pytest.param("cuda:0", ["ulysses", "ring", "guidance"], marks=pytest.mark.gpu),
+    ],
+)
+def test_two_ranks_make_the_videos_of_one_and_only_rank_0_tells(tmp_path, device, strategies):
+    jobs = [JOB | {"attention": mode, "quality": "exact"} for mode in ("sdpa", "int8")]
+    (tmp_path / "jobs.json").write_text(json.dumps(jobs))
+    runner = Runner(Settings(device=device, output_dir=str(tmp_path / "alone")))
+    alone = [read_pngs(runner.generate(Job(**job)).output) for job in jobs]  # first, so that its trials serve all
+    batch = ["batch", tmp_path / "jobs.json", "--device", device, "--json"]
+    with ExitStack() as stack:
+        launchers = {
+            name: stack.enter_context(torchrun(*batch, "--parallel", name, "--output-dir", tmp_path / name))
+            for name in strategies
+        }
+        for name, launcher in launchers.items():
+            output, errors = launcher.communicate(timeout=180)
+            assert launcher.returncode == 0, errors
+            results = [json.loads(line) for line in output.splitlines()]
+            scores = [psnr(read_pngs(Path(made["output"])), video) for made, video in zip(results, alone, strict=True)]
+            print(name, scores)
+            assert min(scores) > 30
+            assert [result["attention"] for result in results] == ["sdpa", "int8"]
+            assert name in results[0]["plan"]
+            assert (errors.count("2 done."), len(list((tmp_path / name).iterdir()))) == (1, 2)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_a_world_of_one_exchanges_with_itself(home, device):
+    """All of NCCL that one card can show, since it refuses two ranks there."""
+    q, k, v = torch.randn(3, 1, 333, 3, 128, device=device).bfloat16()
+    with world_of(1, home) as world:
+        crew = Crew(world, Layout(), own_cards=device != "cpu")
+        assert (crew.team.cards is not None) == (device != "cpu")
+        with crew.working(Monitor()):
+            attended = Ulysses(team=crew.team, counts=[333]).prepare(k, v)(q, 0)
+            assert torch.equal(crew.everyone.gather(q[0], [100]), q[0, :100])
+            assert not len(crew.everyone.swap(q.flatten()[:0], [0], [0])())
+        torch.testing.assert_close(attended, Attention().prepare(k, v)(q, 0))

@@ -9,10 +9,17 @@ import pytest
 ROOT = Path(__file__).parents[2]
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # what one thread block may have
 PYTHON = [sys.executable, "-m"]
+# In the interpreter the builds differ only in how they load a tile, and none has FP8 for a dominant key to flush.
+SAMPLE = "not dominant_key and (not hopper or matches_its_twin)"
 
 
-@pytest.mark.parametrize("extent", ["main", pytest.param("all", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("architecture", SHARED_KIB)
+@pytest.mark.parametrize(
+    ("architecture", "extent"),
+    [
+        *((architecture, "main") for architecture in SHARED_KIB if architecture != 80),  # 86 has its build, in less
+        *(pytest.param(architecture, "all", marks=pytest.mark.slow) for architecture in SHARED_KIB),
+    ],
+)
 def test_kernels_compile_within_the_cards_shared_memory(architecture, extent):
     command = [*PYTHON, "tests.kernels.compile_for", str(architecture), extent]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
@@ -22,9 +29,10 @@ def test_kernels_compile_within_the_cards_shared_memory(architecture, extent):
     assert [name for name, shared in kernels if shared > SHARED_KIB[architecture] * 1024] == []
 
 
-def test_kernels_match_their_twins_in_the_interpreter():
+@pytest.mark.parametrize("selection", [SAMPLE, pytest.param("", marks=pytest.mark.slow)], ids=["sample", "all"])
+def test_kernels_match_their_twins_in_the_interpreter(selection):
     files = ["tests/kernels/test_rowwise.py", "tests/kernels/test_int8_attention.py"]
     environment = os.environ | {"TRITON_INTERPRET": "1"}
-    command = [*PYTHON, "pytest", "-q", "-m", "not gpu", *files]
+    command = [*PYTHON, "pytest", "-q", "-m", "not gpu", "-k", selection, *files]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

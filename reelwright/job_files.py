@@ -59,7 +59,7 @@ def overrides_of(flags: Job) -> dict[str, Any]:
     return reset | {key: value for key, value in flags if value is not None}
 
 
-def listed(document: Any) -> list[Any]:
+def jobs_in(document: Any) -> list[Any]:
     """A batch file's jobs, not yet validated, so that a bad one need not spoil the others."""
     if isinstance(document, list):
         return document

@@ -12,7 +12,7 @@ from reelwright import wangp
 from reelwright.documents import TooManyJobs, blaming, check_count, lines_of, read_document, read_text
 from reelwright.folders import user_path
 from reelwright.job import Job
-from reelwright.job_files import listed, parse_entry, sweep_of
+from reelwright.job_files import jobs_in, parse_entry, sweep_of
 from reelwright.wangp.files import IMAGES, VIDEOS
 from reelwright.wangp.prompts import has_macros
 from shared.errors import UserError
@@ -47,7 +47,7 @@ def _ours(path: Path, flags: Job) -> list[Entry] | None:
             return _per_image(f'"{path}"', flags.model_copy(update={"image": str(path)}))
     if suffix in (".json", ".toml"):
         document = read_document(path)
-        return None if suffix == ".json" and wangp.is_wangp(document) else _expanded(path, listed(document), flags)
+        return None if suffix == ".json" and wangp.is_wangp(document) else _expanded(path, jobs_in(document), flags)
     if suffix in (".txt", ""):
         if has_macros(text := read_text(path)) and suffix:
             return None

@@ -7,18 +7,28 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
 
 from reelwright.candidates import models_folder
 from reelwright.folders import user_path
-from reelwright.job import ResolvedJob
+from reelwright.job import Job, ResolvedJob
 from reelwright.job_files import read_preset
 from reelwright.result import Result
-from reelwright.runner import Runner, Task
+from reelwright.runner import Task
+from reelwright.settings import Settings
 from reelwright.sources import Entry
 from shared.errors import UserError
 
 
-def prepare_batch(runner: Runner, entries: Sequence[Entry], again: bool = False) -> list[Task | Result]:
+class Preparer(Protocol):
+    """A runner, or a cluster."""
+
+    settings: Settings
+
+    def prepare(self, job: Job) -> Task: ...
+
+
+def prepare_batch(runner: Preparer, entries: Sequence[Entry], again: bool = False) -> list[Task | Result]:
     """In the entries' order: a task, or the result of a job that is invalid or, unless `again`, already done."""
     finished = {} if again else _finished(user_path(runner.settings.output_dir))
     items: list[Task | Result] = []

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 import av
 import numpy as np
+from pydantic import Field
 
 from reelwright.documents import blaming, without_version
 from reelwright.folders import data_folder
@@ -26,6 +27,12 @@ _BYTES_PER_PIXEL = {"mp4": 0.25, "png": 2}  # generous: a busy 480p mp4 takes ab
 _MOST_RESERVED = 2**28
 
 
+class MovedJob(ResolvedJob):
+    """A job that runs on copies of its files. Its video records the original, with the user's own paths."""
+
+    original: ResolvedJob = Field(exclude=True)
+
+
 def check_writable(output_folder: Path) -> None:
     with _holding(output_folder, _BLOCK, "Choose another with --output-dir"), _holding_drafts(_BLOCK):
         pass
@@ -38,12 +45,13 @@ def room_for(job: ResolvedJob) -> IO[bytes]:
 
 def save(frames: Iterable[np.ndarray], job: ResolvedJob, folder: Path, **facts: Any) -> Path:
     """`facts` join the job in the record."""
+    job = job.original if isinstance(job, MovedJob) else job
     record = {"generator": "reelwright", "version": RECORD_VERSION, "job": job.model_dump(mode="json")}
     comment, name = json.dumps(record | facts), output_name(job)
     try:
         if job.format == "mp4":
             return save_mp4(frames, (job.width, job.height), job.fps, comment, folder, name)
-        return _deliver(lambda draft: write_pngs(draft, frames, comment), folder, name, "")
+        return deliver(lambda draft: write_pngs(draft, frames, comment), folder, name, "")
     except _Unwritten as error:
         raise UserError(f"{error} The same job with --seed {job.seed} then goes on from its saved work.") from error
 
@@ -51,7 +59,7 @@ def save(frames: Iterable[np.ndarray], job: ResolvedJob, folder: Path, **facts: 
 def save_mp4(
     frames: Iterable[np.ndarray], size: tuple[int, int], fps: int, comment: str, folder: Path, name: str
 ) -> Path:
-    return _deliver(lambda draft: write_mp4(draft, frames, size, fps, comment), folder, name, ".mp4")
+    return deliver(lambda draft: write_mp4(draft, frames, size, fps, comment), folder, name, ".mp4")
 
 
 def read_record(path: Path) -> dict[str, Any] | None:
@@ -80,7 +88,7 @@ class _Unwritten(UserError):
     """Not even a draft could be made."""
 
 
-def _deliver(write: Callable[[Path], None], folder: Path, name: str, suffix: str) -> Path:
+def deliver(write: Callable[[Path], None], folder: Path, name: str, suffix: str) -> Path:
     """Finishes the clip in our own folder first, so it survives an output disk that filled up or went away."""
     draft = _drafts() / (unique_name(name) + suffix)
     try:

@@ -1,15 +1,19 @@
 """The `generate` and `batch` commands: validate every job, then run the valid ones."""
 
+import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import click
 
 from reelwright.batch import in_running_order, prepare_batch
 from reelwright.cli.flags import given, machine_settings
 from reelwright.cli.progress import say, terminal_monitor
+from reelwright.cli.ray_flags import open_cluster, run_on
 from reelwright.job import Job
 from reelwright.result import Result
 from reelwright.runner import Runner, Task
@@ -20,24 +24,25 @@ from shared.memo import remembering
 
 def run_jobs(files: Sequence[Path], flags: Mapping[str, Any], dry_run: bool, as_json: bool, again: bool) -> int:
     """With no files, the flags are the one job. Returns the exit status."""
-    try:
-        runner, overrides = Runner(machine_settings(flags)), Job.parse(given(flags, Job))
-    except UserError as error:
-        return refuse(error, as_json)
-    with remembering():
-        entries = [entry for file in files for entry in _read(file, overrides)] or [Entry("", overrides)]
-        items = prepare_batch(runner, entries, again)
-        items = [item.planned() if isinstance(item, Task) else item for item in items] if dry_run else items
-    for item in items:
-        if isinstance(item, Result) and item.error:
-            say("\n".join([f"Error: {item.error}", *(f"  Notice: {notice}" for notice in item.notices)]))
-    counts: Counter[str] = Counter()
-    for number, item in enumerate(in_running_order(items), start=1):
-        if isinstance(item, Task) and len(items) > 1:
-            say(f"Job {number} of {len(items)}")
-        result = item if isinstance(item, Result) else _run(runner, item)
-        counts[result.status] += 1
-        report(result, as_json)
+    stdout = sys.stdout  # Ray is given another, so that this one holds only results
+    with ExitStack() as stack:
+        try:
+            settings, overrides = machine_settings(flags), Job.parse(given(flags, Job))
+            runner = stack.enter_context(open_cluster(settings, flags)) if flags.get("ray") else Runner(settings)
+        except UserError as error:
+            return refuse(error, as_json)
+        with remembering():
+            entries = [entry for file in files for entry in _read(file, overrides)] or [Entry("", overrides)]
+            items = prepare_batch(runner, entries, again)
+            items = [item.planned() if isinstance(item, Task) else item for item in items] if dry_run else items
+        for item in items:
+            if isinstance(item, Result) and item.error:
+                say("\n".join([f"Error: {item.error}", *(f"  Notice: {notice}" for notice in item.notices)]))
+        items = in_running_order(items)
+        counts: Counter[str] = Counter()
+        for result in _one_by_one(runner, items) if isinstance(runner, Runner) else run_on(runner, items):
+            counts[result.status] += 1
+            report(result, as_json, stdout)
     if len(items) > 1 or counts["skipped"]:
         summary = ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
         say(f"{summary}." + " Skipped videos already exist: --again makes them anew." * bool(counts["skipped"]))
@@ -50,15 +55,16 @@ def refuse(error: UserError, as_json: bool) -> int:
     return 1
 
 
-def report(result: Result, as_json: bool) -> None:
+def report(result: Result, as_json: bool, file: TextIO | None = None) -> None:
+    echo = partial(click.echo, file=file)
     if as_json:
-        click.echo(result.to_json())
+        echo(result.to_json())
     elif result.output:
-        click.echo(result.output)
+        echo(result.output)
     elif result.status == "planned" and (job := result.job):
-        click.echo(f"{job.prompt}\n  {job.model}, {job.size}, {job.frames} frames, {job.steps} steps, seed {job.seed}")
+        echo(f"{job.prompt}\n  {job.model}, {job.size}, {job.frames} frames, {job.steps} steps, seed {job.seed}")
         lines = [*str(result.plan).splitlines(), *(f"Notice: {notice}" for notice in result.notices)]
-        click.echo("\n".join(f"  {line}" for line in lines))
+        echo("\n".join(f"  {line}" for line in lines))
 
 
 def _read(file: Path, overrides: Job) -> list[Entry]:
@@ -66,6 +72,13 @@ def _read(file: Path, overrides: Job) -> list[Entry]:
         return read_source(file, overrides)
     except UserError as error:
         return [Entry("", error)]
+
+
+def _one_by_one(runner: Runner, items: Sequence[Task | Result]) -> Iterator[Result]:
+    for number, item in enumerate(items, start=1):
+        if isinstance(item, Task) and len(items) > 1:
+            say(f"Job {number} of {len(items)}")
+        yield item if isinstance(item, Result) else _run(runner, item)
 
 
 def _run(runner: Runner, task: Task) -> Result:

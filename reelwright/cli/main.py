@@ -10,6 +10,7 @@ from click.core import ParameterSource
 
 from reelwright.cli.doctor import doctor
 from reelwright.cli.flags import given, job_flags, parallel_flag, settings_flags
+from reelwright.cli.ray_flags import RayCommand, ray_flags
 from reelwright.cli.torchrun import INTERRUPTED, run_as_a_rank
 from reelwright.ranks import launched_ranks
 from reelwright.settings import Settings, load_settings
@@ -96,9 +97,10 @@ def generate(dry_run: bool, as_json: bool, **flags: Any) -> None:
     sys.exit(run_jobs([], flags, dry_run, as_json, again=True))
 
 
-@commands.command()
+@commands.command(cls=RayCommand)
 @click.argument("files", nargs=-1, required=True, type=ANY_PATH)
 @click.option("--again", is_flag=True, help="Make even the videos that are already in the output folder.")
+@ray_flags
 @job_flags()
 @settings_flags()
 @parallel_flag

@@ -1,0 +1,1 @@
+"""A batch on several GPUs or hosts, on Ray."""

@@ -1,0 +1,110 @@
+"""What runs in an actor: a `Runner` for one card, on copies of each job's files."""
+
+import os
+import socket
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+
+from reelwright.candidates import models_folder
+from reelwright.catalogue import Model, find_model
+from reelwright.cluster.orders import Contents, Order, Parcel, fingerprint, read, write
+from reelwright.folders import data_folder
+from reelwright.output import MovedJob
+from reelwright.plan import make_plan
+from reelwright.result import Result
+from reelwright.runner import Runner, Task
+from reelwright.settings import load_settings
+from shared.errors import UserError
+from shared.media.atomic import remove
+from shared.memory.plan import GIB
+from shared.memory.system import free_ram
+from shared.monitor import Monitor
+
+_PLANNED_RAM = 0.85  # of what is free. Ray needs some, and kills a worker once its host is 95 % full
+
+
+class Worker:
+    def __init__(self, flags: Mapping[str, Any], neighbours: int, ram: int | None) -> None:
+        """`neighbours` counts this worker too. `ram` is the share that one of them found before any had loaded."""
+        settings = load_settings().changed(**flags)
+        hosts_ram = settings.ram * GIB if settings.ram else free_ram() * _PLANNED_RAM
+        self.runner = Runner(settings.changed(ram=(ram or hosts_ram / neighbours) / GIB))
+        if settings.device != "cpu" and self.runner.machine.device == "cpu":
+            raise UserError("Its torch cannot use the GPU that Ray gave it. Check the driver, or use --device cpu.")
+        self._scratch, self._monitor, self._stage = _scratch(), Monitor(), ""
+
+    def plan(self, order: Order) -> tuple[Task, Result]:
+        task = self._task(order)
+        return task, task.planned()
+
+    def make(self, order: Order) -> tuple[Result, Contents | None]:
+        self._monitor, self._stage = Monitor(on_progress=self._note_stage), ""
+        try:
+            result = self.runner.attempt(self._task(order), self._monitor)
+            return result, read(result.output) if result.output else None
+        except UserError as error:
+            return Result("failed", error=str(error)), None
+        finally:
+            self._monitor = Monitor()
+            remove(self._scratch / "out")
+
+    def news(self) -> tuple[list[str], str]:
+        """Called on another thread, while `make` runs."""
+        return list(self._monitor.notices), self._stage
+
+    def close(self) -> None:
+        remove(self._scratch)
+
+    def _note_stage(self, stage: str, done: int, total: int) -> None:
+        self._stage = f"{stage} {done}/{total}"
+
+    def _task(self, order: Order) -> Task:
+        model = self._model(order)
+        places = self._unpack(order.parcels)
+        places |= {path: source.location(models_folder()) for path, source in order.hub_loras.items()}
+        # An order to plan comes without its media, which a plan does not read.
+        copy = order.job.with_paths(lambda path: places.get(path, self._scratch / "absent"))
+        job = MovedJob.model_construct(**dict(copy), original=order.job)
+        plan = make_plan(job, model, self.runner.machine)
+        model = model.for_precision(plan.choices.precision)
+        return Task(job, model, plan, list(plan.notices), self._scratch / "out", order.mark)
+
+    def _model(self, order: Order) -> Model:
+        name, folders = order.job.model, self.runner.settings.model_folders
+        way_out = "Models are not sent to workers: give every host a copy under the same path or id."
+        try:
+            model = find_model(name, folders)
+        except UserError as error:
+            raise UserError(f'model "{name}" is missing or damaged on that host. {way_out}') from error
+        if fingerprint(model) != order.fingerprint:
+            raise UserError(f'model "{name}" is another model on that host. {way_out}')
+        return replace(model, folders=folders, takes_coarser=order.takes_coarser, loras=tuple(order.hub_loras.values()))
+
+    def _unpack(self, parcels: Mapping[str, Parcel]) -> dict[str, Path]:
+        """Keeps the files that the last order shared with this one, and no others."""
+        folder = self._scratch / "in"
+        places = {path: folder / parcel.contents.hex() / parcel.name for path, parcel in parcels.items()}
+        for stale in set(folder.glob("*")) - {place.parent for place in places.values()}:
+            remove(stale)
+        try:
+            for path, place in places.items():
+                if not place.exists():
+                    write(ray.get(parcels[path].contents), place.parent)
+        except OSError as error:
+            remove(folder)
+            raise UserError(f'The inputs cannot be written in "{folder}": {error}. Free some space.') from error
+        return places
+
+
+def _scratch() -> Path:
+    """Also clears what killed workers left. Hosts may share the data folder."""
+    folder = data_folder() / "ray" / f"on-{socket.gethostname()}"
+    for left in folder.glob("*"):
+        if left.name.isdecimal() and not psutil.pid_exists(int(left.name)):
+            remove(left)
+    return folder / str(os.getpid())

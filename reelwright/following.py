@@ -53,6 +53,8 @@ def follow(world: World) -> None:
     loaded = None
     while order := world.order():
         device = torch.device(order.plan.machine.ranks[world.rank].device)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # or CUDA would take memory on the first card too
         loaded = loaded or Loaded(device)
         _obey(order, world, loaded)
         release(device)

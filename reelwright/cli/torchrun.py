@@ -17,15 +17,15 @@ INTERRUPTED = 130
 def run_as_a_rank(command: Callable[[], object]) -> None:
     """`command` ends in SystemExit."""
     rank = int(os.environ["RANK"])
-    try:
-        if os.environ["LOCAL_WORLD_SIZE"] != os.environ["WORLD_SIZE"]:
-            raise UserError('One clip runs on the cards of one host. For several hosts, use "batch --ray".')
-        configure_cuda()  # before joining, which looks at the cards
-        _follow() if rank else _lead(command)
-    except UserError as error:
+    if os.environ["LOCAL_WORLD_SIZE"] != os.environ["WORLD_SIZE"]:
         if os.environ["LOCAL_RANK"] == "0":
-            click.echo(f"Error: {error}", err=True)
+            click.echo('Error: One clip runs on the cards of one host. For several, use "batch --ray".', err=True)
         sys.exit(1)
+    configure_cuda()  # before joining, which looks at the cards
+    try:
+        _follow() if rank else _lead(command)
+    except UserError as error:  # a rank that is cut off cannot leave the telling to rank 0
+        sys.exit(f"Error on rank {rank}: {error}")
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
 

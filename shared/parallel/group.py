@@ -23,7 +23,7 @@ def reaching() -> Iterator[None]:
     except RuntimeError as error:
         cause = str(error).strip().partition("\n")[0]
         raise RankLost(
-            f"Another rank has died or stopped answering ({cause}). Start again with the same --seed, and the job "
+            f"A rank has died or cannot be reached ({cause}). Start again with the same --seed, and the job "
             "goes on from its saved steps."
         ) from error
 

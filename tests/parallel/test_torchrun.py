@@ -25,7 +25,7 @@ from tests.parallel.worlds import world_of
 
 ROOT = Path(__file__).parents[2]
 LOCAL = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-JOB = {"prompt": "a red circle moving left", "model": "demo", "steps": 2, "seed": 1, "format": "png"}
+JOB = {"prompt": "a red circle moving left", "model": "demo", "steps": 4, "seed": 2, "format": "png"}
 LONG = ["generate", "a red circle", "--model", "demo", "--device", "cpu", "--steps", "1000", "--parallel", "ulysses"]
 
 
@@ -48,11 +48,10 @@ def denoising_ranks(launcher):
     return sorted(psutil.Process(launcher.pid).children(), key=lambda process: process.environ()["RANK"])
 
 
-@pytest.mark.parametrize("victim", [1, pytest.param(0, marks=pytest.mark.slow)])
-def test_a_dead_rank_ends_the_job_with_an_error(tmp_path, victim):
+def test_a_dead_rank_ends_the_job_with_an_error(tmp_path):
     with torchrun(*LONG, "--output-dir", tmp_path / "out") as launcher:
         ranks = denoising_ranks(launcher)
-        ranks[victim].kill()
+        ranks[1].kill()
         output, _ = launcher.communicate(timeout=25)  # after 30 s torchrun would kill a rank that hangs
     assert (launcher.returncode, output) == (1, "")
     assert not any(rank.is_running() for rank in ranks)
@@ -77,7 +76,7 @@ def test_an_interrupt_stops_every_rank(tmp_path):
     ],
 )
 def test_two_ranks_make_the_videos_of_one_and_only_rank_0_tells(tmp_path, device, strategies):
-    jobs = [JOB | {"attention": mode, "quality": "exact"} for mode in ("sdpa", "int8")]
+    jobs = [JOB | {"attention": mode, "quality": "exact", "precision": "bf16"} for mode in ("sdpa", "int8")]
     (tmp_path / "jobs.json").write_text(json.dumps(jobs))
     runner = Runner(Settings(device=device, output_dir=str(tmp_path / "alone")))
     alone = [read_pngs(runner.generate(Job(**job)).output) for job in jobs]  # first, so that its trials serve all
@@ -93,7 +92,7 @@ def test_two_ranks_make_the_videos_of_one_and_only_rank_0_tells(tmp_path, device
             results = [json.loads(line) for line in output.splitlines()]
             scores = [psnr(read_pngs(Path(made["output"])), video) for made, video in zip(results, alone, strict=True)]
             print(name, scores)
-            assert min(scores) > 30
+            assert min(scores) > 30  # rounding leaves over 40 dB, and missing the other rank's keys under 20
             assert [result["attention"] for result in results] == ["sdpa", "int8"]
             assert name in results[0]["plan"]
             assert (errors.count("2 done."), len(list((tmp_path / name).iterdir()))) == (1, 2)

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reelwright import Job, choices, machine
+from reelwright.cli.flags import machine_settings
 from reelwright.cli.main import commands
 from reelwright.cli.torchrun import run_as_a_rank
 from reelwright.machine import Card, read_machine
@@ -151,6 +152,11 @@ def test_commands_under_torchrun(under_torchrun, arguments, status, message):
     result = CliRunner().invoke(commands, arguments)
     assert result.exit_code == status
     assert message in result.output
+
+
+def test_ray_under_torchrun_is_refused(under_torchrun):
+    with pytest.raises(UserError, match="Use only one"):
+        machine_settings({"ray": "local"})
 
 
 def test_python_callers_under_torchrun_stay_on_their_own(under_torchrun):

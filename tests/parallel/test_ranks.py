@@ -31,9 +31,7 @@ BASE = {"prompt": "a cat walks", "negative_prompt": "blurry", "size": "80x16", "
 BASE |= {"guidance": 4, "shift": 5, "precision": "fp32", "format": "png"}  # 25 tokens
 every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
 # On three ranks, one of the two teams of "guidance" attends by Ulysses.
-a_sample = pytest.mark.parametrize(
-    "strategy", ["guidance", *(pytest.param(name, marks=pytest.mark.slow) for name in STRATEGIES[:2])]
-)
+a_sample = pytest.mark.parametrize("strategy", ["guidance", pytest.param("ring", marks=pytest.mark.slow)])
 
 
 @pytest.fixture(scope="module", params=[2, 3])

@@ -14,7 +14,7 @@ import torch
 
 from reelwright import Job
 from reelwright.runner import Runner
-from reelwright.settings import Settings
+from reelwright.settings import RankSettings, Settings
 from shared.attention.router import Attention
 from shared.monitor import Monitor
 from shared.parallel.crew import Crew
@@ -48,6 +48,17 @@ def denoising_ranks(launcher):
     return sorted(psutil.Process(launcher.pid).children(), key=lambda process: process.environ()["RANK"])
 
 
+def test_a_lost_rank_fails_this_job_and_the_next_even_without_the_launcher(home, tmp_path):
+    runner = Runner(RankSettings(ranks=2, parallel="ulysses", device="cpu", output_dir=str(tmp_path)))
+    task = runner.prepare(Job(**JOB, size="32x32", frames=5))
+    home.mkdir(exist_ok=True)
+    (home / "fault-1").write_text("death 1")
+    with world_of(2, home, exit_status=1):
+        assert "A rank has died" in runner.attempt(task, Monitor()).error
+        assert "lost in an earlier job" in runner.attempt(task, Monitor()).error
+
+
+@pytest.mark.slow
 def test_a_dead_rank_ends_the_job_with_an_error(tmp_path):
     with torchrun(*LONG, "--output-dir", tmp_path / "out") as launcher:
         ranks = denoising_ranks(launcher)

@@ -31,6 +31,8 @@ def fail_once_in_a_block(order):
             if next(calls) == int(after):
                 order.unlink()
                 calls = count()
+                if fault == "death":
+                    os._exit(1)
                 raise FAULTS[fault]
         forward(*arguments)
 
@@ -46,7 +48,7 @@ def serve(environment):
 
 
 @contextmanager
-def world_of(ranks, home):
+def world_of(ranks, home, exit_status=0):
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
@@ -66,7 +68,7 @@ def world_of(ranks, home):
         world.dismiss()
         for process in others:
             process.join(30)
-        assert [process.exitcode for process in others] == [0] * len(others)
+        assert [process.exitcode for process in others] == [exit_status] * len(others)
     finally:
         joined_world.cache_clear()
         if dist.is_initialized():

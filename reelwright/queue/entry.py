@@ -44,7 +44,6 @@ class Entry(BaseModel):
     output: str | None
     error: str | None
     cancelling: bool
-    interrupted: bool
 
     @property
     def is_active(self) -> bool:

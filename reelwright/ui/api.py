@@ -62,7 +62,7 @@ def _paths(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     if not is_within(path := str(value.get("path")), served_folder()):
-        raise UserError("An input was not uploaded. Give handle_file a file on your own disk, not a URL.")
+        raise UserError("An input was not uploaded. Wrap its path in handle_file.")
     return path
 
 

@@ -5,7 +5,7 @@ import signal
 
 from reelwright.settings import Settings
 from reelwright.ui.access import Access
-from reelwright.ui.files import served_folder
+from reelwright.ui.files import remove_leftovers, served_folder
 from reelwright.ui.page import build_page
 from reelwright.ui.studio import Studio
 from reelwright.ui.style import CSS, theme
@@ -25,6 +25,7 @@ def serve(
     """Any host but loopback, and `share`, need a password. One is made and printed if none is given."""
     os.environ["GRADIO_TEMP_DIR"] = str(served_folder())  # the usual one holds other programs' files too
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+    remove_leftovers()
     access = Access(host, share, password)
     studio = Studio(settings, access.is_remote)
     page = build_page(studio)

@@ -20,6 +20,10 @@ def panel(markup: str = "", **options: Any) -> Any:
     return gr.HTML(markup, js_on_load=_BUTTONS, apply_default_css=False, **options)
 
 
+def video_player(elem_id: str, height: int) -> Any:
+    return gr.Video(show_label=False, interactive=False, autoplay=True, loop=True, height=height, elem_id=elem_id)
+
+
 def on(triggers: Any, handler: Callable[..., Any], inputs: Any = None, outputs: Any = None, **options: Any) -> Any:
     """Keeps the handler out of the API, and shows a UserError as a toast that changes nothing on the page."""
 
@@ -28,7 +32,7 @@ def on(triggers: Any, handler: Callable[..., Any], inputs: Any = None, outputs: 
         try:
             return handler(*arguments)
         except UserError as error:
-            gr.Warning(escape(str(error)), title="Not done", duration=20)
+            gr.Warning(escape(str(error)), duration=20)
             return gr.skip()
 
     usual = {"api_visibility": "private", "show_progress": "hidden", "concurrency_limit": None}
@@ -53,5 +57,5 @@ def _called(value: Any) -> Any:
     return value() if callable(value) else value
 
 
-def toast(text: str, title: str = "Done") -> None:
-    gr.Info(escape(text), title=title, duration=4)  # toasts render HTML
+def toast(text: str) -> None:
+    gr.Info(escape(text), duration=4)  # toasts render HTML

@@ -22,6 +22,10 @@ LABELS = {
 }
 _SHORT = ("size", "frames", "steps", "seed", "guidance", "guidance_low", "sampler")
 
+# Gradio's own opens an upload, and fails on a bad one without a reason. Our loader converts it, or says why it cannot.
+# A subclass would not do: defining one makes Gradio write a .pyi file into this package.
+gr.Image.preprocess = lambda _, upload: upload and upload.path
+
 
 def label(key: str) -> str:
     return LABELS.get(key, key.replace("_", " ").capitalize())
@@ -41,8 +45,8 @@ def option_field(key: str) -> Any:
 
 def media_field(key: str) -> Any:
     common = {"label": label(key), "height": 104, "min_width": 150, "elem_id": key, "elem_classes": "rw-input"}
-    if key in ("image", "end_image"):  # the file as it was uploaded: our own loader turns and converts it
-        return gr.Image(type="filepath", image_mode=None, sources=["upload"], buttons=[], **common)
+    if key in ("image", "end_image"):
+        return gr.Image(type="filepath", sources=["upload"], buttons=[], **common)
     if key in ("control_mask", "reference_images"):
         return gr.File(file_count="multiple" if key == "reference_images" else "single", **common)
     return gr.Video(sources=["upload"], include_audio=True, buttons=[], **common)

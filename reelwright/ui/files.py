@@ -1,6 +1,10 @@
 """The only folder that the page serves. It holds uploads, and copies of the results that were asked for."""
 
+import re
 import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import mkdtemp
@@ -10,9 +14,28 @@ from gradio.processing_utils import save_file_to_cache
 from reelwright.folders import data_folder
 from shared.errors import UserError
 
+KEEP_SECONDS = 24 * 3600
+
 
 def served_folder() -> Path:
     return data_folder() / "cache" / "page"
+
+
+def remove_leftovers() -> None:
+    """Gradio deletes only the files that its own run has seen, so those of a killed one would stay for ever."""
+    for folder in served_folder().glob("*"):
+        with suppress(OSError):
+            if all(time.time() - path.stat().st_mtime > KEEP_SECONDS for path in (folder, *folder.rglob("*"))):
+                shutil.rmtree(folder)
+
+
+@contextmanager
+def naming_uploads() -> Iterator[None]:
+    """An error calls an upload by the name that its user knows, without the folder that it landed in."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(re.sub(re.escape(str(served_folder())) + r"[/\\]\w+[/\\]", "", str(error))) from error
 
 
 def is_within(path: str | Path, folder: Path) -> bool:

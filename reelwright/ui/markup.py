@@ -45,7 +45,7 @@ def empty(title: str, hint: str) -> Markup:
 def table(rows: Sequence[Sequence[str]]) -> Markup:
     """The first row holds the headings."""
     lines = (tag("tr", *(tag("td" if number else "th", cell) for cell in row)) for number, row in enumerate(rows))
-    return tag("table.rw-table", *lines)
+    return tag("div.rw-scroll", tag("table.rw-table", *lines))
 
 
 def duration(seconds: float) -> str:
@@ -72,11 +72,13 @@ def progress_bar(entry: Entry) -> Markup:
 
 def job_card(entry: Entry, *buttons: Markup) -> Markup:
     kind = f"Compares {entry.variants.key}: {', '.join(entry.variants.values)} · " if entry.variants else ""
-    took = f" · took {duration(entry.made.seconds)}" if entry.made and entry.status == "done" else ""
+    made = entry.made if entry.status == "done" else None
+    ran = f" · attention {made.attention}" if made and made.attention else ""
+    took = f" · took {duration(made.seconds)}" if made else ""
     text = tag(
         "div.rw-text",
         tag("p.rw-prompt", str(entry.job.get("prompt", ""))),
-        tag("p.rw-note", f"Job {entry.id} · {kind}{facts(entry.job)}{took}"),
+        tag("p.rw-note", f"Job {entry.id} · {kind}{facts(entry.job)}{ran}{took}"),
         progress_bar(entry) if entry.status == "running" else None,
         error(entry.error) if entry.status == "failed" else None,
     )

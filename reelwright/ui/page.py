@@ -3,17 +3,17 @@
 import gradio as gr
 
 from reelwright.ui import api, restore
+from reelwright.ui.files import KEEP_SECONDS
 from reelwright.ui.markup import tag
 from reelwright.ui.studio import Studio
 from reelwright.ui.tabs import compare, gallery, generate, queue, settings
 
 TICK = 1.0
-KEEP_UPLOADS = 24 * 3600
 
 
 def build_page(studio: Studio) -> gr.Blocks:
     with gr.Blocks(
-        title="Reelwright", analytics_enabled=False, fill_width=True, delete_cache=(3600, KEEP_UPLOADS)
+        title="Reelwright", analytics_enabled=False, fill_width=True, delete_cache=(3600, KEEP_SECONDS)
     ) as page:
         with gr.Row(elem_id="header"):
             gr.HTML(tag("div.rw-brand", tag("h1", "Reelwright"), tag("span", f"on {studio.runner.machine.name}")))

@@ -14,7 +14,7 @@ from shared.media.names import safe_name
 
 def save_preset(name: str, job: Job) -> Path:
     """Holds the options of the job's own preset too, but no uploads: those last only as long as the page."""
-    name = name.strip().lower()
+    name = "-".join(name.lower().split())
     if not re.fullmatch(r"\w[\w-]{0,39}", name) or safe_name(name) != name:
         raise UserError("The preset needs a name of up to 40 letters, digits and dashes, like harbour-720p.")
     path = config_folder() / "presets" / f"{name}.json"

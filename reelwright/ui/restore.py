@@ -12,7 +12,7 @@ from reelwright.job_files import parse_entry
 from reelwright.output import read_record, recorded_job
 from reelwright.ui.events import on
 from reelwright.ui.fields import label
-from reelwright.ui.files import is_within, served_folder
+from reelwright.ui.files import is_within, naming_uploads, served_folder
 from reelwright.ui.form import Form
 from reelwright.ui.markup import join, tag
 from reelwright.ui.studio import Studio
@@ -43,10 +43,14 @@ def connect(studio: Studio, opener: Any, form: Form, tabs: Any) -> None:
         if not is_within(event.path, served_folder()):
             raise UserError("The file was not uploaded. Drop it on the page again.")
         path = Path(event.path)
-        job, notices = read_dropped(path, studio.guard.is_remote)
+        with naming_uploads():
+            job, notices = read_dropped(path, studio.guard.is_remote)
         job, omissions = permitted(studio, job)
         report = [f'Restored from "{path.name}".', *omissions, *notices]
-        return form.fill(job, report) | {tabs: gr.Tabs(selected="generate")}
+        updates = form.fill(job, report)
+        if not job.prompt:  # a preset or a set of LoRAs, meant for the prompt that is there
+            del updates[form.fields["prompt"]]
+        return updates | {tabs: gr.Tabs(selected="generate")}
 
     on(opener.upload, restore, None, [*form.outputs, tabs])
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from reelwright.candidates import models_folder
+from reelwright.catalogue import DEMO
 from reelwright.compare import prepare_comparison
 from reelwright.folders import user_path
 from reelwright.job import Job
@@ -14,6 +15,7 @@ from reelwright.queue.store import Queue
 from reelwright.queue.supervisor import Supervisor
 from reelwright.runner import Runner, Task
 from reelwright.settings import Settings, save_settings
+from reelwright.ui.files import naming_uploads
 from reelwright.ui.guard import Guard
 from shared.errors import UserError
 
@@ -38,7 +40,16 @@ class Studio:
 
     def prepare(self, job: Job) -> Task:
         self.guard.check(job, self.settings)
-        return self.runner.prepare(job)
+        with naming_uploads():
+            return self.runner.prepare(job)
+
+    def obstacle(self) -> str | None:
+        """Why not even the demo would run under the settings."""
+        try:
+            self.runner.prepare(Job(model=DEMO, prompt="a"))
+        except UserError as error:
+            return f"Jobs cannot run with these settings. {error}"
+        return None
 
     def submit(self, job: Job, variants: Variants | None = None) -> int:
         task = self.prepare(job)

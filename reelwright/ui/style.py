@@ -29,7 +29,7 @@ footer { display: none !important; }
 #opener input { display: none; }
 .rw-brand { display: flex; align-items: baseline; gap: 10px; }
 .rw-brand h1 { margin: 0 !important; font-size: 22px !important; letter-spacing: -0.02em; }
-#stage:not(:has(.rw-stage)), #report:not(:has(p)), .rw-jobs:not(:has(p)) { display: none; }
+#stage:not(:has(.rw-stage)), :is(#report, #warning, .rw-jobs):not(:has(p)) { display: none; }
 .rw-input [data-testid=upload-text] { font-size: 0 !important; }
 .rw-input [data-testid=upload-text] > *, .rw-input :is([aria-label^=Trim], [aria-label^=Reset]) {
     display: none !important;
@@ -103,4 +103,17 @@ input[role=combobox], input[role=listbox] { padding-right: 22px; text-overflow: 
     padding: 5px 8px; text-align: left; border-bottom: 1px solid var(--border-color-primary) !important;
 }
 .rw-table :is(td, th):not(:last-child) { white-space: nowrap; }
+.rw-table :is(td, th):last-child { min-width: 200px; }
+.rw-scroll { overflow-x: auto; }
+
+@media (max-width: 700px) {
+    .gradio-container .main { padding: 10px !important; }
+    #header { flex-wrap: nowrap; }
+    #opener { flex: none; width: auto; min-width: 0 !important; }
+    #opener .rw-note { display: none; }
+    .rw-job, .rw-bar { flex-wrap: wrap; }
+    .rw-text { flex-basis: 60%; }
+    .rw-actions { margin-left: auto; }
+    .rw-grid { grid-template-columns: repeat(3, minmax(0, 1fr)); }
+}
 """

@@ -15,11 +15,13 @@ from processes import PATIENCE, ROOT, until
 from safetensors.numpy import save_file
 from served import App
 
-from reelwright import Job, Runner, Settings
+from reelwright import Job
 from reelwright.catalogue import find_model
 from reelwright.library import loras_folder
 from reelwright.output import read_job
 from reelwright.queue.store import Queue
+from reelwright.runner import Runner
+from reelwright.settings import Settings
 from shared.media.video import write_mp4
 
 FLAGS = [
@@ -30,6 +32,7 @@ FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
+LAPTOP, PHONE = {"width": 1366, "height": 768}, {"width": 390, "height": 800}
 HTML = '<img src=x onerror="window.hacked=1"><b>red</b> {{7*7}} ${window.hacked=1}'
 
 
@@ -65,7 +68,7 @@ def queue(app, monkeypatch):
 @pytest.fixture
 def visit(browser, app, queue):
     """Opens the page. No visit may raise a script error or ask anything of another host."""
-    context, faults = browser.new_context(viewport={"width": 1366, "height": 768}), []
+    context, faults = browser.new_context(viewport=LAPTOP), []
     context.set_default_timeout(PATIENCE * 1000)
     context.route(
         re.compile(f"^(?!{re.escape(app.url)})"), lambda route: (faults.append(route.request.url), route.abort())
@@ -116,6 +119,11 @@ def plays(page, player):
     page.wait_for_function("(id) => document.querySelector(`#${id} video`)?.currentTime > 0", arg=player)
 
 
+def fits(page, selector):
+    edges = page.locator(selector).evaluate_all("(all) => all.map((each) => each.getBoundingClientRect().right)")
+    return 0 < max(edges) <= page.viewport_size["width"]
+
+
 def drop(page, path):
     page.evaluate(
         """([name, bytes]) => {
@@ -136,6 +144,7 @@ def test_a_video_is_made_played_reused_and_continued_and_its_prompt_stays_text(v
     video = Path(queue.get(id).output)
     assert (read_job(video).prompt, read_job(video).seed) == (HTML, 2**64 - 1)
     expect(page.locator("#status .rw-prompt")).to_have_text(HTML)
+    expect(page.locator("#status")).to_contain_text("attention sdpa")
     maps = psutil.Process(app.program.process.pid).memory_maps() if psutil.LINUX else []
     assert not any("libtorch" in region.path for region in maps)
 
@@ -176,7 +185,11 @@ def test_three_jobs_are_reordered_edited_and_made_with_the_page_closed(visit, qu
     tab(page, "Generate")
     first, _, third = (generate(page, queue, f"a {colour} circle") for colour in ("red", "green", "blue"))
     tab(page, "Queue")
+    page.set_viewport_size(PHONE)
     press(page.locator(f'.rw-jobs [data-job="{third}"]'), "Run next")
+    assert fits(page, ".rw-jobs .rw-button, #opener button")
+    assert page.locator(".rw-jobs .rw-prompt").first.bounding_box()["width"] > 200
+    page.set_viewport_size(LAPTOP)
     expect(page.locator(".rw-jobs .rw-prompt").first).to_have_text("a blue circle")
     press(page.locator(f'.rw-jobs [data-job="{first}"]'), "Edit")
     expect(box(page, "Prompt")).to_have_value("a red circle")
@@ -223,21 +236,28 @@ def test_the_form_follows_the_model_reads_wangp_and_saves_a_preset(visit, queue)
     page = visit()
     expect(page.locator("#image")).to_be_visible()
     expect(page.locator("#control_video")).to_be_hidden()
+    page.locator("#image input[type=file]").set_input_files(
+        {"name": "cut.png", "mimeType": "image/png", "buffer": b"x"}
+    )
+    expect(page.locator("#plan .rw-error")).to_contain_text('"cut.png"')
+    page.locator("#image").get_by_role("button", name="Remove Image").click()
     make_small(page)
     page.get_by_role("button", name="LoRAs").click()
     choose(page, "LoRA 1", "harbour.safetensors")
     box(page, "Strength").first.fill("1,0.5")
     expect(page.get_by_label("LoRA 2", exact=True)).to_be_visible()
     page.get_by_text("Save as a preset").click()
-    page.get_by_placeholder("Name", exact=True).fill("Tiny")
+    page.get_by_placeholder("Name", exact=True).fill("So Tiny")
     press(page, "Save preset")
-    expect(page.locator("#report")).to_contain_text('"tiny"')
-    job = Runner(Settings(device="cpu")).prepare(Job(preset="tiny")).job
+    expect(page.locator("#report")).to_contain_text('"so-tiny"')
+    job = Runner(Settings(device="cpu")).prepare(Job(preset="so-tiny")).job
     assert (job.model, job.prompt, job.size, job.steps) == ("demo", "a red circle moving left", "64x64", 2)
     assert [(Path(lora.path).stem, lora.strength) for lora in job.loras] == [("harbour", (1, 0.5))]
-    choose(page, "Preset", "tiny")
+    choose(page, "Preset", "so-tiny")
     expect(box(page, "Steps")).to_have_value("")
     expect(box(page, "Steps")).to_have_attribute("placeholder", "2")
+    choose(page, "Preset", "lightning-t2v")
+    expect(page.locator("#plan")).to_contain_text(re.compile("wan2.2-t2v-a14b|does not fit"))
 
     sample = ROOT / "tests/data/wangp/t2v_1.3B.json"
     drop(page, sample)
@@ -245,6 +265,11 @@ def test_the_form_follows_the_model_reads_wangp_and_saves_a_preset(visit, queue)
     expect(page.locator("#report")).to_contain_text("WanGP settings applied")
     expect(page.locator("#image")).to_be_hidden()
     expect(page.locator("#plan")).to_contain_text(re.compile("needs a download|does not fit"))
+    drop(page, sample.with_name("start.png"))
+    expect(page.locator(".toast-body", has_text="holds no settings")).to_contain_text('"start.png"')
+    drop(page, sample.with_name("harbour.lset"))
+    expect(page.locator("#plan")).to_contain_text("harbour_look.safetensors")
+    expect(box(page, "Prompt")).to_have_value(re.compile("^A paper boat drifts"))
 
 
 def test_the_gallery_is_quick_with_a_thousand_videos_and_survives_deletions(visit, app):
@@ -285,8 +310,11 @@ def test_the_attention_mode_is_kept_over_a_restart(visit, app):
     page = visit()
     tab(page, "Settings")
     expect(page.locator("#doctor")).to_contain_text("not installed")
+    choose(page, "Attention mode", "sage3")
+    expect(page.locator("#warning")).to_contain_text('"sage3" cannot run')
     choose(page, "Attention mode", "int8")
     expect(page.get_by_text("Attention mode: int8")).to_be_visible()
+    expect(page.locator("#warning")).to_be_hidden()
     page.close()
     app.program.stop()
     app.start()

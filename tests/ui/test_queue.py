@@ -10,13 +10,14 @@ import stand_in
 from PIL import Image
 from processes import until
 
-from reelwright import Settings, UserError
+from reelwright import UserError
 from reelwright.output import read_job
 from reelwright.queue.delivery import deliver
 from reelwright.queue.entry import Made
 from reelwright.queue.shift import Shift
 from reelwright.queue.store import Queue
 from reelwright.queue.supervisor import Supervisor
+from reelwright.settings import Settings
 
 
 def working(queue):

@@ -11,16 +11,20 @@ from unittest.mock import MagicMock
 import httpx
 import pytest
 import stand_in
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
 from gradio_client import Client, handle_file
 from gradio_client.exceptions import AppError
 from PIL import Image
 from processes import until
 from served import App
 
-from reelwright import Job, Settings, UserError
+from reelwright import Job, UserError
 from reelwright.library import loras_folder
 from reelwright.output import read_job
+from reelwright.settings import Settings
 from reelwright.ui import app as ui
+from reelwright.ui.files import served_folder
 from reelwright.ui.library import Library
 from reelwright.ui.presets import save_preset
 from reelwright.ui.restore import permitted, read_dropped
@@ -79,16 +83,47 @@ def test_anything_wider_has_a_password(launch, capsys, host, share):
     assert "mine" not in capsys.readouterr().out
 
 
+def test_a_start_removes_what_a_killed_page_left_a_day_ago(launch):
+    old, recent = (served_folder() / name / "a.png" for name in ("old", "recent"))
+    for file in (old, recent):
+        file.parent.mkdir(parents=True)
+        file.touch()
+    for path in (old, old.parent, recent.parent):
+        os.utime(path, (0, 0))
+    launch()
+    assert (old.parent.exists(), recent.exists()) == (False, True)
+
+
+def test_a_local_page_answers_only_to_its_own_names_and_takes_no_url_either(launch):
+    app = FastAPI(**launch()["app_kwargs"])
+    app.get("/{path:path}")(lambda path: path)
+    for host, status in {"localhost:7860": 200, "127.0.0.1:7860": 200, "other.example": 400}.items():
+        assert TestClient(app).get("/a.png", headers={"host": host}).status_code == status
+    assert TestClient(app).get("/http://127.0.0.1/a.png", headers={"host": "localhost"}).status_code == 403
+
+
+def test_the_page_fetches_no_url(app, client):
+    """The URL is the app's own. Gradio refuses loopback too, so it is the message that shows who refused."""
+    api, url = f"{app.url}gradio_api", f"{app.url}favicon.ico"
+    job = SMALL | {"reference_images": [{"path": url, "meta": {"_type": "gradio.FileData"}}]}
+    with httpx.Client(cookies=client.cookies) as user:
+        answers = [user.get(f"{api}/{route}{url}") for route in ("file=", "file/", "proxy=")]
+        answers += [user.post(f"{api}/{route}", json={"data": [job]}) for route in ("call/submit", "queue/join")]
+        assert {(answer.status_code, "fetches no URLs" in answer.text) for answer in answers} == {(403, True)}
+    id = client.predict(SMALL | {"prompt": url}, api_name="/submit")
+    assert client.predict(id, api_name="/status")["job"]["prompt"] == url
+
+
 def test_the_api_submits_reports_cancels_and_fetches(client):
-    assert list(client.view_api(return_format="dict", all_endpoints=True, print_info=False)["named_endpoints"]) == [
-        f"/{name}" for name in ("submit", "status", "cancel", "fetch")
-    ]
+    endpoints = client.view_api(return_format="dict", all_endpoints=True, print_info=False)["named_endpoints"]
+    takes = {name: [each["parameter_name"] for each in about["parameters"]] for name, about in endpoints.items()}
+    assert takes == {"/submit": ["job"], "/status": ["id"], "/cancel": ["id"], "/fetch": ["id"]}
     Image.new("RGB", (32, 32), "red").save("start.png")
     video, frames, unwanted = (
         client.predict(SMALL | extra, api_name="/submit")
         for extra in ({"image": handle_file("start.png")}, {"format": "png"}, {"steps": 1000})
     )
-    client.predict(unwanted, api_name="/cancel")
+    assert list(client.predict(unwanted, api_name="/cancel")) == ["id", "status", "job", "progress", "notices", "error"]
     until(lambda: client.predict(frames, api_name="/status")["status"] not in ("waiting", "running"))
     job = read_job(Path(client.predict(video, api_name="/fetch")))
     assert (job.seed, Path(job.image).name) == (client.predict(video, api_name="/status")["job"]["seed"], "start.png")

@@ -9,7 +9,7 @@ from reelwright.doctor import read_report
 from reelwright.job import PRECISIONS
 from reelwright.queue.entry import Variants
 from reelwright.ui import markup
-from reelwright.ui.events import follow, on, panel, toast
+from reelwright.ui.events import follow, on, panel, toast, video_player
 from reelwright.ui.files import Playable
 from reelwright.ui.form import Form, Updates
 from reelwright.ui.markup import tag
@@ -25,9 +25,7 @@ def build(studio: Studio, form: Form, opened: Any, ticks: list[Any]) -> None:
             picks = gr.CheckboxGroup(_choices(studio, KEYS[0]), label="Try", info="The exact one always runs too.")
             start = gr.Button("Run the comparison", variant="primary")
         with gr.Column(scale=2, min_width=480):
-            player = gr.Video(
-                show_label=False, interactive=False, autoplay=True, loop=True, height=320, elem_id="sheet"
-            )
+            player = video_player("sheet", 320)
             result = panel(elem_id="comparison")
 
     def describe(values: Updates) -> str:
@@ -41,7 +39,7 @@ def build(studio: Studio, form: Form, opened: Any, ticks: list[Any]) -> None:
 
     def submit(values: Updates) -> None:
         id = studio.submit(form.read(values), Variants(key=values[key], values=values[picks]))
-        toast(f"The comparison is job {id} in the queue.", "Queued")
+        toast(f"The comparison is job {id} in the queue.")
 
     def cancel(event: gr.EventData) -> None:
         studio.queue.cancel(int(event.id))

@@ -9,7 +9,7 @@ from PIL import Image
 from reelwright.job import INPUTS
 from reelwright.output import read_job
 from reelwright.ui import markup
-from reelwright.ui.events import on, panel
+from reelwright.ui.events import on, panel, video_player
 from reelwright.ui.fields import label
 from reelwright.ui.files import Playable, scratch_folder
 from reelwright.ui.form import Form, Updates
@@ -32,7 +32,7 @@ def build(studio: Studio, form: Form, tabs: Any, opened: Any) -> None:
                 newer, older = (gr.Button(text, size="md", min_width=90) for text in ("Newer", "Older"))
             grid = panel(elem_id="grid")
         with gr.Column(scale=2, min_width=380, visible=False) as side:
-            player = gr.Video(show_label=False, interactive=False, autoplay=True, loop=True, height=340, elem_id="clip")
+            player = video_player("clip", 340)
             with gr.Row():
                 reuse, extend, last = (
                     gr.Button(text, size="md", min_width=110) for text in ("Reuse settings", "Continue", "Last frame")

@@ -7,7 +7,7 @@ import gradio as gr
 
 from reelwright.queue.entry import Entry
 from reelwright.ui import markup
-from reelwright.ui.events import follow, on, panel, toast
+from reelwright.ui.events import follow, on, panel, toast, video_player
 from reelwright.ui.files import Playable
 from reelwright.ui.form import Form, Updates
 from reelwright.ui.markup import tag
@@ -25,9 +25,7 @@ def build(studio: Studio, load: Any, ticks: list[Any]) -> Form:
                 save = gr.Button("Save preset", min_width=120)
         with gr.Column(min_width=420):
             stage = panel(elem_id="stage")
-            player = gr.Video(
-                show_label=False, interactive=False, autoplay=True, loop=True, height=380, elem_id="player"
-            )
+            player = video_player("player", 380)
             status = panel(elem_id="status")
 
     def plan(values: Updates) -> str:
@@ -51,22 +49,22 @@ def build(studio: Studio, load: Any, ticks: list[Any]) -> Form:
             studio.edit(editing, form.read(values))
             toast(f"Job {editing} is changed.")
         else:
-            toast(f"Job {studio.submit(form.read(values))} is in the queue.", "Queued")
+            toast(f"Job {studio.submit(form.read(values))} is in the queue.")
         return form.mode(None)
 
     def keep(values: Updates) -> Updates:
         job = form.read(values)
         studio.guard.check(job, studio.settings)
         saved = save_preset(values[name], job).stem
-        toast(f"Run it with: reelwright generate --preset {saved}", "Preset saved")
-        return form.revised([f'Saved as the preset "{saved}", without any images or videos.'])
+        toast(f'The preset "{saved}" is saved.')
+        return form.revised([f'Saved as the preset "{saved}", without any images or videos. --preset finds it too.'])
 
     def cancel(event: gr.EventData) -> None:
         studio.queue.cancel(int(event.id))
 
     form.connect(load, plan, also_replan=player.change)  # a finished job improves the time estimate
-    on(form.submit.click, submit, {*form.inputs, form.editing}, form.outputs)
-    on([save.click, name.submit], keep, {*form.inputs, name}, form.outputs)
+    on(form.submit.click, submit, {*form.inputs, form.editing}, list(form.mode(None)))
+    on([save.click, name.submit], keep, {*form.inputs, name}, [form.revision, form.report])
     on(status.click, cancel)
     follow(ticks, lambda: _view(studio), [stage, player, player, status])
     return form

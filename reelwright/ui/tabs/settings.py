@@ -19,6 +19,7 @@ from shared.monitor import Monitor
 def build(studio: Studio, opened: Any) -> None:
     with gr.Row():
         with gr.Column(scale=1, min_width=440):
+            warning = panel(elem_id="warning")
             fields = _fields(may_name_folders=not studio.guard.is_remote)
             panel(markup.notes([f"Changes are saved at once. Models, caches and the queue are in {data_folder()}."]))
         with gr.Column(scale=2, min_width=480):
@@ -29,15 +30,18 @@ def build(studio: Studio, opened: Any) -> None:
         report = read_report(studio.runner.machine)
         return markup.join([markup.tag("p", report.summary()), markup.table([HEADINGS, *report.table()])])
 
-    def show() -> dict[Any, Any]:
-        return {field: _text(studio.settings, key) for key, field in fields.items()} | {doctor: table()}
+    def verdicts() -> dict[Any, Any]:
+        return {doctor: table(), warning: markup.error(studio.obstacle())}
 
-    def try_again(progress: gr.Progress = gr.Progress()) -> str:  # noqa: B008
+    def show() -> dict[Any, Any]:
+        return {field: _text(studio.settings, key) for key, field in fields.items()} | verdicts()
+
+    def try_again(progress: gr.Progress = gr.Progress()) -> dict[Any, Any]:  # noqa: B008
         if studio.queue.entries("running"):
             raise UserError("A job is using the card, which would spoil the figures. Pause the queue and let it end.")
         monitor = Monitor(on_progress=lambda stage, done, total: progress((done, total), stage), on_notice=toast)
         run_trials(studio.runner.machine, monitor, again=True)
-        return table()
+        return verdicts()
 
     for key, field in fields.items():
 
@@ -46,13 +50,14 @@ def build(studio: Studio, opened: Any) -> None:
                 return gr.skip()
             value = [line for line in text.splitlines() if line.strip()] if key == "model_folders" else text.strip()
             studio.change_settings(**{key: value or Settings.model_fields[key].get_default()})
-            toast(f"{fields[key].label}: {_text(studio.settings, key) or 'the default'}", "Saved")
-            return table()
+            toast(f"Saved. {fields[key].label}: {_text(studio.settings, key) or 'the default'}")
+            return verdicts()
 
         edited = [field.blur, field.submit] if isinstance(field, gr.Textbox) else field.input
-        on(edited, save, field, doctor, concurrency_limit=1, concurrency_id="settings")
-    on(opened, show, None, [*fields.values(), doctor])
-    on(measure.click, try_again, None, doctor, show_progress="full", trigger_mode="once", concurrency_limit=1)
+        on(edited, save, field, [doctor, warning], concurrency_limit=1, concurrency_id="settings")
+    on(opened, show, None, [*fields.values(), doctor, warning])
+    alone = {"trigger_mode": "once", "concurrency_limit": 1}
+    on(measure.click, try_again, None, [doctor, warning], show_progress="full", show_progress_on=doctor, **alone)
 
 
 def _fields(may_name_folders: bool) -> dict[str, Any]:

@@ -107,7 +107,6 @@ input[role=combobox], input[role=listbox] { padding-right: 22px; text-overflow: 
 .rw-scroll { overflow-x: auto; }
 
 @media (max-width: 700px) {
-    .gradio-container .main { padding: 10px !important; }
     #header { flex-wrap: nowrap; }
     #opener { flex: none; width: auto; min-width: 0 !important; }
     #opener .rw-note { display: none; }

@@ -6,29 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from models.wan.transformer import WanTransformer
     from reelwright.job import Job
-    from reelwright.result import Result
-    from reelwright.runner import Runner, generate
-    from reelwright.settings import Settings
+    from reelwright.runner import generate
     from shared.attention.api import pay_attention, pay_attention_packed
     from shared.errors import UserError
 
-__all__ = [
-    "Job",
-    "Result",
-    "Runner",
-    "Settings",
-    "UserError",
-    "WanTransformer",
-    "generate",
-    "pay_attention",
-    "pay_attention_packed",
-]
+__all__ = ["Job", "UserError", "WanTransformer", "generate", "pay_attention", "pay_attention_packed"]
 
 _MODULES = {
     "Job": "reelwright.job",
-    "Result": "reelwright.result",
-    "Runner": "reelwright.runner",
-    "Settings": "reelwright.settings",
     "UserError": "shared.errors",
     "WanTransformer": "models.wan.transformer",
     "generate": "reelwright.runner",

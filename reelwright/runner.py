@@ -136,6 +136,6 @@ def _watched(frames: "Iterable[np.ndarray]", on_frame: "OnFrame") -> "Iterator[n
         yield frame
 
 
-def generate(job: Job, settings: Settings | None = None, monitor: Monitor | None = None) -> Result:
-    """Makes one video, and raises UserError for a job that cannot be done. For several, keep a `Runner`."""
-    return Runner(settings).generate(job, monitor)
+def generate(job: Job) -> Result:
+    """Makes one video under the saved settings, and raises UserError for a job that cannot be done."""
+    return Runner().generate(job)

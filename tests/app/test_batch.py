@@ -12,9 +12,11 @@ import pytest
 from PIL import Image
 from safetensors.numpy import save_file
 
-from reelwright import Job, Runner, Settings
+from reelwright import Job
 from reelwright.batch import prepare_batch
 from reelwright.folders import DEFAULTS
+from reelwright.runner import Runner
+from reelwright.settings import Settings
 from reelwright.sources import Entry
 from shared.media import inputs
 

@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 
 from models.wan.config import TransformerConfig
-from reelwright import Job, Settings, UserError
+from reelwright import Job, UserError
 from reelwright.catalogue import find_model
 from reelwright.definition import bundled_files, finetunes_folder, read_definitions
 from reelwright.resolve import resolve
+from reelwright.settings import Settings
 from shared.weights.header import read_shapes, weight_files
 from tests.measures import DATA, manifest
 

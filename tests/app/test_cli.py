@@ -9,9 +9,10 @@ import av
 import pytest
 from PIL import Image
 
-from reelwright import Job, Settings, generate
+from reelwright import Job, generate
 from reelwright.folders import config_folder
 from reelwright.output import read_job
+from reelwright.settings import save_settings
 
 SMALL = ["--size", "32x32", "--frames", "5", "--steps", "2"]
 
@@ -37,8 +38,9 @@ def test_generate_makes_a_video_that_holds_its_job(cli, tiny_wan):
 
 def test_a_record_makes_the_same_frames_again(tiny_wan):
     job = Job(prompt="a cat", model=str(tiny_wan), size="32x32", frames=5, steps=2, format="png")
-    first = generate(job, Settings(device="cpu")).output
-    again = generate(read_job(first), Settings(device="cpu"))
+    save_settings(device="cpu")
+    first = generate(job).output
+    again = generate(read_job(first))
     assert "denoise" in again.seconds
     second = again.output
     frames = [[file.read_bytes() for file in sorted(folder.glob("*.png"))] for folder in (first, second)]

@@ -7,9 +7,11 @@ import pytest
 from click.testing import CliRunner
 from PIL import Image
 
-from reelwright import Job, Runner, Settings, UserError
+from reelwright import Job, UserError
 from reelwright.cli.main import commands
 from reelwright.compare import compare
+from reelwright.runner import Runner
+from reelwright.settings import Settings
 from shared.errors import Cancelled
 from shared.monitor import Monitor
 

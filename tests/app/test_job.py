@@ -3,10 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from reelwright import Job, Runner, Settings, UserError
+from reelwright import Job, UserError
 from reelwright.catalogue import find_model
 from reelwright.resolve import resolve
-from reelwright.settings import load_settings, save_settings, settings_file
+from reelwright.runner import Runner
+from reelwright.settings import Settings, load_settings, save_settings, settings_file
 
 
 def resolved(device="cpu", settings=None, **options):

@@ -8,12 +8,12 @@ import pytest
 from PIL import Image
 from safetensors.numpy import save_file
 
-from reelwright import Job, Settings, UserError
+from reelwright import Job, UserError
 from reelwright.catalogue import find_model
 from reelwright.experts import named_expert
 from reelwright.library import list_loras, loras_folder
 from reelwright.resolve import resolve
-from reelwright.settings import load_settings, save_settings
+from reelwright.settings import Settings, load_settings, save_settings
 from shared.media.video import write_mp4
 
 A14B, I2V, VACE, FIVE_B = "wan2.2-t2v-a14b", "wan2.1-i2v-14b-480p", "wan2.1-vace-1.3b", "wan2.2-ti2v-5b"

@@ -10,10 +10,12 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from reelwright import Job, Runner, Settings
+from reelwright import Job
 from reelwright.cli.main import commands
 from reelwright.doctor import read_report, run_trials
 from reelwright.machine import read_machine
+from reelwright.runner import Runner
+from reelwright.settings import Settings
 from shared.attention.modes import SPARSE, modes
 from shared.attention.registry import load_backend
 from shared.errors import Cancelled, UserError
@@ -169,7 +171,7 @@ def test_subjects_after_a_failure_get_a_fresh_process():
 
 def test_the_report_and_the_plan_import_no_torch():
     code = (
-        "import sys; from reelwright import Runner; from reelwright.doctor import read_report;"
+        "import sys; from reelwright.runner import Runner; from reelwright.doctor import read_report;"
         "read_report(Runner().machine); sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).returncode == 0

@@ -6,8 +6,9 @@ from diffusers import UniPCMultistepScheduler, WanPipeline
 
 from models.wan.text import clean
 from models.wan.transformer import WanTransformer
-from reelwright import Job, generate
+from reelwright import Job
 from reelwright.cli.main import commands
+from reelwright.runner import Runner
 from reelwright.settings import Settings
 from shared.errors import UserError
 from tests.measures import psnr, read_pngs
@@ -51,7 +52,7 @@ def test_one_nan_fails_the_job_at_that_step(tiny_wan, tmp_path, monkeypatch):
     monkeypatch.setattr(WanTransformer, "predict", poisoned)
     job = Job(model=str(tiny_wan), prompt="a cat", size="32x32", frames=1, steps=4, attention="sdpa")
     with pytest.raises(UserError, match=r'step 2 of 4, with attention "sdpa"'):
-        generate(job, Settings(output_dir=str(tmp_path / "out")))
+        Runner(Settings(output_dir=str(tmp_path / "out"))).generate(job)
     assert len(steps) == 2
     assert not list((tmp_path / "out").iterdir())
 
@@ -63,4 +64,5 @@ def test_prompts_are_cleaned_as_the_official_code_does():
 def test_an_overlong_prompt_gets_a_notice_also_from_the_cache(tiny_wan, tmp_path):
     job = Job(model=str(tiny_wan), prompt="cat " * 520, size="16x16", frames=1, steps=1)
     for _ in range(2):
-        assert any("last 9 tokens" in notice for notice in generate(job, Settings(output_dir=str(tmp_path))).notices)
+        result = Runner(Settings(output_dir=str(tmp_path))).generate(job)
+        assert any("last 9 tokens" in notice for notice in result.notices)

@@ -1,0 +1,72 @@
+"""What docs/usage.md calls public. A change here breaks users. The HTTP API is pinned in tests/ui/test_sharing.py."""
+
+import dataclasses
+import inspect
+
+import pytest
+
+import reelwright
+from reelwright import Job, WanTransformer, attention, generate, pay_attention, pay_attention_packed
+from reelwright.cli.main import commands
+
+JOB_KEYS = """
+model preset prompt negative_prompt size frames steps guidance shift sampler seed image end_image video strength
+continue_from control_video control_mask control_scale reference_images loras guidance_low boundary nag_scale
+cfg_zero_star cfg_zero_steps skip_layers skip_span riflex window overlap window_prompts colour_match fps attention
+precision quality density radial_decay dense_steps dense_layers cache cache_threshold format name
+"""
+MACHINE = "device output-dir model-folder model-folders vram ram offload profile graphs json"
+ALIASES = "lora reference-image window-prompt no-cfg-zero-star no-riflex"
+RUNNING = f"{JOB_KEYS.replace('_', '-')} {ALIASES} {MACHINE} dry-run parallel"
+SERVING = "listen server-name server-port share password open-browser process gpu attention precision dry-run"
+FLAGS = {
+    "": f"{SERVING} {MACHINE}",
+    "generate": RUNNING.replace(" prompt ", " PROMPT "),
+    "compare": RUNNING.replace(" prompt ", " PROMPT "),
+    "batch": f"FILES {RUNNING} again ray ray-workers",
+    "doctor": f"{MACHINE} again",
+    "models": "json",
+    "presets": "json",
+}
+SIGNATURES = {
+    generate: "(job)",
+    pay_attention: "(q, k, v, *, mode='sdpa', mask=None, bias=None, causal=False, window=None, q_lens=None, "
+    "k_lens=None, scale=None, dropout=0.0, return_lse=False, on_fallback=None)",
+    pay_attention_packed: "(q, k, v, cu_seqlens_q, cu_seqlens_k, *, mode='sdpa', causal=False, window=None, "
+    "scale=None, on_fallback=None)",
+    WanTransformer.from_state_dict: "(tensors, heads=None, vace_layers=None)",
+    WanTransformer.forward: "(self, latents, timestep, text, clip=None, control=None, control_scale=1.0)",
+}
+
+
+def test_names():
+    names = ["Job", "UserError", "WanTransformer", "generate", "pay_attention", "pay_attention_packed"]
+    assert reelwright.__all__ == list(reelwright._MODULES) == [getattr(reelwright, name).__name__ for name in names]
+    assert attention.__all__ == ["Attend", "Attended", "Backend", "Options"]
+    assert issubclass(reelwright.UserError, ValueError)
+
+
+@pytest.mark.parametrize("function", SIGNATURES)
+def test_signatures(function):
+    parameters = inspect.signature(function).parameters.values()
+    assert str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters])) == SIGNATURES[function]
+
+
+def test_job_keys_and_result_fields(cli):
+    assert set(Job.model_fields) == set(JOB_KEYS.split())
+    fields = "status job output attention notices error seconds peak_vram plan density skipped_steps"
+    _, [line] = cli("generate", "a", "--model", "demo", "--dry-run")
+    result = inspect.signature(generate).return_annotation
+    assert set(line) == {field.name for field in dataclasses.fields(result)} == set(fields.split())
+
+
+def test_commands_and_flags():
+    def spelt(parameter):
+        names = [*parameter.opts, *parameter.secondary_opts]
+        return [name[2:] if name.startswith("--") else name.upper() for name in names]
+
+    found = {
+        name: {flag for parameter in command.params for flag in spelt(parameter)}
+        for name, command in {"": commands, **commands.commands}.items()
+    }
+    assert found == {name: set(flags.split()) for name, flags in FLAGS.items()}

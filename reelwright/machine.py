@@ -4,7 +4,6 @@ import os
 import platform
 import re
 import sys
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
@@ -112,16 +111,23 @@ def _cards() -> list[Card]:
 
 
 def _nvidia_cards() -> dict[str, Card]:
-    cards = {}
-    with suppress(pynvml.NVMLError):  # no driver
+    try:
         pynvml.nvmlInit()
-        for handle in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())):
-            cards[pynvml.nvmlDeviceGetUUID(handle)] = Card(
+    except pynvml.NVMLError:  # no driver
+        return {}
+    try:
+        return {
+            pynvml.nvmlDeviceGetUUID(handle): Card(
                 pynvml.nvmlDeviceGetName(handle),
                 pynvml.nvmlDeviceGetMemoryInfo(handle).free,
                 tuple(pynvml.nvmlDeviceGetCudaComputeCapability(handle)),
             )
-    return cards
+            for handle in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        }
+    except pynvml.NVMLError as error:
+        raise UserError(
+            f"The NVIDIA driver cannot describe a card: {error}. Update it, or use --device cpu."
+        ) from error
 
 
 def _amd_cards() -> dict[str, Card]:

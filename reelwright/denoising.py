@@ -73,7 +73,10 @@ class Experts:
         with shop.within_budget(), running as model, reading_ahead(coming, shop.plan.spare_ram()):
             pace = paced(transformer.store.link, monitor.check)
             graphs, chunk = self._graphs(attention), portion.chunk(memory.chunk)
-            execution = Execution(shop.kernels, attention, graphs, chunk, memory.together, pace, portion=portion)
+            keeps = memory.keeps_text_keys and machine.offload != "mmgp"  # which brings in weights only for a call
+            execution = Execution(
+                shop.kernels, attention, graphs, chunk, memory.together, pace, None, portion, {} if keeps else None
+            )
             on_ready()
             with monitor.timed("denoise"):
                 denoiser.run(model, execution, phase.steps, on_step)

@@ -112,7 +112,7 @@ class Plan:
         return (
             f"{machine.name}: attention {self.attention}, precision {self.choices.precision}, "
             f"graphs {'on' if self.needs.graphs else 'off'}\n{shortcuts}{ranks}"
-            f"Blocks: {blocks}{'; both guidance passes share each load' if memory.together else ''}\n"
+            f"Blocks: {blocks}{'; the guidance passes run together' if memory.together else ''}\n"
             f"Chunks of {memory.chunk:,} of {self.needs.tokens:,} tokens; "
             f"decoding {'whole frames' if memory.strips == 1 else f'in {memory.strips} strips'}\n"
             f"Memory: {used}\n"

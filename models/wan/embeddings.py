@@ -34,8 +34,8 @@ class TextEmbedding(nn.Module):
     def forward(self, text: Tensor) -> Tensor:
         if text.shape[1] > TEXT_ROWS:
             raise UserError(f"The text has {text.shape[1]} rows, but Wan takes at most {TEXT_ROWS}.")
-        # Padding comes first and is not masked: the model was trained on what the zero rows become.
-        padded = F.pad(text, (0, 0, 0, TEXT_ROWS - text.shape[1]))
+        # Padding is not masked: the model was trained on what zero rows become. They are equal, so one serves for all.
+        padded = F.pad(text, (0, 0, 0, min(TEXT_ROWS - text.shape[1], 1)))
         out: Tensor = self.second(F.gelu(self.first(padded), approximate="tanh"))
         return out
 

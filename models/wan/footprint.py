@@ -76,6 +76,12 @@ class Footprint:
         """In proportion to the true count, which is enough to scale a time."""
         return prod(self.latent[1:]) * (self.vae.decoder_base_dim or self.vae.base_dim) ** 2
 
+    @property
+    def text_keys_bytes(self) -> int:
+        """For the longest prompts, as the plan is made before they are encoded."""
+        rows = TEXT_ROWS * (1 + self.nag) + (CLIP_TOKENS if self.transformer.image_dim else 0)
+        return self.passes * self.blocks // self.experts * 2 * rows * self.transformer.dim * self.compute_bytes
+
     def to_prepare(self) -> int:
         """The largest of: converting or checking blocks, a layer of either encoder, the time projection in fp32."""
         dim, text_dim = self.transformer.dim, self.transformer.text_dim
@@ -104,7 +110,8 @@ class Footprint:
         if self.sparse:
             working = max(working, quantised + self._choosing(chunk))
         small += self._cached if self.cached else 0
-        eager = lanes * streams + k_and_v + working + self._unpacking
+        waiting = (lanes - 1) * chunk * config.dim * self.linear_bytes  # after the self-attention that lanes share
+        eager = lanes * streams + waiting + k_and_v + working + self._unpacking
         return WORKSPACE + self._stem + small + self._conditioning + (2 * eager if self.graphs else eager)
 
     def _choosing(self, chunk: int) -> int:

@@ -21,12 +21,17 @@ class Pass(NamedTuple):
     time: Tensor  # [6, timesteps, dim]
     groups: Tensor | None  # which timestep each token has, if there are several
     rope: Tensor  # [tokens, pairs, (cos, sin)]
-    text: Tensor  # [512, dim]
+    text: Tensor  # [prompts, rows, dim]; the last row stands for all the padding, and a second prompt is NAG's
     image: Tensor | None  # [CLIP tokens, dim]
     control: Tensor | None  # the control blocks' own residual stream
     control_gate: Tensor | None  # [1, dim]
-    unwanted: Tensor | None = None  # the negative prompt, [512, dim], for NAG
     nag_scale: Tensor | None = None  # no axes
+    context: Tensor | None = None  # the coming block's keys and values of the text and image, if they are kept
+
+
+def context_shape(text: Tensor, image: Tensor | None) -> tuple[int, int, int]:
+    prompts, rows, dim = text.shape
+    return 2, prompts * rows + (0 if image is None else len(image)), dim
 
 
 class Adjustments(NamedTuple):
@@ -48,6 +53,7 @@ class Execution:
     between_blocks: Callable[[], None] = lambda: None
     sparse: Method | None = None  # for self-attention past its dense layers; tokens then run in its order
     portion: Portion = field(default_factory=Portion)  # the tokens and samples that this process computes
+    contexts: dict[tuple[int, int], Tensor] | None = None  # kept by block and sample, for one set of prompts
 
 
 class Chunk:

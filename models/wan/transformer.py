@@ -12,7 +12,7 @@ from models.wan.config import PATCH, TransformerConfig
 from models.wan.embeddings import ImageEmbedding, TextEmbedding, TimeEmbedding
 from models.wan.names import with_official_names
 from models.wan.rope import rope_table
-from models.wan.state import Adjustments, Execution, Pass, chunks_of
+from models.wan.state import Adjustments, Execution, Pass, chunks_of, context_shape
 from shared.attention.sparse.method import load_method
 from shared.attention.sparse.sparsity import Grid, Sparsity
 from shared.errors import UserError
@@ -115,7 +115,6 @@ class WanTransformer(nn.Module):
         tokens, own = run.portion.tokens if order is None else order[run.portion.tokens], run.portion.samples(batch)
         rope, groups = rope[tokens], None if groups is None else groups[tokens]
         control = None if residuals else control
-        skipped = {self.config.block_names().index(f"blocks.{layer}") for layer in adjustments.skip_layers}
         # Every sample gets NAG, so that all fit one graph. It leaves the negative prompt's own pass as it is.
         unwanted = adjustments.unwanted
         nag_scale = None if unwanted is None else rope.new_full((), adjustments.nag_scale)
@@ -130,8 +129,10 @@ class WanTransformer(nn.Module):
                 steering, gate = self.control_projection(steering).float().add_(x), x.new_empty(1, x.shape[1])
                 gate = gate.float().fill_(control_scale)
             modulation = of(time)[:, :6].transpose(0, 1).contiguous()
+            prompts = of(text)[None] if unwanted is None else torch.stack((of(text), unwanted))
             seen = None if image is None else of(image)
-            return Pass(x.float(), modulation, groups, rope, of(text), seen, steering, gate, unwanted, nag_scale)
+            context = None if run.contexts is None else prompts.new_empty(context_shape(prompts, seen))
+            return Pass(x.float(), modulation, groups, rope, prompts, seen, steering, gate, nag_scale, context)
 
         def head(sample: int, state: Pass) -> Tensor:
             return self._unpatch(state, time[sample % len(time), :, 6], grid, run)
@@ -149,23 +150,37 @@ class WanTransformer(nn.Module):
 
         if residuals:
             return run.portion.join_samples(torch.stack(list(map(again, own, residuals))), batch)
-        dense_layers = run.sparse.sparsity.dense_layers if run.sparse else 0
-        dense, first_sparse = replace(run, sparse=None), self.config.block_names().index(f"blocks.{dense_layers}")
+        alike = len(latents) == len(time) == 1 and (control is None or len(control) == 1)
         velocities = []
         for samples in [own] if run.together else [[sample] for sample in own]:
             states = [run.graphs.hold(lane, begin(sample)) for lane, sample in enumerate(samples)]
-            for position, block in enumerate(self.blocks):
-                how = dense if position < first_sparse else run
-                for lane, state in enumerate(states):
-                    if samples[lane] == 0 or position not in skipped:
-                        run.graphs.run((block, how.sparse), lane, partial(block, state, how))
-                run.between_blocks()
+            self._run_blocks(samples, states, run, alike, adjustments.skip_layers)
             for sample, state in zip(samples, states, strict=True):
                 if residuals is not None:
                     residuals.append(added(sample, state))
                 velocities.append(head(sample, state))
             del states, state
         return run.portion.join_samples(torch.stack(velocities), batch)
+
+    def _run_blocks(
+        self, samples: Sequence[int], states: list[Pass], run: Execution, alike: bool, skip_layers: Sequence[int]
+    ) -> None:
+        """Samples that are `alike` in all but their text stay equal until the first cross-attention."""
+        names, dense = self.config.block_names(), replace(run, sparse=None)
+        skipped = {names.index(f"blocks.{layer}") for layer in skip_layers}
+        first_sparse = names.index(f"blocks.{run.sparse.sparsity.dense_layers if run.sparse else 0}")
+        for position, block in enumerate(self.blocks):
+            how = dense if position < first_sparse else run
+            lanes = [lane for lane, sample in enumerate(samples) if sample == 0 or position not in skipped]
+            for lane in lanes:
+                if run.contexts is not None and (context := states[lane].context) is not None:
+                    if (key := (position, samples[lane])) not in run.contexts:
+                        run.contexts[key] = block.cross_attn.project(states[lane], run.kernels)
+                    context.copy_(run.contexts[key])  # to the address that a graph reads
+            for group in [lanes] if alike and position == 0 and lanes else [[lane] for lane in lanes]:
+                call = partial(block, [states[lane] for lane in group], how)
+                run.graphs.run((block, how.sparse, len(group)), group[0], call)
+            run.between_blocks()
 
     def _patch(self, embedding: Dense, latents: Tensor, tokens: Tensor | slice) -> Tensor:
         channels, frames, height, width = latents.shape

@@ -2,10 +2,14 @@
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+from shared.kernels.plain import Rows
+
+Output = TypeVar("Output")
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -32,6 +36,21 @@ class Options(NamedTuple):
 
 Attended = tuple[Tensor, Tensor | None]  # the output and, if asked for, the LSE as [batch, heads, queries]
 Attend = Callable[[Tensor, int], Attended]  # takes a chunk of queries and the position of its first
+
+
+@dataclass(frozen=True)
+class Fusing(Generic[Output]):
+    """Attends like any other, and offers a model `raw`, which takes on the work just before and after attention.
+
+    That takes queries before their RMS norm, its weight, the rotary table and the type that the next linear takes. It
+    returns FP8 if so asked, and otherwise the queries' type.
+    """
+
+    attend: Callable[[Tensor, int], Output]
+    raw: Callable[[Tensor, Tensor, Tensor, torch.dtype], Rows]
+
+    def __call__(self, q: Tensor, offset: int) -> Output:
+        return self.attend(q, offset)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from shared.attention.backend import Attend, Backend, Options
+from shared.attention.backend import Attend, Backend, Fusing, Options
 from shared.attention.masks import seen_keys, without_unseen
 from shared.attention.registry import load_backend
 
@@ -22,7 +22,11 @@ class Attention:
 
     def prepare(self, k: Tensor, v: Tensor) -> Callable[[Tensor, int], Tensor]:
         attend = self.route(k, v, Options(k.shape[3] ** -0.5))
-        return lambda q, offset: attend(q, offset)[0]
+
+        def output(q: Tensor, offset: int) -> Tensor:
+            return attend(q, offset)[0]
+
+        return Fusing(output, attend.raw) if isinstance(attend, Fusing) else output
 
     def graph_safe(self, device: torch.device) -> bool:
         return self.chosen(device).graph_safe

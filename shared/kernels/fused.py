@@ -1,11 +1,14 @@
 """The block operations of `plain`, each as one kernel launch. Every tensor must be contiguous."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 import triton
 from torch import Tensor
 
-from shared.kernels import matmul, rowwise
-from shared.kernels.plain import FP8, LARGEST, Kernels, Rows
+from shared.kernels import context, matmul, rowwise
+from shared.kernels.plain import FP8, LARGEST, Context, Kernels, Rows
 from shared.kernels.unpack.kernel import unpack
 
 
@@ -49,6 +52,24 @@ class FusedKernels(Kernels):
         rowwise.rms_rope[(len(x),)](x, weight, rope, HEAD=0 if rope is None else 2 * rope.shape[1], **_row_launch(x))
         return x
 
+    def attend_contexts(self, q: Tensor, weight: Tensor, contexts: Sequence[Context], dtype: torch.dtype) -> Rows:
+        _, heads, width = contexts[0].k.shape
+        if q.itemsize != 2 or width > context.WIDEST:  # Triton would round fp32 operands
+            return super().attend_contexts(q, weight, contexts, dtype)
+        inverse_rms = q.new_empty(len(q), dtype=torch.float32)
+        rowwise.inverse_rms[(len(q),)](q, inverse_rms, **_row_launch(q))
+        out = _rows_like(q, FP8 if dtype == FP8 else q.dtype)
+        peaks = tuple(torch.linalg.vector_norm(v, math.inf) for _, v, _ in contexts) if dtype == FP8 else None
+        gain = weight.view(heads, width)
+        weighted = [Context(torch.mul(k, gain, out=torch.empty_like(k)), v, repeats) for k, v, repeats in contexts]
+        (k, v, repeats), (other_k, other_v, other_repeats) = weighted[0], weighted[-1]
+        context.attend[(heads * triton.cdiv(len(q), context.LAUNCH["QUERIES"]),)](
+            q, inverse_rms, k, v, len(k), math.log2(repeats),
+            *((other_k, other_v) if len(contexts) > 1 else (None, None)), len(other_k), math.log2(other_repeats),
+            peaks, *out, len(q), heads, width, max(triton.next_power_of_2(width), 16), **context.LAUNCH,
+        )  # fmt: skip
+        return out if dtype == FP8 else self.quantise(out.data, dtype)
+
     def quantise(self, x: Tensor, dtype: torch.dtype) -> Rows:
         return self._activate(x, dtype, gelu=False) if dtype in LARGEST else Rows(x.to(dtype))
 
@@ -76,11 +97,14 @@ class FusedKernels(Kernels):
         tiles = triton.cdiv(rows, tall) * triton.cdiv(n, wide)
         matmul.add_low_rank[(tiles,)](out, narrow, up, rows, n, up.shape[1], tall, wide, num_stages=1)
 
-    def rms_silu(self, x: Tensor, weight: Tensor) -> Tensor:
-        out, width = torch.empty_like(x), x.shape[-1]
-        rows, block = x.numel() // width, triton.next_power_of_2(width)
-        at_once = max(2048 // block, 1)
-        rowwise.rms_silu[(triton.cdiv(rows, at_once),)](x, weight, out, rows, width, block, at_once)
+    def sum_rms_silu(self, terms: Sequence[Tensor], bias: Tensor, weight: Tensor | None, keep: bool) -> Tensor:
+        first, width, norm = terms[0], len(bias), weight is not None
+        out = first if not (keep and norm) else terms[1] if len(terms) > 2 else torch.empty_like(first)
+        rows, block = first.numel() // width, triton.next_power_of_2(width)
+        at_once, four = max(2048 // block, 1), (*terms, first, first, first)[:4]
+        rowwise.sum_rms_silu[(triton.cdiv(rows, at_once),)](
+            four, bias, weight if norm else bias, out, rows, len(terms), int(keep), int(norm), width, block, at_once
+        )
         return out
 
     def unpack(self, packed: Tensor, dtype: torch.dtype) -> Tensor:

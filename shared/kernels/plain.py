@@ -1,5 +1,6 @@
 """The operations of a transformer block in plain PyTorch: the CPU path, and the reference for `fused`."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,14 @@ class Rows(NamedTuple):
 
     def float(self) -> Tensor:
         return self.data.float() if self.scale is None else self.data.float() * self.scale
+
+
+class Context(NamedTuple):
+    """A few keys and values, [rows, heads, width]. The last row stands for `repeats` equal ones."""
+
+    k: Tensor
+    v: Tensor
+    repeats: int = 1
 
 
 def quantise(x: Tensor, dtype: torch.dtype) -> Rows:
@@ -73,6 +82,19 @@ class Kernels:
             pairs.mul_(torch.view_as_complex(rope)[:, None])
         return x.copy_(normed)
 
+    def attend_contexts(self, q: Tensor, weight: Tensor, contexts: Sequence[Context], dtype: torch.dtype) -> Rows:
+        """The sum of exact attention to each of one or two contexts, from the RMS norm of `q`."""
+        normed = self.rms_rope(q.clone(), weight, None).view(1, len(q), *contexts[0].k.shape[1:]).transpose(1, 2)
+
+        def attend(k: Tensor, v: Tensor, repeats: int) -> Tensor:
+            k, v = (torch.cat((x, x[-1:].expand(repeats - 1, -1, -1))).transpose(0, 1)[None] for x in (k, v))
+            return F.scaled_dot_product_attention(normed, k, v)
+
+        out = attend(*contexts[0])
+        for context in contexts[1:]:
+            out += attend(*context)
+        return self.quantise(out.transpose(1, 2).reshape(q.shape), dtype)
+
     def quantise(self, x: Tensor, dtype: torch.dtype) -> Rows:
         return quantise(x, dtype)
 
@@ -86,9 +108,20 @@ class Kernels:
     def add_low_rank(self, out: Tensor, narrow: Tensor, up: Tensor) -> None:
         out.addmm_(narrow, up.t())
 
-    def rms_silu(self, x: Tensor, weight: Tensor) -> Tensor:
-        """SiLU of the RMS norm over the last axis, for the narrow rows of a VAE."""
-        return F.silu(F.rms_norm(x.float(), x.shape[-1:], weight.float(), SMALLEST_PEAK), inplace=True).to(x.dtype)
+    def sum_rms_silu(self, terms: Sequence[Tensor], bias: Tensor, weight: Tensor | None, keep: bool) -> Tensor:
+        """For the narrow rows of a VAE: the sum of up to four terms and, with a `weight`, SiLU of its RMS norm.
+
+        All terms but the last of several are used up, except that with `keep` the first becomes the sum.
+        """
+        total = terms[0] + bias.float()
+        for term in terms[1:]:
+            total += term
+        if keep:
+            terms[0].copy_(total)
+        if weight is None:
+            return terms[0]
+        total = F.silu(F.rms_norm(total, total.shape[-1:], weight.float(), SMALLEST_PEAK), inplace=True)
+        return total.to(terms[0].dtype)
 
     def unpack(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
         """A matrix from its GGUF blocks."""

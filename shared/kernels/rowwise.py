@@ -58,15 +58,28 @@ def add_norm(
 
 
 @triton.jit
+def turn(x, rope):
+    """Turns adjacent pairs by the (cos, sin) that lie at their places in `rope`."""
+    cos, sin = tl.split(rope.reshape(x.numel // 2, 2))
+    even, odd = tl.split(x.reshape(x.numel // 2, 2))
+    return tl.join(even * cos - odd * sin, even * sin + odd * cos).reshape(x.shape)
+
+
+@triton.jit
+def inverse_rms(X, Out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    x = _load_row(X, row * WIDTH, tl.arange(0, BLOCK), WIDTH)
+    tl.store(Out + row, tl.rsqrt(tl.sum(x * x) / WIDTH + EPSILON))
+
+
+@triton.jit
 def rms_rope(X, Weight, Rope, WIDTH: tl.constexpr, HEAD: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     x = _load_row(X, row * WIDTH, columns, WIDTH)
     x *= tl.rsqrt(tl.sum(x * x) / WIDTH + EPSILON) * _load_row(Weight, 0, columns, WIDTH)
     if Rope is not None:
-        cos, sin = tl.split(tl.load(Rope + row * HEAD + columns % HEAD).reshape(BLOCK // 2, 2))
-        even, odd = tl.split(x.reshape(BLOCK // 2, 2))
-        x = tl.join(even * cos - odd * sin, even * sin + odd * cos).reshape(BLOCK)
+        x = turn(x, tl.load(Rope + row * HEAD + columns % HEAD))
     _store_row(x, X, None, row, columns, WIDTH)
 
 
@@ -81,11 +94,18 @@ def activate(X, Out, Scale, GELU: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.c
     _store_row(x, Out, Scale, row, columns, WIDTH)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def rms_silu(X, Weight, Out, rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr):
+@triton.jit(do_not_specialize=["rows", "terms", "keep", "norm"])
+def sum_rms_silu(
+    Terms, Bias, Weight, Out, rows, terms, keep, norm, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr
+):  # fmt: skip
+    """What to read and write is decided as it runs, so that each width compiles once."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, BLOCK)[None, :]
-    inside = (row < rows) & (columns < WIDTH)
-    x = tl.load(X + row * WIDTH + columns, inside, 0.0).to(tl.float32)
-    x *= tl.rsqrt(tl.sum(x * x, 1) / WIDTH + SMALLEST_PEAK)[:, None] * _load_row(Weight, 0, columns, WIDTH)
-    tl.store(Out + row * WIDTH + columns, (x * tl.sigmoid(x)).to(Out.dtype.element_ty), inside)
+    place, inside = row * WIDTH + columns, (row < rows) & (columns < WIDTH)
+    x = _load_row(Bias, 0, columns, WIDTH)
+    for term in tl.static_range(len(Terms)):
+        x += tl.load(Terms[term] + place, inside & (term < terms), 0.0).to(tl.float32)
+    tl.store(Terms[0] + place, x.to(Out.dtype.element_ty), inside & (keep != 0))
+    if norm != 0:
+        x *= tl.rsqrt(tl.sum(x * x, 1) / WIDTH + SMALLEST_PEAK)[:, None] * _load_row(Weight, 0, columns, WIDTH)
+        tl.store(Out + place, (x * tl.sigmoid(x)).to(Out.dtype.element_ty), inside)

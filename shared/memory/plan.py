@@ -26,6 +26,8 @@ class Needs(Protocol):
     def blocks(self) -> int: ...
     @property
     def block_bytes(self) -> int: ...
+    @property
+    def text_keys_bytes(self) -> int: ...
     def to_prepare(self) -> int: ...
     def to_denoise(self, chunk: int, lanes: int) -> int: ...
     def to_decode(self, strips: int) -> int: ...
@@ -45,10 +47,11 @@ class MemoryPlan:
     pinned: int  # blocks in RAM
     mapped: int  # blocks read from disk, through whatever cache the system keeps
     chunk: int
-    together: bool  # both guidance passes use each block while it is there
+    together: bool  # both guidance passes use each block while it is there, and share the first's self-attention
     strips: int
     vram: int  # the predicted peaks
     ram: int
+    keeps_text_keys: bool = False  # every block's keys and values of the prompts, from step to step
 
 
 def fit(needs: Needs, budget: Budget, may_stream: bool = True) -> MemoryPlan | None:
@@ -87,9 +90,13 @@ def _resident(needs: Needs, budget: Budget, room: int, chunks: list[int], most_s
     strips = _fewest_strips(needs, room, most_strips)
     if chunk is None or strips is None or needs.to_prepare() > room:
         return None
-    working = max(needs.to_prepare(), needs.to_denoise(chunk, 1), needs.to_decode(strips))
+    # Spare memory buys two small savings. A short clip forgoes the first, as it would have twice the graphs to record.
+    together = needs.passes > 1 and needs.tokens >= HIDDEN_TRANSFER_TOKENS and needs.to_denoise(chunk, 2) <= room
+    denoising = needs.to_denoise(chunk, 1 + together)
+    keeps = denoising + needs.text_keys_bytes <= room
+    working = max(needs.to_prepare(), denoising + keeps * needs.text_keys_bytes, needs.to_decode(strips))
     vram = budget.context + needs.blocks * needs.block_bytes + working
-    return MemoryPlan(needs.blocks, 0, 0, chunk, False, strips, vram, PROCESS_RAM)
+    return MemoryPlan(needs.blocks, 0, 0, chunk, together, strips, vram, PROCESS_RAM, keeps)
 
 
 def _streamed(needs: Needs, budget: Budget, room: int, chunks: list[int]) -> MemoryPlan | None:

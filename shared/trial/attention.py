@@ -7,9 +7,11 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
-from shared.attention.backend import Options
+from shared.attention.backend import Attend, Fusing, Options
 from shared.attention.registry import import_backend
 from shared.errors import UserError
+from shared.kernels.int8_attention.scheme import variant_for
+from shared.kernels.plain import FP8, Kernels
 from shared.trial.judging import checked_error
 from shared.trial.verdicts import Verdict
 
@@ -39,9 +41,22 @@ def try_attention(mode: str, device: torch.device, dtype: torch.dtype) -> Verdic
     q, k, v = normal(tokens), normal(tokens), normal(tokens)
     expected = reference(q[:, -CHECKED_ROWS:], k, v)
     errors.append(checked_error(attend(q, k, v)[:, -CHECKED_ROWS:], expected, limit, "a long sequence"))
+    _try_raw(backend.prepare(k, v, options), q[:, -CHECKED_ROWS:], k, v, limit)
     milliseconds = median_milliseconds(lambda: attend(q, k, v))
     masked = backend.name if "mask" in backend.features else "sdpa"
     return Verdict(None, max(errors), milliseconds, backend.name, masked, backend.bits)
+
+
+def _try_raw(attend: Attend, q: Tensor, k: Tensor, v: Tensor, limit: float) -> None:
+    if not isinstance(attend, Fusing):
+        return
+    gain = torch.rand(q.shape[2] * WIDTH, device=q.device) + 0.5
+    angles = torch.randn(q.shape[1], WIDTH // 2, device=q.device)
+    rope = torch.stack((angles.cos(), angles.sin()), 2)
+    expected = reference(Kernels().rms_rope(q.flatten(2)[0].clone(), gain, rope).view(q.shape), k, v)
+    has_fp8 = not q.is_cuda or variant_for(torch.cuda.get_device_capability(q.device)).fp8
+    rows = attend.raw(3 * q, gain, rope, FP8 if has_fp8 else q.dtype)
+    checked_error(rows.float().view(q.shape), expected, limit, "queries before their norm")
 
 
 def _hard_inputs(q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shared.kernels.plain import FP8, Kernels, quantise
+from shared.kernels.plain import FP8, Context, Kernels, quantise
 from shared.kernels.select import load_kernels
 from shared.trial.judging import checked_error
 from shared.trial.verdicts import FP8_MATMUL, FUSED, Verdict
@@ -33,13 +33,16 @@ def _row_operations(kernels: Kernels, x: Tensor, dtype: torch.dtype) -> dict[str
     weight, bias, gate = torch.randn(3, 1, WIDTH, device=x.device)
     branch, angles, residual = torch.randn_like(x).to(dtype), torch.randn(ROWS, 64, device=x.device), x.clone()
     rope = torch.stack((angles.cos(), angles.sin()), 2)
+    terms = [term.view(-1, 96).to(dtype, copy=True) for term in (x, branch)]
+    text = Context(branch[:41].view(41, -1, 128), branch[-41:].view(41, -1, 128), repeats=9)
     kernels.add(residual, branch, gate, None)
     return {
         "a residual": residual,
         "a layer norm": kernels.norm(x.clone(), weight, bias, None, dtype, branch, gate).data,
         "a rotation": kernels.rms_rope(x.to(dtype, copy=True), weight[0], rope),
         "a GELU": kernels.gelu(x.to(dtype), dtype).data,
-        "a SiLU": kernels.rms_silu(x.view(-1, 96).to(dtype), weight[0, :96]),
+        "a SiLU": kernels.sum_rms_silu(terms, bias[0, :96].to(dtype), weight[0, :96].to(dtype), keep=True),
+        "attention to text": kernels.attend_contexts(x.to(dtype), weight[0], [text], dtype).data,
     }
 
 

@@ -10,7 +10,7 @@ from triton.runtime import JITFunction, driver
 from shared.kernels.fused import FusedKernels
 from shared.kernels.int8_attention import launch
 from shared.kernels.int8_attention.scheme import variant_for
-from shared.kernels.plain import FP8, quantise
+from shared.kernels.plain import FP8, Context, quantise
 
 
 def compile_only(architecture):
@@ -29,7 +29,14 @@ def launch_all(architecture, everything):
     variant = variant_for(divmod(architecture, 10))
     for width in (128, 64, 80) if everything else (128,):
         q = torch.zeros(1, 300, 2, width, dtype=torch.bfloat16)
-        launch.attend(q, launch.prepare(q, q, variant), 1.0)
+        if everything or variant.warpgroups:
+            launch.attend(q, launch.prepare(q, q, variant), 1.0)
+        long, gain, rope = q.repeat(1, 4, 1, 1), torch.ones(2 * width), torch.ones(300, width // 2, 2)
+        launch.attend_raw(q, launch.prepare(long, long, variant), 1.0, gain, rope, FP8 if variant.fp8 else torch.int8)
+        if variant.warpgroups:
+            chosen, sizes = torch.ones(5, 19, dtype=torch.bool), torch.full((19,), 64, dtype=torch.int32)
+            blocks = launch.with_means(launch.prepare(long, long, variant.sparse), q[:, :19], q[:, :19])
+            launch.attend_blocks(q, blocks, 1.0, chosen, sizes)
         chosen, sizes = torch.ones(1, 2, 5, 5, dtype=torch.bool), torch.full((5,), 64, dtype=torch.int32)
         blocks, means = launch.prepare(q, q, variant.sparse), q[:, :5].float()
         launch.attend_blocks(q, launch.with_means(blocks, means, means), 1.0, chosen, sizes)
@@ -45,7 +52,10 @@ def launch_all(architecture, everything):
         kernels.norm(x, table, table, None, dtype, x.bfloat16(), table)
         kernels.gelu(torch.zeros(4, 13824, dtype=torch.bfloat16), dtype)
     kernels.rms_rope(x.bfloat16(), table, torch.zeros(4, 64, 2))
-    kernels.rms_silu(x.view(-1, 160).bfloat16(), table)
+    kernels.sum_rms_silu([x.view(-1, 160).bfloat16()], table[0, :160], None, keep=True)
+    text = Context(*[x.view(4, 40, 128).bfloat16()] * 2)
+    for contexts in ([text], [text, text]) if everything else ([text, text],):
+        kernels.attend_contexts(x.bfloat16(), table, contexts, eight_bits)
     kernels.add_low_rank(*(torch.zeros(s, dtype=torch.bfloat16) for s in ((4, 5120), (4, 64), (5120, 64))))
     rows = quantise(torch.zeros(256, 5120), torch.int8)
     kernels.scaled_matmul(rows, rows, table.bfloat16(), torch.zeros(256, 256, dtype=torch.bfloat16))

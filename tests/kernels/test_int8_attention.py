@@ -1,22 +1,32 @@
 from dataclasses import replace
+from math import hypot
 
 import pytest
 import torch
 
 from shared.kernels.int8_attention import launch, twin
 from shared.kernels.int8_attention.scheme import ADA, AMPERE, HOPPER, variant_for
+from shared.kernels.plain import FP8, Kernels
 from tests.measures import relative_error
 
 LIMIT = 0.045
+FP8_ROUNDING = 0.027
 
 
 @pytest.fixture(params=[HOPPER, ADA, AMPERE], ids=["hopper", "ada", "ampere"])
 def variant(request, device):
     if device == "cpu":  # the interpreter rounds FP8 wrongly, so only the card checks those builds' arithmetic
-        return replace(request.param, fp8=False) if request.param != ADA else pytest.skip("same as ampere here")
+        plain = replace(request.param, fp8=False, coded=False, warpgroups=False)
+        return plain if request.param != ADA else pytest.skip("same as ampere here")
     if torch.cuda.get_device_capability() < ((9, 0) if request.param.tma else (8, 9) if request.param.fp8 else (8, 0)):
         pytest.skip("this card cannot run that build")
-    return request.param
+    return replace(request.param, warpgroups=request.param.warpgroups and torch.cuda.get_device_capability()[0] == 9)
+
+
+@pytest.fixture(params=["short", pytest.param("long", marks=pytest.mark.gpu)])
+def more(request):
+    """Keys to add, so that Hopper's own kernel takes the call."""
+    return 1024 * (request.param == "long")
 
 
 def normal(device, queries, keys, heads=2, kv_heads=2, width=128, batch=1):
@@ -38,13 +48,38 @@ def run(q, k, v, variant, lengths=None, mask=None, kernels=launch, lse=False):
 
 
 @pytest.mark.parametrize(("queries", "keys", "width"), [(9, 9, 128), (130, 503, 128), (70, 256, 64), (5, 200, 80)])
-def test_matches_its_twin_and_exact_attention(device, variant, queries, keys, width):
-    q, k, v = normal(device, queries, keys, heads=4, width=width, batch=2)
+def test_matches_its_twin_and_exact_attention(device, variant, queries, keys, width, more):
+    q, k, v = normal(device, queries, keys + more, heads=4, width=width, batch=2)
     k += 20 * torch.randn(width, device=device).to(k.dtype)
     (out, lse), (expected, expected_lse) = run(q, k, v, variant, lse=True), exact(q, k, v)
     assert relative_error(out, expected) < LIMIT
     assert relative_error(out, run(q, k, v, variant, kernels=twin)[0]) < 0.015
     assert (lse - expected_lse).abs().max() < 0.05
+
+
+@pytest.mark.parametrize("fp8_out", [False, True])
+def test_raw_queries_are_normed_and_turned_on_the_way(device, variant, more, fp8_out):
+    if fp8_out and not variant.fp8:
+        pytest.skip("needs FP8")
+    (q, k, v), angles = normal(device, 70, 200 + more), torch.randn(70, 64, device=device)
+    q, v[..., 7] = q * torch.rand_like(q[:, :, :1, :1]) * 50, v[..., 7] * 3 + 1
+    gain, rope = torch.rand(2 * 128, device=device) + 0.5, torch.stack((angles.cos(), angles.sin()), -1)
+    normed = Kernels().rms_rope(q.flatten(2)[0].float().clone(), gain, rope).view(q.shape)
+    dtype, expected = FP8 if fp8_out else torch.int8, exact(normed, k, v)[0].flatten(2)[0]
+    for kernels in (launch, twin):
+        rows = kernels.attend_raw(q, kernels.prepare(k, v, variant), 128**-0.5, gain, rope, dtype)
+        assert rows.data.dtype == (FP8 if fp8_out else q.dtype)
+        assert relative_error(rows.float(), expected) < hypot(LIMIT, FP8_ROUNDING * fp8_out)
+
+
+def test_coded_probabilities_match_their_twin(device):
+    if device == "cuda":
+        pytest.skip("a card checks them in every other test")
+    q, k, v = normal(device, 40, 300)
+    v = torch.cat((v[:, :150], -v[:, :150]), 1).sign()  # values that FP8 holds, however the interpreter rounds
+    out, _ = run(q, k, v, replace(HOPPER, warpgroups=False))
+    assert relative_error(out, exact(q, k, v)[0]) < LIMIT
+    assert relative_error(out, run(q, k, v, HOPPER, kernels=twin)[0]) < 0.015
 
 
 def test_lengths_and_masks(device, variant):
@@ -68,8 +103,8 @@ def test_constant_keys_and_values_come_back(device, variant, value):
     torch.testing.assert_close(out, v[:, :5], rtol=1e-5, atol=0)
 
 
-def test_huge_logits_pick_the_matching_key(device, variant):
-    _, k, v = normal(device, 1, 300)
+def test_huge_logits_pick_the_matching_key(device, variant, more):
+    _, k, v = normal(device, 1, 300 + more)
     out, _ = run(k[:, ::7] * 1e8, k * 1e8, v * 1e8, variant)
     assert relative_error(out, v[:, ::7] * 1e8) < LIMIT
 
@@ -85,10 +120,13 @@ def test_one_dominant_key_does_not_flush_the_rest(device, variant):
 
 
 @pytest.mark.parametrize("poisoned", range(3))
-def test_a_nan_is_not_hidden(device, variant, poisoned):
-    inputs = normal(device, 9, 9)
+def test_a_nan_is_not_hidden(device, variant, poisoned, more):
+    inputs = normal(device, 9, 9 + more)
     inputs[poisoned][0, 3, 0, 5] = torch.nan
     assert run(*inputs, variant)[0].isnan().any()
+    sizes = torch.tensor([64] * (more // 64) + [9], dtype=torch.int32, device=device)
+    keys, chosen = launch.prepare(*inputs[1:], variant.sparse), sizes[None] == 9
+    assert launch.attend_blocks(inputs[0], keys, 128**-0.5, chosen, sizes).isnan().any()
 
 
 @pytest.mark.gpu
@@ -105,10 +143,10 @@ def test_views_whose_offsets_pass_32_bits():
 
 
 @pytest.mark.parametrize("case", ["dropped", "one mask for all heads", "means", "padded blocks"])
-def test_the_sparse_form_matches_its_twin_and_its_formula(device, variant, case):
+def test_the_sparse_form_matches_its_twin_and_its_formula(device, variant, case, more):
     if device == "cpu" and not variant.tma and case != "dropped":
         pytest.skip("the builds differ only in how they load a tile, and the interpreter is slow")
-    blocks = 67 if case == "means" else 7  # over one tile of means
+    blocks = (67 if case == "means" else 7) + more // 64  # over one tile of means
     q, k, v = normal(device, 100, 64 * blocks - 9)
     sizes = torch.tensor([64] * (blocks - 1) + [55], dtype=torch.int32, device=device)
     if case == "padded blocks":
@@ -117,6 +155,7 @@ def test_the_sparse_form_matches_its_twin_and_its_formula(device, variant, case)
     block, real = place // 64, place % 64 < sizes[place // 64]
     k, v = (x + torch.randn_like(x[:, :blocks])[:, block] for x in (k, v))
     chosen = torch.rand(1, 2, 2, blocks, device=device) < 4 / blocks
+    chosen[0, 0, 1, 2:] |= more > 0  # enough to go round the loader's ring
     chosen[..., 0, [1, -1]], chosen[0, 1, 1] = True, False  # partial blocks, and a row with none
     chosen = chosen[0, 0] if case == "one mask for all heads" else chosen
     means = [x.new_zeros(1, blocks, 2, 128).float().index_add_(1, block, x.float()) for x in (k, v)]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from shared.kernels.plain import FP8, Kernels, quantise
+from shared.kernels.plain import FP8, Context, Kernels, quantise
 from shared.kernels.select import load_kernels
 from tests.measures import relative_error
 
@@ -63,10 +63,29 @@ def test_rms_and_rope_match_their_twin(fused, device, heads, width):
         )
 
 
-def test_rms_silu_matches_its_twin(fused, device):
-    x, weight = torch.randn(5, 7, 96, device=device), torch.randn(96, device=device)
-    x[0, 0] = 0
-    assert relative_error(fused.rms_silu(x, weight), Kernels().rms_silu(x, weight)) < 1e-5
+@pytest.mark.parametrize(
+    ("count", "norm", "keep"), [(1, True, False), (2, True, True), (4, True, True), (3, False, True)]
+)
+def test_a_sum_with_its_norm_matches_its_twin(fused, device, count, norm, keep):
+    ours, (bias, weight) = torch.randn(count, 5, 7, 96, device=device), torch.randn(2, 96, device=device)
+    ours[:, 0, 0] = -bias * (count == 1)
+    theirs, rest = ours.clone(), (bias, weight if norm else None, keep)
+    assert relative_error(fused.sum_rms_silu(list(ours), *rest), Kernels().sum_rms_silu(list(theirs), *rest)) < 1e-5
+    if keep:
+        assert relative_error(ours[[0, -1]], theirs[[0, -1]]) < 1e-5
+
+
+@pytest.mark.parametrize(("width", "sizes"), [(128, [(70, 443)]), (24, [(1, 512), (33, 1)])])
+def test_attention_to_contexts_matches_its_twin_which_repeats_the_last_row(fused, device, dtype, width, sizes):
+    compute = dtype if dtype.itemsize > 1 else torch.float16
+    q, weight = torch.randn(131, 2 * width, device=device).to(compute) * 5, torch.rand(2 * width, device=device) + 1
+    contexts = [Context(*torch.randn(2, rows, 2, width, device=device).to(compute), repeats) for rows, repeats in sizes]
+    before, exact = q.clone(), [Context(k.float(), v.float(), repeats) for k, v, repeats in contexts]
+    expected = Kernels().attend_contexts(q.float(), weight, exact, torch.float32).data
+    rows = fused.attend_contexts(q, weight, contexts, dtype)
+    assert rows.data.dtype == dtype
+    assert relative_error(rows.float(), expected) < {FP8: 0.035, torch.int8: 0.015}.get(dtype, 5 * LIMITS[dtype])
+    assert torch.equal(q, before)
 
 
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(131, 256, 144), (3, 80, 40)])

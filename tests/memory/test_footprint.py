@@ -15,7 +15,7 @@ from models.wan.config import TransformerConfig
 from models.wan.footprint import Footprint
 from models.wan.vae.config import WAN_2_2, VaeConfig
 from models.wan.vae.decode import decode_strip
-from models.wan.vae.layers import fold_time
+from models.wan.vae.layers import fold_doubling, fold_time
 from shared.kernels.plain import Kernels
 
 
@@ -36,8 +36,8 @@ class LiveBytes(TorchDispatchMode):
 
 
 class LikeFused(Kernels):
-    def rms_silu(self, x, weight):
-        return torch.empty_like(x)
+    def sum_rms_silu(self, terms, bias, weight, keep):
+        return terms[0] if not keep or weight is None else terms[1] if len(terms) > 2 else torch.empty_like(terms[0])
 
 
 @pytest.fixture
@@ -57,6 +57,7 @@ def test_decoding_stays_just_below_its_prediction(no_collector, monkeypatch, con
     with torch.device("meta"):
         model = AutoencoderKLWan(**asdict(config) | {"dim_mult": [1, 2, 4, 4]}, out_channels=channels).bfloat16()
     fold_time(model)
+    fold_doubling(model)
     vae = SimpleNamespace(model=model, config=config, denormalise=torch.Tensor.contiguous)
     latent = config.z_dim, 3, rows, columns
     with LiveBytes() as tensors:

@@ -25,21 +25,24 @@ def load(folder, precision):
     return LoadedTransformer(path, TransformerConfig.from_path(path), types, torch.device("cuda:0"), block_cache())
 
 
-def three_steps(loaded, attention, resident, pinned, graphs=Eager, together=False, slow=False):
+def three_steps(loaded, attention, resident, pinned, graphs=Eager, together=False, slow=False, keep=False):
     """Each on new inputs, so that a stale replay shows."""
     loaded.store.arrange(resident, pinned, Monitor())
     torch.manual_seed(1)
-    run = Execution(load_kernels(fused=True), Attention(attention), graphs(), 128, together)
+    run = Execution(
+        load_kernels(fused=True), Attention(attention), graphs(), 128, together, contexts={} if keep else None
+    )
     with loaded.running() as model:
         if slow:
             blocks = model.blocks
             model.blocks = type(
                 "Slow", (), {"__iter__": lambda self: (torch.cuda._sleep(10**7) or b for b in blocks)}
             )()
+        texts = [model.embed_text(torch.randn(2, 5, 32)) for _ in range(3)]
         return torch.stack([
-            model.predict(torch.randn(1, 16, 3, 20, 22), model.embed_time(torch.rand(1, 1) * 1000),
-                          model.embed_text(torch.randn(2, 5, 32)), run)
-            for _ in range(3)
+            model.predict(torch.randn(1, 16, 3, 40, 38), model.embed_time(torch.rand(1, 1) * 1000),
+                          texts[0 if keep else step], run)
+            for step in range(3)
         ])  # fmt: skip
 
 
@@ -51,6 +54,14 @@ def test_streaming_and_graphs_change_no_bit(tiny_wan, precision, attention):
     for resident, pinned in [(0, 4), (1, 1), (0, 0), (4, 0)]:
         for options in [{"slow": True}, {"graphs": Graphs}, {"graphs": Graphs, "together": True, "slow": True}]:
             assert torch.equal(three_steps(loaded, attention, resident, pinned, **options), expected), options
+
+
+def test_graphs_read_each_prompts_kept_keys(tiny_wan):
+    loaded = load(tiny_wan, "fp8")
+    expected = three_steps(loaded, "int8", 4, 0, keep=True)
+    assert torch.equal(expected[0], three_steps(loaded, "int8", 4, 0)[0])
+    for together in (False, True):
+        assert torch.equal(three_steps(loaded, "int8", 4, 0, Graphs, together, keep=True), expected)
 
 
 def test_a_side_stream_gives_the_same_result(tiny_wan):

@@ -25,7 +25,13 @@ def plan_for(vram, ram=64, capability=(8, 9), machine=None, **job):
 
 def test_a_large_card_holds_everything():
     memory = plan_for(24).memory
-    assert (memory.resident, memory.chunk, memory.strips, memory.together) == (40, 32760, 1, False)
+    assert (memory.resident, memory.chunk, memory.strips, memory.together) == (40, 32760, 1, True)
+    assert memory.keeps_text_keys
+
+
+def test_the_small_savings_give_way_before_a_resident_block_does():
+    memory = plan_for(17.3).memory
+    assert (memory.resident, memory.together, memory.keeps_text_keys) == (40, False, False)
 
 
 @pytest.mark.parametrize(("vram", "size"), [(4, "832x480"), (6, "1280x720")])

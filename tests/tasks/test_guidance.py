@@ -6,6 +6,7 @@ import torch
 from diffusers import WanTransformer3DModel
 from torch.nn import functional as F
 
+from models.wan.attention import CrossAttention
 from models.wan.rope import rope_table
 from models.wan.state import Adjustments, Execution
 from models.wan.transformer import WanTransformer
@@ -117,3 +118,9 @@ def test_riflex_says_when_the_window_is_too_short_for_it(make, spy, frames, acts
     make("t2v", monitor, riflex=True, frames=frames, size="16x16", steps=1, guidance=1)
     assert calls[0][-2].riflex
     assert any("riflex changes nothing" in notice for notice in monitor.notices) != acts
+
+
+def test_a_job_with_room_computes_text_keys_once_for_each_block_and_prompt(make, spy):
+    calls = spy(CrossAttention, "project")
+    make("t2v", guidance=5)
+    assert len(calls) == 4 * 2

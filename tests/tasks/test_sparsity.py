@@ -115,7 +115,7 @@ def test_a_slot_is_recorded_apart_for_dense_and_sparse_layers(tiny_wan):
     model, recorded, kinds = WanTransformer.from_state_dict(weights_of(tiny_wan), heads=2), {}, []
     model.blocks = torch.nn.ModuleList([model.blocks[0]] * 4)
     predict(model, Execution(graphs=Recorder(), together=True, sparse=method("sol", dense_layers=1)))
-    assert (kinds, len(recorded)) == ([False] * 2 + [True] * 6, 2)
+    assert (kinds, len(recorded)) == ([False] + [True] * 6, 2)  # both passes share the first
 
 
 def test_warm_up_steps_and_layers_are_dense_and_the_result_says_what_ran(runner, sparse_job, spy):

@@ -1,6 +1,7 @@
 """A Wan VAE's dimensions, under the names that diffusers gives them."""
 
 from dataclasses import dataclass, fields
+from itertools import pairwise
 from math import isqrt
 from pathlib import Path
 
@@ -73,7 +74,7 @@ class VaeConfig:
     def strips(self, rows: int, count: int) -> list[tuple[range, range]]:
         """The latent rows that each strip gives, and those that it must compute to give them exactly."""
         edges = [rows * index // count for index in range(count + 1)]
-        kept = [range(start, stop) for start, stop in zip(edges, edges[1:], strict=False) if stop > start]  # noqa: RUF007
+        kept = [range(start, stop) for start, stop in pairwise(edges) if stop > start]
         return [(own, range(max(own.start - self.halo, 0), min(own.stop + self.halo, rows))) for own in kept]
 
 

@@ -1,6 +1,6 @@
 """Latents to frames, each frame given as soon as it exists."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from models.wan.vae.layers import Causal, as_clip, as_frame, as_frames, as_image, convolve
+from models.wan.vae.layers import Causal, Sum, as_clip, as_frames, convolve
 from models.wan.vae.model import Vae
 from shared.errors import UserError
 from shared.kernels.plain import Kernels
@@ -44,23 +43,24 @@ def decode_strip(vae: Vae, latents: Tensor, kernels: Kernels, kept: range, compu
     decoder, layers, stride = vae.model.decoder, Causal(kernels), vae.config.stride
 
     for index, latent in enumerate(latents.permute(1, 2, 3, 0)):
-        x = convolve(vae.model.post_quant_conv, vae.denormalise(latent))
-        x = layers.middle(decoder.mid_block, layers.conv(decoder.conv_in, x))
+        x = layers.conv(decoder.conv_in, convolve(vae.model.post_quant_conv, vae.denormalise(latent)))
+        x = layers.middle(decoder.mid_block, x)
         for frame in _up_block(layers, decoder.up_blocks[0], x, index == 0):
-            for pixels in _rise(layers, decoder, frame[2 * computed.start : 2 * computed.stop], 1, index == 0):
+            strip = layers.of(frame.frame()[2 * computed.start : 2 * computed.stop])
+            for pixels in _rise(layers, decoder, strip, 1, index == 0):
                 whole = _unpatch(pixels, vae.config.patch_size)
                 yield whole[(kept.start - computed.start) * stride : (kept.stop - computed.start) * stride]
 
 
-def _rise(layers: Causal, decoder: Any, x: Tensor, level: int, first: bool) -> Iterator[Tensor]:
+def _rise(layers: Causal, decoder: Any, x: Sum, level: int, first: bool) -> Iterator[Tensor]:
     if level == len(decoder.up_blocks):
-        yield layers.norm_conv(decoder.norm_out, decoder.conv_out, x)
+        yield layers.norm_conv(decoder.norm_out, decoder.conv_out, x).frame()
         return
     for frame in _up_block(layers, decoder.up_blocks[level], x, first):
         yield from _rise(layers, decoder, frame, level + 1, first)
 
 
-def _up_block(layers: Causal, block: Any, x: Tensor, first: bool) -> Iterator[Tensor]:
+def _up_block(layers: Causal, block: Any, x: Sum, first: bool) -> Iterator[Sum]:
     shortcut, entering = getattr(block, "avg_shortcut", None), x
     upsampler = getattr(block, "upsampler", None) or (getattr(block, "upsamplers", None) or [None])[0]
     for resnet in block.resnets:
@@ -68,17 +68,15 @@ def _up_block(layers: Causal, block: Any, x: Tensor, first: bool) -> Iterator[Te
     if upsampler is None:
         yield x
         return
+    frames: Sequence[Tensor] = [x.frame()]
     # The first frame stays single, and is hidden from the convolution that doubles the others.
-    frames = layers.conv(upsampler.time_conv, x).chunk(2, -1) if upsampler.mode == "upsample3d" and not first else [x]
+    if upsampler.mode == "upsample3d" and not first:
+        frames = layers.conv(upsampler.time_conv, frames[0]).frame().chunk(2, -1)
     for index, frame in enumerate(frames):
-        out = convolve(upsampler.resample[1], _double(frame))
+        out = layers.double(upsampler.resample[1], frame)
         if shortcut is not None:
-            out += as_frames(shortcut(as_clip([entering]), first_chunk=first))[index]
+            out.plus(as_frames(shortcut(as_clip([entering.frame()]), first_chunk=first))[index].contiguous())
         yield out
-
-
-def _double(frame: Tensor) -> Tensor:
-    return as_frame(F.interpolate(as_image(frame.contiguous()), scale_factor=2.0))
 
 
 def _unpatch(pixels: Tensor, patch: int) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from models.wan.vae.layers import Causal, as_clip, as_frames, convolve
+from models.wan.vae.layers import Causal, Sum, as_clip, as_frames, convolve
 from models.wan.vae.model import Vae
 from shared.kernels.plain import Kernels
 
@@ -26,14 +26,14 @@ def encode(vae: Vae, video: Iterable[Tensor], kernels: Kernels, strips: int, on_
         for kept, computed in vae.config.strips(len(next(iter(video))) // stride, strips):
             strip = map(itemgetter(slice(computed.start * stride, computed.stop * stride)), video)
             frames = _descend(vae, strip, kernels, on_frame)
-            parts.append([x[kept.start - computed.start : kept.stop - computed.start].cpu() for x in frames])
+            parts.append([x.frame()[kept.start - computed.start : kept.stop - computed.start].cpu() for x in frames])
         layers, latents = Causal(kernels), []
         for rows in zip(*parts, strict=True):
-            x = torch.cat(rows).to(vae.device)
+            x = layers.of(torch.cat(rows).to(vae.device))
             for block in encoder.down_blocks[_last_level(vae) :]:
                 (x,) = _down_block(layers, block, [x])
             x = layers.norm_conv(encoder.norm_out, encoder.conv_out, layers.middle(encoder.mid_block, x))
-            latents.append(vae.normalise(convolve(vae.model.quant_conv, x)[..., : vae.config.z_dim]))
+            latents.append(vae.normalise(convolve(vae.model.quant_conv, x.frame())[..., : vae.config.z_dim]))
     return torch.stack(latents).permute(3, 0, 1, 2).contiguous()
 
 
@@ -41,55 +41,55 @@ def _last_level(vae: Vae) -> int:
     return -1 if vae.config.is_residual else -vae.config.num_res_blocks
 
 
-def _descend(vae: Vae, video: Iterable[Tensor], kernels: Kernels, on_frame: Callable[[], None]) -> Iterable[Tensor]:
+def _descend(vae: Vae, video: Iterable[Tensor], kernels: Kernels, on_frame: Callable[[], None]) -> Iterable[Sum]:
     encoder, layers, patch = vae.model.encoder, Causal(kernels), vae.config.patch_size
 
-    def enter(pixels: Tensor) -> Tensor:
+    def enter(pixels: Tensor) -> Sum:
         on_frame()
         height, width = pixels.shape[0] // patch, pixels.shape[1] // patch
         patches = pixels.to(vae.device, vae.dtype).reshape(height, patch, width, patch, 3).permute(0, 2, 4, 3, 1)
         return layers.conv(encoder.conv_in, patches.reshape(height, width, -1))
 
-    frames: Iterable[Tensor] = map(enter, video)
+    frames: Iterable[Sum] = map(enter, video)
     for block in encoder.down_blocks[: _last_level(vae)]:
         frames = _down_block(layers, block, frames)
     return frames
 
 
-def _down_block(layers: Causal, block: Any, frames: Iterable[Tensor]) -> Iterable[Tensor]:
+def _down_block(layers: Causal, block: Any, frames: Iterable[Sum]) -> Iterable[Sum]:
     """The 2.1 encoder lists its layers flat; 2.2 groups each level and adds a shortcut around it."""
     if hasattr(block, "avg_shortcut"):
         return _level_with_shortcut(layers, block, frames)
     if hasattr(block, "resample"):
-        return _downsample(block, frames)
+        return _downsample(layers, block, frames)
     return map(lambda x: layers.residual(block, x), frames)  # noqa: C417 (a generator would keep each frame alive)
 
 
-def _level_with_shortcut(layers: Causal, block: Any, frames: Iterable[Tensor]) -> Iterator[Tensor]:
+def _level_with_shortcut(layers: Causal, block: Any, frames: Iterable[Sum]) -> Iterator[Sum]:
     entered: list[Tensor] = []
 
-    def remember(x: Tensor) -> Tensor:
-        entered.append(x)
+    def remember(x: Sum) -> Sum:
+        entered.append(x.frame())
         return x
 
     frames = map(remember, frames)
     for layer in [*block.resnets, *filter(None, [block.downsampler])]:
         frames = _down_block(layers, layer, frames)
     for x in frames:
-        x = x + as_frames(block.avg_shortcut(as_clip(entered)))[0]
+        joined = x.frame() + as_frames(block.avg_shortcut(as_clip(entered)))[0]
         entered.clear()
-        yield x.contiguous()
+        yield layers.of(joined.contiguous())
 
 
-def _downsample(block: Any, frames: Iterable[Tensor]) -> Iterator[Tensor]:
+def _downsample(layers: Causal, block: Any, frames: Iterable[Sum]) -> Iterator[Sum]:
     window: list[Tensor] = []
-    for x in frames:
-        x = convolve(block.resample[1], F.pad(x, (0, 0, 0, 1, 0, 1)), stride=2)
+    for frame in frames:
+        x = convolve(block.resample[1], F.pad(frame.frame(), (0, 0, 0, 1, 0, 1)), stride=2)
         window.append(x)
         if block.mode != "downsample3d":
-            yield window.pop()
+            yield layers.of(window.pop())
         elif len(window) == 1:  # the first frame stands alone
-            yield x
+            yield layers.of(x)
         elif len(window) == 3:
-            yield convolve(block.time_conv, torch.cat(window, -1))
+            yield layers.across(block.time_conv, window)
             window = [x]

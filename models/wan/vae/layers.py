@@ -10,10 +10,20 @@ from shared.kernels.plain import Kernels
 
 
 def fold_time(part: nn.Module) -> None:
-    """Makes each 3-D convolution a 2-D one over its frames side by side, which cuDNN runs about twice as fast."""
+    """Makes each 3-D convolution a stack of 2-D ones, one for each frame, which cuDNN runs about twice as fast."""
     for conv in part.modules():
         if isinstance(conv, nn.Conv3d | nn.Conv2d):
-            weight = conv.weight.transpose(1, 2).flatten(1, 2) if conv.weight.ndim == 5 else conv.weight
+            weight = conv.weight.movedim(2, 0).flatten(0, 1) if conv.weight.ndim == 5 else conv.weight
+            conv.weight = nn.Parameter(weight.contiguous(memory_format=torch.channels_last), requires_grad=False)
+
+
+def fold_doubling(part: nn.Module) -> None:
+    """Makes doubling the pixels and convolving them one transposed convolution, with less than half the work."""
+    for layer in part.modules():
+        if getattr(layer, "mode", "").startswith("upsample"):
+            conv = layer.get_submodule("resample.1")
+            flipped = conv.get_parameter("weight").flip(2, 3).transpose(0, 1)
+            weight = F.avg_pool2d(flipped.float(), 2, stride=1, padding=1, divisor_override=1).to(flipped.dtype)
             conv.weight = nn.Parameter(weight.contiguous(memory_format=torch.channels_last), requires_grad=False)
 
 
@@ -34,8 +44,35 @@ def as_frames(clip: Tensor) -> list[Tensor]:
 
 
 def convolve(conv: Any, x: Tensor, stride: int = 1) -> Tensor:
-    padding = conv.weight.shape[-1] // 2 if stride == 1 else 0
-    return as_frame(F.conv2d(as_image(x), conv.weight, conv.bias, stride, padding))
+    return _convolve(x, conv.weight, conv.bias, stride)
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: int = 1) -> Tensor:
+    return as_frame(F.conv2d(as_image(x), weight, bias, stride, weight.shape[-1] // 2 if stride == 1 else 0))
+
+
+class Sum:
+    """A frame whose terms are yet to be added, so that the norm after it can do that in the same trip."""
+
+    def __init__(self, kernels: Kernels, terms: list[Tensor], bias: Tensor | None = None) -> None:
+        self._kernels, self._terms, self._bias = kernels, terms, bias
+
+    def plus(self, term: Tensor) -> "Sum":
+        self._terms.append(term)
+        return self
+
+    def frame(self) -> Tensor:
+        return self._terms[0] if self._bias is None and len(self._terms) == 1 else self._add(None, keep=True)
+
+    def normed(self, norm: Any, keep: bool = False) -> Tensor:
+        """Through an RMS norm and SiLU. Without `keep`, that uses the frame up."""
+        return self._add(norm.gamma.view(-1), keep)
+
+    def _add(self, weight: Tensor | None, keep: bool) -> Tensor:
+        bias = self._terms[0].new_zeros(self._terms[0].shape[-1]) if self._bias is None else self._bias
+        out = self._kernels.sum_rms_silu(self._terms, bias, weight, keep)
+        self._terms, self._bias = self._terms[:1] if keep else [], None
+        return out
 
 
 class Causal:
@@ -45,22 +82,32 @@ class Causal:
         self._kernels = kernels
         self._past: dict[nn.Module, list[Tensor]] = {}
 
-    def conv(self, conv: Any, x: Tensor) -> Tensor:
-        older, newer = self._past.pop(conv, None) or [x.new_zeros(()).expand_as(x)] * 2
-        self._past[conv] = [newer, x]
-        window = torch.cat((older, newer, x), -1)
-        del older
-        return convolve(conv, window)
+    def of(self, frame: Tensor) -> Sum:
+        return Sum(self._kernels, [frame])
 
-    def norm_conv(self, norm: Any, conv: Any, x: Tensor) -> Tensor:
-        return self.conv(conv, self._kernels.rms_silu(x, norm.gamma.view(-1)))
+    def conv(self, conv: Any, x: Tensor) -> Sum:
+        frames = [*self._past.get(conv, []), x]
+        self._past[conv] = frames[-2:]
+        return self.across(conv, frames)
 
-    def residual(self, block: Any, x: Tensor) -> Tensor:
-        out = self.norm_conv(block.norm2, block.conv2, self.norm_conv(block.norm1, block.conv1, x))
-        return out.add_(x if block.in_dim == block.out_dim else convolve(block.conv_shortcut, x))
+    def across(self, conv: Any, frames: list[Tensor]) -> Sum:
+        """Convolves each frame where it lies, and empties the list. Missing ones, at the start, count as zeros."""
+        weights = conv.weight.split(len(conv.bias))[-len(frames) :]
+        return Sum(self._kernels, [_convolve(frames.pop(0), weight) for weight in weights], conv.bias)
 
-    def middle(self, block: Any, x: Tensor) -> Tensor:
+    def double(self, conv: Any, x: Tensor) -> Sum:
+        out = F.conv_transpose2d(as_image(x.contiguous()), conv.weight, stride=2, padding=1)
+        return Sum(self._kernels, [as_frame(out)], conv.bias)
+
+    def norm_conv(self, norm: Any, conv: Any, x: Sum) -> Sum:
+        return self.conv(conv, x.normed(norm))
+
+    def residual(self, block: Any, x: Sum) -> Sum:
+        out = self.norm_conv(block.norm2, block.conv2, self.conv(block.conv1, x.normed(block.norm1, keep=True)))
+        return out.plus(x.frame() if block.in_dim == block.out_dim else convolve(block.conv_shortcut, x.frame()))
+
+    def middle(self, block: Any, x: Sum) -> Sum:
         x = self.residual(block.resnets[0], x)
         for attention, resnet in zip(block.attentions, block.resnets[1:], strict=True):
-            x = self.residual(resnet, as_frames(attention(as_clip([x])))[0].contiguous())
+            x = self.residual(resnet, self.of(as_frames(attention(as_clip([x.frame()])))[0].contiguous()))
         return x

@@ -11,7 +11,7 @@ from diffusers import AutoencoderKLWan
 from torch import Tensor
 
 from models.wan.vae.config import VaeConfig
-from models.wan.vae.layers import fold_time
+from models.wan.vae.layers import fold_doubling, fold_time
 from models.wan.vae.names import to_diffusers
 from models.wan.vae.statistics import PUBLISHED
 from shared.weights.checkpoint import map_tensors, real_values
@@ -29,6 +29,7 @@ class Vae:
         self._mean = torch.tensor(self.model.config.latents_mean, device=device)
         self._std = torch.tensor(self.model.config.latents_std, device=device)
         fold_time(self.model)
+        fold_doubling(self.model)
 
     def normalise(self, latent: Tensor) -> Tensor:
         return (latent.float() - self._mean) / self._std

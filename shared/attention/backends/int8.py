@@ -6,11 +6,12 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from shared.attention.backend import HALVES, Attend, Attended, Backend, Feature, Options
+from shared.attention.backend import HALVES, Attend, Attended, Backend, Feature, Fusing, Options
 from shared.attention.masks import aligned
 from shared.errors import UserError
 from shared.kernels.int8_attention import twin
 from shared.kernels.int8_attention.scheme import HOPPER, Variant, variant_for
+from shared.kernels.plain import Rows
 
 
 def prepare(kernels: ModuleType, variant: Variant, k: Tensor, v: Tensor, options: Options) -> Attend:
@@ -23,7 +24,11 @@ def prepare(kernels: ModuleType, variant: Variant, k: Tensor, v: Tensor, options
         attended: Attended = kernels.attend(q, keys, options.scale, full, options.lse)
         return attended
 
-    return attend
+    def raw(q: Tensor, gain: Tensor, rope: Tensor, dtype: torch.dtype) -> Rows:
+        rows: Rows = kernels.attend_raw(q, keys, options.scale, gain, rope, dtype)
+        return rows
+
+    return Fusing(attend, raw) if mask is None else attend
 
 
 def kernels_for(device: torch.device) -> tuple[ModuleType, Variant]:

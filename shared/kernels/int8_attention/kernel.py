@@ -1,7 +1,6 @@
 """The attention loop over quantised operands, dense or over listed blocks of keys.
 
-The softmax's running state is (total, weight, level, row peak), with total and weight in units of 2^level. The level
-follows each tile's own peak, not the row's, so that FP8 keeps the many small probabilities far below a dominant key.
+`spread` is `scheme.spread` if the probabilities are coded, and otherwise None.
 """
 
 import math
@@ -9,16 +8,11 @@ import math
 import triton
 import triton.language as tl
 
-from shared.kernels.int8_attention import scheme
+from shared.kernels.int8_attention import scheme, softmax
+from shared.kernels.int8_attention.softmax import CODES_PER_OCTAVE, NOTHING
 
-LOG2_E = tl.constexpr(scheme.LOG2_E)
-LOG2_P_RANGE = tl.constexpr(scheme.LOG2_P_RANGE)
 LOG2_BLOCK = tl.constexpr(math.log2(scheme.BLOCK))
-NOTHING = tl.constexpr(-1e38)  # the peak of no logits; finite, so that differences of it are not NaN
-# A tile this many binary orders below the row's peak cannot matter, and the bound keeps the sums within fp32.
-DEEPEST_TILE = tl.constexpr(40.0)
-# Beyond this logit per INT8 step, rounding has long decided the softmax, and fp32 could overflow the exponential.
-STEEPEST_STEP = tl.constexpr(0.5)
+SUM_COLUMNS = tl.constexpr(scheme.SUM_COLUMNS)
 
 
 @triton.jit
@@ -46,63 +40,54 @@ def _score(q, q_scale, K, KScales, tile, visible, D: tl.constexpr, KEYS: tl.cons
 
 
 @triton.jit
-def _probabilities(logits, largest, step, peak, level):
-    step = tl.minimum(step, STEEPEST_STEP)
-    # Not simply the difference: fused with the peak's product, that leaves the rounding error of a huge peak.
-    shift = tl.where(peak == level, 0.0, peak - level) + (LOG2_P_RANGE - largest * step)
-    return tl.exp2(tl.fma(logits.to(tl.float32), step[:, None], shift[:, None]))
-
-
-@triton.jit
-def _operand(p, dtype: tl.constexpr):
-    """In FP8, the columns take the order in which V's keys are stored."""
-    if dtype != tl.float16:
-        p = p.reshape(p.shape[0], p.shape[1] // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(p.shape)
-    return p.to(dtype)
+def _probabilities(logits, largest, step, peak, level, visible, sizes, spread, dtype: tl.constexpr):
+    """As a matrix operand, and a matrix whose rows have the same sums."""
+    x = softmax.exponents(logits, largest, step, peak, level, spread is not None)
+    if sizes is not None:
+        x += (tl.log2(tl.maximum(sizes, 1).to(tl.float32)) - LOG2_BLOCK) * (1 if spread is None else CODES_PER_OCTAVE)
+    if visible is not None:
+        x = tl.where(visible, x, -float("inf"))
+    if spread is None:
+        shares = tl.exp2(x)
+        p = (shares if dtype == tl.float16 else softmax.in_stored_order(shares)).to(dtype)
+    else:
+        p = softmax.decode(softmax.in_stored_order(x))
+        shares = tl.dot(p, spread)
+    return p, shares
 
 
 @triton.jit
 def _absorb_tile(
-    total, weight, level, row_peak, q, q_scale, K, KScales, V, tile, visible, sizes,
+    total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, tile, visible, sizes,
     D: tl.constexpr, KEYS: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
-    """With `sizes`, each key stands for that many, up to a tile's worth."""
+    """With `sizes`, each key stands for that many, up to a block's worth."""
     logits, largest, step, peak = _score(q, q_scale, K, KScales, tile, visible, D, KEYS, TMA)
     if sizes is not None:
         peak += LOG2_BLOCK
-    row_peak = tl.maximum(row_peak, peak)
-    new_level = tl.maximum(peak, row_peak - DEEPEST_TILE)
-    p = _probabilities(logits, largest, step, peak, new_level)
-    if sizes is not None:
-        p *= sizes.to(tl.float32) / KEYS
-    if visible is not None:
-        p = tl.where(visible, p, 0.0)
-    carry = tl.exp2(level - new_level)
-    weight = weight * carry + tl.sum(p, 1)
+    level, row_peak, carry = softmax.advance(level, row_peak, peak)
     v = _load_tile(V, tile, D, KEYS, TMA)
+    p, shares = _probabilities(logits, largest, step, peak, level, visible, sizes, spread, v.dtype)
+    weight = weight * carry + tl.sum(shares, 1)
     # The FP8 unit accumulates in about 13 bits, so each tile starts from zero and joins the total in fp32.
-    return tl.fma(total, carry[:, None], tl.dot(_operand(p, v.dtype), v.T)), weight, new_level, row_peak
+    return tl.fma(total, carry[:, None], tl.dot(p, v.T)), weight, level, row_peak
 
 
 @triton.jit
 def _absorb_pair(
-    total, weight, level, row_peak, q, q_scale, K, KScales, V, one, two,
+    total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, one, two,
     D: tl.constexpr, KEYS: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
     """Two whole tiles for one update of the total, which is most of a small tile's cost."""
     logits_1, largest_1, step_1, peak_1 = _score(q, q_scale, K, KScales, one, None, D, KEYS, TMA)
     logits_2, largest_2, step_2, peak_2 = _score(q, q_scale, K, KScales, two, None, D, KEYS, TMA)
-    peak = tl.maximum(peak_1, peak_2)
-    row_peak = tl.maximum(row_peak, peak)
-    new_level = tl.maximum(peak, row_peak - DEEPEST_TILE)
-    carry = tl.exp2(level - new_level)
-    p_1 = _probabilities(logits_1, largest_1, step_1, peak_1, new_level)
-    p_2 = _probabilities(logits_2, largest_2, step_2, peak_2, new_level)
-    weight = weight * carry + tl.sum(p_1 + p_2, 1)
+    level, row_peak, carry = softmax.advance(level, row_peak, softmax.higher(peak_1, peak_2))
     v_1, v_2 = _load_tile(V, one, D, KEYS, TMA), _load_tile(V, two, D, KEYS, TMA)
-    p_1, p_2 = _operand(p_1, v_1.dtype), _operand(p_2, v_2.dtype)
+    p_1, shares_1 = _probabilities(logits_1, largest_1, step_1, peak_1, level, None, None, spread, v_1.dtype)
+    p_2, shares_2 = _probabilities(logits_2, largest_2, step_2, peak_2, level, None, None, spread, v_2.dtype)
+    weight = weight * carry + tl.sum(shares_1 + shares_2, 1)
     partial = tl.dot(p_2, v_2.T, tl.dot(p_1, v_1.T))
-    return tl.fma(total, carry[:, None], partial), weight, new_level, row_peak
+    return tl.fma(total, carry[:, None], partial), weight, level, row_peak
 
 
 @triton.jit
@@ -114,17 +99,14 @@ def _begin(Q, QScales, D: tl.constexpr, QUERIES: tl.constexpr):
 
 
 @triton.jit
-def _finish(total, weight, stats, Out, batch_head, rows, heads, tokens, WIDTH: tl.constexpr, D: tl.constexpr):
-    channels = tl.arange(0, D)[None, :]
-    out = total * (1.0 / weight)[:, None] * tl.load(stats + 2 * D + channels) + tl.load(stats + D + channels)
-    out = tl.where(weight[:, None] == 0, 0.0, out).to(Out.dtype.element_ty)
-    out_rows = ((batch_head // heads).to(tl.int64) * tokens + rows) * heads + batch_head % heads
-    tl.store(Out + out_rows[:, None] * WIDTH + channels, out, (rows < tokens)[:, None] & (channels < WIDTH))
+def _load_spread(Spread, KEYS: tl.constexpr):
+    """Loaded, because the compiler would write a constant to shared memory again for every tile."""
+    return tl.load(Spread + tl.arange(0, SUM_COLUMNS)[None, :] * KEYS + tl.arange(0, KEYS)[:, None])
 
 
 @triton.jit(do_not_specialize=["heads", "tokens", "key_count", "group", "kv_batch_stride"])
 def attention(
-    Q, QScales, K, KScales, V, Stats, Lengths, Mask, Out, Lse,
+    Q, QScales, K, KScales, V, Stats, Spread, Lengths, Mask, Out, Bound, Lse,
     mask_strides, heads, tokens, key_count, group, kv_batch_stride,
     WIDTH: tl.constexpr, D: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
@@ -137,11 +119,12 @@ def attention(
     if Lengths is not None:
         key_count = tl.minimum(tl.load(Lengths + batch), key_count)
     q, q_scale, total, weight, level, row_peak = _begin(Q, QScales, D, QUERIES)
+    spread = None if Spread is None else _load_spread(Spread, KEYS)
 
     whole_tiles = key_count // KEYS if Mask is None else 0
     for tile in range(whole_tiles):
         total, weight, level, row_peak = _absorb_tile(
-            total, weight, level, row_peak, q, q_scale, K, KScales, V, first + tile, None, None, D, KEYS, TMA
+            total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, first + tile, None, None, D, KEYS, TMA
         )
     rows = tl.program_id(0) % query_tiles * QUERIES + tl.arange(0, QUERIES)
     for tile in tl.range(whole_tiles, tl.cdiv(key_count, KEYS), num_stages=1):
@@ -152,13 +135,13 @@ def attention(
             mask += rows.to(tl.int64)[:, None] * mask_strides[2] + columns.to(tl.int64) * mask_strides[3]
             visible = tl.load(mask, visible & (rows < tokens)[:, None], 0) != 0
         total, weight, level, row_peak = _absorb_tile(
-            total, weight, level, row_peak, q, q_scale, K, KScales, V, first + tile, visible, None, D, KEYS, TMA
+            total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, first + tile, visible, None, D, KEYS, TMA
         )
 
-    _finish(total, weight, Stats + kv_head * 4 * D, Out, batch_head, rows, heads, tokens, WIDTH, D)
+    channels = tl.arange(0, D)[None, :]
+    softmax.store(total, weight, Stats + kv_head * 4 * D, Out, Bound, batch_head, rows, channels, heads, tokens, WIDTH)
     if Lse is not None:
-        lse = Lse + batch_head.to(tl.int64) * tokens + rows
-        tl.store(lse, tl.load(lse, rows < tokens) + (level - LOG2_P_RANGE + tl.log2(weight)) / LOG2_E, rows < tokens)
+        softmax.add_lse(Lse, weight, level, batch_head, rows, tokens)
 
 
 @triton.jit(do_not_specialize=["blocks"])
@@ -178,7 +161,7 @@ def list_blocks(Chosen, Sizes, Lists, blocks, BLOCK: tl.constexpr, MOST: tl.cons
 
 @triton.jit(do_not_specialize=["heads", "tokens", "blocks", "choice_rows"])
 def block_attention(
-    Q, QScales, K, KScales, V, Stats, Lists, Sizes, Chosen, MeanK, MeanKScales, MeanV, Out,
+    Q, QScales, K, KScales, V, Stats, Spread, Lists, Sizes, Chosen, MeanK, MeanKScales, MeanV, Out,
     heads, tokens, blocks, choice_rows,
     WIDTH: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
@@ -187,30 +170,33 @@ def block_attention(
     batch_head = tl.program_id(0) // query_tiles
     first, choice = batch_head * blocks, (tl.program_id(0) % choice_rows).to(tl.int64)
     q, q_scale, total, weight, level, row_peak = _begin(Q, QScales, D, BLOCK)
+    spread = None if Spread is None else _load_spread(Spread, BLOCK)
 
     listed = Lists + choice * (blocks + 2) + 2
     paired = tl.load(listed - 2).to(tl.int32) // 2 * 2
     for place in range(0, paired, 2):
         one, two = first + tl.load(listed + place), first + tl.load(listed + place + 1)
         total, weight, level, row_peak = _absorb_pair(
-            total, weight, level, row_peak, q, q_scale, K, KScales, V, one, two, D, BLOCK, TMA
+            total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, one, two, D, BLOCK, TMA
         )
     columns = tl.arange(0, BLOCK)[None, :]
     for place in range(paired, tl.load(listed - 1).to(tl.int32)):
         block = tl.load(listed + place)
         visible = columns < tl.load(Sizes + block)
         total, weight, level, row_peak = _absorb_tile(
-            total, weight, level, row_peak, q, q_scale, K, KScales, V, first + block, visible, None, D, BLOCK, TMA
-        )
+            total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, first + block, visible, None,
+            D, BLOCK, TMA,
+        )  # fmt: skip
     if MeanKScales is not None:
         tiles = tl.cdiv(blocks, BLOCK)
         for tile in range(tiles):
             numbers = tile * BLOCK + columns
             visible = tl.load(Chosen + choice * blocks + numbers, numbers < blocks, 1) == 0
             total, weight, level, row_peak = _absorb_tile(
-                total, weight, level, row_peak, q, q_scale, MeanK, MeanKScales, MeanV, batch_head * tiles + tile,
-                visible, tl.load(Sizes + numbers, numbers < blocks, 0), D, BLOCK, TMA,
+                total, weight, level, row_peak, q, q_scale, spread, MeanK, MeanKScales, MeanV,
+                batch_head * tiles + tile, visible, tl.load(Sizes + numbers, numbers < blocks, 0), D, BLOCK, TMA,
             )  # fmt: skip
 
     rows = tl.program_id(0) % query_tiles * BLOCK + tl.arange(0, BLOCK)
-    _finish(total, weight, Stats + batch_head * 4 * D, Out, batch_head, rows, heads, tokens, WIDTH, D)
+    stats, channels = Stats + batch_head * 4 * D, tl.arange(0, D)[None, :]
+    softmax.store(total, weight, stats, Out, None, batch_head, rows, channels, heads, tokens, WIDTH)

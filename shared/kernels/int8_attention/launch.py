@@ -8,16 +8,18 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from shared.kernels.int8_attention import kernel, quantise
-from shared.kernels.int8_attention.scheme import BLOCK, Variant, padded_width, rotation
+from shared.kernels.int8_attention.scheme import BLOCK, V_RANGE, Variant, padded_width, rotation, spread
+from shared.kernels.plain import EPSILON, FP8, Rows
 
 _MEASURED_ROWS = 16
 _MOST_PARTS = 64
+_LONG = 1024  # keys, from which the longer start of Hopper's own kernels pays
 
 
 class Tiles(NamedTuple):
-    k: Tensor | TensorDescriptor
+    k: Tensor
     k_scales: Tensor  # [batch, heads, tiles]
-    v: Tensor | TensorDescriptor
+    v: Tensor
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ class Keys:
 
 def _tiles(count: int, size: int) -> int:
     return -(-count // size)
+
+
+def _heads_at_once(heads: int, tiles: int) -> int:
+    """For a program that rotates them, as long as enough programs remain to fill the card."""
+    return next((count for count in (4, 3, 2) if heads % count == 0 and heads // count * tiles >= 1024), 1)
 
 
 def _adjacent_channels(x: Tensor) -> Tensor:
@@ -71,17 +78,43 @@ def attend(
 
     K and V may have fewer heads, or a batch of 1 if they have no lengths.
     """
-    variant, (batch, tokens, heads, width) = keys.variant, q.shape
-    lse = keys.stats.new_empty(batch, heads, tokens) if return_lse else None
-    q_tiles, q_scales = _quantise_queries(q, keys, scale, lse)
-    out = q.new_empty(q.shape)
-    kernel.attention[(len(q_tiles) // variant.queries,)](
-        q_tiles, q_scales, *keys.tiles, keys.stats, keys.lengths, None if mask is None else mask.view(torch.uint8),
-        out, lse, None if mask is None else mask.stride(), heads, tokens, keys.count, *_sharing(q, keys),
-        width, padded_width(width), variant.queries, variant.keys, variant.tma,
+    batch, tokens, heads, _ = q.shape
+    out, lse = q.new_empty(q.shape), keys.stats.new_empty(batch, heads, tokens) if return_lse else None
+    _attend(*_quantise_queries(q, keys, scale, lse), keys, out, None, mask, lse)
+    return out, lse
+
+
+def attend_raw(q: Tensor, keys: Keys, scale: float, gain: Tensor, rope: Tensor, dtype: torch.dtype) -> Rows:
+    """For one sample: `Kernels.rms_rope`, attention, and for FP8 the rounding to `dtype`, with no trips of their own.
+
+    A mean of values cannot exceed the largest, and FP8 loses nothing by a loose scale, so that one serves every row.
+    """
+    out, bound = q.new_empty(q.shape, dtype=FP8 if dtype == FP8 else q.dtype), None
+    if dtype == FP8:
+        bound = keys.stats[:, 1].abs().div_(V_RANGE).add_(keys.stats[:, 2]).amax()
+    _attend(*_quantise_queries(q, keys, scale, None, gain, rope), keys, out, bound, None, None)
+    return Rows(out.flatten(2)[0], None if bound is None else bound.repeat(q.shape[1], 1))
+
+
+def _attend(
+    q: Tensor, q_scales: Tensor, keys: Keys, out: Tensor, bound: Tensor | None, mask: Tensor | None, lse: Tensor | None
+) -> None:
+    variant, (batch, tokens, heads, width) = keys.variant, out.shape
+    counts = heads, tokens, keys.count, *_sharing(out, keys)
+    if mask is None and keys.lengths is None and _in_warpgroups(keys, width):
+        from shared.kernels.int8_attention import hopper
+
+        hopper.attention[(batch * heads * _tiles(tokens, variant.keys),)](
+            hopper.source(q, variant.queries), q_scales, *hopper.sources(*keys.tiles), keys.stats, out, bound, lse,
+            *counts, width, maxnreg=hopper.REGISTERS,
+        )  # fmt: skip
+        return
+    kernel.attention[(len(q) // variant.queries,)](
+        q, q_scales, *_sources(keys.tiles, variant), keys.stats, _spread(keys), keys.lengths,
+        None if mask is None else mask.view(torch.uint8), out, bound, lse, None if mask is None else mask.stride(),
+        *counts, width, padded_width(width), variant.queries, variant.keys, variant.tma,
         num_warps=variant.warps, num_stages=variant.stages, maxnreg=variant.registers,
     )  # fmt: skip
-    return out, lse
 
 
 def attend_blocks(q: Tensor, keys: Keys, scale: float, chosen: Tensor, sizes: Tensor) -> Tensor:
@@ -96,8 +129,18 @@ def attend_blocks(q: Tensor, keys: Keys, scale: float, chosen: Tensor, sizes: Te
     kernel.list_blocks[(len(rows),)](rows, sizes, lists, blocks, BLOCK, max(1 << (blocks - 1).bit_length(), 128))
     q_tiles, q_scales = _quantise_queries(q, keys, scale, None)
     out = q.new_empty(q.shape)
+    if _in_warpgroups(keys, width):
+        from shared.kernels.int8_attention import hopper, hopper_sparse
+
+        hopper_sparse.block_attention[(len(q_tiles) // BLOCK,)](
+            hopper.source(q_tiles, BLOCK), q_scales, *hopper.sources(*keys.tiles), keys.stats, lists, sizes, rows,
+            *(hopper.sources(*keys.means) if keys.means else (None, None, None)), out,
+            heads, tokens, blocks, len(rows), width, maxnreg=hopper_sparse.REGISTERS,
+        )  # fmt: skip
+        return out
     kernel.block_attention[(len(q_tiles) // BLOCK,)](
-        q_tiles, q_scales, *keys.tiles, keys.stats, lists, sizes, rows, *(keys.means or (None, None, None)), out,
+        q_tiles, q_scales, *_sources(keys.tiles, variant), keys.stats, _spread(keys), lists, sizes, rows,
+        *(_sources(keys.means, variant) if keys.means else (None, None, None)), out,
         heads, tokens, blocks, len(rows), width, padded_width(width), BLOCK, variant.tma,
         num_warps=variant.warps, num_stages=variant.stages, maxnreg=variant.registers,
     )  # fmt: skip
@@ -113,25 +156,46 @@ def _quantise_keys(
     v_tiles = k.new_empty(batch * heads * tiles * d, variant.keys, dtype=variant.value_dtype)
     k_scales, v_sums = stats.new_empty(batch, heads, tiles), stats.new_empty(batch * heads, tiles, d)
     shape, warps = (heads, tokens, width, d, variant.keys), variant.keys // 16
-    quantise.keys[batch * heads, tiles](
-        k, lengths, seen, stats, rotation(d, k.device), k_tiles, k_scales, k.stride(), *shape, num_warps=warps
-    )
+    at_once = _heads_at_once(heads, tiles)
+    quantise.keys[batch * heads // at_once, tiles](
+        k, lengths, seen, stats, rotation(d, k.device), k_tiles, k_scales, k.stride(), at_once, *shape,
+        num_warps=warps, num_stages=1,
+    )  # fmt: skip
     quantise.values[batch * heads, tiles](v, lengths, seen, stats, v_tiles, v_sums, v.stride(), *shape, num_warps=warps)
+    return Tiles(k_tiles, k_scales, v_tiles), v_sums
+
+
+def _in_warpgroups(keys: Keys, width: int) -> bool:
+    return keys.variant.warpgroups and width > 64 and keys.count >= _LONG
+
+
+def _sources(tiles: Tiles, variant: Variant) -> tuple[Tensor | TensorDescriptor, ...]:
     if not variant.tma:
-        return Tiles(k_tiles, k_scales, v_tiles), v_sums
-    k_source = TensorDescriptor.from_tensor(k_tiles, [variant.keys, d])
-    return Tiles(k_source, k_scales, TensorDescriptor.from_tensor(v_tiles, [d, variant.keys])), v_sums
+        return tiles
+    shape = [variant.keys, tiles.k.shape[1]]
+    k, v = TensorDescriptor.from_tensor(tiles.k, shape), TensorDescriptor.from_tensor(tiles.v, shape[::-1])
+    return k, tiles.k_scales, v
 
 
-def _quantise_queries(q: Tensor, keys: Keys, scale: float, lse: Tensor | None) -> tuple[Tensor, Tensor]:
+def _spread(keys: Keys) -> Tensor | None:
+    return spread(keys.stats.device) if keys.variant.coded else None
+
+
+def _quantise_queries(
+    q: Tensor, keys: Keys, scale: float, lse: Tensor | None, gain: Tensor | None = None, rope: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     q, variant, (batch, tokens, heads, width) = _adjacent_channels(q), keys.variant, q.shape
     d, tiles = padded_width(width), _tiles(tokens, variant.queries)
     q_tiles = q.new_empty(batch * heads * tiles * variant.queries, d, dtype=torch.int8)
     q_scales = keys.stats.new_empty(len(q_tiles))
-    quantise.queries[batch * heads, tiles](
-        q, keys.stats, rotation(d, q.device), q_tiles, q_scales, lse, q.stride(), heads, tokens, *_sharing(q, keys),
-        float(scale), width, d, variant.queries, num_warps=variant.warps,
+    squares = None if gain is None else torch.empty_like(q_scales).view(heads, -1)
+    at_once = _heads_at_once(heads, tiles)
+    quantise.queries[batch * heads // at_once, tiles](
+        q, keys.stats, rotation(d, q.device), q_tiles, q_scales, lse, gain, rope, squares, q.stride(), at_once, heads,
+        tokens, *_sharing(q, keys), float(scale), width, d, variant.queries, num_warps=variant.warps, num_stages=1,
     )  # fmt: skip
+    if squares is not None:
+        q_scales.view(heads, -1).mul_(squares.sum(0).div_(heads * width).add_(EPSILON).rsqrt_())
     return q_tiles, q_scales
 
 

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 
 from shared.kernels.int8_attention import scheme
-from shared.kernels.rowwise import SMALLEST_PEAK, round_to_int8
+from shared.kernels.int8_attention.softmax import higher, stored_key
+from shared.kernels.rowwise import SMALLEST_PEAK, round_to_int8, turn
 
 V_RANGE = tl.constexpr(scheme.V_RANGE)
 LOG2_E = tl.constexpr(scheme.LOG2_E)
@@ -33,13 +34,16 @@ def _live_keys(Lengths, Seen, batch, batch_head, rows, tokens):
 
 
 @triton.jit
-def _rotate(x, Rotation, D: tl.constexpr, AXIS: tl.constexpr):
+def _load_rotation(Rotation, D: tl.constexpr):
+    """As large as a tile or two, so each program uses it for several heads."""
+    return tl.load(Rotation + tl.arange(0, D)[:, None] * D + tl.arange(0, D)[None, :])
+
+
+@triton.jit
+def _rotate(x, matrix, AXIS: tl.constexpr):
     """Returns x rotated and divided by its former peak along AXIS, which keeps any input within fp16, and that peak."""
     peak = tl.maximum(tl.max(tl.abs(x), AXIS, keep_dims=True), SMALLEST_PEAK)
-    channels = tl.arange(0, D)
-    matrix = tl.load(Rotation + channels[:, None] * D + channels[None, :])
-    # An integer cannot hold a NaN, so the peak carries it into the scale.
-    return tl.dot((x * (1.0 / peak)).to(tl.float16), matrix), tl.sum(peak + 0.0 * tl.sum(x, AXIS, keep_dims=True), AXIS)
+    return tl.dot((x * (1.0 / peak)).to(tl.float16), matrix), tl.sum(peak, AXIS)
 
 
 @triton.jit(do_not_specialize=["heads", "tokens", "span"])
@@ -88,23 +92,26 @@ def summarise(Parts, Stats, parts, D: tl.constexpr, MOST_PARTS: tl.constexpr):
     tl.store(out + 3 * D, v_scale / count)
 
 
-@triton.jit(do_not_specialize=["heads", "tokens"])
+@triton.jit(do_not_specialize=["heads", "tokens", "at_once"])
 def keys(
-    K, Lengths, Seen, Stats, Rotation, Out, Scales, strides, heads, tokens,
+    K, Lengths, Seen, Stats, Rotation, Out, Scales, strides, at_once, heads, tokens,
     WIDTH: tl.constexpr, D: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """Centres, rotates and rounds one tile of K to [KEYS, D] INT8 with one scale."""
-    batch_head, batch = tl.program_id(0), tl.program_id(0) // heads
-    tile = batch_head.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+    """Centres, rotates and rounds tiles of K to [KEYS, D] INT8, each with one scale."""
     rows, channels = tl.program_id(1) * KEYS + tl.arange(0, KEYS), tl.arange(0, D)[None, :]
-    live = _live_keys(Lengths, Seen, batch, batch_head, rows, tokens)
-    k = _load_tile(K, strides, batch, batch_head % heads, rows, live, WIDTH, D)
-    k = tl.where(live[:, None], k - tl.load(Stats + batch_head * 4 * D + channels), 0.0)
-    k, former_peak = _rotate(k, Rotation, D, None)
-    peak = tl.maximum(tl.max(tl.abs(k)), 1.0)  # rotated, anything but zeros reaches at least 1
-    tl.store(Scales + tile, former_peak * peak / 127.0)
-    out = Out + (tile * KEYS + tl.arange(0, KEYS)[:, None]) * D + channels
-    tl.store(out, round_to_int8(k * (127.0 / peak)))
+    matrix = _load_rotation(Rotation, D)
+    for batch_head in range(tl.program_id(0) * at_once, (tl.program_id(0) + 1) * at_once):
+        batch, head = tl.cast(batch_head // heads, tl.int64), tl.cast(batch_head % heads, tl.int64)
+        tile = (batch * heads + head) * tl.num_programs(1) + tl.program_id(1)
+        live = _live_keys(Lengths, Seen, batch, batch * heads + head, rows, tokens)
+        k = _load_tile(K, strides, batch, head, rows, live, WIDTH, D)
+        mean = tl.load(Stats + batch_head * 4 * D + channels)
+        k, former_peak = _rotate(tl.where(live[:, None], k - mean, 0.0), matrix, None)
+        peak = tl.maximum(tl.max(tl.abs(k)), 1.0)  # rotated, anything but zeros reaches at least 1
+        # An integer cannot hold a NaN, so the scale carries it.
+        tl.store(Scales + tile, former_peak * peak / 127.0 + 0.0 * tl.sum(mean))
+        out = Out + (tile * KEYS + tl.arange(0, KEYS)[:, None]) * D + channels
+        tl.store(out, round_to_int8(k * (127.0 / peak)))
 
 
 @triton.jit(do_not_specialize=["heads", "tokens"])
@@ -116,11 +123,7 @@ def values(
     batch_head, batch = tl.program_id(0), tl.program_id(0) // heads
     tile = batch_head.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
     place, channels = tl.arange(0, KEYS), tl.arange(0, D)[None, :]
-    key = place
-    if Out.dtype.element_ty != tl.float16:
-        # Keys 0 1 8 9 2 3 10 11 ...: in this order the logits' registers are already a valid FP8 operand.
-        key = place // 16 * 16 + place // 2 % 2 * 8 + place // 4 % 4 * 2 + place % 2
-    rows = tl.program_id(1) * KEYS + key
+    rows = tl.program_id(1) * KEYS + (place if Out.dtype.element_ty == tl.float16 else stored_key(place))
     live = _live_keys(Lengths, Seen, batch, batch_head, rows, tokens)
     v = _load_tile(V, strides, batch, batch_head % heads, rows, live, WIDTH, D)
     stats = Stats + batch_head * 4 * D + channels
@@ -130,24 +133,32 @@ def values(
     tl.store(Sums + tile * D + tl.arange(0, D), tl.sum(v.to(tl.float32), 0))
 
 
-@triton.jit(do_not_specialize=["heads", "tokens", "group", "kv_batch_stride"])
+@triton.jit(do_not_specialize=["heads", "tokens", "group", "kv_batch_stride", "at_once"])
 def queries(
-    Q, Stats, Rotation, Out, Scales, Lse, strides, heads, tokens, group, kv_batch_stride, softmax_scale,
+    Q, Stats, Rotation, Out, Scales, Lse, Gain, Rope, Squares,
+    strides, at_once, heads, tokens, group, kv_batch_stride, softmax_scale,
     WIDTH: tl.constexpr, D: tl.constexpr, QUERIES: tl.constexpr,
 ):  # fmt: skip
     """Rotates and rounds a tile of Q, with a scale per row that leads to base-2 logits.
 
-    `Lse` receives what centring K took from each row's logits.
+    `Lse` receives what centring K took from each row's logits. With a `Gain`, Q still lacks its RMS norm and `Rope`.
+    All but the norm's division happens here; that only changes the scales, so the caller does it from `Squares`.
     """
-    batch_head = tl.program_id(0)
-    batch, head = batch_head // heads, batch_head % heads
     rows, channels = tl.program_id(1) * QUERIES + tl.arange(0, QUERIES), tl.arange(0, D)[None, :]
-    q = _load_tile(Q, strides, batch, head, rows, rows < tokens, WIDTH, D) * softmax_scale
-    if Lse is not None:
-        k_mean = tl.load(Stats + (batch * kv_batch_stride + head // group) * 4 * D + channels)
-        tl.store(Lse + batch_head.to(tl.int64) * tokens + rows, tl.sum(q * k_mean, 1), rows < tokens)
-    q, former_peak = _rotate(q, Rotation, D, 1)
-    peak = tl.maximum(tl.max(tl.abs(q), 1), 1.0)
-    out_rows = batch_head.to(tl.int64) * tl.num_programs(1) * QUERIES + rows
-    tl.store(Scales + out_rows, former_peak * peak * (LOG2_E / 127.0 / D))
-    tl.store(Out + out_rows[:, None] * D + channels, round_to_int8(q * (127.0 / peak)[:, None]))
+    matrix = _load_rotation(Rotation, D)
+    if Gain is not None:
+        rope = tl.load(Rope + rows[:, None] * WIDTH + channels, (rows < tokens)[:, None] & (channels < WIDTH), 0.0)
+    for batch_head in range(tl.program_id(0) * at_once, (tl.program_id(0) + 1) * at_once):
+        batch, head = tl.cast(batch_head // heads, tl.int64), tl.cast(batch_head % heads, tl.int64)
+        out_rows = (batch * heads + head) * tl.num_programs(1) * QUERIES + rows
+        q = _load_tile(Q, strides, batch, head, rows, rows < tokens, WIDTH, D)
+        if Gain is not None:
+            tl.store(Squares + out_rows, tl.sum(q * q, 1))
+            q = turn(q * tl.load(Gain + head * WIDTH + channels, channels < WIDTH, 0.0).to(tl.float32), rope)
+        if Lse is not None:
+            k_mean = tl.load(Stats + (batch * kv_batch_stride + head // group) * 4 * D + channels)
+            tl.store(Lse + (batch * heads + head) * tokens + rows, tl.sum(q * k_mean, 1) * softmax_scale, rows < tokens)
+        q, former_peak = _rotate(q, matrix, 1)
+        peak = higher(tl.max(tl.abs(q), 1), 1.0)  # the rotation spreads a NaN over its row
+        tl.store(Scales + out_rows, former_peak * softmax_scale * peak * (LOG2_E / 127.0 / D))
+        tl.store(Out + out_rows[:, None] * D + channels, round_to_int8(q * (127.0 / peak)[:, None]))

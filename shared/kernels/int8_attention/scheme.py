@@ -1,4 +1,8 @@
-"""The quantisation scheme that the kernels and their twin share."""
+"""The quantisation scheme that the kernels and their twin share.
+
+An FP8 number's byte is nearly eight times its logarithm. So coded probabilities take no exponential: their logits are
+scaled and rounded to bytes. The matrix unit then sums them as they are, so each row's weights still add up to one.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -8,6 +12,9 @@ from torch import Tensor
 
 V_RANGE = 448.0  # V is scaled per channel to this, in FP8 and FP16 alike
 LOG2_P_RANGE = 8.0  # each tile's largest probability becomes 256
+CODES_PER_OCTAVE = 8.0
+PEAK_CODE = 119.54  # 256 is byte 120; between powers of two a byte stands for 4 % more, on average, than it should
+SUM_COLUMNS = 16  # the narrowest operand that the matrix unit takes
 BLOCK = 64  # queries and keys in a block of the sparse form
 LOG2_E = 1.4426950408889634
 
@@ -23,6 +30,8 @@ class Variant:
     warps: int = 4
     stages: int = 2
     registers: int | None = None
+    coded: bool = False  # pays where the matrix unit outruns the exponentials
+    warpgroups: bool = False  # long unmasked calls take Hopper's own kernels
 
     @property
     def value_dtype(self) -> torch.dtype:
@@ -33,14 +42,15 @@ class Variant:
         return replace(self, queries=BLOCK, keys=BLOCK, warps=4, stages=2)
 
 
-HOPPER = Variant(fp8=True, tma=True, queries=64, keys=128, registers=168)  # three programs fit on a multiprocessor
+# With 168 registers, three programs fit on a multiprocessor.
+HOPPER = Variant(fp8=True, tma=True, queries=64, keys=128, registers=168, coded=True, warpgroups=True)
 ADA = Variant(fp8=True, tma=False, queries=128, keys=64, warps=8, stages=3)
 AMPERE = Variant(fp8=False, tma=False, queries=128, keys=64, warps=8, stages=3)
 
 
 def variant_for(capability: tuple[int, int]) -> Variant:
     if capability[0] in (9, 10):
-        return HOPPER
+        return replace(HOPPER, warpgroups=capability[0] == 9)
     return ADA if capability >= (8, 9) else AMPERE
 
 
@@ -60,3 +70,10 @@ def rotation(width: int, device: torch.device) -> Tensor:
             matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
         signs = torch.randint(2, (width, 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
         return (signs * matrix).to(device, torch.float16)
+
+
+@cache
+def spread(device: torch.device) -> Tensor:
+    """A product with this shares out each row's sum among a few columns."""
+    with torch.inference_mode(False):
+        return torch.full((SUM_COLUMNS, HOPPER.keys), 1 / SUM_COLUMNS, device="cpu").to(torch.float8_e4m3fn).to(device)

@@ -7,8 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from shared.kernels.int8_attention.scheme import BLOCK, LOG2_P_RANGE, V_RANGE, Variant, padded_width, rotation
-from shared.kernels.plain import SMALLEST_PEAK, quantise
+from shared.kernels.int8_attention.scheme import (
+    BLOCK,
+    CODES_PER_OCTAVE,
+    LOG2_P_RANGE,
+    PEAK_CODE,
+    V_RANGE,
+    Variant,
+    padded_width,
+    rotation,
+)
+from shared.kernels.plain import FP8, SMALLEST_PEAK, Kernels, Rows, quantise
 
 _LOGITS_AT_ONCE = 2**24
 _BLOCKS_AT_ONCE = 8
@@ -36,6 +45,22 @@ def _rotate(x: Tensor) -> Tensor:
 def _round_keys(k: Tensor, variant: Variant) -> Tensor:
     k = _rotate(k)
     return quantise(k.reshape(*k.shape[:2], -1, variant.keys * k.shape[-1]), torch.int8).float().view(k.shape)
+
+
+def _softmax(logits: Tensor, variant: Variant) -> tuple[Tensor, Tensor]:
+    """The probabilities as rounded within each tile, and the LSE."""
+    tiles = logits.softmax(-1).unflatten(-1, (-1, variant.keys))
+    peaks = tiles.amax(-1, keepdim=True).clamp(min=SMALLEST_PEAK)
+    if variant.coded:
+        codes = (tiles / peaks).log2_().mul_(CODES_PER_OCTAVE).add_(PEAK_CODE).round_().clamp_(min=0)
+        rounded = codes.byte().view(variant.value_dtype)
+    else:
+        rounded = (tiles * (2**LOG2_P_RANGE / peaks)).to(variant.value_dtype)
+    p = (rounded.float() * (peaks / 2**LOG2_P_RANGE)).flatten(-2)
+    if not variant.coded:
+        return p, logits.logsumexp(-1)
+    weight = p.sum(-1, keepdim=True).nan_to_num_(1)
+    return p / weight, logits.logsumexp(-1) + weight[..., 0].log()
 
 
 def prepare(k: Tensor, v: Tensor, variant: Variant, lengths: Tensor | None = None, seen: Tensor | None = None) -> Keys:
@@ -88,13 +113,16 @@ def attend(
         logits = (rounded[:, :, rows] @ k.mT).masked_fill(~visible, -math.inf)
         if keys.log_counts is not None:
             logits += keys.log_counts
-        tiles = logits.softmax(-1).unflatten(-1, (-1, keys.variant.keys))
-        p_scale = tiles.amax(-1, keepdim=True).clamp(min=SMALLEST_PEAK) / 2**LOG2_P_RANGE
-        p = ((tiles / p_scale).to(keys.variant.value_dtype).float() * p_scale).flatten(-2)
+        p, part = _softmax(logits, keys.variant)
         outs.append(torch.where(visible.any(-1, keepdim=True), p @ v + v_mean, 0))
-        lses.append(logits.logsumexp(-1))
+        lses.append(part)
     lse = torch.cat(lses, 2) + (queries * k_mean).sum(-1) if return_lse else None
     return torch.cat(outs, 2).transpose(1, 2).to(q.dtype).contiguous(), lse
+
+
+def attend_raw(q: Tensor, keys: Keys, scale: float, gain: Tensor, rope: Tensor, dtype: torch.dtype) -> Rows:
+    normed = Kernels().rms_rope(q.flatten(2)[0].clone(), gain, rope).view(q.shape)
+    return quantise(attend(normed, keys, scale)[0].flatten(2)[0], FP8 if dtype == FP8 else q.dtype)
 
 
 def attend_blocks(q: Tensor, keys: Keys, scale: float, chosen: Tensor, sizes: Tensor) -> Tensor:

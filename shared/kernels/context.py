@@ -1,0 +1,51 @@
+"""Exact attention to a few keys, from a linear's output to the next linear's input in one trip through memory."""
+
+import triton
+import triton.language as tl
+
+from shared.kernels.int8_attention.softmax import LOG2_E
+from shared.kernels.rowwise import SMALLEST_PEAK
+
+LAUNCH = {"QUERIES": 64, "KEYS": 32, "num_warps": 4, "num_stages": 2}
+WIDEST = 128
+
+
+@triton.jit
+def _attend_to(q, scale, K, V, count, log2_repeats, columns, inside, ROW: tl.constexpr, KEYS: tl.constexpr):
+    total, weight = tl.zeros(q.shape, tl.float32), tl.zeros((q.shape[0],), tl.float32)
+    peak = tl.full((q.shape[0],), -float("inf"), tl.float32)
+    for start in range(0, count, KEYS):
+        keys = start + tl.arange(0, KEYS)
+        place = tl.minimum(keys, count - 1)[:, None] * ROW + columns
+        bias = tl.where(keys < count - 1, 0.0, tl.where(keys < count, log2_repeats, -float("inf")))
+        logits = tl.dot(q, tl.load(K + place, inside, 0.0).T) * scale[:, None] + bias[None, :]
+        new_peak = tl.maximum(peak, tl.max(logits, 1))
+        p, carry = tl.exp2(logits - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total = tl.dot(p.to(q.dtype), tl.load(V + place, inside, 0.0), total * carry[:, None])
+        weight, peak = weight * carry + tl.sum(p, 1), new_peak
+    return total * (1.0 / weight)[:, None]
+
+
+@triton.jit(do_not_specialize=["count", "other_count", "tokens"])
+def attend(
+    Q, InverseRms, K, V, count, log2_repeats, OtherK, OtherV, other_count, other_log2_repeats,
+    Peaks, Out, Scale, tokens,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, D: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """The weight of Q's norm must be in the keys. FP8 is scaled by the values' `Peaks`, which no mean can exceed."""
+    ROW: tl.constexpr = HEADS * WIDTH
+    head, rows = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS * QUERIES + tl.arange(0, QUERIES)
+    columns, inside = head * WIDTH + tl.arange(0, D)[None, :], tl.arange(0, D)[None, :] < WIDTH
+    place, live = rows.to(tl.int64)[:, None] * ROW + columns, (rows < tokens)[:, None] & inside
+    q = tl.load(Q + place, live, 0.0)
+    scale = tl.load(InverseRms + rows, rows < tokens, 0.0) * (LOG2_E * WIDTH**-0.5)
+    out = _attend_to(q, scale, K, V, count, log2_repeats, columns, inside, ROW, KEYS)
+    if OtherK is not None:
+        out += _attend_to(q, scale, OtherK, OtherV, other_count, other_log2_repeats, columns, inside, ROW, KEYS)
+    if Scale is not None:
+        bound = tl.load(Peaks[0]).to(tl.float32) + SMALLEST_PEAK
+        if OtherK is not None:
+            bound += tl.load(Peaks[1]).to(tl.float32)
+        tl.store(Scale + rows, bound / 448.0, (rows < tokens) & (head == 0))
+        out *= 448.0 / bound
+    tl.store(Out + place, out.to(Out.dtype.element_ty), live)

@@ -1,0 +1,92 @@
+"""The steps of the running softmax that the attention kernels share.
+
+Its state is (total, weight, level, row peak), with total and weight in units of 2^level. The level follows each tile's
+own peak, not the row's, so that FP8 keeps the many small probabilities far below a dominant key.
+"""
+
+import triton
+import triton.language as tl
+
+from shared.kernels.int8_attention import scheme
+
+LOG2_E = tl.constexpr(scheme.LOG2_E)
+LOG2_P_RANGE = tl.constexpr(scheme.LOG2_P_RANGE)
+CODES_PER_OCTAVE = tl.constexpr(scheme.CODES_PER_OCTAVE)
+PEAK_CODE = tl.constexpr(scheme.PEAK_CODE)
+NOTHING = tl.constexpr(-1e38)  # the peak of no logits; finite, so that differences of it are not NaN
+# A tile this many binary orders below the row's peak cannot matter, and the bound keeps the sums within fp32.
+DEEPEST_TILE = tl.constexpr(40.0)
+# Beyond this logit per INT8 step, rounding has long decided the softmax, and fp32 could overflow the exponential.
+STEEPEST_STEP = tl.constexpr(0.5)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+# The assembler makes two instructions of these, which round, clamp and pack four values.
+ROUND_TO_BYTES = tl.constexpr("""{
+    .reg .s32 a, b, c, d, upper;
+    cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4;
+    cvt.pack.sat.u8.s32.b32 upper, d, c, 0; cvt.pack.sat.u8.s32.b32 $0, b, a, upper;
+}""")
+
+
+@triton.jit
+def higher(a, b):
+    """Keeps a NaN: a byte cannot hold one, so the level must."""
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def advance(level, row_peak, peak):
+    """The next level and row peak, and the factor that brings the sums to that level."""
+    row_peak = tl.maximum(row_peak, peak)
+    new_level = higher(peak, row_peak - DEEPEST_TILE)
+    return new_level, row_peak, tl.exp2(level - new_level)
+
+
+@triton.jit
+def exponents(logits, largest, step, peak, level, CODED: tl.constexpr):
+    """The probabilities' base-2 logarithms or, if CODED, their bytes before rounding."""
+    step = tl.minimum(step, STEEPEST_STEP)
+    # Not simply the difference: fused with the peak's product, that leaves the rounding error of a huge peak.
+    shift = tl.where(peak == level, 0.0, peak - level) - largest * step
+    if CODED:
+        step, shift = step * CODES_PER_OCTAVE, shift * CODES_PER_OCTAVE + PEAK_CODE
+    else:
+        shift += LOG2_P_RANGE
+    return tl.fma(logits.to(tl.float32), step[:, None], shift[:, None])
+
+
+@triton.jit
+def stored_key(place):
+    """FP8 values are stored as keys 0 1 8 9 2 3 10 11 ...: then the logits' registers are already a valid operand."""
+    return place // 16 * 16 + place // 2 % 2 * 8 + place // 4 % 4 * 2 + place % 2
+
+
+@triton.jit
+def in_stored_order(p):
+    return p.reshape(p.shape[0], p.shape[1] // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(p.shape)
+
+
+@triton.jit
+def decode(codes):
+    if INTERPRETED:
+        rounded = (tl.maximum(codes, 0.0) + 0.5).to(tl.uint8)
+    else:
+        rounded = tl.inline_asm_elementwise(ROUND_TO_BYTES, "=r,r,r,r,r", [codes], tl.uint8, True, 4)
+    return rounded.to(tl.float8e4nv, bitcast=True)
+
+
+@triton.jit
+def store(total, weight, stats, Out, Bound, batch_head, rows, channels, heads, tokens, WIDTH: tl.constexpr):
+    """With a `Bound`, Out is FP8 in units of it."""
+    D: tl.constexpr = total.shape[1]
+    out = total * (1.0 / weight)[:, None] * tl.load(stats + 2 * D + channels) + tl.load(stats + D + channels)
+    if Bound is not None:
+        out *= 1.0 / tl.load(Bound)
+    out = tl.where(weight[:, None] == 0, 0.0, out).to(Out.dtype.element_ty)
+    out_rows = ((batch_head // heads).to(tl.int64) * tokens + rows) * heads + batch_head % heads
+    tl.store(Out + out_rows[:, None] * WIDTH + channels, out, (rows < tokens)[:, None] & (channels < WIDTH))
+
+
+@triton.jit
+def add_lse(Lse, weight, level, batch_head, rows, tokens):
+    lse = Lse + batch_head.to(tl.int64) * tokens + rows
+    tl.store(lse, tl.load(lse, rows < tokens) + (level - LOG2_P_RANGE + tl.log2(weight)) / LOG2_E, rows < tokens)

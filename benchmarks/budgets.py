@@ -107,12 +107,12 @@ def run_peer(folder: Path) -> None:
     from diffusers import WanTransformer3DModel
     from mmgp import offload, profile_type
 
-    from benchmarks.forward import inputs
+    from benchmarks.forward import for_peer, inputs
 
     peer = WanTransformer3DModel.from_pretrained(folder / "transformer", torch_dtype=torch.bfloat16)
     offload.profile({"transformer": peer}, profile_type(4), 0, quantizeTransformer=False)
     with torch.no_grad():
-        taken = seconds(partial(peer, *inputs()), 2)
+        taken = seconds(partial(peer, *for_peer(*inputs())), 2)
     report(PEER, step_seconds=2 * taken, allocated=torch.cuda.max_memory_allocated() / GIB)
 
 

@@ -1,16 +1,20 @@
 """One transformer pass at 832x480x81 beside diffusers' defaults: python -m benchmarks.forward 14b"""
 
 import argparse
+from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.checkpoints import SIZES, empty_transformer
 from benchmarks.timing import relative_error, report, timed
 from models.wan.block import build_block
-from models.wan.config import TransformerConfig
+from models.wan.config import TEXT_ROWS, TransformerConfig
 from models.wan.names import with_official_names
 from models.wan.state import Execution
 from models.wan.transformer import WanTransformer
@@ -21,11 +25,33 @@ from shared.weights.precision import DTYPES
 from tools.random_model import random_tensor
 
 PATHS = {"exact": ("bf16", "sdpa"), "fast": ("fp8", "int8"), "fast without FP8": ("int8", "int8")}
+PROMPT_ROWS = 128  # about as long as Wan's own negative prompt
+KINDS = {
+    "attention": ("attention", "attend"),
+    "quantising for attention": ("measure", "summarise", "keys", "values", "queries"),
+    "matmul": ("gemm", "nvjet", "cutlass"),
+}
 
 
 def inputs() -> tuple[Tensor, Tensor, Tensor]:
-    latents, text = torch.randn(1, 16, 21, 60, 104, device="cuda"), torch.randn(1, 512, 4096, device="cuda")
+    latents, text = torch.randn(1, 16, 21, 60, 104, device="cuda"), torch.randn(1, PROMPT_ROWS, 4096, device="cuda")
     return latents.bfloat16(), torch.tensor([937.0], device="cuda"), text.bfloat16()
+
+
+def for_peer(latents: Tensor, timestep: Tensor, text: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return latents, timestep, F.pad(text, (0, 0, 0, TEXT_ROWS - text.shape[1]))
+
+
+def shares(work: Callable[[], object]) -> dict[str, float]:
+    """Of the card's time, by the kernels' names."""
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        work()
+        torch.cuda.synchronize()
+    times: Counter[str] = Counter()
+    for event in profiler.key_averages():
+        kind = next((kind for kind, words in KINDS.items() if any(word in event.key for word in words)), "rest")
+        times[kind] += event.device_time_total
+    return {kind: taken / times.total() for kind, taken in times.items()}
 
 
 def random_peer(size: str) -> Any:
@@ -57,12 +83,16 @@ def main() -> None:
     parser.add_argument("sizes", nargs="+", choices=SIZES)
     for size in parser.parse_args().sizes:
         peer, call = random_peer(size), inputs()
-        peer_seconds, expected = timed(partial(peer, *call), 2)
+        peer_seconds, expected = timed(partial(peer, *for_peer(*call)), 2)
         report(f"{size} pass, diffusers", card=torch.cuda.get_device_name(), seconds=peer_seconds)
         for path, (precision, attention) in PATHS.items():
-            taken, velocity = timed(partial(one_pass, ours(peer, precision), attention, *call), 2)
+            work = partial(one_pass, ours(peer, precision), attention, *call)
+            taken, velocity = timed(work, 2)
             difference = relative_error(velocity, expected.sample)
             report(f"{size} pass, {path}", seconds=taken, speedup=peer_seconds / taken, difference=difference)
+            if path == "fast":
+                report(f"{size} pass, {path}, shares", **shares(work))
+            del work
 
 
 if __name__ == "__main__":

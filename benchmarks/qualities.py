@@ -45,7 +45,9 @@ def main() -> None:
         job, device = runner.prepare(Job.parse(given | {"prompt": "a cat walks"})).job, runner.machine.device
         peer = peer_seconds(arguments.folder, job, device)
         release(torch.device(device))
-        report(f"{job.size}x{job.frames}, {job.steps} steps, diffusers", card=runner.machine.name, seconds=peer)
+        report(
+            "job, diffusers", size=f"{job.size}x{job.frames}", steps=job.steps, card=runner.machine.name, seconds=peer
+        )
         for quality in QUALITIES:
             # A new prompt each time, or its encoding would come from the cache.
             options = given | {"quality": quality, "prompt": f"a cat walks {quality} {time.time()}"}
@@ -54,7 +56,7 @@ def main() -> None:
             runner.generate(Job.parse(options | warm_up))
             result = runner.generate(Job.parse(options))
             report(
-                quality,
+                f"job, {quality}",
                 seconds=result.seconds["total"],
                 speedup=peer / result.seconds["total"],
                 attention=result.attention,

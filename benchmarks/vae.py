@@ -49,7 +49,8 @@ def main() -> None:
     with vae.on_device("decoder"):
         for name, decode in {"diffusers": lambda: peer.decode(latents.bfloat16()).sample, "ours": ours}.items():
             taken, peak, pixels = measured(decode)
-            report(f"decode, {name}", seconds=taken, activations=peak, error=relative_error(pixels, exact))
+            weights = sum(weight.nbytes for weight in (vae.model if name == "ours" else peer).decoder.parameters())
+            report(f"decode, {name}", seconds=taken, gib=peak + weights / GIB, error=relative_error(pixels, exact))
 
 
 if __name__ == "__main__":

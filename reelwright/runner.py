@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
     OnFrame = Callable[[np.ndarray], None]
 
-_NO_PART_IN_A_PLAN = {"prompt", "negative_prompt", "seed", "name", "preset"}
+NO_PART_IN_A_PLAN = {"prompt", "negative_prompt", "seed", "name", "preset"}
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Runner:
         resolved, model, notices = resolve(job, self.settings, self.machine.device, find)
         if resolved.name:
             output_name(resolved)  # a bad template must fail now, not after sampling
-        key = resolved.model_dump_json(exclude=_NO_PART_IN_A_PLAN), self.machine
+        key = resolved.model_dump_json(exclude=NO_PART_IN_A_PLAN), self.machine
         plan = recall(key, lambda: make_plan(resolved, model, self.machine))
         model = model.for_precision(plan.choices.precision)
         return Task(resolved, model, plan, [*notices, *plan.notices], user_path(self.settings.output_dir))

@@ -18,7 +18,7 @@ from reelwright.naming import output_name
 from reelwright.output import check_writable, deliver
 from reelwright.resolve import resolve
 from reelwright.result import Result
-from reelwright.runner import Task
+from reelwright.runner import NO_PART_IN_A_PLAN, Task
 from reelwright.settings import Settings
 from shared.errors import UserError
 from shared.memo import recall
@@ -26,7 +26,6 @@ from shared.monitor import Monitor
 
 TRIES = 3
 _NEWS_EVERY = 1.0  # seconds
-_NO_PART_IN_A_PLAN = {"prompt", "negative_prompt", "seed", "name", "preset"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +63,7 @@ class Cluster:
         output_name(resolved)  # a bad template must fail now, not after sampling
         loras = {lora.path for lora in resolved.loras}
         key = resolved.with_paths(lambda path: path if path in loras else "-").model_dump_json(
-            exclude=_NO_PART_IN_A_PLAN
+            exclude=NO_PART_IN_A_PLAN
         )
         theirs, forecast = recall((self, key), lambda: self._plan(resolved, model))
         return RemoteTask(resolved, model, theirs.plan, notices, user_path(self.settings.output_dir), forecast=forecast)

@@ -21,6 +21,8 @@ FP8_ONE = gl.constexpr(0x38)  # as a byte, because the assembler miscompiles the
 WIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SIDE.value, 32]))
 SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 32]))
 
+fetch = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # its name in older Tritons
+
 
 def source(tiles: Tensor, rows: int) -> TensorDescriptor:
     width = tiles.shape[1]
@@ -59,13 +61,13 @@ def _load(Q, K, V, queries, keys, values, full, empty, first_query, first_tile, 
     asked = full.index(STAGES)
     mbarrier.expect(asked, SIDE * SIDE)
     for group in gl.static_range(2):
-        tma.async_copy_global_to_shared(Q, [first_query + group * GROUP_QUERIES, 0], asked, queries.index(group))
+        fetch(Q, [first_query + group * GROUP_QUERIES, 0], asked, queries.index(group))
     for tile in range(tiles):
         stage, row = tile % STAGES, (first_tile + tile) * SIDE
         mbarrier.wait(empty.index(stage), (tile // STAGES & 1) ^ 1)
         mbarrier.expect(full.index(stage), 2 * SIDE * SIDE)
-        tma.async_copy_global_to_shared(K, [row, 0], full.index(stage), keys.index(stage))
-        tma.async_copy_global_to_shared(V, [row, 0], full.index(stage), values.index(stage))
+        fetch(K, [row, 0], full.index(stage), keys.index(stage))
+        fetch(V, [row, 0], full.index(stage), values.index(stage))
 
 
 @gluon.jit

@@ -7,10 +7,10 @@ Two programs fit on a multiprocessor, and fill each other's gaps.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from shared.kernels.int8_attention import scheme, softmax
-from shared.kernels.int8_attention.hopper import FP8_ONE, SIDE, SUMS, WIDE, multiply, rings
+from shared.kernels.int8_attention.hopper import FP8_ONE, SIDE, SUMS, WIDE, fetch, multiply, rings
 
 BLOCK = gl.constexpr(scheme.BLOCK)
 HALF = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, scheme.BLOCK, 32]))
@@ -24,15 +24,14 @@ def _tile(entry, route):
     """Whether an entry is a tile of means, and its number among those or among the blocks."""
     Listed, listed, entries, first_block, first_means = route
     is_means = (entry >= listed) & (entry < entries)
-    return is_means, gl.where(
-        is_means, first_means + entry - listed, first_block + gl.load(Listed + entry, entry < listed, 0)
-    )
+    block = gl.load(Listed + entry, entry < listed, 0)
+    return is_means, gl.where(is_means, first_means + entry - listed, first_block + block)
 
 
 @gluon.jit
 def _load(Q, K, V, MeanK, MeanV, queries, keys, values, full, empty, route, pairs):
     mbarrier.expect(full.index(STAGES), BLOCK * SIDE)
-    tma.async_copy_global_to_shared(Q, [gl.program_id(0) * BLOCK, 0], full.index(STAGES), queries)
+    fetch(Q, [gl.program_id(0) * BLOCK, 0], full.index(STAGES), queries)
     for pair in range(pairs):
         stage, tiles = pair % STAGES, (_tile(2 * pair, route), _tile(2 * pair + 1, route))
         mbarrier.wait(empty.index(stage), (pair // STAGES & 1) ^ 1)
@@ -40,11 +39,11 @@ def _load(Q, K, V, MeanK, MeanV, queries, keys, values, full, empty, route, pair
         for half in gl.static_range(2):
             is_means, tile = tiles[half]
             slot, at = 2 * stage + half, full.index(stage)
-            tma.async_copy_global_to_shared(K, [tile * BLOCK, 0], at, keys.index(slot), pred=~is_means)
-            tma.async_copy_global_to_shared(V, [tile * SIDE, 0], at, values.index(slot), pred=~is_means)
+            fetch(K, [tile * BLOCK, 0], at, keys.index(slot), pred=~is_means)
+            fetch(V, [tile * SIDE, 0], at, values.index(slot), pred=~is_means)
             if MeanK is not None:
-                tma.async_copy_global_to_shared(MeanK, [tile * BLOCK, 0], at, keys.index(slot), pred=is_means)
-                tma.async_copy_global_to_shared(MeanV, [tile * SIDE, 0], at, values.index(slot), pred=is_means)
+                fetch(MeanK, [tile * BLOCK, 0], at, keys.index(slot), pred=is_means)
+                fetch(MeanV, [tile * SIDE, 0], at, values.index(slot), pred=is_means)
 
 
 @gluon.jit
@@ -84,10 +83,8 @@ def _absorb(total, weights, carry, codes_1, codes_2, buffers, pair, pairs):
     p_2 = softmax.decode(gl.convert_layout(softmax.in_stored_order(codes_2), OPERAND))
     mbarrier.wait(full.index(ahead % STAGES), ahead // STAGES & 1)
     partial = multiply(p_2, values.index(2 * stage + 1), WIDE, multiply(p_1, values.index(2 * stage), WIDE))
-    p_1, p_2 = (
-        gl.convert_layout(p_1, gl.DotOperandLayout(0, SUMS, 4)),
-        gl.convert_layout(p_2, gl.DotOperandLayout(0, SUMS, 4)),
-    )
+    p_1 = gl.convert_layout(p_1, gl.DotOperandLayout(0, SUMS, 4))
+    p_2 = gl.convert_layout(p_2, gl.DotOperandLayout(0, SUMS, 4))
     sums = multiply(p_2, ones, SUMS, multiply(p_1, ones, SUMS))
     coming_1, coming_2 = _score(buffers, ahead % STAGES)
     partial, sums = hopper.warpgroup_mma_wait(2, deps=[partial, sums])
@@ -99,7 +96,7 @@ def _absorb(total, weights, carry, codes_1, codes_2, buffers, pair, pairs):
 
 
 @gluon.jit
-def _attend(buffers, QScales, route, tables, whole_pairs, pairs):
+def _attend(buffers, QScales, route, tables, whole_pairs, pairs, Stats, Out, heads, tokens, WIDTH: gl.constexpr):
     ROWS: gl.constexpr = gl.SliceLayout(1, HALF)
     KScales, full = tables[0], buffers[4]
     q_scale = gl.load(QScales + gl.program_id(0).to(gl.int64) * BLOCK + gl.arange(0, BLOCK, ROWS))
@@ -130,24 +127,18 @@ def _attend(buffers, QScales, route, tables, whole_pairs, pairs):
         codes_1 = (x_1 - level[:, None]) * softmax.CODES_PER_OCTAVE + softmax.PEAK_CODE
         codes_2 = (x_2 - level[:, None]) * softmax.CODES_PER_OCTAVE + softmax.PEAK_CODE
         total, weights, logits_1, logits_2 = _absorb(total, weights, carry, codes_1, codes_2, buffers, pair, pairs)
-    return total, gl.convert_layout(gl.max(weights, 1), gl.SliceLayout(1, WIDE))
+
+    weight = gl.convert_layout(gl.max(weights, 1), gl.SliceLayout(1, WIDE))
+    batch_head = gl.program_id(0) // gl.cdiv(tokens, BLOCK)
+    rows = gl.program_id(0) % gl.cdiv(tokens, BLOCK) * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(1, WIDE))
+    stats, channels = Stats + batch_head * 4 * SIDE, gl.arange(0, SIDE, gl.SliceLayout(0, WIDE))[None, :]
+    softmax.store(total, weight, stats, Out, None, batch_head, rows, channels, heads, tokens, WIDTH)
 
 
 @gluon.jit
 def _whole_scale(KScales, entry, route):
     Listed, listed, first_block = route[0], route[1], route[3]
     return gl.load(KScales + first_block + gl.load(Listed + entry, entry < listed, 0))
-
-
-@gluon.jit
-def _attend_and_store(
-    buffers, QScales, route, tables, whole_pairs, pairs, Stats, Out, heads, tokens, WIDTH: gl.constexpr
-):
-    total, weight = _attend(buffers, QScales, route, tables, whole_pairs, pairs)
-    batch_head = gl.program_id(0) // gl.cdiv(tokens, BLOCK)
-    rows = gl.program_id(0) % gl.cdiv(tokens, BLOCK) * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(1, WIDE))
-    stats, channels = Stats + batch_head * 4 * SIDE, gl.arange(0, SIDE, gl.SliceLayout(0, WIDE))[None, :]
-    softmax.store(total, weight, stats, Out, None, batch_head, rows, channels, heads, tokens, WIDTH)
 
 
 @gluon.jit(do_not_specialize=["heads", "tokens", "blocks", "choice_rows"])
@@ -159,10 +150,8 @@ def block_attention(
     Listed, mean_tiles = Lists + choice * (blocks + 2) + 2, gl.cdiv(blocks, BLOCK)
     whole_pairs, listed = gl.load(Listed - 2).to(gl.int32) // 2, gl.load(Listed - 1).to(gl.int32)
     entries = listed if MeanK is None else listed + mean_tiles
-    route, pairs = (
-        (Listed, listed, entries, batch_head * blocks, batch_head * mean_tiles),
-        gl.maximum(gl.cdiv(entries, 2), 1),
-    )
+    route = Listed, listed, entries, batch_head * blocks, batch_head * mean_tiles
+    pairs = gl.maximum(gl.cdiv(entries, 2), 1)
 
     queries = gl.allocate_shared_memory(gl.int8, [BLOCK, SIDE], Q.layout)
     keys = gl.allocate_shared_memory(gl.int8, [2 * STAGES, BLOCK, SIDE], K.layout)
@@ -170,16 +159,11 @@ def block_attention(
     one = gl.full((8, BLOCK), FP8_ONE, gl.uint8, gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0]))
     ones = gl.allocate_shared_memory(gl.float8e4nv, [8, BLOCK], V.layout, one.to(gl.float8e4nv, bitcast=True))
     full, empty = rings(STAGES, 1)
-    buffers, tables = (
-        (queries, keys, values, ones, full, empty),
-        (KScales, MeanKScales, Sizes, Chosen + choice * blocks, blocks),
-    )
+    buffers = queries, keys, values, ones, full, empty
+    tables = KScales, MeanKScales, Sizes, Chosen + choice * blocks, blocks
     gl.warp_specialize(
         [
-            (
-                _attend_and_store,
-                (buffers, QScales, route, tables, whole_pairs, pairs, Stats, Out, heads, tokens, WIDTH),
-            ),
+            (_attend, (buffers, QScales, route, tables, whole_pairs, pairs, Stats, Out, heads, tokens, WIDTH)),
             (_load, (Q, K, V, MeanK, MeanV, queries, keys, values, full, empty, route, pairs)),
         ],
         [1],

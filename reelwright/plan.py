@@ -14,7 +14,7 @@ from reelwright.choices import Choices, choose
 from reelwright.demand import BYTES, Demand, demand_of, resized
 from reelwright.job import ResolvedJob
 from reelwright.machine import Machine
-from shared.errors import UserError
+from shared.errors import UserError, how_to_install
 from shared.memory.plan import GIB, Budget, MemoryPlan, fit
 
 # Below this many operations, a fast card computes a block in less time than Python takes to launch it.
@@ -160,7 +160,7 @@ def _wants_graphs(demand: Demand, machine: Machine) -> bool:
 
 def _require_mmgp(machine: Machine, choices: Choices) -> None:
     if find_spec("mmgp") is None:
-        raise UserError('offload "mmgp" needs that package. Run "pip install mmgp", or use --offload auto.')
+        raise UserError(f'offload "mmgp" needs that package. {how_to_install("mmgp")}, or use --offload auto.')
     if not machine.device.startswith("cuda") or BYTES[choices.precision] != 2:
         raise UserError('offload "mmgp" needs a CUDA card and 16-bit precision. Use --offload auto.')
 

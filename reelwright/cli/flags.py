@@ -33,6 +33,12 @@ def given(flags: Mapping[str, Any], schema: type[Schema]) -> dict[str, Any]:
     return {key: value for key, value in flags.items() if key in schema.model_fields and value is not None}
 
 
+def with_prompt(flags: dict[str, Any], argument: str | None) -> dict[str, Any]:
+    if argument is not None and flags["prompt"] is not None:
+        raise click.UsageError("There are two prompts, one after --prompt. Give one, and put it in quotes.")
+    return flags if argument is None else flags | {"prompt": argument}
+
+
 def machine_settings(flags: Mapping[str, Any]) -> Settings:
     settings = load_settings().changed(**{key: flags[key] for key in _MACHINE_KEYS if flags.get(key) is not None})
     ranks, parallel = launched_ranks(), flags.get("parallel")

@@ -9,7 +9,7 @@ import click
 from click.core import ParameterSource
 
 from reelwright.cli.doctor import doctor
-from reelwright.cli.flags import given, job_flags, parallel_flag, settings_flags
+from reelwright.cli.flags import given, job_flags, parallel_flag, settings_flags, with_prompt
 from reelwright.cli.ray_flags import RayCommand, ray_flags
 from reelwright.cli.torchrun import INTERRUPTED, run_as_a_rank
 from reelwright.ranks import launched_ranks
@@ -82,14 +82,15 @@ next(flag for flag in commands.params if flag.name == "profile").type = click.Ch
 
 
 @commands.command()
-@click.argument("prompt", required=False)
-@job_flags(without=("prompt",))
+@click.argument("text", metavar="[PROMPT]", required=False)
+@job_flags()
 @settings_flags()
 @parallel_flag
 @dry_run_flag
 @json_flag
-def generate(dry_run: bool, as_json: bool, **flags: Any) -> None:
+def generate(text: str | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
     """Make one video."""
+    flags = with_prompt(flags, text)
     if flags["prompt"] is None and flags["preset"] is None:
         raise click.UsageError('Give a prompt, as in: generate "a red circle moving left" --model demo')
     from reelwright.cli.jobs import run_jobs
@@ -117,16 +118,17 @@ def batch(files: tuple[Path, ...], again: bool, dry_run: bool, as_json: bool, **
 
 
 @commands.command()
-@click.argument("prompt", required=False)
+@click.argument("text", metavar="[PROMPT]", required=False)
 @click.option("--attention", help="The modes to compare, like sdpa,int8; or the one mode of every run.")
 @click.option("--precision", help="The precisions to compare, like bf16,fp8; or the one precision of every run.")
-@job_flags(without=("prompt", "attention", "precision"))
+@job_flags(without=("attention", "precision"))
 @settings_flags()
 @parallel_flag
 @dry_run_flag
 @json_flag
-def compare(dry_run: bool, as_json: bool, **flags: Any) -> None:
+def compare(text: str | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
     """Run one seed under several attention modes or precisions."""
+    flags = with_prompt(flags, text)
     named = [key for key in ("attention", "precision") if flags[key]]
     listed = [key for key in named if "," in flags[key]] or named
     if len(listed) != 1:

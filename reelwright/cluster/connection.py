@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from reelwright.folders import DEFAULTS, data_folder
-from shared.errors import UserError
+from shared.errors import UserError, how_to_install
 
 LOCAL, AUTO = "local", "auto"
 _HOMES = ("HOME", "USERPROFILE")
@@ -24,7 +24,7 @@ _REACHABLE_WITHIN = 5  # seconds
 def connected(address: str) -> Iterator[dict[str, Any]]:
     """Yields what a worker must put back to be as this process is. Meanwhile stdout, which Ray talks on, is stderr."""
     if not (spec := find_spec("ray")) or not spec.origin:
-        raise UserError(f'--ray needs the package Ray. Run "{sys.executable} -m pip install ray", or leave --ray out.')
+        raise UserError(f"--ray needs the package Ray. {how_to_install('ray')}, or leave --ray out.")
     is_local = address == LOCAL
     own = {"folder": str(Path.cwd()), "homes": dict.fromkeys(_HOMES, str(Path.home()))} if is_local else {}
     with redirect_stdout(sys.stderr), _environment(_private() if is_local else {}):

@@ -7,6 +7,8 @@ from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
 
+from shared.errors import how_to_install
+
 ENTRY_POINTS = "reelwright.attention"
 _SAGE_SOURCE = "from github.com/thu-ml/SageAttention"
 _TRITON = "Install Triton and a C compiler, for an NVIDIA card from RTX 30 on"
@@ -50,12 +52,12 @@ _BUILT_IN = {
         bundled=True,
     ),
     "xformers": Mode(_ours("xformers"), "Install xformers and mslk from PyTorch's index for this torch", ("xformers",)),
-    "sage": Mode(_ours("sage"), 'Run "pip install sageattention==1.0.6"', ("sageattention",), bits=8, major=1),
+    "sage": Mode(_ours("sage"), how_to_install("sageattention==1.0.6"), ("sageattention",), bits=8, major=1),
     "sage2": Mode(
         _ours("sage2"), f"Install sageattention 2 for this card {_SAGE_SOURCE}", ("sageattention",), bits=8, major=2
     ),
     "sage3": Mode(_ours("sage3"), f"Install sageattn3 for an RTX 50 card {_SAGE_SOURCE}", ("sageattn3",), bits=4),
-    "kitchen": Mode(_ours("kitchen"), 'Run "pip install comfy-kitchen"', ("comfy_kitchen",), bits=8),
+    "kitchen": Mode(_ours("kitchen"), how_to_install("comfy-kitchen"), ("comfy_kitchen",), bits=8),
     **{name: Mode(f"shared.attention.sparse.{name}:{name.title()}", _TRITON, bundled=True, bits=8) for name in SPARSE},
 }
 

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 
 import pytest
+from click.testing import CliRunner
 
 import reelwright
 from reelwright import Job, WanTransformer, attention, generate, pay_attention, pay_attention_packed
@@ -21,8 +22,8 @@ RUNNING = f"{JOB_KEYS.replace('_', '-')} {ALIASES} {MACHINE} dry-run parallel"
 SERVING = "listen server-name server-port share password open-browser process gpu attention precision dry-run"
 FLAGS = {
     "": f"{SERVING} {MACHINE}",
-    "generate": RUNNING.replace(" prompt ", " PROMPT "),
-    "compare": RUNNING.replace(" prompt ", " PROMPT "),
+    "generate": f"TEXT {RUNNING}",
+    "compare": f"TEXT {RUNNING}",
     "batch": f"FILES {RUNNING} again ray ray-workers",
     "doctor": f"{MACHINE} again",
     "models": "json",
@@ -70,3 +71,10 @@ def test_commands_and_flags():
         for name, command in {"": commands, **commands.commands}.items()
     }
     assert found == {name: set(flags.split()) for name, flags in FLAGS.items()}
+
+
+def test_the_prompt_is_an_argument_or_a_flag_but_not_both(cli):
+    for given in (["a boat"], ["--prompt", "a boat"]):
+        _, [line] = cli("generate", *given, "--model", "demo", "--dry-run")
+        assert line["job"]["prompt"] == "a boat"
+    assert CliRunner().invoke(commands, ["generate", "a boat", "--prompt", "a car"]).exit_code == 2

@@ -38,7 +38,7 @@ X = torch.zeros(2, 5, 4, 8)
         ({"scale": nan}, "scale must be a finite"),
         ({"dropout": 1}, "below 1"),
         ({"mode": "quick"}, '"quick" is unknown. Choose one of: auto, sdpa'),
-        ({"mode": "sage"}, "not installed. Run .pip install sageattention"),
+        ({"mode": "sage"}, "not installed. Run .* -m pip install sageattention"),
     ],
 )
 def test_a_bad_argument_is_named(fake, change, message):

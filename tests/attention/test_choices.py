@@ -105,7 +105,7 @@ def test_a_missing_matmul_gives_way_to_the_next(broken, precision):
 @pytest.mark.parametrize(
     ("asked", "machine", "message"),
     [
-        ({"attention": "kitchen"}, CPU, 'not installed. Run "pip install comfy-kitchen"'),
+        ({"attention": "kitchen"}, CPU, 'not installed. Run ".* -m pip install comfy-kitchen"'),
         ({"attention": "int8"}, TURING, "from RTX 30 on, not RTX 2080"),
         ({"precision": "fp8"}, AMPERE, "from RTX 40 on, not RTX 3090"),
     ],

@@ -140,7 +140,7 @@ def test_an_explicit_mode_that_fails_its_first_call_stops_the_job_before_any_wei
     package("sageattention", "def sageattn(*arguments, **options): assert False, 'SM89 kernel is not available'")
     monkeypatch.setattr(Runner, "_engine", property(lambda self: pytest.fail("the job went on")))
     job = Job(model=str(tiny_wan), prompt="a cat", size="32x32", frames=1, attention="sage")
-    with pytest.raises(UserError, match=r"SM89 kernel is not available. Run .pip install sageattention"):
+    with pytest.raises(UserError, match=r"SM89 kernel is not available. Run .* -m pip install sageattention"):
         Runner(Settings(device="cpu")).generate(job)
     assert CPU.verdict("sdpa") is None
 

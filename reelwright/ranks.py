@@ -28,7 +28,7 @@ def layout_of(job: ResolvedJob, machine: Machine) -> Layout:
     layout = Layout(len(machine.ranks), ring=machine.parallel == "ring")
     if machine.parallel == "guidance" or (machine.parallel == "auto" and passes == {2} and layout.ranks % 2 == 0):
         layout = replace(layout, teams=2)
-    _check(job, machine, layout)
+    _check(job, machine, layout, 2 in passes)
     return layout
 
 
@@ -41,14 +41,14 @@ def layout_notices(job: ResolvedJob, machine: Machine, layout: Layout) -> list[s
     return notices
 
 
-def _check(job: ResolvedJob, machine: Machine, layout: Layout) -> None:
-    whole = "or let each of two ranks take a guidance pass (--parallel guidance)"
+def _check(job: ResolvedJob, machine: Machine, layout: Layout, is_guided: bool) -> None:
+    whole = ", or let each of two ranks take a guidance pass (--parallel guidance)" * is_guided
     if machine.offload == "mmgp":
         raise UserError('offload "mmgp" cannot share the RAM among several ranks. Use --offload auto.')
     if layout.splits_tokens and job.attention in SPARSE:
-        raise UserError(f'Attention "{job.attention}" needs all tokens on one rank. Run without torchrun, {whole}.')
+        raise UserError(f'Attention "{job.attention}" needs all tokens on one rank. Run without torchrun{whole}.')
     if layout.splits_tokens and machine.graphs == "on":
-        raise UserError(f"A CUDA graph cannot record the exchange of tokens between ranks. Use --graphs auto, {whole}.")
+        raise UserError(f"A CUDA graph cannot record the exchange of tokens between ranks. Use --graphs auto{whole}.")
     if layout.ring and job.attention not in ("auto", *RING_MODES):
         raise UserError(
             f'parallel "ring" merges by the log-sum-exp, which attention "{job.attention}" does not give. '

@@ -27,6 +27,11 @@ class SplitFootprint(Footprint):
         """Its queries also meet the other ranks' keys."""
         return super().block_operations + 4 * self.tokens * self.transformer.dim * (self.all_tokens - self.tokens)
 
+    @property
+    def text_keys_bytes(self) -> int:
+        """The second team takes the prompt in steps without guidance, so it may come to keep both."""
+        return super().text_keys_bytes * self.layout.teams
+
     def to_denoise(self, chunk: int, lanes: int) -> int:
         config = self.transformer
         whole_rope = 8 * (self.all_tokens - self.tokens) * config.dim // config.heads

@@ -144,7 +144,7 @@ class Footprint:
             pixels, width = strip_rows * columns * 4**level, widths[level]
             entering = widths[level - 1] if vae.is_residual else widths[level - 1] // 2
             remembered += pixels * (2 * (convolutions * width + entering) + 2 * width)
-            working = max(working, pixels * (5 * max(width, entering) + (0 if self.fused else 4 * width)))
+            working = max(working, pixels * (5 * max(width, entering) + (0 if self.fused else 5 * width)))
         weights = 500 * widths[0] ** 2
         return weights + remembered + working
 

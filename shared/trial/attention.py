@@ -65,6 +65,7 @@ def _hard_inputs(q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[str, Tensor,
     yield "keys with an offset and an outlier", q, uneven, v
     yield "large values", q * 0, k, 3e4 + 1e3 * v
     yield "zeros", q, k * 0, v * 0
+    yield "a short sequence", q, k[:, :384], v[:, :384]
 
 
 def reference(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

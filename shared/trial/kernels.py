@@ -9,7 +9,7 @@ from shared.trial.judging import checked_error
 from shared.trial.verdicts import FP8_MATMUL, FUSED, Verdict
 
 ROWS, WIDTH = 131, 1536
-LIMIT = 0.02
+LIMIT, FP8_LIMIT = 0.02, 0.06
 
 
 def try_kernels(subject: str, device: torch.device, dtype: torch.dtype) -> Verdict:
@@ -26,7 +26,18 @@ def try_kernels(subject: str, device: torch.device, dtype: torch.dtype) -> Verdi
     for case, twin in twins.items():
         peaks = twin.float().abs().amax(1, keepdim=True).clamp(min=1)  # or one large row would hide the others
         errors.append(checked_error(ours[case] / peaks, twin / peaks, LIMIT, case))
+    if subject == FP8_MATMUL:
+        _try_fp8_from_attention(device, dtype)
     return Verdict(error=max(errors))
+
+
+def _try_fp8_from_attention(device: torch.device, dtype: torch.dtype) -> None:
+    """Its scale is not the twin's, so it is held against the unrounded result."""
+    q, gain = torch.randn(ROWS, WIDTH, device=device).to(dtype), torch.ones(WIDTH, device=device)
+    k, v = torch.randn(2, 41, WIDTH // 128, 128, device=device).to(dtype)
+    text = [Context(k, v, repeats=9)]
+    rounded = load_kernels(fused=True).attend_contexts(q, gain, text, FP8).float()
+    checked_error(rounded, Kernels().attend_contexts(q, gain, text, dtype).float(), FP8_LIMIT, "attention to text")
 
 
 def _row_operations(kernels: Kernels, x: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:

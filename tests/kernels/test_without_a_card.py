@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # what one thread block may have
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # what one thread block may have
 PYTHON = [sys.executable, "-m"]
 # In the interpreter the builds differ only in how they load a tile, and none has FP8 for a dominant key to flush.
 SAMPLE = "not dominant_key and (not hopper or matches_its_twin)"
@@ -16,7 +16,7 @@ SAMPLE = "not dominant_key and (not hopper or matches_its_twin)"
 @pytest.mark.parametrize(
     ("architecture", "extent"),
     [
-        *((architecture, "main") for architecture in SHARED_KIB if architecture != 80),  # 86 has its build, in less
+        *((architecture, "main") for architecture in (86, 89, 90, 120)),
         *(pytest.param(architecture, "all", marks=pytest.mark.slow) for architecture in SHARED_KIB),
     ],
 )

@@ -48,10 +48,15 @@ def no_collector():
 
 
 @pytest.mark.parametrize(
-    ("config", "rows", "columns", "strips"),
-    [(VaeConfig(), 60, 104, 1), (VaeConfig(), 90, 160, 2), (WAN_2_2, 44, 80, 3)],
+    ("config", "rows", "columns", "strips", "fused"),
+    [
+        (VaeConfig(), 60, 104, 1, True),
+        (VaeConfig(), 90, 160, 2, True),
+        (WAN_2_2, 44, 80, 3, True),
+        (WAN_2_2, 44, 80, 1, False),
+    ],
 )
-def test_decoding_stays_just_below_its_prediction(no_collector, monkeypatch, config, rows, columns, strips):
+def test_decoding_stays_just_below_its_prediction(no_collector, monkeypatch, config, rows, columns, strips, fused):
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda q, k, v: torch.empty_like(q))
     channels = 3 * config.patch_size**2
     with torch.device("meta"):
@@ -59,14 +64,14 @@ def test_decoding_stays_just_below_its_prediction(no_collector, monkeypatch, con
     fold_time(model)
     fold_doubling(model)
     vae = SimpleNamespace(model=model, config=config, denormalise=torch.Tensor.contiguous)
-    latent = config.z_dim, 3, rows, columns
+    latent, kernels = (config.z_dim, 3, rows, columns), LikeFused() if fused else Kernels()
     with LiveBytes() as tensors:
         for strip in config.strips(rows, strips):
-            for _ in decode_strip(vae, torch.empty(latent, device="meta").bfloat16(), LikeFused(), *strip):
+            for _ in decode_strip(vae, torch.empty(latent, device="meta").bfloat16(), kernels, *strip):
                 pass
     peak = tensors.peak + sum(parameter.nbytes for parameter in model.decoder.parameters())
     sizes = dict.fromkeys(["linear_bytes", "compute_bytes", "text_bytes", "vae_bytes"], 2)
     needs = Footprint(
-        TransformerConfig(1536, 8960, 12, 30), config, latent, 2, 50, **sizes, attention="int8", fused=True, fp8=True
+        TransformerConfig(1536, 8960, 12, 30), config, latent, 2, 50, **sizes, attention="int8", fused=fused, fp8=True
     )
     assert 1.1 * peak < needs.to_decode(strips) < 1.45 * peak  # the allocator needs the difference

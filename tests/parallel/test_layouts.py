@@ -97,7 +97,8 @@ def test_ranks_that_share_a_card_share_its_memory(runner_on):
 @pytest.mark.parametrize(
     ("settings", "job", "message"),
     [
-        ({"parallel": "ulysses"}, {"attention": "sol"}, "needs all tokens on one rank"),
+        ({"parallel": "ulysses"}, {"attention": "sol"}, "all tokens on one rank.*--parallel guidance"),
+        ({}, {"attention": "sol", "guidance": 1}, r"Run without torchrun\.$"),
         ({"parallel": "ring", "graphs": "on"}, {}, "graph cannot record"),
         ({"parallel": "ring"}, {"attention": "xformers"}, "log-sum-exp"),
         ({"parallel": "guidance"}, {"guidance": 1}, "needs two passes"),

@@ -1,4 +1,4 @@
-"""8-bit attention in plain PyTorch, rounding where the kernels round."""
+"""8-bit attention in plain PyTorch, rounding its operands where the kernels round them."""
 
 import math
 from dataclasses import dataclass, replace

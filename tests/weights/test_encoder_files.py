@@ -11,7 +11,7 @@ from transformers import UMT5Config, UMT5EncoderModel
 from models.wan.text import TextEncoder, read_tokenizer
 from models.wan.text_config import TextConfig
 from models.wan.vae.config import WAN_2_2, VaeConfig
-from models.wan.vae.layers import fold_time
+from models.wan.vae.layers import fold_doubling, fold_time
 from models.wan.vae.model import Vae
 from models.wan.vae.names import layers
 from shared.errors import UserError
@@ -103,6 +103,7 @@ def test_a_single_file_vae_becomes_the_diffusers_model(tmp_path, version, layout
     write(stored, tmp_path / "vae")
     vae, latent = Vae(tmp_path / "vae", CPU, torch.float32), torch.randn(config["z_dim"])
     fold_time(peer)
+    fold_doubling(peer)
     torch.testing.assert_close(vae.model.state_dict(), peer.state_dict(), rtol=0, atol=0)
     mean, std = (torch.tensor(config[key]) for key in ("latents_mean", "latents_std"))
     assert torch.equal(vae.denormalise(latent), latent * std + mean)

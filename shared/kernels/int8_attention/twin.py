@@ -38,13 +38,13 @@ class Keys:
     log_counts: Tensor | None = None  # how many keys each stands for
 
 
-def _rotate(x: Tensor) -> Tensor:
-    return x @ rotation(padded_width(x.shape[-1]), x.device)[: x.shape[-1]].float()
-
-
-def _round_keys(k: Tensor, variant: Variant) -> Tensor:
-    k = _rotate(k)
-    return quantise(k.reshape(*k.shape[:2], -1, variant.keys * k.shape[-1]), torch.int8).float().view(k.shape)
+def _rotate_and_round(x: Tensor, rows: int) -> Tensor:
+    """In FP16 and then to INT8, with one scale for every `rows` tokens."""
+    tiles = x.unflatten(2, (-1, rows))
+    peaks = tiles.abs().amax((3, 4), keepdim=True).clamp(min=SMALLEST_PEAK)
+    matrix = rotation(padded_width(x.shape[-1]), x.device)[: x.shape[-1]].float()
+    rotated = (tiles * (1 / peaks)).half().float() @ matrix
+    return (quantise(rotated.flatten(3), torch.int8).float().view(rotated.shape) * peaks).flatten(2, 3)
 
 
 def _softmax(logits: Tensor, variant: Variant) -> tuple[Tensor, Tensor]:
@@ -79,7 +79,7 @@ def prepare(k: Tensor, v: Tensor, variant: Variant, lengths: Tensor | None = Non
         return F.pad(torch.where(live[..., None], x - mean, 0), (0, 0, 0, padding)), mean
 
     (k, k_mean), (v, v_mean) = centre(k), centre(v)
-    k = _round_keys(k, variant)
+    k = _rotate_and_round(k, variant.keys)
     v_scale = v.abs().amax(2, keepdim=True).clamp(min=SMALLEST_PEAK) / V_RANGE
     v = (v / v_scale).to(variant.value_dtype).float() * v_scale
     return Keys(k, v, k_mean, v_mean - v.sum(2, keepdim=True) / count, F.pad(live, (0, padding)), variant, v_scale)
@@ -91,7 +91,7 @@ def with_means(keys: Keys, k: Tensor, v: Tensor) -> Keys:
         for x, mean in ((k, keys.k_mean), (v, keys.v_mean))
     )
     v = (v / keys.v_scale).clamp(-V_RANGE, V_RANGE).to(keys.variant.value_dtype).float() * keys.v_scale
-    return replace(keys, means=(_round_keys(k, keys.variant), v))
+    return replace(keys, means=(_rotate_and_round(k, keys.variant.keys), v))
 
 
 def attend(
@@ -102,7 +102,7 @@ def attend(
         x.repeat_interleave(heads // x.shape[1], 1) for x in (keys.k, keys.v, keys.k_mean, keys.v_mean, keys.live)
     )
     queries = q.transpose(1, 2).float() * scale
-    rounded = quantise(_rotate(queries), torch.int8).float() / k.shape[-1]
+    rounded = _rotate_and_round(queries, 1) / k.shape[-1]
     step = max(_LOGITS_AT_ONCE // (batch * heads * k.shape[2]), 1)
     outs, lses = [], []
     for start in range(0, tokens, step):

@@ -1,7 +1,7 @@
 """What kernels cost before they run at full speed: python -m benchmarks.warm_up FOLDER
 
 FOLDER comes from `benchmarks.checkpoints`. Two processes in turn each run a two-step job twice. The first starts with
-no compiled kernel and no stored trial, and the second with what the first left.
+no compiled kernel and no stored trial, and the second with what the first left. Allow a few minutes.
 """
 
 import argparse
@@ -36,8 +36,10 @@ def main() -> None:
     folder, spawn = parser.parse_args().folder, multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
         os.environ.update(REELWRIGHT_HOME=f"{scratch}/home", TRITON_CACHE_DIR=f"{scratch}/kernels")
-        (first_ever, _), (later, warm_up) = (pool.submit(two_jobs, folder, scratch).result() for _ in range(2))
-    report("warm-up, first run ever", seconds=first_ever - later + warm_up, first_job=first_ever)
+        first_ever, _ = pool.submit(two_jobs, folder, scratch).result()
+        report("first job, with nothing compiled", seconds=first_ever)
+        later, warm_up = pool.submit(two_jobs, folder, scratch).result()
+    report("warm-up, first run ever", seconds=first_ever - later + warm_up)
     report("warm-up, later runs", seconds=warm_up, first_job=later)
 
 

@@ -1,6 +1,5 @@
 """How the processes that torchrun started divide a job, and what rules a division out. Imports no torch."""
 
-import os
 from dataclasses import replace
 
 from reelwright.job import ResolvedJob
@@ -9,13 +8,6 @@ from reelwright.timeline import phases_of
 from shared.attention.modes import SPARSE
 from shared.errors import UserError
 from shared.parallel.layout import RING_MODES, Layout
-
-TORCHRUN = "torchrun --nproc-per-node N wgp.py ..."
-
-
-def launched_ranks() -> int:
-    """0 without torchrun. Other launchers set WORLD_SIZE too, for work that is none of ours."""
-    return int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 0
 
 
 def layout_of(job: ResolvedJob, machine: Machine) -> Layout:

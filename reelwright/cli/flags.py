@@ -6,8 +6,8 @@ from typing import Any, get_args
 import click
 from pydantic.fields import FieldInfo
 
+from reelwright.cli.torchrun import TORCHRUN, launched_ranks
 from reelwright.job import Job
-from reelwright.ranks import TORCHRUN, launched_ranks
 from reelwright.schema import Schema
 from reelwright.settings import STRATEGIES, RankSettings, Settings, load_settings
 from shared.errors import UserError

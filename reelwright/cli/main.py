@@ -11,8 +11,7 @@ from click.core import ParameterSource
 from reelwright.cli.doctor import doctor
 from reelwright.cli.flags import given, job_flags, parallel_flag, settings_flags, with_prompt
 from reelwright.cli.ray_flags import RayCommand, ray_flags
-from reelwright.cli.torchrun import INTERRUPTED, run_as_a_rank
-from reelwright.ranks import launched_ranks
+from reelwright.cli.torchrun import INTERRUPTED, launched_ranks, run_as_a_rank
 from reelwright.settings import Settings, load_settings
 from shared.errors import UserError
 

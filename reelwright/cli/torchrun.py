@@ -7,15 +7,22 @@ from contextlib import suppress
 
 import click
 
-from reelwright.machine import configure_cuda
 from shared.attention.shield import attention_packages_hidden
 from shared.errors import UserError
 
 INTERRUPTED = 130
+TORCHRUN = "torchrun --nproc-per-node N wgp.py ..."
+
+
+def launched_ranks() -> int:
+    """0 without torchrun. Other launchers set WORLD_SIZE too, for work that is none of ours."""
+    return int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 0
 
 
 def run_as_a_rank(command: Callable[[], object]) -> None:
     """`command` ends in SystemExit."""
+    from reelwright.machine import configure_cuda
+
     rank = int(os.environ["RANK"])
     if os.environ["LOCAL_WORLD_SIZE"] != os.environ["WORLD_SIZE"]:
         if os.environ["LOCAL_RANK"] == "0":

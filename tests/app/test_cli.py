@@ -63,6 +63,7 @@ def test_help_and_dry_runs_import_nothing_heavy(root, arguments):
     imported = {line.split("|")[-1].strip() for line in run.stderr.splitlines()}
     assert "pydantic" in imported
     assert not imported & {"torch", "gradio", "transformers", "diffusers", "huggingface_hub"}
+    assert ("reelwright.machine" in imported) == ("--help" not in arguments)
     assert not Path("outputs").exists()
 
 

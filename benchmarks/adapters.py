@@ -28,6 +28,7 @@ CONFIG = TransformerConfig(dim=5120, ffn_dim=13824, heads=40, layers=4)
 LATENT = (1, 16, 21, 60, 104)
 CHUNKS = (None, 8192)
 RANK = 64
+REPEATS = 7
 
 
 def lora_for(config: TransformerConfig, device: str) -> Lora:
@@ -77,7 +78,7 @@ def main(
         for chunk in CHUNKS:
             run = Execution(load_kernels(fused=device == "cuda"), attention, chunk=chunk)
             passes = [partial(model.predict, *inputs, run) for model in (base, other)]
-            before, after = (timed(work, 3) for work in passes)
+            before, after = (timed(work, REPEATS) for work in passes)
             report(
                 what,
                 chunk=chunk,

@@ -73,9 +73,9 @@ class Experts:
         with shop.within_budget(), running as model, reading_ahead(coming, shop.plan.spare_ram()):
             pace = paced(transformer.store.link, monitor.check)
             graphs, chunk = self._graphs(attention), portion.chunk(memory.chunk)
-            keeps = memory.keeps_text_keys and machine.offload != "mmgp"  # which brings in weights only for a call
+            contexts: dict[tuple[int, int], Tensor] | None = {} if memory.keeps_text_keys else None
             execution = Execution(
-                shop.kernels, attention, graphs, chunk, memory.together, pace, None, portion, {} if keeps else None
+                shop.kernels, attention, graphs, chunk, memory.together, pace, None, portion, contexts
             )
             on_ready()
             with monitor.timed("denoise"):

@@ -74,5 +74,4 @@ def _obey(order: Order, world: World, loaded: Loaded) -> None:
 
 
 def _crew(world: World, plan: Plan) -> Crew:
-    devices = {rank.device for rank in plan.machine.ranks}
-    return Crew(world, plan.demand.layout, own_cards=len(devices) == len(plan.machine.ranks))
+    return Crew(world, plan.demand.layout, plan.machine.own_cards)

@@ -40,6 +40,11 @@ class Machine:
     ranks: tuple["Machine", ...] = ()
     parallel: str = "auto"
 
+    @property
+    def own_cards(self) -> bool:
+        """No two ranks share a device."""
+        return len({rank.device for rank in self.ranks}) == len(self.ranks)
+
     def at_least(self, major: int, minor: int) -> bool:
         return self.capability is not None and self.capability >= (major, minor)
 
@@ -52,12 +57,12 @@ def read_machine(settings: Settings) -> Machine:
 
 def in_common(ranks: list[Machine], parallel: str) -> Machine:
     """What every rank can count on, so that one plan serves them all."""
-    first, devices = ranks[0], [rank.device for rank in ranks]
+    first, devices = replace(ranks[0], ranks=tuple(ranks), parallel=parallel), [rank.device for rank in ranks]
     vram = min(rank.budget.vram // devices.count(rank.device) for rank in ranks)
-    context = first.budget.context + NCCL_BUFFERS * (len(set(devices)) == len(devices))
+    context = first.budget.context + NCCL_BUFFERS * first.own_cards
     budget = replace(first.budget, vram=vram, ram=first.budget.ram // len(ranks), context=context)
     capability = min((rank.capability for rank in ranks), key=lambda capability: capability or (0, 0))
-    return replace(first, budget=budget, capability=capability, ranks=tuple(ranks), parallel=parallel)
+    return replace(first, budget=budget, capability=capability)
 
 
 def _read(settings: Settings, rank: int) -> Machine:

@@ -147,7 +147,9 @@ def _fit(needs: Footprint, machine: Machine, budget: Budget) -> tuple[Footprint,
     for held in dict.fromkeys((needs, replace(needs, experts=1))):
         memory = fit(held, rest, may_stream=machine.offload != "off")
         if memory and (held.experts == 1 or not (memory.mapped or machine.offload == "mmgp")):
-            return held, replace(memory, vram=memory.vram + footage * budget.unified, ram=memory.ram + footage)
+            vram, ram = memory.vram + footage * budget.unified, memory.ram + footage
+            keeps = memory.keeps_text_keys and machine.offload != "mmgp"  # which brings in weights only for a call
+            return held, replace(memory, vram=vram, ram=ram, keeps_text_keys=keeps)
     return None
 
 

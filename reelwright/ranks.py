@@ -26,7 +26,7 @@ def layout_of(job: ResolvedJob, machine: Machine) -> Layout:
 
 def layout_notices(job: ResolvedJob, machine: Machine, layout: Layout) -> list[str]:
     notices, cards = [], {rank.device for rank in machine.ranks}
-    if machine.device != "cpu" and len(cards) < len(machine.ranks):
+    if machine.device != "cpu" and not machine.own_cards:
         notices.append(f"{layout.ranks} ranks share {', '.join(sorted(cards))}, which is slower than one rank a card.")
     if layout.teams > 1 and any(step.passes == 1 for phase in phases_of(job) for step in phase.steps):
         notices.append('parallel "guidance" gains nothing in the steps at guidance 1. "ulysses" would.')

@@ -58,10 +58,7 @@ class Runner:
         self.machine = read_machine(self.settings)
 
     def prepare(self, job: Job) -> Task:
-        find = partial(find_model, folders=self.settings.model_folders)
-        resolved, model, notices = resolve(job, self.settings, self.machine.device, find)
-        if resolved.name:
-            output_name(resolved)  # a bad template must fail now, not after sampling
+        resolved, model, notices = checked(job, self.settings, self.machine.device)
         key = resolved.model_dump_json(exclude=NO_PART_IN_A_PLAN), self.machine
         plan = recall(key, lambda: make_plan(resolved, model, self.machine))
         model = model.for_precision(plan.choices.precision)
@@ -114,7 +111,7 @@ class Runner:
     def _tried(self, task: Task, monitor: Monitor) -> Task:
         """Runs the trials that the plan only assumed, and plans again with what they found."""
         for card in self.machine.ranks or [self.machine]:
-            measure_missing(trials_of(card), subjects_for(task.job, self.machine), monitor)
+            measure_missing(trials_of(card), subjects_for(task.job, self.machine), monitor, lambda: self._engine)
         if choose(task.job, self.machine) == task.plan.choices:
             return task
         plan = make_plan(task.job, task.model, self.machine)
@@ -128,6 +125,14 @@ class Runner:
             from reelwright.engine import Engine
 
         return Engine()
+
+
+def checked(job: Job, settings: Settings, device: str) -> tuple[ResolvedJob, Model, list[str]]:
+    """All that can be settled before a plan."""
+    resolved, model, notices = resolve(job, settings, device, partial(find_model, folders=settings.model_folders))
+    if resolved.name:
+        output_name(resolved)  # a bad template must fail now, not after sampling
+    return resolved, model, notices
 
 
 def _watched(frames: "Iterable[np.ndarray]", on_frame: "OnFrame") -> "Iterator[np.ndarray]":

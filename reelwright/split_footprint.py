@@ -3,20 +3,13 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from models.wan.config import PATCH
 from models.wan.footprint import Footprint
-from shared.attention.sparse.sparsity import slots
 from shared.parallel.layout import Layout
 
 
 @dataclass(frozen=True)
 class SplitFootprint(Footprint):
     layout: Layout = field(default_factory=Layout)
-
-    @cached_property
-    def all_tokens(self) -> int:
-        _, frames, rows, columns = self.latent
-        return slots(self.sparse, (frames, rows // PATCH, columns // PATCH))
 
     @cached_property
     def tokens(self) -> int:

@@ -44,9 +44,14 @@ class Footprint:
     cached: bool = False
 
     @cached_property
-    def tokens(self) -> int:
+    def all_tokens(self) -> int:
         _, frames, rows, columns = self.latent
         return slots(self.sparse, (frames, rows // PATCH, columns // PATCH))
+
+    @cached_property
+    def tokens(self) -> int:
+        """Those that this process computes."""
+        return self.all_tokens
 
     @cached_property
     def blocks(self) -> int:

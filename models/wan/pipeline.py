@@ -88,8 +88,6 @@ class Denoiser:
         image = None if given.clip is None else model.embed_image(given.clip)
         control = None if given.control is None else given.control.to(model.device, model.dtype)
         unwanted = text[-1] if sampling.nag_scale != 1 else None
-        if execution.contexts is not None:
-            execution = replace(execution, contexts={})  # they hold for these prompts and weights only
         if self._rewind:
             self.restore(self._rewind)
         sparsity, observer = sampling.sparsity, sampling.cache.observer if sampling.cache else None

@@ -9,16 +9,15 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from reelwright.catalogue import Model, find_model
+from reelwright.catalogue import Model
 from reelwright.cluster.crew import NEWS, Crew, Seat, cause_of
 from reelwright.cluster.orders import Contents, Order, Packer, inputs_of, write
 from reelwright.folders import user_path
 from reelwright.job import Job, ResolvedJob
 from reelwright.naming import output_name
 from reelwright.output import check_writable, deliver
-from reelwright.resolve import resolve
 from reelwright.result import Result
-from reelwright.runner import NO_PART_IN_A_PLAN, Task
+from reelwright.runner import NO_PART_IN_A_PLAN, Task, checked
 from reelwright.settings import Settings
 from shared.errors import UserError
 from shared.memo import recall
@@ -58,9 +57,7 @@ class Cluster:
     def prepare(self, job: Job) -> Task:
         machine = self._crew.working[0].machine
         assert machine
-        find = partial(find_model, folders=self.settings.model_folders)
-        resolved, model, notices = resolve(job, self.settings, machine.device, find)
-        output_name(resolved)  # a bad template must fail now, not after sampling
+        resolved, model, notices = checked(job, self.settings, machine.device)
         loras = {lora.path for lora in resolved.loras}
         key = resolved.with_paths(lambda path: path if path in loras else "-").model_dump_json(
             exclude=NO_PART_IN_A_PLAN

@@ -17,6 +17,7 @@ EXACT_ROUNDING = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolat
 # Old cameras and editors write tags that are not UTF-8. PyAV 19 always takes them, and has dropped the option.
 ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 _BT709 = 1  # H.273's code for the matrix, the primaries and the transfer curve alike
+_FRAMES_AT_ONCE = 12  # PyAV's default, slices of one frame, keeps few cores busy; each frame takes RAM
 _QUALITY = {"crf": "16"}
 
 
@@ -28,6 +29,7 @@ def write_mp4(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int], f
         assert isinstance(stream, av.VideoStream)
         codec = stream.codec_context
         codec.width, codec.height = size
+        codec.thread_type, codec.thread_count = "FRAME", _FRAMES_AT_ONCE
         codec.pix_fmt = "yuv420p"
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         codec.color_range = ColorRange.MPEG

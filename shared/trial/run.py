@@ -6,45 +6,61 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing, suppress
+from itertools import zip_longest
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from shared.attention.modes import modes
 from shared.monitor import Monitor
-from shared.trial.verdicts import Trials, Verdict
+from shared.trial.verdicts import KERNELS, Trials, Verdict
 
 STAGE = "trying kernels"
 PATIENCE = 180.0  # seconds for one subject, which may have to compile its kernels
 _POLL = 0.1
 
 
-def measure_missing(trials: Trials, subjects: Iterable[str], monitor: Monitor) -> None:
-    measure(trials, [subject for subject in subjects if trials.verdict(subject) is None], monitor)
+def measure_missing(
+    trials: Trials, subjects: Iterable[str], monitor: Monitor, meanwhile: Callable[[], object] = lambda: None
+) -> None:
+    measure(trials, [subject for subject in subjects if trials.verdict(subject) is None], monitor, meanwhile)
 
 
-def measure(trials: Trials, subjects: list[str], monitor: Monitor) -> None:
-    """Our own subjects share a child, since each child has to import torch. No package meets another."""
+def measure(
+    trials: Trials, subjects: list[str], monitor: Monitor, meanwhile: Callable[[], object] = lambda: None
+) -> None:
+    """The time goes into importing and compiling, so two children work at once, and this process does `meanwhile`.
+
+    Attention modes are timed, so they take turns. Our own share a child, and no package meets another.
+    """
+    kernels = [subject for subject in subjects if subject in KERNELS]
     foreign = [subject for subject in subjects if subject in modes() and modes()[subject].found()]
-    done = 0
+    own = [subject for subject in subjects if subject not in kernels + foreign]
+    done: set[str] = set()
 
-    def tick(finished: int) -> None:
-        monitor.progress(STAGE, done + finished, len(subjects))
+    def in_turn(*groups: list[str]) -> Generator[None, None, None]:
+        for waiting in groups:
+            while waiting:
+                for verdict in (yield from _in_a_child(trials.device, waiting, done)):
+                    subject = waiting.pop(0)
+                    done.add(subject)
+                    if verdict:
+                        trials.record(subject, verdict)
+                    else:
+                        monitor.notice(f'The card is too full to try "{subject}", so that is left for another time.')
+                yield
 
-    for waiting in [[subject for subject in subjects if subject not in foreign], *([name] for name in foreign)]:
-        while waiting:
-            for verdict in _in_a_child(trials.device, waiting, tick):
-                subject, done = waiting.pop(0), done + 1
-                if verdict:
-                    trials.record(subject, verdict)
-                else:
-                    monitor.notice(f'The card is too full to try "{subject}", so that is left for another time.')
-            tick(0)
+    with closing(in_turn(own, *([name] for name in foreign))) as timed, closing(in_turn(kernels)) as untimed:
+        for poll, _ in enumerate(zip_longest(timed, untimed)):
+            monitor.progress(STAGE, len(done), len(subjects))
+            if poll == 0:
+                meanwhile()
+            time.sleep(_POLL)
 
 
-def _in_a_child(device: str, subjects: list[str], tick: Callable[[int], None]) -> list[Verdict | None]:
-    """The verdicts on the first few subjects, at least one."""
+def _in_a_child(device: str, subjects: list[str], done: set[str]) -> Generator[None, None, list[Verdict | None]]:
+    """Yields while the child works. Returns the verdicts on the first few subjects, at least one."""
     with TemporaryDirectory(ignore_cleanup_errors=True) as name:
         folder = Path(name)
         # The child must find the packages that this process would, however they came onto its path.
@@ -55,7 +71,12 @@ def _in_a_child(device: str, subjects: list[str], tick: Callable[[int], None]) -
                 stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=os.environ | {"PYTHONPATH": path},
             )  # fmt: skip
         try:
-            status = _wait(child, folder, tick)
+            finished, since = 0, time.monotonic()
+            while (status := child.poll()) is None and time.monotonic() - since < PATIENCE:
+                yield
+                if _finished(folder) > finished:
+                    finished, since = _finished(folder), time.monotonic()
+                    done.update(subjects[:finished])
         finally:
             child.kill()
             child.wait()
@@ -68,18 +89,6 @@ def _in_a_child(device: str, subjects: list[str], tick: Callable[[int], None]) -
 
 def _finished(folder: Path) -> int:
     return len(list(folder.glob("*.json")))
-
-
-def _wait(child: subprocess.Popen[bytes], folder: Path, tick: Callable[[int], None]) -> int | None:
-    """Its exit status, or None if it hangs."""
-    finished, since = 0, time.monotonic()
-    while time.monotonic() - since < PATIENCE:
-        tick(finished)
-        with suppress(subprocess.TimeoutExpired):
-            return child.wait(_POLL)
-        if _finished(folder) > finished:
-            finished, since = _finished(folder), time.monotonic()
-    return None
 
 
 def _cause(status: int | None, log: str) -> str:

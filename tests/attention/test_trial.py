@@ -138,7 +138,7 @@ def test_doctor_lists_a_crash_and_an_added_mode_and_remembers(package, example_p
 
 def test_an_explicit_mode_that_fails_its_first_call_stops_the_job_before_any_weight(package, tiny_wan, monkeypatch):
     package("sageattention", "def sageattn(*arguments, **options): assert False, 'SM89 kernel is not available'")
-    monkeypatch.setattr(Runner, "_engine", property(lambda self: pytest.fail("the job went on")))
+    monkeypatch.setattr("reelwright.catalogue.Model.files", lambda *arguments: pytest.fail("the job went on"))
     job = Job(model=str(tiny_wan), prompt="a cat", size="32x32", frames=1, attention="sage")
     with pytest.raises(UserError, match=r"SM89 kernel is not available. Run .* -m pip install sageattention"):
         Runner(Settings(device="cpu")).generate(job)
@@ -164,9 +164,26 @@ def test_a_hang_is_ended_by_cancelling_or_by_the_timeout(package, monkeypatch):
     assert "did not end" in CPU.fault("xformers")
 
 
-def test_subjects_after_a_failure_get_a_fresh_process():
-    run.measure(CPU, [FUSED, "sdpa"], Monitor())  # Triton raises, having no card to launch on
-    assert CPU.verdict("sdpa").milliseconds > 0
+def test_subjects_after_a_failure_get_a_fresh_process(monkeypatch):
+    found = {}
+    monkeypatch.setattr(Trials, "record", lambda self, subject, verdict: found.update({subject: verdict}))
+    run.measure(CPU, ["no such mode", "sdpa"], Monitor())
+    assert found["no such mode"].fault and found["sdpa"].milliseconds > 0
+
+
+def test_kernels_are_tried_beside_the_timed_modes_which_take_turns(package, monkeypatch):
+    package("xformers", "")
+    started, at_first, counts = [], [], []
+
+    def start(command, **options):
+        started.append(command[6:])
+        return popen([sys.executable, "-c", "import time; time.sleep(0.3)"], **options)
+
+    popen, monitor = subprocess.Popen, Monitor(on_progress=lambda stage, done, total: counts.append(done))
+    monkeypatch.setattr(subprocess, "Popen", start)
+    run.measure(CPU, ["xformers", FUSED, "sdpa"], monitor, meanwhile=lambda: at_first.extend(started))
+    assert at_first == [["sdpa"], [FUSED]] and started[2:] == [["xformers"]]
+    assert counts == sorted(counts) and (counts[0], counts[-1]) == (0, 3)
 
 
 def test_the_report_and_the_plan_import_no_torch():

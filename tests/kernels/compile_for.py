@@ -38,7 +38,7 @@ def launch_all(architecture, everything):
             blocks = launch.with_means(launch.prepare(long, long, variant.sparse), q[:, :19], q[:, :19])
             launch.attend_blocks(q, blocks, 1.0, chosen, sizes)
         chosen, sizes = torch.ones(1, 2, 5, 5, dtype=torch.bool), torch.full((5,), 64, dtype=torch.int32)
-        blocks, means = launch.prepare(q, q, variant.sparse), q[:, :5].float()
+        blocks, means = launch.prepare(q, q, variant.sparse, sums=torch.zeros(2, 1, 2, 5, width)), q[:, :5].float()
         launch.attend_blocks(q, launch.with_means(blocks, means, means), 1.0, chosen, sizes)
         if everything and width == 128:
             launch.attend_blocks(q, launch.prepare(q, q, variant.sparse, seen=q[0, :, 0, 0] == 0), 1.0, chosen, sizes)

@@ -126,7 +126,7 @@ def test_a_nan_is_not_hidden(device, variant, poisoned, more):
     assert run(*inputs, variant)[0].isnan().any()
     sizes = torch.tensor([64] * (more // 64) + [9], dtype=torch.int32, device=device)
     keys, chosen = launch.prepare(*inputs[1:], variant.sparse), sizes[None] == 9
-    assert launch.attend_blocks(inputs[0], keys, 128**-0.5, chosen, sizes).isnan().any()
+    assert launch.attend_blocks(inputs[0], keys, 128**-0.5, chosen, sizes)[0].isnan().any()
 
 
 @pytest.mark.gpu
@@ -158,13 +158,17 @@ def test_the_sparse_form_matches_its_twin_and_its_formula(device, variant, case,
     chosen[0, 0, 1, 2:] |= more > 0  # enough to go round the loader's ring
     chosen[..., 0, [1, -1]], chosen[0, 1, 1] = True, False  # partial blocks, and a row with none
     chosen = chosen[0, 0] if case == "one mask for all heads" else chosen
-    means = [x.new_zeros(1, blocks, 2, 128).float().index_add_(1, block, x.float()) for x in (k, v)]
+    means = [x.new_zeros(1, blocks, 2, 128).float().index_add_(1, block[real], x[:, real].float()) for x in (k, v)]
     means = [x / sizes[:, None, None] for x in means]
 
     def sparse(kernels):
-        keys = kernels.prepare(k, v, variant.sparse, seen=real if case == "padded blocks" else None)
+        sums = torch.empty(2, 1, 2, blocks, 128, device=device)
+        keys = kernels.prepare(k, v, variant.sparse, seen=real if case == "padded blocks" else None, sums=sums)
+        torch.testing.assert_close(sums.transpose(2, 3) / sizes[:, None, None], torch.stack(means))
         keys = kernels.with_means(keys, *means) if case == "means" else keys
-        return kernels.attend_blocks(q, keys, 128**-0.5, chosen, sizes)
+        out, count = kernels.attend_blocks(q, keys, 128**-0.5, chosen, sizes)
+        assert count == chosen.sum()
+        return out
 
     mask = chosen.repeat_interleave(64, -2)[..., :100, block]
     if case == "means":  # each key that is not chosen becomes its block's mean

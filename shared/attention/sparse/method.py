@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from math import prod
 from pkgutil import resolve_name
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,25 +45,21 @@ class Method:
         """The result must not keep K or V alive, as their memory serves the chunks."""
         raise NotImplementedError
 
-    def kernel(
-        self, k: Tensor, v: Tensor, means: tuple[Tensor, Tensor] | None = None
-    ) -> Callable[[Tensor, Tensor], Tensor]:
-        """Attention of queries to their chosen blocks and, with `means`, to the mean key and value of the others."""
-        keys, scale = self.kernels.prepare(k, v, self.variant, seen=self.real), k.shape[3] ** -0.5
-        if means:
-            keys = self.kernels.with_means(keys, *(x.transpose(1, 2) for x in means))
+    def quantised(self, k: Tensor, v: Tensor) -> tuple[Any, Tensor, Tensor]:
+        """The kernel's form of K and V, and the `means` of each."""
+        sums = k.new_empty(2, len(k), k.shape[2], len(self.sizes), k.shape[3], dtype=torch.float32)
+        keys = self.kernels.prepare(k, v, self.variant, seen=self.real, sums=sums)
+        k_means, v_means = sums.div_(self.sizes[:, None])
+        return keys, k_means, v_means
 
-        def attend(q: Tensor, chosen: Tensor) -> Tensor:
-            # Heads are summed in 8 bits first, because a plain sum would copy every choice to 64.
-            counts = chosen if chosen.ndim == 2 else chosen.view(torch.uint8).sum(1, dtype=torch.uint8)
-            self.tally[0].add_(counts.sum())
-            self.tally[1].add_(chosen.numel())
-            out: Tensor = self.kernels.attend_blocks(q, keys, scale, chosen, self.sizes)
-            return out
+    def attend_chosen(self, q: Tensor, keys: Any, chosen: Tensor) -> Tensor:
+        out: Tensor
+        out, count = self.kernels.attend_blocks(q, keys, q.shape[3] ** -0.5, chosen, self.sizes)
+        self.tally[0].add_(count)
+        self.tally[1].add_(chosen.numel())
+        return out
 
-        return attend
-
-    def means(self, x: Tensor, offset: int = 0) -> Tensor:
+    def means(self, x: Tensor, offset: int) -> Tensor:
         """Over each block's real tokens, as fp32 [batch, heads, blocks, width]. Makes no copy of x."""
         tokens = x.shape[1]
         whole = tokens // BLOCK * BLOCK

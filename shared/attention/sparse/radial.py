@@ -21,8 +21,8 @@ class Radial(Method):
         self._chosen = tiles[blocks[:, None] * BLOCK // TILE, blocks * BLOCK // TILE].to(device)
 
     def prepare(self, k: Tensor, v: Tensor) -> Attend:
-        exact = self.kernel(k, v)
-        return lambda q, offset: exact(q, self._chosen[blocks_of(q, offset)])
+        keys = self.quantised(k, v)[0]
+        return lambda q, offset: self.attend_chosen(q, keys, self._chosen[blocks_of(q, offset)])
 
 
 def radial_mask(frames: int, tokens: int, decay: float) -> Tensor:

@@ -6,9 +6,9 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
-from shared.attention.sparse.method import Attend, Method, blocks_of
+from shared.attention.sparse.method import Attend, Method
 from shared.attention.sparse.sparsity import Grid, Sparsity
-from shared.kernels.int8_attention.scheme import LOG2_E
+from shared.kernels.int8_attention.scheme import BLOCK, LOG2_E
 
 
 class Sol(Method):
@@ -16,8 +16,6 @@ class Sol(Method):
         super().__init__(sparsity, grid, device)
         # Normal scores would pass this many deviations with the wanted density.
         self._tau = -NormalDist().inv_cdf(sparsity.density) if sparsity.density < 1 else -inf
-        blocks = len(self.sizes)
-        self._neighbours = torch.ones(blocks, blocks, dtype=torch.bool, device=device).triu_(-1).tril_(1)
 
     def arrange(self, grid: Grid) -> Tensor:
         """Along a Morton curve, so that a block is compact in space and time."""
@@ -29,15 +27,17 @@ class Sol(Method):
         return code.flatten().argsort()
 
     def prepare(self, k: Tensor, v: Tensor) -> Attend:
-        k_means = self.means(k)
-        exact_or_mean = self.kernel(k, v, (k_means, self.means(v)))
+        keys, k_means, v_means = self.quantised(k, v)
+        keys = self.kernels.with_means(keys, k_means.transpose(1, 2), v_means.transpose(1, 2))
         centred = (k_means - k_means.mean(2, keepdim=True)) * (LOG2_E * k.shape[3] ** -0.5)
         variance = centred.square().mean(2, keepdim=True)
 
         def attend(q: Tensor, offset: int) -> Tensor:
             q_means = self.means(q, offset)
             deviation = ((q_means.square() * variance).sum(3, keepdim=True) + 1e-6).sqrt()
-            chosen = q_means @ centred.mT > self._tau * deviation
-            return exact_or_mean(q, chosen.logical_or_(self._neighbours[blocks_of(q, offset)]))
+            chosen = q_means / deviation @ centred.mT > self._tau
+            for neighbour in (-1, 0, 1):
+                chosen.diagonal(offset // BLOCK + neighbour, 2, 3).fill_(True)
+            return self.attend_chosen(q, keys, chosen)
 
         return attend

@@ -8,16 +8,16 @@ from shared.attention.sparse.method import Attend, Method, best_blocks
 
 class Sparge(Method):
     def prepare(self, k: Tensor, v: Tensor) -> Attend:
-        blocks, exact = len(self.sizes), self.kernel(k, v)
+        blocks, (keys, k_means, _) = len(self.sizes), self.quantised(k, v)
 
         def paired(x: Tensor) -> Tensor:
             return F.pad(x, (0, 0, 0, blocks % 2)).unflatten(-2, (-1, 2)).sum(-2)
 
-        k_means = paired(self.means(k) * self.sizes[:, None]) / paired(self.sizes[:, None])
+        k_means = paired(k_means * self.sizes[:, None]) / paired(self.sizes[:, None])
         count = max(int(round(self.sparsity.density * k_means.shape[2], 6)), 1)
 
         def attend(q: Tensor, offset: int) -> Tensor:
             chosen = best_blocks(self.means(q, offset) @ k_means.mT, count)
-            return exact(q, chosen.repeat_interleave(2, 3)[..., :blocks])
+            return self.attend_chosen(q, keys, chosen.repeat_interleave(2, 3)[..., :blocks])
 
         return attend

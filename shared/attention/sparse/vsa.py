@@ -19,13 +19,14 @@ class Vsa(Method):
         return cubes.gather(1, (cubes < 0).byte().argsort(dim=1, stable=True)).flatten()
 
     def prepare(self, k: Tensor, v: Tensor) -> Attend:
-        k_means, v_means, exact = self.means(k) * k.shape[3] ** -0.5, self.means(v), self.kernel(k, v)
+        keys, k_means, v_means = self.quantised(k, v)
+        k_means *= k.shape[3] ** -0.5
         count = max(ceil(round(self.sparsity.density * len(self.sizes), 6)), 1)
 
         def attend(q: Tensor, offset: int, gate: Tensor | None = None) -> Tensor:
             """`gate` is learned, and shaped like q."""
             scores = self.means(q, offset) @ k_means.mT
-            out = exact(q, best_blocks(scores, count))
+            out = self.attend_chosen(q, keys, best_blocks(scores, count))
             if gate is not None:
                 coarse = (scores.softmax(3) @ v_means).transpose(1, 2)[:, :, None].to(out.dtype)
                 out.unflatten(1, (-1, BLOCK)).addcmul_(gate.unflatten(1, (-1, BLOCK)), coarse)

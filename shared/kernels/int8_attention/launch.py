@@ -45,10 +45,18 @@ def _adjacent_channels(x: Tensor) -> Tensor:
     return x if x.stride(3) == 1 else x.contiguous()
 
 
-def prepare(k: Tensor, v: Tensor, variant: Variant, lengths: Tensor | None = None, seen: Tensor | None = None) -> Keys:
+def prepare(
+    k: Tensor,
+    v: Tensor,
+    variant: Variant,
+    lengths: Tensor | None = None,
+    seen: Tensor | None = None,
+    sums: Tensor | None = None,
+) -> Keys:
     """`lengths` is int32 [batch]. `seen` [batch, heads, tokens] marks the keys that some query attends to.
 
-    Leaving the other keys out stops them from widening the scales.
+    Leaving the other keys out stops them from widening the scales. `sums`, fp32 [(K, V), batch, heads, tiles, width],
+    receives the sum of each tile, which costs next to nothing while it is being read.
     """
     k, v = _adjacent_channels(k), _adjacent_channels(v)
     batch, tokens, heads, width = k.shape
@@ -60,15 +68,16 @@ def prepare(k: Tensor, v: Tensor, variant: Variant, lengths: Tensor | None = Non
     )
     stats = parts.new_empty(batch * heads, 4, d)
     quantise.summarise[(batch * heads,)](parts, stats, parts.shape[1], d, _MOST_PARTS)
-    tiles, v_sums = _quantise_keys(k, v, stats, variant, lengths, seen)
+    tiles, rounded_sums = _quantise_keys(k, v, stats, variant, lengths, seen, sums)
     # Rounding shifts each channel's mean a little, which over many keys would outweigh every other error.
-    stats[:, 1].addcmul_(stats[:, 3], v_sums.sum(1), value=-1)
+    stats[:, 1].addcmul_(stats[:, 3], rounded_sums.sum(1), value=-1)
     return Keys(tiles, stats, lengths, tokens, variant)
 
 
 def with_means(keys: Keys, k: Tensor, v: Tensor) -> Keys:
     """Adds a mean key and value for each block, to stand in wherever that block is not chosen."""
-    return replace(keys, means=_quantise_keys(k.contiguous(), v.contiguous(), keys.stats, keys.variant, None, None)[0])
+    k, v = _adjacent_channels(k), _adjacent_channels(v)
+    return replace(keys, means=_quantise_keys(k, v, keys.stats, keys.variant, None, None, None)[0])
 
 
 def attend(
@@ -117,8 +126,8 @@ def _attend(
     )  # fmt: skip
 
 
-def attend_blocks(q: Tensor, keys: Keys, scale: float, chosen: Tensor, sizes: Tensor) -> Tensor:
-    """The sparse form, for keys prepared with a variant's `sparse` and as many heads as Q.
+def attend_blocks(q: Tensor, keys: Keys, scale: float, chosen: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """The sparse form, for keys prepared with a variant's `sparse` and as many heads as Q. Also counts the choices.
 
     `chosen` is boolean [batch, heads, query blocks, key blocks], or without the first two axes. `sizes` is int32, the
     number of real keys at the start of each block.
@@ -128,7 +137,7 @@ def attend_blocks(q: Tensor, keys: Keys, scale: float, chosen: Tensor, sizes: Te
     lists = q.new_empty(len(rows), blocks + 2, dtype=torch.int16)
     kernel.list_blocks[(len(rows),)](rows, sizes, lists, blocks, BLOCK, max(1 << (blocks - 1).bit_length(), 128))
     q_tiles, q_scales = _quantise_queries(q, keys, scale, None)
-    out = q.new_empty(q.shape)
+    out, count = q.new_empty(q.shape), lists[:, 1].sum()
     if _in_warpgroups(keys, width):
         from shared.kernels.int8_attention import hopper, hopper_sparse
 
@@ -137,32 +146,40 @@ def attend_blocks(q: Tensor, keys: Keys, scale: float, chosen: Tensor, sizes: Te
             *(hopper.sources(*keys.means) if keys.means else (None, None, None)), out,
             heads, tokens, blocks, len(rows), width, maxnreg=hopper_sparse.REGISTERS,
         )  # fmt: skip
-        return out
+        return out, count
     kernel.block_attention[(len(q_tiles) // BLOCK,)](
         q_tiles, q_scales, *_sources(keys.tiles, variant), keys.stats, _spread(keys), lists, sizes, rows,
         *(_sources(keys.means, variant) if keys.means else (None, None, None)), out,
         heads, tokens, blocks, len(rows), width, padded_width(width), BLOCK, variant.tma,
         num_warps=variant.warps, num_stages=variant.stages, maxnreg=variant.registers,
     )  # fmt: skip
-    return out
+    return out, count
 
 
 def _quantise_keys(
-    k: Tensor, v: Tensor, stats: Tensor, variant: Variant, lengths: Tensor | None, seen: Tensor | None
+    k: Tensor,
+    v: Tensor,
+    stats: Tensor,
+    variant: Variant,
+    lengths: Tensor | None,
+    seen: Tensor | None,
+    sums: Tensor | None,
 ) -> tuple[Tiles, Tensor]:
     batch, tokens, heads, width = k.shape
     d, tiles = padded_width(width), _tiles(tokens, variant.keys)
     k_tiles = k.new_empty(batch * heads * tiles * variant.keys, d, dtype=torch.int8)
     v_tiles = k.new_empty(batch * heads * tiles * d, variant.keys, dtype=variant.value_dtype)
-    k_scales, v_sums = stats.new_empty(batch, heads, tiles), stats.new_empty(batch * heads, tiles, d)
+    k_scales, rounded_sums = stats.new_empty(batch, heads, tiles), stats.new_empty(batch * heads, tiles, d)
     shape, warps = (heads, tokens, width, d, variant.keys), variant.keys // 16
-    at_once = _heads_at_once(heads, tiles)
+    at_once, (k_sums, v_sums) = _heads_at_once(heads, tiles), (None, None) if sums is None else sums
     quantise.keys[batch * heads // at_once, tiles](
-        k, lengths, seen, stats, rotation(d, k.device), k_tiles, k_scales, k.stride(), at_once, *shape,
+        k, lengths, seen, stats, rotation(d, k.device), k_tiles, k_scales, k_sums, k.stride(), at_once, *shape,
         num_warps=warps, num_stages=1,
     )  # fmt: skip
-    quantise.values[batch * heads, tiles](v, lengths, seen, stats, v_tiles, v_sums, v.stride(), *shape, num_warps=warps)
-    return Tiles(k_tiles, k_scales, v_tiles), v_sums
+    quantise.values[batch * heads, tiles](
+        v, lengths, seen, stats, v_tiles, v_sums, rounded_sums, v.stride(), *shape, num_warps=warps
+    )
+    return Tiles(k_tiles, k_scales, v_tiles), rounded_sums
 
 
 def _in_warpgroups(keys: Keys, width: int) -> bool:

@@ -34,6 +34,13 @@ def _live_keys(Lengths, Seen, batch, batch_head, rows, tokens):
 
 
 @triton.jit
+def _store_sum(Sums, tile, x, WIDTH: tl.constexpr):
+    if Sums is not None:
+        channels = tl.arange(0, x.shape[1])
+        tl.store(Sums + tile * WIDTH + channels, tl.sum(x, 0), channels < WIDTH)
+
+
+@triton.jit
 def _load_rotation(Rotation, D: tl.constexpr):
     """As large as a tile or two, so each program uses it for several heads."""
     return tl.load(Rotation + tl.arange(0, D)[:, None] * D + tl.arange(0, D)[None, :])
@@ -94,7 +101,7 @@ def summarise(Parts, Stats, parts, D: tl.constexpr, MOST_PARTS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["heads", "tokens", "at_once"])
 def keys(
-    K, Lengths, Seen, Stats, Rotation, Out, Scales, strides, at_once, heads, tokens,
+    K, Lengths, Seen, Stats, Rotation, Out, Scales, Sums, strides, at_once, heads, tokens,
     WIDTH: tl.constexpr, D: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Centres, rotates and rounds tiles of K to [KEYS, D] INT8, each with one scale."""
@@ -105,6 +112,7 @@ def keys(
         tile = (batch * heads + head) * tl.num_programs(1) + tl.program_id(1)
         live = _live_keys(Lengths, Seen, batch, batch * heads + head, rows, tokens)
         k = _load_tile(K, strides, batch, head, rows, live, WIDTH, D)
+        _store_sum(Sums, tile, k, WIDTH)
         mean = tl.load(Stats + batch_head * 4 * D + channels)
         k, former_peak = _rotate(tl.where(live[:, None], k - mean, 0.0), matrix, None)
         peak = tl.maximum(tl.max(tl.abs(k)), 1.0)  # rotated, anything but zeros reaches at least 1
@@ -116,21 +124,22 @@ def keys(
 
 @triton.jit(do_not_specialize=["heads", "tokens"])
 def values(
-    V, Lengths, Seen, Stats, Out, Sums, strides, heads, tokens,
+    V, Lengths, Seen, Stats, Out, Sums, RoundedSums, strides, heads, tokens,
     WIDTH: tl.constexpr, D: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """Centres, scales and transposes one tile of V to [D, KEYS], and sums it as rounded."""
+    """Centres, scales and transposes one tile of V to [D, KEYS]."""
     batch_head, batch = tl.program_id(0), tl.program_id(0) // heads
     tile = batch_head.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
     place, channels = tl.arange(0, KEYS), tl.arange(0, D)[None, :]
     rows = tl.program_id(1) * KEYS + (place if Out.dtype.element_ty == tl.float16 else stored_key(place))
     live = _live_keys(Lengths, Seen, batch, batch_head, rows, tokens)
     v = _load_tile(V, strides, batch, batch_head % heads, rows, live, WIDTH, D)
+    _store_sum(Sums, tile, v, WIDTH)
     stats = Stats + batch_head * 4 * D + channels
     v = tl.where(live[:, None], (v - tl.load(stats + D)) * (1.0 / tl.load(stats + 2 * D)), 0.0)
     v = v.to(Out.dtype.element_ty)
     tl.store(Out + (tile * D + channels) * KEYS + place[:, None], v)
-    tl.store(Sums + tile * D + tl.arange(0, D), tl.sum(v.to(tl.float32), 0))
+    _store_sum(RoundedSums, tile, v.to(tl.float32), D)
 
 
 @triton.jit(do_not_specialize=["heads", "tokens", "group", "kv_batch_stride", "at_once"])

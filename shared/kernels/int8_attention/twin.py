@@ -63,7 +63,14 @@ def _softmax(logits: Tensor, variant: Variant) -> tuple[Tensor, Tensor]:
     return p / weight, logits.logsumexp(-1) + weight[..., 0].log()
 
 
-def prepare(k: Tensor, v: Tensor, variant: Variant, lengths: Tensor | None = None, seen: Tensor | None = None) -> Keys:
+def prepare(
+    k: Tensor,
+    v: Tensor,
+    variant: Variant,
+    lengths: Tensor | None = None,
+    seen: Tensor | None = None,
+    sums: Tensor | None = None,
+) -> Keys:
     batch, tokens, heads, _ = k.shape
     live = torch.ones(batch, heads, tokens, dtype=torch.bool, device=k.device)
     if lengths is not None:
@@ -73,8 +80,11 @@ def prepare(k: Tensor, v: Tensor, variant: Variant, lengths: Tensor | None = Non
     padding = -tokens % variant.keys
     count = live.sum(2).clamp(min=1)[..., None, None]
 
+    k, v = (torch.where(live[..., None], x.transpose(1, 2).float(), 0) for x in (k, v))
+    if sums is not None:
+        torch.sum(F.pad(torch.stack((k, v)), (0, 0, 0, padding)).unflatten(3, (-1, variant.keys)), 4, out=sums)
+
     def centre(x: Tensor) -> tuple[Tensor, Tensor]:
-        x = torch.where(live[..., None], x.transpose(1, 2).float(), 0)
         mean = x.sum(2, keepdim=True) / count
         return F.pad(torch.where(live[..., None], x - mean, 0), (0, 0, 0, padding)), mean
 
@@ -125,7 +135,7 @@ def attend_raw(q: Tensor, keys: Keys, scale: float, gain: Tensor, rope: Tensor, 
     return quantise(attend(normed, keys, scale)[0].flatten(2)[0], FP8 if dtype == FP8 else q.dtype)
 
 
-def attend_blocks(q: Tensor, keys: Keys, scale: float, chosen: Tensor, sizes: Tensor) -> Tensor:
+def attend_blocks(q: Tensor, keys: Keys, scale: float, chosen: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
     real = (torch.arange(BLOCK, device=q.device) < sizes[:, None]).flatten()
     if keys.means:
         (k, v), extra = keys.means, keys.means[0].shape[2]
@@ -142,4 +152,4 @@ def attend_blocks(q: Tensor, keys: Keys, scale: float, chosen: Tensor, sizes: Te
         if keys.means:
             mask = torch.cat((mask, ~blocks), 3)
         outs.append(attend(queries, keys, scale, mask.repeat_interleave(BLOCK, 2)[:, :, : queries.shape[1]])[0])
-    return torch.cat(outs, 1)
+    return torch.cat(outs, 1), chosen.sum()

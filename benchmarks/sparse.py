@@ -14,7 +14,7 @@ from shared.attention.router import Attention
 from shared.attention.sparse.method import Method, load_method
 from shared.attention.sparse.sparsity import Sparsity, slots
 
-GRID, HEADS, REPEATS = (21, 45, 80), 40, 3
+GRID, HEADS, REPEATS = (21, 45, 80), 40, 7
 DENSITY = 0.2
 DECAY = 0.01  # radial's narrowest band, which leaves 25 %
 

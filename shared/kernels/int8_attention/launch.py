@@ -56,7 +56,7 @@ def prepare(
     """`lengths` is int32 [batch]. `seen` [batch, heads, tokens] marks the keys that some query attends to.
 
     Leaving the other keys out stops them from widening the scales. `sums`, fp32 [(K, V), batch, heads, tiles, width],
-    receives the sum of each tile, which costs next to nothing while it is being read.
+    receives the sum of each tile, which spares the caller reading K and V again.
     """
     k, v = _adjacent_channels(k), _adjacent_channels(v)
     batch, tokens, heads, width = k.shape

@@ -63,3 +63,22 @@ def tiny_wan(tmp_path_factory):
     random_model.write_vae(folder / "vae", base_dim=8, num_res_blocks=1)
     random_model.write_index(folder)
     return folder
+
+
+@pytest.fixture
+def spy(monkeypatch):
+    """Records the arguments of each call, and runs out of memory in the calls that `fails` numbers."""
+
+    def spy(owner, name, fails=()):
+        original, calls = getattr(owner, name), []
+
+        def wrapper(*arguments, **keywords):
+            calls.append(arguments)
+            if len(calls) in fails:
+                raise torch.OutOfMemoryError
+            return original(*arguments, **keywords)
+
+        monkeypatch.setattr(owner, name, wrapper)
+        return calls
+
+    return spy

@@ -164,11 +164,9 @@ def test_a_hang_is_ended_by_cancelling_or_by_the_timeout(package, monkeypatch):
     assert "did not end" in CPU.fault("xformers")
 
 
-def test_subjects_after_a_failure_get_a_fresh_process(monkeypatch):
-    found = {}
-    monkeypatch.setattr(Trials, "record", lambda self, subject, verdict: found.update({subject: verdict}))
+def test_subjects_after_a_failure_get_a_fresh_process():
     run.measure(CPU, ["no such mode", "sdpa"], Monitor())
-    assert found["no such mode"].fault and found["sdpa"].milliseconds > 0
+    assert CPU.fault("no such mode") and CPU.verdict("sdpa").milliseconds > 0
 
 
 def test_kernels_are_tried_beside_the_timed_modes_which_take_turns(package, monkeypatch):

@@ -69,22 +69,3 @@ def saved(tmp_path):
 @pytest.fixture
 def clip():
     return np.random.default_rng(0).integers(0, 256, (25, 32, 64, 3), np.uint8)
-
-
-@pytest.fixture
-def spy(monkeypatch):
-    """Records the arguments of each call, and runs out of memory in the calls that `fails` numbers."""
-
-    def spy(owner, name, fails=()):
-        original, calls = getattr(owner, name), []
-
-        def wrapper(*arguments, **keywords):
-            calls.append(arguments)
-            if len(calls) in fails:
-                raise torch.OutOfMemoryError
-            return original(*arguments, **keywords)
-
-        monkeypatch.setattr(owner, name, wrapper)
-        return calls
-
-    return spy

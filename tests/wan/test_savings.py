@@ -19,12 +19,6 @@ KINDS = {
 }
 
 
-def counted(monkeypatch, owner, name):
-    calls, method = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(None) or method(*arguments))
-    return calls
-
-
 @pytest.fixture(params=KINDS)
 def predict(request):
     """A guided step with NAG, whose prompts stay the same from call to call."""
@@ -55,17 +49,17 @@ def test_one_row_stands_for_all_the_padding(rows):
 
 
 @pytest.mark.parametrize("together", [False, True])
-def test_kept_text_keys_are_computed_once_a_prompt(predict, monkeypatch, together):
+def test_kept_text_keys_are_computed_once_a_prompt(predict, spy, together):
     steps = torch.randn(3, 1, 16, 2, 4, 6)
     expected = [predict(latents, Execution()) for latents in steps]
-    calls, run = counted(monkeypatch, CrossAttention, "project"), Execution(together=together, contexts={})
+    calls, run = spy(CrossAttention, "project"), Execution(together=together, contexts={})
     assert all(map(torch.equal, [predict(latents, run) for latents in steps], expected))
     assert len(calls) == 2 * predict.blocks
 
 
 @pytest.mark.parametrize(("chunk", "skip_layers", "saved"), [(None, (), 1), (5, (), 1), (None, (0,), 0)])
-def test_the_guidance_passes_share_the_first_self_attention(predict, monkeypatch, chunk, skip_layers, saved):
-    latents, calls = torch.randn(1, 16, 2, 4, 6), counted(monkeypatch, Attention, "prepare")
+def test_the_guidance_passes_share_the_first_self_attention(predict, spy, chunk, skip_layers, saved):
+    latents, calls = torch.randn(1, 16, 2, 4, 6), spy(Attention, "prepare")
     expected, apart = predict(latents, Execution(chunk=chunk), skip_layers), len(calls)
     assert torch.equal(predict(latents, Execution(chunk=chunk, together=True), skip_layers), expected)
     assert len(calls) - apart == apart - saved

@@ -1,11 +1,11 @@
 """Whole jobs on the CPU when memory is short or runs out."""
 
+import sys
 from dataclasses import replace
 
 import numpy as np
 import psutil
 import pytest
-import torch
 
 from models.wan.block import Block
 from models.wan.loading import BlockSource
@@ -20,6 +20,8 @@ from shared.errors import Cancelled, UserError
 from shared.monitor import Monitor
 from tests.measures import psnr, read_pngs
 
+EVERY_CALL = range(sys.maxsize)
+
 
 @pytest.fixture
 def job(tiny_wan):
@@ -29,19 +31,6 @@ def job(tiny_wan):
 @pytest.fixture
 def runner(tmp_path):
     return Runner(Settings(device="cpu", output_dir=str(tmp_path / "out")))
-
-
-def spy(monkeypatch, owner, name, fails=lambda call: False):
-    original, calls = getattr(owner, name), []
-
-    def wrapper(*arguments, **keywords):
-        calls.append(arguments)
-        if fails(len(calls)):
-            raise torch.OutOfMemoryError
-        return original(*arguments, **keywords)
-
-    monkeypatch.setattr(owner, name, wrapper)
-    return calls
 
 
 def with_memory(plan, **changes):
@@ -57,59 +46,60 @@ def test_streamed_equals_resident(runner, job, home, precision):
     assert len(list(home.glob("cache/blocks/*"))) == (2 if precision == "fp8" else 0)
 
 
-def test_running_out_goes_on_from_the_last_finished_step(runner, job, monkeypatch):
+def test_running_out_goes_on_from_the_last_finished_step(runner, job, spy, monkeypatch):
     expected = read_pngs(runner.generate(job).output)
     monkeypatch.setattr(Plan, "smaller", lambda plan: with_memory(plan, resident=0, pinned=4, chunk=5))
-    passes = spy(monkeypatch, WanTransformer, "predict", fails=lambda call: call == 3)
+    passes = spy(WanTransformer, "predict", fails=[3])
     result = runner.generate(job)
     assert len(passes) == 5
     assert psnr(read_pngs(result.output), expected) > 60
     assert sum("ran out of memory" in notice for notice in result.notices) == 1
 
 
-def test_running_out_on_every_plan_ends_with_a_clear_error(runner, job, monkeypatch):
-    spy(monkeypatch, WanTransformer, "predict", fails=lambda call: True)
+def test_running_out_on_every_plan_ends_with_a_clear_error(runner, job, spy):
+    spy(WanTransformer, "predict", fails=EVERY_CALL)
     with pytest.raises(UserError, match="even on the smallest plan"):
         runner.generate(job)
 
 
-def test_a_decode_that_runs_out_goes_on_in_strips(runner, job, monkeypatch):
+def test_a_decode_that_runs_out_goes_on_in_strips(runner, job, spy):
     expected = read_pngs(runner.generate(job).output)
-    spy(monkeypatch, decode, "_to_bytes", fails=lambda call: call == 3)
-    strips = spy(monkeypatch, decode, "decode_strip")
+    spy(decode, "_to_bytes", fails=[3])
+    strips = spy(decode, "decode_strip")
     assert psnr(read_pngs(runner.generate(job).output), expected) > 60
     assert len(strips) == 1 + 2
 
 
-def test_a_failed_decode_is_rerun_without_denoising(runner, job, monkeypatch, home):
+def test_a_failed_decode_is_rerun_without_denoising(runner, job, spy, monkeypatch, home):
     expected = read_pngs(runner.generate(job).output)
-    with monkeypatch.context() as patch:
-        spy(patch, decode, "decode_strip", fails=lambda call: True)
-        with pytest.raises(UserError, match=r"latents are kept.*--seed 3"):
-            runner.generate(job)
-    passes = spy(monkeypatch, WanTransformer, "predict")
+    working = decode.decode_strip
+    spy(decode, "decode_strip", fails=EVERY_CALL)
+    with pytest.raises(UserError, match=r"latents are kept.*--seed 3"):
+        runner.generate(job)
+    monkeypatch.setattr(decode, "decode_strip", working)
+    passes = spy(WanTransformer, "predict")
     assert np.array_equal(read_pngs(Runner(runner.settings).generate(job).output), expected)
     assert not passes
     assert not list(home.glob("cache/latents/*"))
 
 
-def test_models_stay_loaded_and_prompts_encoded_across_seeds_and_attention_modes(runner, job, monkeypatch):
+def test_models_stay_loaded_and_prompts_encoded_across_seeds_and_attention_modes(runner, job, spy):
     runner.generate(job.model_copy(update={"attention": "int8"}))
-    loads, encodings = spy(monkeypatch, BlockSource, "load"), spy(monkeypatch, TextEncoder, "encode")
+    loads, encodings = spy(BlockSource, "load"), spy(TextEncoder, "encode")
     for attention in ("sdpa", "int8"):
         assert runner.generate(job.model_copy(update={"seed": 4, "attention": attention})).attention == attention
     assert loads == encodings == []
 
 
-def test_cancel_stops_within_a_block(runner, job, monkeypatch):
-    blocks = spy(monkeypatch, Block, "forward")
+def test_cancel_stops_within_a_block(runner, job, spy):
+    blocks = spy(Block, "forward")
     with pytest.raises(Cancelled):
         runner.generate(job, Monitor(is_cancelled=lambda: len(blocks) >= 10))
     assert len(blocks) == 10
 
 
-def test_cancel_stops_a_decode_within_a_frame(runner, job, monkeypatch):
-    frames = spy(monkeypatch, decode, "_to_bytes")
+def test_cancel_stops_a_decode_within_a_frame(runner, job, spy):
+    frames = spy(decode, "_to_bytes")
     with pytest.raises(Cancelled):
         runner.generate(job, Monitor(is_cancelled=lambda: len(frames) >= 2))
     assert len(frames) == 2

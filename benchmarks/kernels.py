@@ -13,6 +13,7 @@ from torch import Tensor
 
 from benchmarks.timing import relative_error, report, seconds
 from shared.attention.router import Attention
+from shared.kernels.plain import Encoding
 from shared.kernels.select import load_kernels
 from shared.weights.precision import DTYPES
 
@@ -63,7 +64,7 @@ def main() -> None:
     for name, x in {"normal": normal, "outliers": with_outliers(normal)}.items():
         errors = {}
         for precision in ("fp8", "int8"):
-            rows, matrix = (kernels.quantise(tensor, DTYPES[precision]) for tensor in (x, weight))
+            rows, matrix = (kernels.quantise(tensor, Encoding(DTYPES[precision])) for tensor in (x, weight))
             out = kernels.scaled_matmul(rows, matrix, None, torch.empty_like(x))
             errors[precision] = relative_error(out, x.double() @ weight.double().T)
         report(f"linear error, {name}", **errors)

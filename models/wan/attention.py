@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from models.wan.config import TEXT_ROWS
 from models.wan.state import Chunk, Execution, Pass, context_shape
 from shared.attention.backend import Fusing
-from shared.kernels.plain import Context, Kernels, Rows
+from shared.kernels.plain import Context, Encoding, Kernels, Rows
 from shared.sampling.guidance import guide_attention
 from shared.weights.linear import Affine, Linear, Weights, within
 
@@ -48,7 +48,7 @@ class SelfAttention(Projections):
             attend = partial(attend, gate=self.split_heads(self.to_gate_compress(h, kernels)))
         x = self.q(h, kernels)
         if isinstance(attend, Fusing):
-            x, scale = attend.raw(self.split_heads(x), weight, chunk.rope, self.o.takes)
+            x, scale, _ = attend.raw(self.split_heads(x), weight, chunk.rope, self.o.takes.dtype)
         else:
             x = attend(self.split_heads(kernels.rms_rope(x, weight, chunk.rope)), chunk.rows.start)
             x, scale = x.flatten(2)[0].contiguous(), None
@@ -89,7 +89,8 @@ class CrossAttention(Projections):
         def attend(q: Tensor) -> Rows:
             if state.nag_scale is None:
                 return kernels.attend_contexts(q, self.norm_q.weight, texts + images, takes)
-            each = (kernels.attend_contexts(q, self.norm_q.weight, [one], q.dtype).data for one in texts + images)
+            unrounded = Encoding(q.dtype)
+            each = (kernels.attend_contexts(q, self.norm_q.weight, [one], unrounded).data for one in texts + images)
             out = guide_attention(self.split_heads(next(each)), self.split_heads(next(each)), state.nag_scale)
             return kernels.quantise(reduce(Tensor.add_, each, out.view(q.shape)), takes)
 

@@ -42,7 +42,7 @@ class Block(nn.Module):
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = states[0].time + self.modulation.view(6, 1, -1)
         scale, ffn_scale, norm3 = 1 + scale, 1 + ffn_scale, (self.norm3.weight[None], self.norm3.bias[None])
         lanes = [chunks_of(stream, state, run) for stream, state in zip(streams, states, strict=True)]
-        normed = partial(Chunk.norm, weight=scale, bias=shift, dtype=self.self_attn.q.takes)
+        normed = partial(Chunk.norm, weight=scale, bias=shift, encoding=self.self_attn.q.takes)
         kept = [normed(lanes[0][0])] if len(lanes[0]) == 1 else []  # several would cost what chunks are there to save
         video = self.self_attn.prepare(lanes[0], lambda x: kept[0] if kept else normed(x), run)
         contexts = [self.cross_attn.prepare(state, run.kernels) for state in states]

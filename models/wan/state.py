@@ -4,12 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from shared.attention.router import Attention
 from shared.attention.sparse.method import Method
-from shared.kernels.plain import Kernels, Rows
+from shared.kernels.plain import Encoding, Kernels, Rows
 from shared.memory.graphs import Eager
 from shared.parallel.portion import Portion
 
@@ -65,9 +64,9 @@ class Chunk:
         self.groups = None if state.groups is None else state.groups[rows]
 
     def norm(
-        self, weight: Tensor, bias: Tensor, dtype: torch.dtype, add: Tensor | None = None, gate: Tensor | None = None
+        self, weight: Tensor, bias: Tensor, encoding: Encoding, add: Tensor | None = None, gate: Tensor | None = None
     ) -> Rows:
-        return self.kernels.norm(self.x, weight, bias, self.groups, dtype, add, gate)
+        return self.kernels.norm(self.x, weight, bias, self.groups, encoding, add, gate)
 
     def add(self, branch: Tensor, gate: Tensor | None) -> None:
         self.kernels.add(self.x, branch, gate, self.groups)

@@ -16,7 +16,7 @@ from models.wan.state import Adjustments, Execution, Pass, chunks_of, context_sh
 from shared.attention.sparse.method import load_method
 from shared.attention.sparse.sparsity import Grid, Sparsity
 from shared.errors import UserError
-from shared.kernels.plain import LARGEST
+from shared.kernels.plain import LARGEST, Encoding
 from shared.weights.linear import Dense, Weights, frozen, within
 
 
@@ -191,7 +191,9 @@ class WanTransformer(nn.Module):
 
     def _unpatch(self, state: Pass, time: Tensor, grid: Grid, run: Execution) -> Tensor:
         shift, scale = time + self.head_modulation.view(2, 1, -1)
-        rows = [self.head(x.norm(1 + scale, shift, torch.float32).data) for x in chunks_of(state.x, state, run)]
+        rows = [
+            self.head(x.norm(1 + scale, shift, Encoding(torch.float32)).data) for x in chunks_of(state.x, state, run)
+        ]
         joined, places = run.portion.join_tokens(torch.cat(rows)), run.sparse.places if run.sparse else None
         patches = (joined if places is None else joined[places]).view(*grid, PATCH, PATCH, -1)
         return patches.permute(5, 0, 1, 3, 2, 4).reshape(-1, grid[0], grid[1] * PATCH, grid[2] * PATCH)

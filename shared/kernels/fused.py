@@ -8,7 +8,8 @@ import triton
 from torch import Tensor
 
 from shared.kernels import context, matmul, rowwise
-from shared.kernels.plain import FP8, LARGEST, Context, Kernels, Rows
+from shared.kernels.plain import FP8, LARGEST, Context, Encoding, Kernels, Rows
+from shared.kernels.target import MatmulShape
 from shared.kernels.unpack.kernel import unpack
 
 
@@ -17,9 +18,9 @@ def _row_launch(x: Tensor) -> dict[str, int]:
     return {"WIDTH": x.shape[1], "BLOCK": block, "num_warps": min(max(block // 2048, 1), 16)}
 
 
-def _rows_like(x: Tensor, dtype: torch.dtype) -> Rows:
-    scale = x.new_empty(len(x), 1, dtype=torch.float32) if dtype in LARGEST else None
-    return Rows(torch.empty_like(x, dtype=dtype), scale)
+def _rows_like(x: Tensor, encoding: Encoding) -> Rows:
+    scale = x.new_empty(len(x), 1, dtype=torch.float32) if encoding.dtype in LARGEST else None
+    return Rows(torch.empty_like(x, dtype=encoding.dtype), scale, encoding.rotation)
 
 
 def _group_stride(table: Tensor | None) -> int:
@@ -27,9 +28,12 @@ def _group_stride(table: Tensor | None) -> int:
 
 
 class FusedKernels(Kernels):
+    def __init__(self, matmul_shape: MatmulShape | None = None) -> None:
+        self._matmul_shape = matmul_shape
+
     def add(self, x: Tensor, branch: Tensor, gate: Tensor | None, groups: Tensor | None) -> None:
         rowwise.add_norm[(len(x),)](
-            x, branch, gate, None, None, groups, None, None, _group_stride(gate), 0, **_row_launch(x)
+            x, branch, gate, None, None, groups, None, None, 1, _group_stride(gate), 0, **_row_launch(x)
         )
 
     def norm(
@@ -38,11 +42,11 @@ class FusedKernels(Kernels):
         weight: Tensor,
         bias: Tensor,
         groups: Tensor | None,
-        dtype: torch.dtype,
+        encoding: Encoding,
         branch: Tensor | None = None,
         gate: Tensor | None = None,
     ) -> Rows:
-        out = _rows_like(x, dtype)
+        out = _rows_like(x, encoding)
         rowwise.add_norm[(len(x),)](
             x, branch, gate, weight, bias, groups, *out, _group_stride(gate), _group_stride(weight), **_row_launch(x)
         )
@@ -52,36 +56,37 @@ class FusedKernels(Kernels):
         rowwise.rms_rope[(len(x),)](x, weight, rope, HEAD=0 if rope is None else 2 * rope.shape[1], **_row_launch(x))
         return x
 
-    def attend_contexts(self, q: Tensor, weight: Tensor, contexts: Sequence[Context], dtype: torch.dtype) -> Rows:
+    def attend_contexts(self, q: Tensor, weight: Tensor, contexts: Sequence[Context], encoding: Encoding) -> Rows:
         _, heads, width = contexts[0].k.shape
         if q.itemsize != 2 or width > context.WIDEST:  # Triton would round fp32 operands
-            return super().attend_contexts(q, weight, contexts, dtype)
+            return super().attend_contexts(q, weight, contexts, encoding)
         inverse_rms = q.new_empty(len(q), dtype=torch.float32)
         rowwise.inverse_rms[(len(q),)](q, inverse_rms, **_row_launch(q))
-        out = _rows_like(q, FP8 if dtype == FP8 else q.dtype)
-        peaks = tuple(torch.linalg.vector_norm(v, math.inf) for _, v, _ in contexts) if dtype == FP8 else None
+        writes_fp8 = encoding.dtype == FP8
+        out = _rows_like(q, encoding if writes_fp8 else Encoding(q.dtype))
+        peaks = tuple(torch.linalg.vector_norm(v, math.inf) for _, v, _ in contexts) if writes_fp8 else None
         gain = weight.view(heads, width)
         weighted = [Context(torch.mul(k, gain, out=torch.empty_like(k)), v, repeats) for k, v, repeats in contexts]
         (k, v, repeats), (other_k, other_v, other_repeats) = weighted[0], weighted[-1]
         context.attend[(heads * triton.cdiv(len(q), context.LAUNCH["QUERIES"]),)](
             q, inverse_rms, k, v, len(k), math.log2(repeats),
             *((other_k, other_v) if len(contexts) > 1 else (None, None)), len(other_k), math.log2(other_repeats),
-            peaks, *out, len(q), heads, width, max(triton.next_power_of_2(width), 16), **context.LAUNCH,
+            peaks, out.data, out.scale, len(q), heads, width, max(triton.next_power_of_2(width), 16), **context.LAUNCH,
         )  # fmt: skip
-        return out if dtype == FP8 else self.quantise(out.data, dtype)
+        return out if writes_fp8 else self.quantise(out.data, encoding)
 
-    def quantise(self, x: Tensor, dtype: torch.dtype) -> Rows:
-        return self._activate(x, dtype, gelu=False) if dtype in LARGEST else Rows(x.to(dtype))
+    def quantise(self, x: Tensor, encoding: Encoding) -> Rows:
+        return self._activate(x, encoding, gelu=False) if encoding.dtype in LARGEST else Rows(x.to(encoding.dtype))
 
-    def gelu(self, x: Tensor, dtype: torch.dtype) -> Rows:
-        return self._activate(x, dtype, gelu=True)
+    def gelu(self, x: Tensor, encoding: Encoding) -> Rows:
+        return self._activate(x, encoding, gelu=True)
 
     def scaled_matmul(self, x: Rows, weight: Rows, bias: Tensor | None, out: Tensor) -> Tensor:
         assert x.scale is not None and weight.scale is not None
         (rows, k), n = x.data.shape, len(weight.data)
         if x.data.dtype == torch.int8:
             tiles = triton.cdiv(rows, matmul.TILES["BLOCK_M"]) * triton.cdiv(n, matmul.TILES["BLOCK_N"])
-            matmul.scaled_matmul[(tiles,)](*x, *weight, bias, out, rows, n, k, **matmul.TILES, **matmul.LAUNCH)
+            matmul.scaled_matmul[(tiles,)](*x[:2], *weight[:2], bias, out, rows, n, k, **matmul.TILES, **matmul.LAUNCH)
             return out
         assert x.data.dtype == FP8
         if n % 16 or k % 16:  # no real model has such a layer, and the library refuses it
@@ -110,7 +115,7 @@ class FusedKernels(Kernels):
     def unpack(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
         return unpack(packed, dtype)
 
-    def _activate(self, x: Tensor, dtype: torch.dtype, gelu: bool) -> Rows:
-        out = _rows_like(x, dtype)
+    def _activate(self, x: Tensor, encoding: Encoding, gelu: bool) -> Rows:
+        out = _rows_like(x, encoding)
         rowwise.activate[(len(x),)](x, *out, gelu, **_row_launch(x))
         return out

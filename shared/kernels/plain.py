@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from shared.kernels.rotation import UNROTATED, rotate
 from shared.kernels.unpack import twin
 
 FP8 = torch.float8_e4m3fn
@@ -15,14 +16,30 @@ SMALLEST_PEAK = 1e-30  # keeps the scale of an all-zero row above zero
 EPSILON = 1e-6
 
 
+class Encoding(NamedTuple):
+    """The form in which a linear holds its weights and takes its input."""
+
+    dtype: torch.dtype
+    rotation: int = UNROTATED  # the size of the groups of channels that are rotated; only INT8 has any
+
+
 class Rows(NamedTuple):
-    """A matrix whose real values are `data * scale`. Only 8-bit data has a scale: [rows, 1], fp32."""
+    """A matrix whose real values are `data * scale`, rotated back. Only 8-bit data has a scale: [rows, 1], fp32."""
 
     data: Tensor
     scale: Tensor | None = None
+    rotation: int = UNROTATED
+
+    @property
+    def encoding(self) -> Encoding:
+        return Encoding(self.data.dtype, self.rotation)
+
+    def scaled(self) -> Tensor:
+        """The values in fp32, still rotated."""
+        return self.data.float() if self.scale is None else self.data.float() * self.scale
 
     def float(self) -> Tensor:
-        return self.data.float() if self.scale is None else self.data.float() * self.scale
+        return rotate(self.scaled(), self.rotation)
 
 
 class Context(NamedTuple):
@@ -33,12 +50,14 @@ class Context(NamedTuple):
     repeats: int = 1
 
 
-def quantise(x: Tensor, dtype: torch.dtype) -> Rows:
+def quantise(x: Tensor, dtype: torch.dtype, rotation: int = UNROTATED) -> Rows:
+    """Rounds each row to `dtype`. An 8-bit row is first rotated, and scaled to the type's range."""
     if dtype not in LARGEST:
         return Rows(x.to(dtype))
+    x = rotate(x, rotation)
     scale = x.abs().amax(-1, keepdim=True).float().clamp_(min=SMALLEST_PEAK) / LARGEST[dtype]
     scaled = x / scale
-    return Rows((scaled.round_() if dtype == torch.int8 else scaled).to(dtype), scale)
+    return Rows((scaled.round_() if dtype == torch.int8 else scaled).to(dtype), scale, rotation)
 
 
 def _per_token(table: Tensor, groups: Tensor | None) -> Tensor:
@@ -64,7 +83,7 @@ class Kernels:
         weight: Tensor,
         bias: Tensor,
         groups: Tensor | None,
-        dtype: torch.dtype,
+        encoding: Encoding,
         branch: Tensor | None = None,
         gate: Tensor | None = None,
     ) -> Rows:
@@ -72,7 +91,7 @@ class Kernels:
         if branch is not None:
             self.add(x, branch, gate, groups)
         normed = F.layer_norm(x, x.shape[-1:], eps=EPSILON)
-        return quantise(normed.mul_(_per_token(weight, groups)).add_(_per_token(bias, groups)), dtype)
+        return quantise(normed.mul_(_per_token(weight, groups)).add_(_per_token(bias, groups)), *encoding)
 
     def rms_rope(self, x: Tensor, weight: Tensor, rope: Tensor | None) -> Tensor:
         """In place: RMS norm over all heads, then adjacent pairs turn by `rope` [tokens, pairs, (cos, sin)]."""
@@ -82,7 +101,7 @@ class Kernels:
             pairs.mul_(torch.view_as_complex(rope)[:, None])
         return x.copy_(normed)
 
-    def attend_contexts(self, q: Tensor, weight: Tensor, contexts: Sequence[Context], dtype: torch.dtype) -> Rows:
+    def attend_contexts(self, q: Tensor, weight: Tensor, contexts: Sequence[Context], encoding: Encoding) -> Rows:
         """The sum of exact attention to each of one or two contexts, from the RMS norm of `q`."""
         normed = self.rms_rope(q.clone(), weight, None).view(1, len(q), *contexts[0].k.shape[1:]).transpose(1, 2)
 
@@ -93,17 +112,17 @@ class Kernels:
         out = attend(*contexts[0])
         for context in contexts[1:]:
             out += attend(*context)
-        return self.quantise(out.transpose(1, 2).reshape(q.shape), dtype)
+        return self.quantise(out.transpose(1, 2).reshape(q.shape), encoding)
 
-    def quantise(self, x: Tensor, dtype: torch.dtype) -> Rows:
-        return quantise(x, dtype)
+    def quantise(self, x: Tensor, encoding: Encoding) -> Rows:
+        return quantise(x, *encoding)
 
-    def gelu(self, x: Tensor, dtype: torch.dtype) -> Rows:
-        return quantise(F.gelu(x.float() if dtype in LARGEST else x, approximate="tanh"), dtype)
+    def gelu(self, x: Tensor, encoding: Encoding) -> Rows:
+        return quantise(F.gelu(x.float() if encoding.dtype in LARGEST else x, approximate="tanh"), *encoding)
 
     def scaled_matmul(self, x: Rows, weight: Rows, bias: Tensor | None, out: Tensor) -> Tensor:
-        """out = x @ weight.T + bias, both 8-bit."""
-        return out.copy_(F.linear(x.float(), weight.float(), None if bias is None else bias.float()))
+        """out = x @ weight.T + bias, both in the same 8-bit encoding."""
+        return out.copy_(F.linear(x.scaled(), weight.scaled(), None if bias is None else bias.float()))
 
     def add_low_rank(self, out: Tensor, narrow: Tensor, up: Tensor) -> None:
         out.addmm_(narrow, up.t())

@@ -16,8 +16,22 @@ def round_to_int8(x):
 
 
 @triton.jit
-def _store_row(values, Out, Scale, row, columns, WIDTH: tl.constexpr):
+def _rotate(x, GROUP: tl.constexpr):
+    """The rotation of `rotation.rotate`, as one 4 x 4 butterfly for each base-4 digit of a channel's place."""
+    for digit in tl.static_range(4):
+        if 4**digit < GROUP:
+            # Each value becomes half of its four's sum, less the value opposite. Two sums of pairs give that.
+            fours = x.reshape(x.numel // 4 ** (digit + 1), 2, 2, 4**digit)
+            pair_sums = tl.sum(fours, 2, keep_dims=True)
+            differences = fours - 0.5 * pair_sums
+            x = (pair_sums - fours + tl.sum(differences, 1, keep_dims=True)).reshape(x.shape)
+    return x
+
+
+@triton.jit
+def _store_row(values, Out, Scale, row, columns, WIDTH: tl.constexpr, ROTATION: tl.constexpr = 1):
     if Scale is not None:
+        values = _rotate(values, ROTATION)
         peak = tl.maximum(tl.max(tl.abs(values)), SMALLEST_PEAK)
         if Out.dtype.element_ty == tl.int8:
             # An integer cannot hold a NaN, so the scale carries it.
@@ -36,7 +50,7 @@ def _load_row(Table, start, columns, WIDTH: tl.constexpr):
 
 @triton.jit
 def add_norm(
-    X, Branch, Gate, Weight, Bias, Groups, Out, Scale, gate_stride, norm_stride,
+    X, Branch, Gate, Weight, Bias, Groups, Out, Scale, ROTATION: tl.constexpr, gate_stride, norm_stride,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -54,7 +68,7 @@ def add_norm(
         x *= tl.rsqrt(tl.sum(x * x) / WIDTH + EPSILON)
         x *= _load_row(Weight, group * norm_stride, columns, WIDTH)
         x += _load_row(Bias, group * norm_stride, columns, WIDTH)
-        _store_row(x, Out, Scale, row, columns, WIDTH)
+        _store_row(x, Out, Scale, row, columns, WIDTH, ROTATION)
 
 
 @triton.jit
@@ -84,14 +98,14 @@ def rms_rope(X, Weight, Rope, WIDTH: tl.constexpr, HEAD: tl.constexpr, BLOCK: tl
 
 
 @triton.jit
-def activate(X, Out, Scale, GELU: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def activate(X, Out, Scale, ROTATION: tl.constexpr, GELU: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     x = _load_row(X, row * WIDTH, columns, WIDTH)
     if GELU:
         # tanh-GELU is x * sigmoid(2u); the constants are -2 log2(e) sqrt(2 / pi) times 1 and 0.044715.
         x = x / (1.0 + tl.exp2(x * (-2.302208198144325 - 0.1029432395800235 * x * x)))
-    _store_row(x, Out, Scale, row, columns, WIDTH)
+    _store_row(x, Out, Scale, row, columns, WIDTH, ROTATION)
 
 
 @triton.jit(do_not_specialize=["rows", "terms", "keep", "norm"])

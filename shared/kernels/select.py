@@ -1,11 +1,13 @@
 """Imports Triton only for those who use it."""
 
 from shared.kernels.plain import Kernels
+from shared.kernels.target import MatmulShape
 
 
-def load_kernels(fused: bool) -> Kernels:
+def load_kernels(fused: bool, matmul_shape: MatmulShape | None = None) -> Kernels:
+    """`matmul_shape` is one of the card's `matmul_shapes`, or None for the default."""
     if not fused:
         return Kernels()
     from shared.kernels.fused import FusedKernels
 
-    return FusedKernels()
+    return FusedKernels(matmul_shape)

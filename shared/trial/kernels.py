@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shared.kernels.plain import FP8, Context, Kernels, quantise
+from shared.kernels.plain import FP8, Context, Encoding, Kernels, quantise
 from shared.kernels.select import load_kernels
 from shared.trial.judging import checked_error
 from shared.trial.verdicts import FP8_MATMUL, FUSED, Verdict
@@ -36,8 +36,10 @@ def _try_fp8_from_attention(device: torch.device, dtype: torch.dtype) -> None:
     q, gain = torch.randn(ROWS, WIDTH, device=device).to(dtype), torch.ones(WIDTH, device=device)
     k, v = torch.randn(2, 41, WIDTH // 128, 128, device=device).to(dtype)
     text = [Context(k, v, repeats=9)]
-    rounded = load_kernels(fused=True).attend_contexts(q, gain, text, FP8).float()
-    checked_error(rounded, Kernels().attend_contexts(q, gain, text, dtype).float(), FP8_LIMIT, "attention to text")
+    rounded = load_kernels(fused=True).attend_contexts(q, gain, text, Encoding(FP8)).float()
+    checked_error(
+        rounded, Kernels().attend_contexts(q, gain, text, Encoding(dtype)).float(), FP8_LIMIT, "attention to text"
+    )
 
 
 def _row_operations(kernels: Kernels, x: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -49,15 +51,15 @@ def _row_operations(kernels: Kernels, x: Tensor, dtype: torch.dtype) -> dict[str
     kernels.add(residual, branch, gate, None)
     return {
         "a residual": residual,
-        "a layer norm": kernels.norm(x.clone(), weight, bias, None, dtype, branch, gate).data,
+        "a layer norm": kernels.norm(x.clone(), weight, bias, None, Encoding(dtype), branch, gate).data,
         "a rotation": kernels.rms_rope(x.to(dtype, copy=True), weight[0], rope),
-        "a GELU": kernels.gelu(x.to(dtype), dtype).data,
+        "a GELU": kernels.gelu(x.to(dtype), Encoding(dtype)).data,
         "a SiLU": kernels.sum_rms_silu(terms, bias[0, :96].to(dtype), weight[0, :96].to(dtype), keep=True),
-        "attention to text": kernels.attend_contexts(x.to(dtype), weight[0], [text], dtype).data,
+        "attention to text": kernels.attend_contexts(x.to(dtype), weight[0], [text], Encoding(dtype)).data,
     }
 
 
 def _linear(kernels: Kernels, x: Tensor, dtype: torch.dtype, storage: torch.dtype) -> dict[str, Tensor]:
     weight, bias = torch.randn(256, WIDTH, device=x.device) / WIDTH**0.5, torch.randn(256, device=x.device).to(dtype)
     out = kernels.scaled_matmul(quantise(x, storage), quantise(weight, storage), bias, bias.new_empty(ROWS, 256))
-    return {"rounding": kernels.quantise(x.to(dtype), storage).float(), "a linear layer": out}
+    return {"rounding": kernels.quantise(x.to(dtype), Encoding(storage)).float(), "a linear layer": out}

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from shared.kernels.plain import LARGEST, Kernels, Rows, quantise
+from shared.kernels.plain import LARGEST, Encoding, Kernels, Rows, quantise
+from shared.kernels.rotation import UNROTATED
 from shared.weights.checkpoint import is_packed, is_scale, real_value, scale_name
 
 Weights = Mapping[str, Tensor]
@@ -67,10 +68,11 @@ class Linear(nn.Module):
         self.scale, self.lora_scale = optional(weights, "scale"), optional(weights, "lora_scale")
         self.lora_down, self.lora_up = optional(weights, "lora_down"), optional(weights, "lora_up")
         self._unpacked = weights["unpacked"].dtype if "unpacked" in weights else None
+        self._rotation = len(weights["rotation"]) if "rotation" in weights else UNROTATED
 
     @property
-    def takes(self) -> torch.dtype:
-        return self._unpacked or self.weight.dtype
+    def takes(self) -> Encoding:
+        return Encoding(self._unpacked or self.weight.dtype, self._rotation)
 
     @property
     def gives(self) -> torch.dtype:
@@ -79,13 +81,13 @@ class Linear(nn.Module):
     def forward(self, x: Rows, kernels: Kernels, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = self.bias.new_empty(len(x.data), len(self.bias))
-        weight = Rows(self.weight, self.scale)
+        weight = Rows(self.weight, self.scale, self._rotation)
         if self._unpacked:
-            weight = kernels.quantise(kernels.unpack(self.weight, self.gives), self._unpacked)
+            weight = kernels.quantise(kernels.unpack(self.weight, self.gives), self.takes)
         _multiply(x, weight, self.bias, out, kernels)
         if self.lora_up is not None and self.lora_down is not None:
             narrow = out.new_empty(len(out), len(self.lora_down))
-            _multiply(x, Rows(self.lora_down, self.lora_scale), None, narrow, kernels)
+            _multiply(x, Rows(self.lora_down, self.lora_scale, self._rotation), None, narrow, kernels)
             kernels.add_low_rank(out, narrow, self.lora_up)
         return out
 
@@ -114,7 +116,7 @@ def convert_block(
             converted |= {part: tensor.to(device).contiguous() for part, tensor in kept.items()}
         else:
             wide = stored.dtype if stored.itemsize > 1 and scale_name(name) not in weights else torch.float32
-            converted[name], scale = quantise(real_value(weights, name, device, wide), linears)
+            converted[name], scale, _ = quantise(real_value(weights, name, device, wide), linears)
             if scale is not None:
                 converted[scale_name(name)] = scale
     return converted

@@ -62,7 +62,7 @@ def overlay(
             up, down = torch.cat([up for up, _ in pairs], 1), torch.cat([down for _, down in pairs])
             padding = -len(down) % RANK_MULTIPLE
             tensors[f"{module}.lora_up"] = F.pad(up, (0, padding)).to(precision.compute)
-            tensors[f"{module}.lora_down"], scale = quantise(F.pad(down, (0, 0, 0, padding)), precision.linears)
+            tensors[f"{module}.lora_down"], scale, _ = quantise(F.pad(down, (0, 0, 0, padding)), precision.linears)
             if scale is not None:
                 tensors[f"{module}.lora_scale"] = scale
         else:

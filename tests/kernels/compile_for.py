@@ -10,7 +10,7 @@ from triton.runtime import JITFunction, driver
 from shared.kernels.fused import FusedKernels
 from shared.kernels.int8_attention import launch
 from shared.kernels.int8_attention.scheme import variant_for
-from shared.kernels.plain import FP8, Context, quantise
+from shared.kernels.plain import FP8, Context, Encoding, quantise
 
 
 def compile_only(architecture):
@@ -49,13 +49,13 @@ def launch_all(architecture, everything):
     kernels, x, table = FusedKernels(), torch.zeros(4, 5120), torch.zeros(1, 5120)
     eight_bits = FP8 if variant.fp8 else torch.int8
     for dtype in {eight_bits, torch.int8, torch.bfloat16} if everything else {eight_bits}:
-        kernels.norm(x, table, table, None, dtype, x.bfloat16(), table)
-        kernels.gelu(torch.zeros(4, 13824, dtype=torch.bfloat16), dtype)
+        kernels.norm(x, table, table, None, Encoding(dtype), x.bfloat16(), table)
+        kernels.gelu(torch.zeros(4, 13824, dtype=torch.bfloat16), Encoding(dtype))
     kernels.rms_rope(x.bfloat16(), table, torch.zeros(4, 64, 2))
     kernels.sum_rms_silu([x.view(-1, 160).bfloat16()], table[0, :160], None, keep=True)
     text = Context(*[x.view(4, 40, 128).bfloat16()] * 2)
     for contexts in ([text], [text, text]) if everything else ([text, text],):
-        kernels.attend_contexts(x.bfloat16(), table, contexts, eight_bits)
+        kernels.attend_contexts(x.bfloat16(), table, contexts, Encoding(eight_bits))
     kernels.add_low_rank(*(torch.zeros(s, dtype=torch.bfloat16) for s in ((4, 5120), (4, 64), (5120, 64))))
     rows = quantise(torch.zeros(256, 5120), torch.int8)
     kernels.scaled_matmul(rows, rows, table.bfloat16(), torch.zeros(256, 256, dtype=torch.bfloat16))

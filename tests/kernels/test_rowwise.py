@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from shared.kernels.plain import FP8, Context, Kernels, quantise
+from shared.kernels.plain import FP8, Context, Encoding, Kernels, quantise
 from shared.kernels.select import load_kernels
 from tests.measures import relative_error
 
@@ -27,9 +27,11 @@ def test_norm_adds_the_branch_and_matches_its_twin(fused, device, dtype, width, 
     weight, bias, gate = torch.randn(3, timesteps, width, device=device)
     groups = torch.randint(timesteps, (7,), device=device) if timesteps > 1 else None
     ours, theirs = x.clone(), x.clone()
-    rows = fused.norm(ours, weight, bias, groups, dtype, branch, gate)
+    rows = fused.norm(ours, weight, bias, groups, Encoding(dtype), branch, gate)
     assert (
-        relative_error(rows.float(), Kernels().norm(theirs, weight, bias, groups, dtype, branch, gate).float())
+        relative_error(
+            rows.float(), Kernels().norm(theirs, weight, bias, groups, Encoding(dtype), branch, gate).float()
+        )
         < LIMITS[dtype]
     )
     fused.add(ours, branch, gate, groups)
@@ -40,7 +42,7 @@ def test_norm_adds_the_branch_and_matches_its_twin(fused, device, dtype, width, 
 @pytest.mark.parametrize("operation", ["gelu", "quantise"])
 def test_activations_match_their_twins_on_zero_and_huge_rows_too(fused, device, dtype, operation):
     x = torch.randn(5, 13824, device=device) * torch.tensor([1, 0, 1e-8, 1e4, 3], device=device)[:, None]
-    ours, theirs = (getattr(kernels, operation)(x, dtype).float() for kernels in (fused, Kernels()))
+    ours, theirs = (getattr(kernels, operation)(x, Encoding(dtype)).float() for kernels in (fused, Kernels()))
     assert not ours[1].any()
     for row in (0, 3, 4):
         assert relative_error(ours[row], theirs[row]) < LIMITS[dtype]
@@ -50,7 +52,7 @@ def test_activations_match_their_twins_on_zero_and_huge_rows_too(fused, device, 
 def test_quantising_does_not_hide_a_nan(fused, device, dtype):
     x = torch.randn(2, 256, device=device)
     x[1, 5] = torch.nan
-    assert fused.quantise(x, dtype).float().isnan().any(1).tolist() == [False, True]
+    assert fused.quantise(x, Encoding(dtype)).float().isnan().any(1).tolist() == [False, True]
 
 
 @pytest.mark.parametrize(("heads", "width"), [(40, 128), (3, 24)])
@@ -81,8 +83,8 @@ def test_attention_to_contexts_matches_its_twin_which_repeats_the_last_row(fused
     q, weight = torch.randn(131, 2 * width, device=device).to(compute) * 5, torch.rand(2 * width, device=device) + 1
     contexts = [Context(*torch.randn(2, rows, 2, width, device=device).to(compute), repeats) for rows, repeats in sizes]
     before, exact = q.clone(), [Context(k.float(), v.float(), repeats) for k, v, repeats in contexts]
-    expected = Kernels().attend_contexts(q.float(), weight, exact, torch.float32).data
-    rows = fused.attend_contexts(q, weight, contexts, dtype)
+    expected = Kernels().attend_contexts(q.float(), weight, exact, Encoding(torch.float32)).data
+    rows = fused.attend_contexts(q, weight, contexts, Encoding(dtype))
     assert rows.data.dtype == dtype
     assert relative_error(rows.float(), expected) < {FP8: 0.035, torch.int8: 0.015}.get(dtype, 5 * LIMITS[dtype])
     assert torch.equal(q, before)

@@ -10,6 +10,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from shared.kernels.target import AttentionShape, Capability, target_capability
+
 V_RANGE = 448.0  # V is scaled per channel to this, in FP8 and FP16 alike
 LOG2_P_RANGE = 8.0  # each tile's largest probability becomes 256
 CODES_PER_OCTAVE = 8.0
@@ -48,10 +50,12 @@ ADA = Variant(fp8=True, tma=False, queries=128, keys=64, warps=8, stages=3)
 AMPERE = Variant(fp8=False, tma=False, queries=128, keys=64, warps=8, stages=3)
 
 
-def variant_for(capability: tuple[int, int]) -> Variant:
+def variant_for(capability: Capability, shape: AttentionShape | None = None) -> Variant:
+    """The build for a card. `shape` is one of its `attention_shapes`, or None for the default."""
+    capability = target_capability(capability)
     if capability[0] in (9, 10):
         return replace(HOPPER, warpgroups=capability[0] == 9)
-    return ADA if capability >= (8, 9) else AMPERE
+    return replace(ADA if capability >= (8, 9) else AMPERE, **(shape._asdict() if shape else {}))
 
 
 def padded_width(width: int) -> int:

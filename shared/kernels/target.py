@@ -1,0 +1,50 @@
+"""Which kind of card the kernels are chosen for. Imports no torch."""
+
+import os
+from typing import NamedTuple
+
+Capability = tuple[int, int]  # NVIDIA's compute capability
+
+RTX_20, AMPERE, RTX_30, RTX_40 = (7, 5), (8, 0), (8, 6), (8, 9)
+
+
+def target_capability(capability: Capability) -> Capability:
+    """The card's own capability, unless it is a Hopper card that stands in for an RTX 30.
+
+    Triton's `DISABLE_MMA_V3=1` makes Hopper run the RTX cards' matrix instructions. That is how their path is tested.
+    """
+    stands_in = capability[0] == 9 and os.environ.get("DISABLE_MMA_V3") == "1"
+    return RTX_30 if stands_in else capability
+
+
+class AttentionShape(NamedTuple):
+    """How the attention kernel is launched: the tile that one program works on, its warps and its loads in flight."""
+
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+class MatmulShape(NamedTuple):
+    """Likewise for the 8-bit matmul. `depth` is the number of inputs that one turn of its loop takes."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+def attention_shapes(capability: Capability) -> tuple[AttentionShape, ...]:
+    """The shapes worth timing on a card, the default first. Hopper and B200 have one build, so there is no choice."""
+    if capability[0] in (9, 10):
+        return ()
+    return AttentionShape(128, 64, 8, 3), AttentionShape(64, 64, 4, 2)
+
+
+def matmul_shapes(capability: Capability) -> tuple[MatmulShape, ...]:
+    """Likewise. RTX 20 has none, as it takes PyTorch's INT8 matmul."""
+    if capability < AMPERE:
+        return ()
+    return MatmulShape(128, 128, 64, 4, 4), MatmulShape(128, 256, 64, 8, 3)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from shared.attention.api import pay_attention, pay_attention_packed
     from shared.errors import UserError
 
+__version__ = "0.1.0"
 __all__ = ["Job", "UserError", "WanTransformer", "generate", "pay_attention", "pay_attention_packed"]
 
 _MODULES = {

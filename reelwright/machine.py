@@ -3,18 +3,17 @@
 import os
 import platform
 import re
-import sys
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 
-import psutil
 import pynvml
 
 from reelwright.settings import RankSettings, Settings
 from shared.errors import UserError
+from shared.kernels.target import target_capability
+from shared.memory import system
 from shared.memory.plan import CUDA_CONTEXT, GIB, MIB, Budget
-from shared.memory.system import free_ram
 
 DESKTOP_VRAM = 256 * MIB  # left free for whatever else draws on the card
 NCCL_BUFFERS = 512 * MIB  # an allowance, outside PyTorch's allocator
@@ -39,6 +38,8 @@ class Machine:
     # Under torchrun: each rank's own machine. The budget and the capability are then those of the weakest.
     ranks: tuple["Machine", ...] = ()
     parallel: str = "auto"
+    system: str = "linux"  # or windows, wsl, macos
+    described: bool = False  # named by --card and not present, so nothing measured or installed here applies to it
 
     @property
     def own_cards(self) -> bool:
@@ -60,7 +61,8 @@ def in_common(ranks: list[Machine], parallel: str) -> Machine:
     first, devices = replace(ranks[0], ranks=tuple(ranks), parallel=parallel), [rank.device for rank in ranks]
     vram = min(rank.budget.vram // devices.count(rank.device) for rank in ranks)
     context = first.budget.context + NCCL_BUFFERS * first.own_cards
-    budget = replace(first.budget, vram=vram, ram=first.budget.ram // len(ranks), context=context)
+    pinnable = first.budget.pinnable and first.budget.pinnable // len(ranks)
+    budget = replace(first.budget, vram=vram, ram=first.budget.ram // len(ranks), context=context, pinnable=pinnable)
     capability = min((rank.capability for rank in ranks), key=lambda capability: capability or (0, 0))
     return replace(first, budget=budget, capability=capability)
 
@@ -69,7 +71,8 @@ def _read(settings: Settings, rank: int) -> Machine:
     wanted = settings.device
     if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]{1,3})?", wanted):
         raise UserError(f'device "{wanted}" is unknown. Use auto, cpu, mps, cuda or cuda:N.')
-    ram = int(settings.ram * GIB) if settings.ram else free_ram()
+    host = system.read_host()
+    ram = int(settings.ram * GIB) if settings.ram else host.free_ram
     vram = int(settings.vram * GIB) if settings.vram else None
     choices = settings.offload, settings.profile, settings.graphs
     cards = [] if wanted in ("cpu", "mps") else _cards()
@@ -82,62 +85,76 @@ def _read(settings: Settings, rank: int) -> Machine:
             )
         configure_cuda()
         card = cards[index]
-        budget = Budget(vram or card.free - DESKTOP_VRAM, ram, CUDA_CONTEXT)
-        return Machine(f"cuda:{index}", card.name, budget, card.capability, *choices)
-    apple = sys.platform == "darwin" and platform.machine() == "arm64"
+        budget = Budget(vram or card.free - DESKTOP_VRAM, ram, CUDA_CONTEXT, pinnable=host.pinnable)
+        return Machine(f"cuda:{index}", card.name, budget, card.capability, *choices, system=host.system)
+    apple = host.system == "macos" and platform.machine() == "arm64"
     if wanted == "mps" and not apple:
         raise UserError('device "mps" needs a Mac with Apple silicon. Use --device auto.')
     # macOS compresses and frees memory on demand, so what is "available" there says little.
-    shared = vram or (psutil.virtual_memory().total * 2 // 3 if apple and not settings.ram else ram)
+    shared = vram or (host.total_ram * 2 // 3 if apple and not settings.ram else ram)
     device, name = ("mps", "Apple GPU") if apple and wanted != "cpu" else ("cpu", "CPU")
-    return Machine(device, name, Budget(shared, ram, unified=True), None, *choices)
+    return Machine(device, name, Budget(shared, ram, unified=True), None, *choices, system=host.system)
 
 
 def configure_cuda() -> None:
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # so that torch numbers the cards as NVML does
-    if sys.platform == "linux" and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
-        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # freed memory leaves no islands
+    # With expandable segments, freed memory leaves no islands. Windows ignores them, and under WSL they fail.
+    if system.read_host().system == "linux" and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
 
 
 def _cards() -> list[Card]:
+    """Those that torch can use, in its order."""
     build = metadata.version("torch").partition("+")[2]
-    if build == "cpu" or (sys.platform == "win32" and not build):
+    if build == "cpu" or (platform.system() == "Windows" and not build):  # PyPI's build for Windows has no CUDA
         return []
-    cards = _amd_cards() if build.startswith("rocm") else _nvidia_cards()
+    return _amd_cards() if build.startswith("rocm") else _nvidia_cards()
+
+
+def _visible_names(count: int) -> list[str]:
+    """The entries of CUDA_VISIBLE_DEVICES: indices, or the UUIDs of cards or of their MIG parts."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return list(cards.values())
-    names = [name.strip() for name in visible.split(",") if name.strip()]
-    return [
-        card
-        for name in names
-        for index, (uuid, card) in enumerate(cards.items())
-        if name == str(index) or (name.startswith("GPU-") and uuid.startswith(name))
-    ]
+        return [str(index) for index in range(count)]
+    return [name.strip() for name in visible.split(",") if name.strip()]
 
 
-def _nvidia_cards() -> dict[str, Card]:
+def _nvidia_cards() -> list[Card]:
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:  # no driver
-        return {}
+        return []
     try:
-        return {
-            pynvml.nvmlDeviceGetUUID(handle): Card(
-                pynvml.nvmlDeviceGetName(handle),
-                pynvml.nvmlDeviceGetMemoryInfo(handle).free,
-                tuple(pynvml.nvmlDeviceGetCudaComputeCapability(handle)),
-            )
-            for handle in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        }
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        cards = []
+        for name in _visible_names(len(handles)):
+            if name.startswith("MIG-"):
+                part = pynvml.nvmlDeviceGetHandleByUUID(name)
+                cards.append(_nvidia_card(part, pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(part)))
+            for index, handle in enumerate(handles):
+                is_its_uuid = name.startswith("GPU-") and pynvml.nvmlDeviceGetUUID(handle).startswith(name)
+                if name == str(index) or is_its_uuid:
+                    cards.append(_nvidia_card(handle, handle))
+        return cards
     except pynvml.NVMLError as error:
         raise UserError(
-            f"The NVIDIA driver cannot describe a card: {error}. Update it, or use --device cpu."
+            f"The NVIDIA driver cannot describe a card: {error}. "
+            "Check CUDA_VISIBLE_DEVICES if it is set, update the driver, or use --device cpu."
         ) from error
 
 
-def _amd_cards() -> dict[str, Card]:
+def _nvidia_card(handle: object, whole_card: object) -> Card:
+    """The two handles differ for a MIG part, which has its own name and memory but states no capability."""
+    name, own = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetCudaComputeCapability(whole_card)
+    capability = target_capability(own)
+    if capability != own:  # trials and timings are stored by name
+        name += " (standing in for an RTX 30)"
+    return Card(name, pynvml.nvmlDeviceGetMemoryInfo(handle).free, capability)
+
+
+def _amd_cards() -> list[Card]:
     def free(total: Path) -> int:
         return int(total.read_text()) - int(total.with_name("mem_info_vram_used").read_text())
 
     totals = sorted(Path("/sys/class/drm").glob("card?/device/mem_info_vram_total"))
-    return {str(total): Card("AMD GPU", free(total), None) for total in totals}
+    cards = {str(index): Card("AMD GPU", free(total), None) for index, total in enumerate(totals)}
+    return [cards[name] for name in _visible_names(len(cards)) if name in cards]

@@ -8,6 +8,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from reelwright import __version__
 from reelwright.cli.doctor import doctor
 from reelwright.cli.flags import given, job_flags, parallel_flag, settings_flags, with_prompt
 from reelwright.cli.ray_flags import RayCommand, ray_flags
@@ -33,6 +34,7 @@ class Commands(click.Group):
 
 
 @click.group(cls=Commands, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="Reelwright %(version)s")
 @click.option("--listen", is_flag=True, help="Serve the page to other machines too, behind a password.")
 @click.option("--server-name", envvar="SERVER_NAME", help="The address to serve on, if not 127.0.0.1.")
 @click.option(

@@ -39,6 +39,7 @@ class Budget:
     ram: int
     context: int = 0  # the part of `vram` that tensors cannot use
     unified: bool = False  # the device's memory is the RAM, so pinning would gain nothing
+    pinnable: int | None = None  # the most of `ram` that may be pinned, where the system limits that
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,43 @@
-"""How much RAM this process can really have."""
+"""The computer around the card: its operating system, and how much RAM this process can have and pin."""
 
+import platform
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 # Per cgroup version: the folder of the memory controller, its limit, and the statistic for what cannot be evicted.
 _CONTROLLERS = [("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss")]
+
+# Windows lets all programs together pin about half of the RAM, and WSL pins through the same driver.
+PINNABLE_PERCENT = {"windows": 40, "wsl": 40}
+
+
+@dataclass(frozen=True)
+class Host:
+    system: str  # linux, windows, wsl or macos
+    total_ram: int
+    free_ram: int
+
+    @property
+    def pinnable(self) -> int | None:
+        """The most bytes to pin. None where only the free RAM limits that."""
+        percent = PINNABLE_PERCENT.get(self.system)
+        return None if percent is None else self.total_ram * percent // 100
+
+
+def read_host() -> Host:
+    """All that a plan knows of the computer. A test or a benchmark replaces this function to stand in another."""
+    return Host(_system(), psutil.virtual_memory().total, free_ram())
+
+
+def _system() -> str:
+    if sys.platform == "linux" and "microsoft" in platform.release().lower():
+        return "wsl"
+    return {"win32": "windows", "darwin": "macos"}.get(sys.platform, "linux")
 
 
 def free_ram(root: Path = Path("/")) -> int:

@@ -17,7 +17,8 @@ from models.wan.transformer import WanTransformer
 from shared.attention.router import Attention
 from shared.kernels.select import load_kernels
 from shared.weights.checkpoint import real_values
-from shared.weights.linear import convert_block, within
+from shared.weights.conversion import convert_block
+from shared.weights.linear import within
 from shared.weights.lora import Lora, overlay
 from shared.weights.lora_keys import Change
 from shared.weights.precision import DTYPES, Precision

@@ -20,7 +20,8 @@ from models.wan.state import Execution
 from models.wan.transformer import WanTransformer
 from shared.attention.router import Attention
 from shared.kernels.select import load_kernels
-from shared.weights.linear import convert_block, within
+from shared.weights.conversion import convert_block
+from shared.weights.linear import within
 from shared.weights.precision import DTYPES
 from tools.random_model import random_tensor
 

@@ -1,11 +1,13 @@
-"""Random GGUF blocks, fp8 weights and LoRAs, for tests (tiny) and benchmarks (the real shapes)."""
+"""Random GGUF blocks, 8-bit weights and LoRAs, for tests (tiny) and benchmarks (the real shapes)."""
 
+import json
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from shared.kernels.plain import FP8, LARGEST
+from shared.kernels.plain import FP8, LARGEST, quantise
+from shared.kernels.rotation import group_for
 from shared.kernels.unpack.twin import unpack
 from shared.kernels.unpack.types import PACKINGS
 from tools.random_model import random_tensor
@@ -51,6 +53,22 @@ def random_scaled_fp8(shapes: Mapping[str, Sequence[int]], device: str = "cpu") 
             scale = values.abs().max() / LARGEST[FP8]
             tensors[name.replace(".weight", ".scale_weight")] = scale.view(1).cpu()
             values = values.div_(scale).to(FP8)
+        tensors[name] = values.cpu()
+    return tensors
+
+
+def random_rotated_int8(shapes: Mapping[str, Sequence[int]], device: str = "cpu") -> dict[str, Tensor]:
+    """A transformer as ComfyUI's `int8_convrot` files store it, on the CPU. All but the blocks' matrices is fp16."""
+    tensors = {}
+    for name, shape in shapes.items():
+        values = random_tensor(name, shape, torch.float16, device)
+        if is_block_matrix(name, shape):
+            module, group = name.removesuffix(".weight"), group_for(shape[1])
+            values, scale, _ = quantise(values, torch.int8, group)
+            assert scale is not None
+            marker = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": group})
+            tensors[f"{module}.weight_scale"] = scale.cpu()
+            tensors[f"{module}.comfy_quant"] = torch.tensor(list(marker.encode()), dtype=torch.uint8)
         tensors[name] = values.cpu()
     return tensors
 

@@ -22,8 +22,9 @@ from shared.memory.store import BlockStore
 from shared.memory.stream import BlockStream
 from shared.monitor import Monitor
 from shared.weights.checkpoint import is_packed, map_tensors, real_value, scale_name
+from shared.weights.conversion import as_stored, convert_block
 from shared.weights.header import Shapes, identity
-from shared.weights.linear import Weights, as_stored, convert_block
+from shared.weights.linear import Weights
 from shared.weights.lora import Lora, overlay
 from shared.weights.precision import Precision
 

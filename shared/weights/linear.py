@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from shared.kernels.plain import LARGEST, Encoding, Kernels, Rows, quantise
+from shared.kernels.plain import Encoding, Kernels, Rows
 from shared.kernels.rotation import UNROTATED
-from shared.weights.checkpoint import is_packed, is_scale, real_value, scale_name
 
 Weights = Mapping[str, Tensor]
 
@@ -99,50 +98,3 @@ def _multiply(x: Rows, weight: Rows, bias: Tensor | None, out: Tensor, kernels: 
         torch.mm(x.data, weight.data.t(), out=out)
     else:
         torch.addmm(bias, x.data, weight.data.t(), out=out)
-
-
-def convert_block(
-    weights: Weights, linears: torch.dtype, compute: torch.dtype, device: torch.device
-) -> dict[str, Tensor]:
-    """One block as it runs: matrices in `linears` unless packed, their biases in `compute`, the rest in fp32."""
-    converted = {}
-    for name, stored in weights.items():
-        if is_scale(name):
-            continue
-        if not _is_matrix(stored):
-            in_linear = _is_matrix(weights.get(f"{name.rpartition('.')[0]}.weight", stored))
-            converted[name] = stored.to(device).to(compute if in_linear else torch.float32)
-        elif kept := _kept(weights, name, linears):
-            converted |= {part: tensor.to(device).contiguous() for part, tensor in kept.items()}
-        else:
-            wide = stored.dtype if stored.itemsize > 1 and scale_name(name) not in weights else torch.float32
-            converted[name], scale, _ = quantise(real_value(weights, name, device, wide), linears)
-            if scale is not None:
-                converted[scale_name(name)] = scale
-    return converted
-
-
-def as_stored(weights: Weights, linears: torch.dtype) -> dict[str, Tensor] | None:
-    """The block with no matrix copied, if plain casts turn that into what `convert_block` gives."""
-    tensors = dict(weights)
-    for name, stored in weights.items():
-        if _is_matrix(stored) and not is_scale(name):
-            if kept := _kept(weights, name, linears):
-                tensors |= kept
-            elif linears in LARGEST or scale_name(name) in weights:
-                return None
-    return tensors
-
-
-def _is_matrix(tensor: Tensor) -> bool:
-    return tensor.ndim == 2 or is_packed(tensor)
-
-
-def _kept(weights: Weights, name: str, linears: torch.dtype) -> dict[str, Tensor]:
-    """A packed matrix, or one in the 8-bit type asked for, with what `Linear` needs beside it."""
-    stored = weights[name]
-    if is_packed(stored):
-        return {name: stored, name.removesuffix("weight") + "unpacked": torch.zeros(1, dtype=linears)}
-    if stored.dtype == linears and linears in LARGEST:
-        return {name: stored, scale_name(name): weights.get(scale_name(name), torch.ones(len(stored), 1))}
-    return {}

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from shared.kernels.plain import quantise
 from shared.weights.checkpoint import map_as_stored
+from shared.weights.conversion import encoding_of
 from shared.weights.linear import Weights
 from shared.weights.lora_keys import RANK_MULTIPLE, Change
 from shared.weights.precision import Precision
@@ -62,7 +63,8 @@ def overlay(
             up, down = torch.cat([up for up, _ in pairs], 1), torch.cat([down for _, down in pairs])
             padding = -len(down) % RANK_MULTIPLE
             tensors[f"{module}.lora_up"] = F.pad(up, (0, padding)).to(precision.compute)
-            tensors[f"{module}.lora_down"], scale, _ = quantise(F.pad(down, (0, 0, 0, padding)), precision.linears)
+            encoding = encoding_of(base, name, precision.linears)  # the branch takes the linear's own input
+            tensors[f"{module}.lora_down"], scale, _ = quantise(F.pad(down, (0, 0, 0, padding)), *encoding)
             if scale is not None:
                 tensors[f"{module}.lora_scale"] = scale
         else:

@@ -16,10 +16,12 @@ from models.wan.state import Execution
 from reelwright.caches import block_cache
 from shared.errors import UserError
 from shared.kernels.plain import FP8, Kernels, quantise
+from shared.kernels.rotation import group_for
 from shared.kernels.select import load_kernels
 from shared.memory.graphs import Graphs
 from shared.monitor import Monitor
-from shared.weights.linear import Linear, convert_block
+from shared.weights.conversion import convert_block
+from shared.weights.linear import Linear
 from shared.weights.lora import Lora, overlay
 from shared.weights.lora_keys import Change
 from shared.weights.precision import DTYPES, Precision
@@ -150,7 +152,7 @@ def test_several_loras_with_full_deltas_on_any_file(saved, tmp_path, layout):
 def test_a_quantised_layer_gives_its_own_output_plus_a_lora_too_small_to_merge(dtype, limit, shape):
     base, x = (
         {"q.weight": torch.randn(shape), "q.bias": torch.randn(shape[0])},
-        quantise(torch.randn(9, shape[1]), dtype),
+        quantise(torch.randn(9, shape[1]), dtype, group_for(shape[1])),
     )
     factors = {"down": torch.randn(4, shape[1]), "up": torch.randn(shape[0], 4)}
     lora = Lora(factors, {"q.weight": Change({"down": "down", "up": "up"})}, 1e-4)

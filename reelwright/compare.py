@@ -1,7 +1,7 @@
 """One seed under several attention modes or precisions: time, memory, error, and a video of them side by side."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -48,7 +48,11 @@ class Comparison:
 
 def compare(runner: Runner, job: Job, key: str, values: Sequence[str], monitor: Monitor) -> Comparison:
     """Adds the exact value if `values` lacks it. A value that fails costs only its own row."""
-    items = prepare_comparison(runner, job, key, values)
+    return compare_tasks(runner, key, prepare_comparison(runner, job, key, values), monitor)
+
+
+def compare_tasks(runner: Runner, key: str, items: Mapping[str, Task | Result], monitor: Monitor) -> Comparison:
+    """Runs jobs that are already planned. `items` holds them by their value of `key`, the exact one first."""
     tasks = {value: item for value, item in items.items() if isinstance(item, Task)}
     rows = {value: Row(value, item) for value, item in items.items() if isinstance(item, Result)}
     if not tasks:

@@ -3,8 +3,10 @@
 import json
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,18 +19,28 @@ from shared.trial.kernels import try_kernels
 from shared.trial.sparse import try_sparse
 from shared.trial.verdicts import KERNELS, Verdict
 
+Check = Callable[[str, torch.device, torch.dtype], Any]  # from a subject to a dataclass
+
+
+def main(folder: str, device_name: str, *subjects: str) -> None:
+    serve(_try, folder, device_name, *subjects)
+
+
+def _try(subject: str, device: torch.device, dtype: torch.dtype) -> Verdict:
+    check = try_kernels if subject in KERNELS else try_sparse if subject in SPARSE else try_attention
+    return check(subject, device, dtype)
+
 
 @torch.no_grad()
-def main(folder: str, device_name: str, *subjects: str) -> None:
+def serve(check: Check, folder: str, device_name: str, *subjects: str) -> None:
+    """Writes each subject's result, or its fault, where `run.in_a_child` looks for it."""
     for number, subject in enumerate(subjects):
-        verdict: Verdict | None
         try:
             device = torch.empty(0, device=device_name).device
             if device.type == "cuda":
                 torch.cuda.set_device(device)
             torch.manual_seed(0)
             old_card = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
-            check = try_kernels if subject in KERNELS else try_sparse if subject in SPARSE else try_attention
             verdict, sound = check(subject, device, torch.float16 if old_card else torch.bfloat16), True
         except Exception as error:
             # A full card says nothing about the subject.

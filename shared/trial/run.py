@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 from itertools import zip_longest
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from shared.attention.modes import modes
 from shared.monitor import Monitor
@@ -18,7 +19,9 @@ from shared.trial.verdicts import KERNELS, Trials, Verdict
 
 STAGE = "trying kernels"
 PATIENCE = 180.0  # seconds for one subject, which may have to compile its kernels
-_POLL = 0.1
+POLL = 0.1
+
+Answer = dict[str, Any] | None  # a result's fields, or a "fault"; None if the card was too full
 
 
 def measure_missing(
@@ -42,11 +45,11 @@ def measure(
     def in_turn(*groups: list[str]) -> Generator[None, None, None]:
         for waiting in groups:
             while waiting:
-                for verdict in (yield from _in_a_child(trials.device, waiting, done)):
+                for answer in (yield from in_a_child("shared.trial.child", trials.device, waiting, done)):
                     subject = waiting.pop(0)
                     done.add(subject)
-                    if verdict:
-                        trials.record(subject, verdict)
+                    if answer:
+                        trials.record(subject, Verdict(**answer))
                     else:
                         monitor.notice(f'The card is too full to try "{subject}", so that is left for another time.')
                 yield
@@ -56,18 +59,21 @@ def measure(
             monitor.progress(STAGE, len(done), len(subjects))
             if poll == 0:
                 meanwhile()
-            time.sleep(_POLL)
+            time.sleep(POLL)
 
 
-def _in_a_child(device: str, subjects: list[str], done: set[str]) -> Generator[None, None, list[Verdict | None]]:
-    """Yields while the child works. Returns the verdicts on the first few subjects, at least one."""
+def in_a_child(module: str, device: str, subjects: list[str], done: set[str]) -> Generator[None, None, list[Answer]]:
+    """Runs a module that calls `child.serve`, and yields while it works.
+
+    Returns the answers on the first few subjects, at least one.
+    """
     with TemporaryDirectory(ignore_cleanup_errors=True) as name:
         folder = Path(name)
         # The child must find the packages that this process would, however they came onto its path.
         path = os.pathsep.join([*(str(Path(entry).absolute()) for entry in sys.path), str(Path(__file__).parents[2])])
         with (folder / "log").open("wb") as log:
             child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "shared.trial.child", name, device, *subjects],
+                [sys.executable, "-P", "-m", module, name, device, *subjects],
                 stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=os.environ | {"PYTHONPATH": path},
             )  # fmt: skip
         try:
@@ -80,11 +86,10 @@ def _in_a_child(device: str, subjects: list[str], done: set[str]) -> Generator[N
         finally:
             child.kill()
             child.wait()
-        reports = [json.loads((folder / f"{number}.json").read_bytes()) for number in range(_finished(folder))]
-        verdicts = [None if report is None else Verdict(**report) for report in reports]
-        if not verdicts or (status != 0 and len(verdicts) < len(subjects)):
-            verdicts.append(Verdict(_cause(status, (folder / "log").read_text("utf-8", "replace"))))
-        return verdicts
+        answers = [json.loads((folder / f"{number}.json").read_bytes()) for number in range(_finished(folder))]
+        if not answers or (status != 0 and len(answers) < len(subjects)):
+            answers.append({"fault": _cause(status, (folder / "log").read_text("utf-8", "replace"))})
+        return answers
 
 
 def _finished(folder: Path) -> int:

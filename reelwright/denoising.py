@@ -85,8 +85,9 @@ class Experts:
         shop = self._shop
         if shop.plan.machine.offload != "mmgp":
             shop.loaded.placed.add(transformer)  # first, as even a load that fails holds memory
+            share = shop.plan.share(expert)
             with shop.monitor.timed("load"), shop.within_budget():
-                transformer.store.arrange(*shop.plan.share(expert), shop.monitor)
+                transformer.store.arrange(share.resident, share.pinned, shop.monitor, share.pageable)
 
     def _graphs(self, attention: Attention) -> Eager:
         if not self._shop.plan.needs.graphs:

@@ -5,7 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from importlib.util import find_spec
+from itertools import accumulate
 from math import ceil
+from typing import NamedTuple
 
 from models.wan.footprint import Footprint
 from reelwright import timings
@@ -21,6 +23,14 @@ from shared.memory.plan import GIB, Budget, MemoryPlan, fit
 LAUNCH_BOUND_OPERATIONS = 10**12
 PASSES_THAT_REPAY_RECORDING = 8
 SHRINK = 0.85
+
+
+class Share(NamedTuple):
+    """How many of one expert's blocks live in each kind of memory. The rest stay in their files."""
+
+    resident: int
+    pinned: int
+    pageable: int
 
 
 @dataclass(frozen=True)
@@ -45,27 +55,41 @@ class Plan:
             graphs = ("Graphs are off: they cannot record the exchange of tokens between ranks.",)
         return self.choices.notices + self.demand.notices + graphs
 
-    def share(self, expert: int) -> tuple[int, int]:
-        """How many of an expert's blocks are resident, and how many pinned."""
-        if self.needs.experts == 1:
-            return self.memory.resident, self.memory.pinned
-        resident = (self.memory.resident + 1 - expert) // 2
-        return resident, self.needs.blocks // 2 - resident
+    def share(self, expert: int) -> Share:
+        """Two experts that stay loaded side by side get half of each kind of memory."""
+        memory = self.memory
+        totals = accumulate((memory.resident, memory.pinned, memory.pageable))
+        if self.needs.experts > 1:
+            on_card, with_pinned, with_pageable = ((total + 1 - expert) // 2 for total in totals)
+        else:
+            on_card, with_pinned, with_pageable = totals
+        return Share(on_card, with_pinned - on_card, with_pageable - with_pinned)
 
     def spare_ram(self) -> int:
         """For reading the second expert's file while the first runs."""
         budget, memory = self.machine.budget, self.memory
-        if memory.mapped:
+        if memory.mapped and self.needs.experts == 1:
             return 0  # the system's cache is better spent on those blocks
-        resident, pinned = self.share(1) if self.needs.experts > 1 else (0, 0)
-        its_own = (pinned + resident * budget.unified) * self.needs.block_bytes
+        second = self.share(1) if self.needs.experts > 1 else Share(0, 0, 0)
+        its_own = (second.pinned + second.pageable + second.resident * budget.unified) * self.needs.block_bytes
         return its_own + (budget.vram - memory.vram if budget.unified else budget.ram - memory.ram)
 
     def smaller(self) -> "Plan | None":
         """The plan to go on with after running out of memory."""
         needs = replace(self.needs, graphs=False)
-        fitted = _fit(needs, self.machine, replace(self.machine.budget, vram=int(self.memory.vram * SHRINK)))
+        budget = replace(self.machine.budget, vram=int(self.memory.vram * SHRINK))
+        if budget.pinnable and self.memory.pinned_bytes:  # Windows reports too much pinned RAM as a full card
+            budget = replace(budget, pinnable=int(self.memory.pinned_bytes * SHRINK))
+        fitted = _fit(needs, self.machine, budget)
         return replace(self, needs=fitted[0], memory=fitted[1]) if fitted else None
+
+    def pinning_at_most(self, limit: int | None) -> "Plan":
+        """The plan to go on with after the driver has refused to pin RAM. It uses the card as this one does."""
+        if limit is None or self.memory.pinned_bytes <= limit:
+            return self
+        machine = replace(self.machine, budget=replace(self.machine.budget, pinnable=limit))
+        fitted = _fit(self.needs, machine, replace(machine.budget, vram=self.memory.vram))
+        return replace(self, machine=machine, needs=fitted[0], memory=fitted[1]) if fitted else self
 
     def seconds(self) -> float | None:
         """For denoising and decoding, once this card has done work like it."""
@@ -99,10 +123,12 @@ class Plan:
 
     def describe(self) -> str:
         machine, memory, budget = self.machine, self.memory, self.machine.budget
-        blocks = f"{memory.resident} resident, {memory.pinned} streamed from RAM, {memory.mapped} from disk"
+        in_ram = memory.pinned + memory.pageable
+        blocks = f"{memory.resident} resident, {in_ram} streamed from RAM, {memory.mapped} from disk"
         seconds, used = self.seconds(), f"{memory.vram / GIB:.1f} of {budget.vram / GIB:.1f} GiB"
         if not budget.unified:
             used += f" VRAM, {memory.ram / GIB:.1f} of {budget.ram / GIB:.1f} GiB RAM"
+            used += f", of which {memory.pinned_bytes / GIB:.1f} GiB pinned"
         if self.demand.needs.experts > 1:
             blocks += ", of both experts" if self.needs.experts > 1 else ", of each expert in its turn"
         if machine.offload == "mmgp":
@@ -141,16 +167,24 @@ def make_plan(job: ResolvedJob, model: Model, machine: Machine) -> Plan:
 
 
 def _fit(needs: Footprint, machine: Machine, budget: Budget) -> tuple[Footprint, MemoryPlan] | None:
-    """Two experts stay loaded side by side unless that would leave blocks on disk; then each has its turn."""
+    """Two experts stay loaded side by side if that is worth it; otherwise each has its turn."""
     footage = needs.footage_bytes
     rest = replace(budget, vram=budget.vram - footage * budget.unified, ram=budget.ram - footage)
     for held in dict.fromkeys((needs, replace(needs, experts=1))):
         memory = fit(held, rest, may_stream=machine.offload != "off")
-        if memory and (held.experts == 1 or not (memory.mapped or machine.offload == "mmgp")):
+        if memory and (held.experts == 1 or _worth_keeping_both(held, memory, machine)):
             vram, ram = memory.vram + footage * budget.unified, memory.ram + footage
             keeps = memory.keeps_text_keys and machine.offload != "mmgp"  # which brings in weights only for a call
             return held, replace(memory, vram=vram, ram=ram, keeps_text_keys=keeps)
     return None
+
+
+def _worth_keeping_both(needs: Footprint, memory: MemoryPlan, machine: Machine) -> bool:
+    """Experts that take turns are both read whole for every clip. Side by side, only the blocks on disk are read."""
+    if machine.offload == "mmgp" or (machine.budget.unified and memory.mapped):
+        return False
+    reads_a_step = memory.mapped / needs.experts * (1 if memory.together else needs.passes)
+    return reads_a_step * needs.steps <= needs.blocks / 2  # half, as the system may cache some of the turns' reading
 
 
 def _wants_graphs(demand: Demand, machine: Machine) -> bool:

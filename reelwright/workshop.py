@@ -23,7 +23,8 @@ from reelwright.plan import Plan
 from shared.errors import UserError
 from shared.kernels.plain import Kernels
 from shared.kernels.select import load_kernels
-from shared.memory.device import capped, release
+from shared.memory.device import capped, recognising_oom, release
+from shared.memory.pinning import PinningRefused, pinned_memory
 from shared.memory.plan import MOST_STRIPS
 from shared.monitor import Monitor
 from shared.weights.header import identity
@@ -33,7 +34,9 @@ T = TypeVar("T")
 
 class Workshop:
     def __init__(self, files: WanFiles, plan: Plan, loaded: Loaded, monitor: Monitor) -> None:
-        self.files, self.plan, self.loaded, self.monitor = files, plan, loaded, monitor
+        self.files, self.loaded, self.monitor = files, loaded, monitor
+        self.plan = plan.pinning_at_most(pinned_memory.learned_limit)
+        pinned_memory.planned_limit = plan.machine.budget.pinnable
         self._fewest_strips = 1
 
     @property
@@ -48,15 +51,19 @@ class Workshop:
         """Does the work again under a smaller plan for as long as it runs out of memory."""
         while True:
             try:
-                return work()
+                with recognising_oom():
+                    return work()
+            except PinningRefused:
+                self.plan = self.plan.pinning_at_most(pinned_memory.learned_limit)
+                self.monitor.notice("The system refused to pin more RAM, so the job goes on with less of it pinned.")
             except torch.OutOfMemoryError as error:
                 if not (smaller := self.plan.smaller()):
                     raise UserError(
                         "The card ran out of memory even on the smallest plan. Close other programs that use it, or "
                         "choose a smaller size or fewer frames."
                     ) from error
-            self.plan = smaller
-            self.monitor.notice("The card ran out of memory, so the job goes on from its last step with less.")
+                self.plan = smaller
+                self.monitor.notice("The card ran out of memory, so the job goes on from its last step with less.")
             release(self.loaded.device)
 
     def read(self, prompt: str) -> Tensor:

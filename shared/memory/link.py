@@ -1,14 +1,12 @@
 """The way from host memory to the device, and the order of work along it."""
 
-import weakref
-from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-PAGE = 4096
+from shared.memory.pinning import pinned_memory
+
 Mark = Any  # a point in a stream's work
 
 
@@ -17,7 +15,6 @@ class Link:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.pinning_failed = False
 
     def host_buffer(self, size: int) -> Tensor:
         return torch.zeros(size, dtype=torch.uint8, device="cpu")
@@ -46,18 +43,7 @@ class CudaLink(Link):
         self._stream = torch.cuda.Stream(device)
 
     def host_buffer(self, size: int) -> Tensor:
-        # Registered by hand: PyTorch's pinned allocator would round a 335 MiB block up to 512.
-        whole = np.empty(size + 2 * PAGE, np.uint8)
-        buffer = torch.from_numpy(whole[-whole.ctypes.data % PAGE :][:size]).zero_()  # faults its pages in parallel
-        if self.pinning_failed:
-            return buffer
-        if int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), size, 0)) == 0:
-            weakref.finalize(buffer, _unpin, buffer.data_ptr(), whole).atexit = False
-        else:
-            self.pinning_failed = True
-            with suppress(RuntimeError):  # the next launch reports the pending error, and so clears it
-                torch.ones(1, device=self.device).add_(1)
-        return buffer
+        return pinned_memory.buffer(size, self.device)
 
     def upload(self, slot: Tensor, source: Tensor, after: Mark) -> Mark:
         self._stream.wait_event(after)
@@ -77,11 +63,6 @@ class CudaLink(Link):
 
     def finish(self) -> None:
         torch.cuda.synchronize(self.device)
-
-
-def _unpin(address: int, memory: np.ndarray) -> None:
-    """Takes `memory` only to keep it allocated until now."""
-    torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def link_to(device: torch.device) -> Link:

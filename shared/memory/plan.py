@@ -1,11 +1,11 @@
 """How to fit a job into given VRAM and RAM. Pure arithmetic on bytes, with no torch."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
 
 MIB, GIB = 2**20, 2**30
 SLOTS = 2  # on the device: one computes while the other fills
-RING = 2  # pinned buffers between files and the slots
+RING = 2  # pinned buffers through which unpinned blocks reach the slots
 CUDA_CONTEXT = 896 * MIB  # the driver's and the libraries' own, outside PyTorch's allocator
 PROCESS_RAM = 5 * GIB // 2  # Python, the libraries, the VAE's weights and the video encoder
 FULL_SPEED_CHUNK = 8192  # smaller chunks leave parts of a large card idle
@@ -27,6 +27,8 @@ class Needs(Protocol):
     @property
     def block_bytes(self) -> int: ...
     @property
+    def lora_bytes(self) -> int: ...  # the part of `block_bytes` that is pinned wherever the block itself lives
+    @property
     def text_keys_bytes(self) -> int: ...
     def to_prepare(self) -> int: ...
     def to_denoise(self, chunk: int, lanes: int) -> int: ...
@@ -45,7 +47,7 @@ class Budget:
 @dataclass(frozen=True)
 class MemoryPlan:
     resident: int  # blocks on the device
-    pinned: int  # blocks in RAM
+    pinned: int  # blocks in pinned RAM
     mapped: int  # blocks read from disk, through whatever cache the system keeps
     chunk: int
     together: bool  # both guidance passes use each block while it is there, and share the first's self-attention
@@ -53,6 +55,18 @@ class MemoryPlan:
     vram: int  # the predicted peaks
     ram: int
     keeps_text_keys: bool = False  # every block's keys and values of the prompts, from step to step
+    pageable: int = 0  # blocks in ordinary RAM, as the system would not pin them
+    pinned_bytes: int = 0  # the predicted peak, of blocks, LoRAs and the ring
+
+
+class _InRam(NamedTuple):
+    """Where the blocks that are not resident live, and how many bytes of RAM that takes."""
+
+    pinned: int
+    pageable: int
+    mapped: int
+    bytes: int
+    pinned_bytes: int
 
 
 def fit(needs: Needs, budget: Budget, may_stream: bool = True) -> MemoryPlan | None:
@@ -104,7 +118,6 @@ def _streamed(needs: Needs, budget: Budget, room: int, chunks: list[int]) -> Mem
     size, strips = needs.block_bytes, _fewest_strips(needs, room, MOST_STRIPS)
     if strips is None or needs.to_prepare() > room:
         return None
-    spare_ram = 0 if budget.unified else budget.ram - PROCESS_RAM
 
     def with_lanes(lanes: int, sizes: list[int]) -> MemoryPlan | None:
         chunk = next((chunk for chunk in sizes if needs.to_denoise(chunk, lanes) + SLOTS * size <= room), None)
@@ -112,16 +125,30 @@ def _streamed(needs: Needs, budget: Budget, room: int, chunks: list[int]) -> Mem
             return None
         working = max(needs.to_prepare(), needs.to_denoise(chunk, lanes) + SLOTS * size, needs.to_decode(strips))
         resident = min((room - working) // size, needs.blocks)
-        away = needs.blocks - resident
-        pinned = away if away * size <= spare_ram else max(spare_ram // size - RING, 0)
-        ram = PROCESS_RAM + size * (pinned + (RING if pinned < away else 0))
+        away = _in_ram(needs, budget, needs.blocks - resident)
+        ram = PROCESS_RAM + away.bytes
         if ram > budget.ram and not budget.unified:
             return None
         vram = budget.context + resident * size + working
-        return MemoryPlan(resident, pinned, away - pinned, chunk, lanes > 1, strips, vram, ram)
+        memory = MemoryPlan(resident, away.pinned, away.mapped, chunk, lanes > 1, strips, vram, ram)
+        return replace(memory, pageable=away.pageable, pinned_bytes=away.pinned_bytes)
 
     sizes = [chunk for chunk in chunks if chunk <= 2 * FULL_SPEED_CHUNK]
     in_turn = with_lanes(1, sizes)
     if in_turn and needs.passes > 1 and (in_turn.mapped or needs.tokens < HIDDEN_TRANSFER_TOKENS):
         return with_lanes(needs.passes, [c for c in sizes if c >= min(in_turn.chunk, FULL_SPEED_CHUNK // 4)]) or in_turn
     return in_turn
+
+
+def _in_ram(needs: Needs, budget: Budget, blocks: int) -> _InRam:
+    """As many blocks as may be pinned, then as many as ordinary RAM holds. The rest stay in their files."""
+    spare = 0 if budget.unified else budget.ram - PROCESS_RAM
+    pinnable = spare if budget.pinnable is None else min(budget.pinnable, spare)
+    if (everything := blocks * needs.block_bytes) <= pinnable:
+        return _InRam(blocks, 0, 0, everything, everything)
+    weights = needs.block_bytes - needs.lora_bytes
+    ring_and_loras = RING * needs.block_bytes + blocks * needs.lora_bytes
+    held = min(max(spare - ring_and_loras, 0) // weights, blocks)
+    pinned = max(pinnable - ring_and_loras, 0) // weights
+    pinned_bytes = min(ring_and_loras + pinned * weights, pinnable)
+    return _InRam(pinned, held - pinned, blocks - held, ring_and_loras + held * weights, pinned_bytes)

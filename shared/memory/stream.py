@@ -33,13 +33,17 @@ class BlockStream(Generic[Block]):
         self._stored, self._link, self._build = stored, link, build
         away = [index for index, block in enumerate(stored) if block.place != Place.DEVICE]
         self._resident = {i: build({**block.tensors, **extras(i)}) for i, block in enumerate(stored) if i not in away}
+        unpinned = [block for block in stored if block.place < Place.PINNED]
+        # The ring's buffers come first: if little can be pinned, they gain the most from it.
+        largest = max((block.layout.bytes for block in unpinned), default=0)
+        ring_buffers = [link.host_buffer(largest) for _ in range(RING if unpinned else 0)]
         self._extras = {index: self._parcel(tensors) for index in away if (tensors := extras(index))}
         self._extras_start = max((stored[index].layout.bytes for index in away), default=0)
         size = self._extras_start + max((layout.bytes for layout, _ in self._extras.values()), default=0)
         self._slots = [torch.empty(size, dtype=torch.uint8, device=link.device) for _ in range(SLOTS)]
         self._slot_blocks: dict[tuple[int, Layout, Layout | None], Block] = {}
         self._freed = [link.compute_mark()] * SLOTS
-        self._ring = Ring([block for block in stored if block.place == Place.FILE], link)
+        self._ring = Ring(unpinned, ring_buffers, link)
         self._coming = zip(cycle(away), cycle(range(SLOTS)))
         if away:
             self._send_next()
@@ -81,7 +85,8 @@ class BlockStream(Generic[Block]):
         def upload(source: Tensor, start: int = 0, size: int = stored.layout.bytes) -> Mark:
             return self._link.upload(self._slots[slot][start : start + size], source[:size], self._freed[slot])
 
-        arrived = self._ring.send(upload) if stored.buffer is None else upload(stored.buffer)
+        pinned = stored.buffer if stored.place == Place.PINNED else None
+        arrived = self._ring.send(upload) if pinned is None else upload(pinned)
         if index in self._extras:
             layout, buffer = self._extras[index]
             arrived = upload(buffer, self._extras_start, layout.bytes)  # copies finish in order
@@ -97,14 +102,14 @@ class BlockStream(Generic[Block]):
 
 
 class Ring:
-    """A thread reads the blocks that live in files, round and round, into a few pinned buffers ahead of their turn."""
+    """A thread copies the unpinned blocks, round and round, into a few pinned buffers ahead of their turn."""
 
-    def __init__(self, blocks: list[Stored], link: Link) -> None:
+    def __init__(self, blocks: list[Stored], buffers: list[Tensor], link: Link) -> None:
         self._link, self._coming = link, cycle(blocks)
         self._reader = ThreadPoolExecutor(1, "weights")
         self._ready: deque[Future[Tensor]] = deque()
-        for _ in range(RING if blocks else 0):
-            self._refill(link.host_buffer(max(block.layout.bytes for block in blocks)), None)
+        for buffer in buffers:
+            self._refill(buffer, None)
 
     def send(self, upload: Callable[[Tensor], Mark]) -> Mark:
         buffer = self._ready.popleft().result()

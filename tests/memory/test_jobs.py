@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import psutil
 import pytest
+import torch
 
 from models.wan.block import Block
 from models.wan.loading import BlockSource
@@ -17,6 +18,7 @@ from reelwright.plan import Plan
 from reelwright.runner import Runner
 from reelwright.settings import Settings
 from shared.errors import Cancelled, UserError
+from shared.memory.device import recognising_oom
 from shared.monitor import Monitor
 from tests.measures import psnr, read_pngs
 
@@ -54,6 +56,32 @@ def test_running_out_goes_on_from_the_last_finished_step(runner, job, spy, monke
     assert len(passes) == 5
     assert psnr(read_pngs(result.output), expected) > 60
     assert sum("ran out of memory" in notice for notice in result.notices) == 1
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.AcceleratorError("CUDA error: out of memory"),
+        RuntimeError("Triton Error [CUDA]: out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
+)
+@pytest.mark.parametrize(("owner", "name"), [(WanTransformer, "predict"), (decode, "_to_bytes")])
+def test_the_drivers_own_out_of_memory_is_survived(runner, job, monkeypatch, owner, name, error):
+    original = getattr(owner, name)
+
+    def fails_once(*arguments):
+        monkeypatch.setattr(owner, name, original)
+        raise error
+
+    monkeypatch.setattr(owner, name, fails_once)
+    monkeypatch.setattr(Plan, "smaller", lambda plan: with_memory(plan, resident=0, pinned=4))
+    assert sum("ran out of memory" in notice for notice in runner.generate(job).notices) == 1
+
+
+def test_another_error_is_not_taken_for_a_lack_of_memory():
+    with pytest.raises(torch.AcceleratorError), recognising_oom():
+        raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
 
 
 def test_running_out_on_every_plan_ends_with_a_clear_error(runner, job, spy):

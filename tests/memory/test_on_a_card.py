@@ -1,3 +1,5 @@
+import gc
+
 import psutil
 import pytest
 import torch
@@ -13,6 +15,7 @@ from shared.attention.router import Attention
 from shared.kernels.select import load_kernels
 from shared.memory.graphs import Eager, Graphs
 from shared.memory.link import CudaLink
+from shared.memory.pinning import PinningRefused, pinned_memory
 from shared.monitor import Monitor
 from shared.weights.precision import DTYPES, Precision
 from tests.measures import psnr, read_pngs
@@ -25,9 +28,9 @@ def load(folder, precision):
     return LoadedTransformer(path, TransformerConfig.from_path(path), types, torch.device("cuda:0"), block_cache())
 
 
-def three_steps(loaded, attention, resident, pinned, graphs=Eager, together=False, slow=False, keep=False):
+def three_steps(loaded, attention, resident, pinned, graphs=Eager, together=False, slow=False, keep=False, pageable=0):
     """Each on new inputs, so that a stale replay shows."""
-    loaded.store.arrange(resident, pinned, Monitor())
+    loaded.store.arrange(resident, pinned, Monitor(), pageable)
     torch.manual_seed(1)
     run = Execution(
         load_kernels(fused=True), Attention(attention), graphs(), 128, together, contexts={} if keep else None
@@ -54,6 +57,7 @@ def test_streaming_and_graphs_change_no_bit(tiny_wan, precision, attention):
     for resident, pinned in [(0, 4), (1, 1), (0, 0), (4, 0)]:
         for options in [{"slow": True}, {"graphs": Graphs}, {"graphs": Graphs, "together": True, "slow": True}]:
             assert torch.equal(three_steps(loaded, attention, resident, pinned, **options), expected), options
+    assert torch.equal(three_steps(loaded, attention, 0, 1, slow=True, pageable=2), expected)
 
 
 def test_graphs_read_each_prompts_kept_keys(tiny_wan):
@@ -71,7 +75,7 @@ def test_a_side_stream_gives_the_same_result(tiny_wan):
         assert torch.equal(three_steps(loaded, "int8", 1, 3, slow=True), expected)
 
 
-def test_failed_pinning_is_said_once_and_leaves_no_pending_error(tiny_wan, monkeypatch):
+def test_a_refusal_to_pin_leaves_no_pending_error(tiny_wan, monkeypatch):
     expected = three_steps(load(tiny_wan, "bf16"), "sdpa", 4, 0)
     runtime, calls = torch.cuda.cudart(), []
 
@@ -84,18 +88,23 @@ def test_failed_pinning_is_said_once_and_leaves_no_pending_error(tiny_wan, monke
             return runtime.cudaHostRegister(calls[0] if len(calls) > 2 else address, size, flags)  # twice: a real error
 
     monkeypatch.setattr(torch.cuda, "cudart", Stingy)
-    loaded, monitor = load(tiny_wan, "bf16"), Monitor()
-    loaded.store.arrange(0, 4, monitor)
-    assert len(calls) == 3
-    assert len(monitor.notices) == 1
+    monkeypatch.setattr(pinned_memory, "learned_limit", None)  # and back again afterwards
+    loaded = load(tiny_wan, "bf16")
+    with pytest.raises(PinningRefused):
+        loaded.store.arrange(0, 4, Monitor())
+    pinned_memory.learned_limit = 0  # whatever earlier tests have left pinned
     assert torch.equal(three_steps(loaded, "sdpa", 0, 4), expected)
+    assert len(calls) == 3
 
 
-def test_host_buffers_are_pinned_until_dropped():
-    link = CudaLink(torch.device("cuda"))
-    for _ in range(3):
-        assert link.host_buffer(2**20).is_pinned()
-    assert not link.pinning_failed
+def test_host_buffers_are_pinned_and_counted_until_dropped():
+    gc.collect()
+    before = pinned_memory.bytes
+    buffer = CudaLink(torch.device("cuda")).host_buffer(2**20)
+    assert buffer.is_pinned()
+    assert pinned_memory.bytes == before + 2**20
+    del buffer
+    assert pinned_memory.bytes == before
 
 
 def test_memory_levels_off_over_200_jobs(tiny_wan, tmp_path):

@@ -74,17 +74,17 @@ class Numbered:
         return self.tensors
 
 
-def stream_of(link, count, resident, pinned):
+def stream_of(link, count, resident, pinned, pageable=0):
     store = BlockStore([Numbered(number) for number in range(count)], link)
-    store.arrange(resident, pinned, Monitor())
+    store.arrange(resident, pinned, Monitor(), pageable)
     return closing(BlockStream(store.blocks, link, lambda tensors: tensors["weight"]))
 
 
 @pytest.mark.parametrize("prompt", ["copy", "compute", None])
-@given(st.integers(1, 7), st.integers(0, 7), st.integers(0, 7), st.lists(st.integers(0, 9), min_size=2, max_size=4))
-def test_each_block_computes_on_its_own_weights_whichever_stream_lags(prompt, count, resident, pinned, pass_lengths):
+@given(st.integers(1, 7), st.tuples(*[st.integers(0, 4)] * 3), st.lists(st.integers(0, 9), min_size=2, max_size=4))
+def test_each_block_computes_on_its_own_weights_whichever_stream_lags(prompt, count, share, pass_lengths):
     link, seen = LaggingLink(prompt), []
-    with stream_of(link, count, resident, pinned) as blocks:
+    with stream_of(link, count, *share) as blocks:
         for length in pass_lengths:  # a short one is an abandoned pass
             for weight in islice(blocks, length):
                 link.enqueue("compute", lambda weight=weight: seen.append(set(weight.tolist())))

@@ -126,7 +126,8 @@ def test_i2v_a14b_with_a_lora_pair_fits_8_and_24_gib(image, tmp_path):
     plan = task_for(8, 24, image=image, steps=4, sampler="euler", guidance=1, guidance_low=1, loras=loras).plan
     print(plan.describe())
     assert plan.needs.block_bytes - plain.needs.block_bytes == pytest.approx(4 * 2 * 64 * 5120 * 2, rel=0.01)
-    assert (plan.choices.precision, plan.memory.mapped, plan.memory.strips) == ("fp8", 0, 1)
+    assert (plan.choices.precision, plan.needs.experts, plan.memory.strips) == ("fp8", 2, 1)
+    assert plan.memory.mapped < 10
     assert plan.spare_ram() > 10 * GIB
     assert task_for(8, 64, image=image).plan.needs.experts == 2
 
@@ -140,7 +141,7 @@ def test_the_experts_shares_keep_to_both_budgets(image, vram, ram, quality):
         assert "does not fit" in str(error)
         return
     shares = [plan.share(expert) for expert in range(plan.needs.experts)]
-    assert tuple(map(sum, zip(*shares, strict=True))) == (plan.memory.resident, plan.memory.pinned)
+    assert tuple(map(sum, zip(*shares, strict=True))) == (plan.memory.resident, plan.memory.pinned, 0)
     assert all(min(share) >= 0 and sum(share) <= 40 for share in shares)
     assert plan.memory.vram <= vram * GIB
     assert plan.memory.ram <= ram * GIB

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pynvml
 
-from reelwright.settings import RankSettings, Settings
+from reelwright.cards import find_card
+from reelwright.settings import SYSTEMS, CardSettings, RankSettings, Settings
 from shared.errors import UserError
 from shared.kernels.target import target_capability
 from shared.memory import system
@@ -17,6 +18,10 @@ from shared.memory.plan import CUDA_CONTEXT, GIB, MIB, Budget
 
 DESKTOP_VRAM = 256 * MIB  # left free for whatever else draws on the card
 NCCL_BUFFERS = 512 * MIB  # an allowance, outside PyTorch's allocator
+SYSTEM_NAMES = {"linux": "Linux", "windows": "Windows", "wsl": "WSL", "macos": "macOS"}
+# The computer around a card that is only described:
+TYPICAL_RAM, TYPICAL_FREE_RAM = 32 * GIB, 26 * GIB
+TYPICAL_USED_VRAM = 768 * MIB  # by the driver and the desktop
 
 
 @dataclass(frozen=True)
@@ -46,11 +51,17 @@ class Machine:
         """No two ranks share a device."""
         return len({rank.device for rank in self.ranks}) == len(self.ranks)
 
+    @property
+    def title(self) -> str:
+        return f"{self.name} under {SYSTEM_NAMES[self.system]}" if self.described else self.name
+
     def at_least(self, major: int, minor: int) -> bool:
         return self.capability is not None and self.capability >= (major, minor)
 
 
 def read_machine(settings: Settings) -> Machine:
+    if isinstance(settings, CardSettings):
+        return _described(settings)
     if isinstance(settings, RankSettings):
         return in_common([_read(settings, rank) for rank in range(settings.ranks)], settings.parallel)
     return _read(settings, 0)
@@ -65,6 +76,17 @@ def in_common(ranks: list[Machine], parallel: str) -> Machine:
     budget = replace(first.budget, vram=vram, ram=first.budget.ram // len(ranks), context=context, pinnable=pinnable)
     capability = min((rank.capability for rank in ranks), key=lambda capability: capability or (0, 0))
     return replace(first, budget=budget, capability=capability)
+
+
+def _described(settings: CardSettings) -> Machine:
+    """The named card in a typical PC. Of this computer it takes only the system, and only if none is named."""
+    card, here = find_card(settings.card), system.read_host().system
+    name = settings.system or (here if here in SYSTEMS else "windows")
+    total, free = (int(settings.ram * GIB),) * 2 if settings.ram else (TYPICAL_RAM, TYPICAL_FREE_RAM)
+    vram = int(settings.vram * GIB) if settings.vram else card.vram_gb * GIB - TYPICAL_USED_VRAM - DESKTOP_VRAM
+    budget = Budget(vram, free, CUDA_CONTEXT, pinnable=system.Host(name, total, free).pinnable)
+    choices = settings.offload, settings.profile, settings.graphs
+    return Machine("cuda:0", card.full_name, budget, card.capability, *choices, system=name, described=True)
 
 
 def _read(settings: Settings, rank: int) -> Machine:

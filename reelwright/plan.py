@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from models.wan.footprint import Footprint
 from reelwright import timings
+from reelwright.calculated_time import calculated_seconds
+from reelwright.cards import find_card
 from reelwright.catalogue import Model
 from reelwright.choices import Choices, choose
 from reelwright.demand import BYTES, Demand, demand_of, resized
@@ -23,6 +25,7 @@ from shared.memory.plan import GIB, Budget, MemoryPlan, fit
 LAUNCH_BOUND_OPERATIONS = 10**12
 PASSES_THAT_REPAY_RECORDING = 8
 SHRINK = 0.85
+PLANNED_FOR_A_CPU = "This was planned for a CPU. To plan for a card, use --dry-run --card NAME, like rtx4070."
 
 
 class Share(NamedTuple):
@@ -92,7 +95,9 @@ class Plan:
         return replace(self, machine=machine, needs=fitted[0], memory=fitted[1]) if fitted else self
 
     def seconds(self) -> float | None:
-        """For denoising and decoding, once this card has done work like it."""
+        """For denoising and decoding, once this card has done work like it. Calculated for a card that is not here."""
+        if self.machine.described:
+            return calculated_seconds(find_card(self.machine.name), self.demand, self.choices, self.needs, self.memory)
         total = 0.0
         for kind, operations, repeats in self._work().values():
             if (each := timings.estimate(kind, operations)) is None:
@@ -125,9 +130,10 @@ class Plan:
         machine, memory, budget = self.machine, self.memory, self.machine.budget
         in_ram = memory.pinned + memory.pageable
         blocks = f"{memory.resident} resident, {in_ram} streamed from RAM, {memory.mapped} from disk"
-        seconds, used = self.seconds(), f"{memory.vram / GIB:.1f} of {budget.vram / GIB:.1f} GiB"
+        used = f"{memory.vram / GIB:.1f} of {budget.vram / GIB:.1f} GiB"
         if not budget.unified:
             used += f" VRAM, {memory.ram / GIB:.1f} of {budget.ram / GIB:.1f} GiB RAM"
+        if memory.pinned_bytes:
             used += f", of which {memory.pinned_bytes / GIB:.1f} GiB pinned"
         if self.demand.needs.experts > 1:
             blocks += ", of both experts" if self.needs.experts > 1 else ", of each expert in its turn"
@@ -136,14 +142,23 @@ class Plan:
         shortcuts = "".join(f"Shortcut: {part}\n" for part in self.demand.shortcuts.describe())
         ranks = self._ranks and f"Ranks: {self._ranks}. What follows is for each: all hold every block\n"
         return (
-            f"{machine.name}: attention {self.attention}, precision {self.choices.precision}, "
+            f"{machine.title}: attention {self.attention}, precision {self.choices.precision}, "
             f"graphs {'on' if self.needs.graphs else 'off'}\n{shortcuts}{ranks}"
             f"Blocks: {blocks}{'; the guidance passes run together' if memory.together else ''}\n"
             f"Chunks of {memory.chunk:,} of {self.needs.tokens:,} tokens; "
             f"decoding {'whole frames' if memory.strips == 1 else f'in {memory.strips} strips'}\n"
             f"Memory: {used}\n"
-            f"Time: {'not measured yet' if seconds is None else f'about {timedelta(seconds=ceil(seconds))}'}"
+            f"Time: {self._time()}"
         )
+
+    def _time(self) -> str:
+        if (seconds := self.seconds()) is None:
+            return "not measured yet"
+        time = f"about {timedelta(seconds=ceil(seconds))}"
+        if not self.machine.described:
+            return time
+        shortcuts = ", less what the shortcuts save" if self.demand.shortcuts.describe() else ""
+        return f"{time} to denoise and decode{shortcuts}; calculated from the card's rates, not measured"
 
 
 def make_plan(job: ResolvedJob, model: Model, machine: Machine) -> Plan:
@@ -195,7 +210,7 @@ def _wants_graphs(demand: Demand, machine: Machine) -> bool:
 
 
 def _require_mmgp(machine: Machine, choices: Choices) -> None:
-    if find_spec("mmgp") is None:
+    if not machine.described and find_spec("mmgp") is None:
         raise UserError(f'offload "mmgp" needs that package. {how_to_install("mmgp")}, or use --offload auto.')
     if not machine.device.startswith("cuda") or BYTES[choices.precision] != 2:
         raise UserError('offload "mmgp" needs a CUDA card and 16-bit precision. Use --offload auto.')
@@ -225,4 +240,5 @@ def _refusal(job: ResolvedJob, model: Model, needs: Footprint, machine: Machine)
         "" if budget.unified else f" of VRAM and {budget.ram / GIB:.1f} GiB of RAM"
     )
     hint = " Or allow streaming with --offload auto." if machine.offload == "off" else ""
-    return f"{model.id} at {job.size} and {most} frames does not fit in {memory}. {way_out}{hint}"
+    cpu = f" {PLANNED_FOR_A_CPU}" if machine.device == "cpu" else ""
+    return f"{model.id} at {job.size} and {most} frames does not fit in {memory}. {way_out}{hint}{cpu}"

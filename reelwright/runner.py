@@ -67,6 +67,7 @@ class Runner:
     def run(self, task: Task, monitor: Monitor, on_frame: "OnFrame | None" = None) -> Result:
         from reelwright.output import check_writable, room_for, save  # PyAV and NumPy would slow a dry run
 
+        assert not self.machine.described, "a card that is not here can only be planned for"
         task = self._tried(task, monitor)
         for notice in task.notices:
             monitor.notice(notice)

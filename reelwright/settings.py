@@ -15,6 +15,7 @@ from shared.media.atomic import atomic
 
 VERSION = 1
 STRATEGIES = ["auto", "ulysses", "ring", "guidance"]
+SYSTEMS = ["windows", "linux", "wsl"]  # that can have an NVIDIA card
 
 Offload = Annotated[str, AfterValidator(lambda value: one_of(value, ["auto", "off", "mmgp"]))]
 Graphs = Annotated[str, AfterValidator(lambda value: one_of(value, ["auto", "on", "off"]))]
@@ -49,6 +50,13 @@ class RankSettings(Settings):
 
     ranks: int
     parallel: Annotated[str, AfterValidator(lambda value: one_of(value, STRATEGIES))] = "auto"
+
+
+class CardSettings(Settings):
+    """Those of a dry run for a card that is not here. They belong to that one command, and are never saved."""
+
+    card: str
+    system: Annotated[str, AfterValidator(lambda value: one_of(value, SYSTEMS))] | None = None
 
 
 def settings_file() -> Path:

@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 from reelwright.cli.torchrun import TORCHRUN, launched_ranks
 from reelwright.job import Job
 from reelwright.schema import Schema
-from reelwright.settings import STRATEGIES, RankSettings, Settings, load_settings
+from reelwright.settings import STRATEGIES, SYSTEMS, CardSettings, RankSettings, Settings, load_settings
 from shared.errors import UserError
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -27,6 +27,18 @@ def settings_flags(*, with_job_defaults: bool = False) -> Decorator:
 
 
 parallel_flag = click.option("--parallel", help=f"How torchrun's ranks divide a clip: {', '.join(STRATEGIES)}.")
+card_flag = click.option("--card", help="With --dry-run: plan for a card that is not here, like rtx4070.")
+system_flag = click.option("--system", help=f"With --card: that card's system, if not this one: {', '.join(SYSTEMS)}.")
+
+
+def check_card_flags(flags: Mapping[str, Any], dry_run: bool) -> None:
+    if flags["card"] is None:
+        if flags["system"] is not None:
+            raise click.UsageError("--system belongs to a card that is not here. Name one, like --card rtx4070.")
+    elif not dry_run:
+        raise click.UsageError("--card only plans. Add --dry-run, or choose a card of this machine with --device.")
+    elif flags["device"] or flags["parallel"] or flags.get("ray") or launched_ranks() > 1:
+        raise click.UsageError("--card plans for that card alone. Leave out --device, --parallel, --ray and torchrun.")
 
 
 def given(flags: Mapping[str, Any], schema: type[Schema]) -> dict[str, Any]:
@@ -41,6 +53,9 @@ def with_prompt(flags: dict[str, Any], argument: str | None) -> dict[str, Any]:
 
 def machine_settings(flags: Mapping[str, Any]) -> Settings:
     settings = load_settings().changed(**{key: flags[key] for key in _MACHINE_KEYS if flags.get(key) is not None})
+    if flags.get("card") is not None:  # the saved device and limits are those of this machine
+        described = {key: flags[key] for key in ("card", "system", "vram", "ram")}
+        return CardSettings.parse(settings.model_dump(exclude={"device"}) | described)
     ranks, parallel = launched_ranks(), flags.get("parallel")
     if not ranks:
         if parallel is not None:

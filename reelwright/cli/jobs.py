@@ -4,6 +4,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
@@ -15,6 +16,7 @@ from reelwright.cli.flags import given, machine_settings
 from reelwright.cli.progress import say, terminal_monitor
 from reelwright.cli.ray_flags import open_cluster, run_on
 from reelwright.job import Job
+from reelwright.plan import PLANNED_FOR_A_CPU
 from reelwright.result import Result
 from reelwright.runner import Runner, Task
 from reelwright.sources import Entry, read_source
@@ -34,7 +36,7 @@ def run_jobs(files: Sequence[Path], flags: Mapping[str, Any], dry_run: bool, as_
         with remembering():
             entries = [entry for file in files for entry in _read(file, overrides)] or [Entry("", overrides)]
             items = prepare_batch(runner, entries, again)
-            items = [item.planned() if isinstance(item, Task) else item for item in items] if dry_run else items
+            items = [_planned(item) if isinstance(item, Task) else item for item in items] if dry_run else items
         for item in items:
             if isinstance(item, Result) and item.error:
                 say("\n".join([f"Error: {item.error}", *(f"  Notice: {notice}" for notice in item.notices)]))
@@ -65,6 +67,11 @@ def report(result: Result, as_json: bool, file: TextIO | None = None) -> None:
         echo(f"{job.prompt}\n  {job.model}, {job.size}, {job.frames} frames, {job.steps} steps, seed {job.seed}")
         lines = [*str(result.plan).splitlines(), *(f"Notice: {notice}" for notice in result.notices)]
         echo("\n".join(f"  {line}" for line in lines))
+
+
+def _planned(task: Task) -> Result:
+    result = task.planned()
+    return replace(result, plan=f"{result.plan}\n{PLANNED_FOR_A_CPU}") if task.plan.machine.device == "cpu" else result
 
 
 def _read(file: Path, overrides: Job) -> list[Entry]:

@@ -10,7 +10,16 @@ from click.core import ParameterSource
 
 from reelwright import __version__
 from reelwright.cli.doctor import doctor
-from reelwright.cli.flags import given, job_flags, parallel_flag, settings_flags, with_prompt
+from reelwright.cli.flags import (
+    card_flag,
+    check_card_flags,
+    given,
+    job_flags,
+    parallel_flag,
+    settings_flags,
+    system_flag,
+    with_prompt,
+)
 from reelwright.cli.ray_flags import RayCommand, ray_flags
 from reelwright.cli.torchrun import INTERRUPTED, launched_ranks, run_as_a_rank
 from reelwright.settings import Settings, load_settings
@@ -88,9 +97,12 @@ next(flag for flag in commands.params if flag.name == "profile").type = click.Ch
 @settings_flags()
 @parallel_flag
 @dry_run_flag
+@card_flag
+@system_flag
 @json_flag
 def generate(text: str | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
     """Make one video."""
+    check_card_flags(flags, dry_run)
     flags = with_prompt(flags, text)
     if flags["prompt"] is None and flags["preset"] is None:
         raise click.UsageError('Give a prompt, as in: generate "a red circle moving left" --model demo')
@@ -107,12 +119,15 @@ def generate(text: str | None, dry_run: bool, as_json: bool, **flags: Any) -> No
 @settings_flags()
 @parallel_flag
 @dry_run_flag
+@card_flag
+@system_flag
 @json_flag
 def batch(files: tuple[Path, ...], again: bool, dry_run: bool, as_json: bool, **flags: Any) -> None:
     """Run the jobs in files, or one for each image in a folder.
 
     Reads JSON, TOML, text files of prompts, our videos and WanGP's files. Flags override the files.
     """
+    check_card_flags(flags, dry_run)
     from reelwright.cli.jobs import run_jobs
 
     sys.exit(run_jobs(files, flags, dry_run, as_json, again))

@@ -53,6 +53,8 @@ def test_a_record_makes_the_same_frames_again(tiny_wan):
     "arguments",
     [
         ["--help"],
+        ["--version"],
+        ["generate", "x", "--dry-run", "--card", "rtx4070", "--system", "windows"],
         ["generate", "x", "--dry-run", "--model", "wan2.1-t2v-14b"],
         ["generate", "x", "--dry-run", "--model", "demo"],
     ],
@@ -63,7 +65,7 @@ def test_help_and_dry_runs_import_nothing_heavy(root, arguments):
     imported = {line.split("|")[-1].strip() for line in run.stderr.splitlines()}
     assert "pydantic" in imported
     assert not imported & {"torch", "gradio", "transformers", "diffusers", "huggingface_hub"}
-    assert ("reelwright.machine" in imported) == ("--help" not in arguments)
+    assert ("reelwright.machine" in imported) == ("--dry-run" in arguments)
     assert not Path("outputs").exists()
 
 

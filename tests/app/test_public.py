@@ -21,10 +21,10 @@ ALIASES = "lora reference-image window-prompt no-cfg-zero-star no-riflex"
 RUNNING = f"{JOB_KEYS.replace('_', '-')} {ALIASES} {MACHINE} dry-run parallel"
 SERVING = "listen server-name server-port share password open-browser process gpu attention precision dry-run"
 FLAGS = {
-    "": f"{SERVING} {MACHINE}",
-    "generate": f"TEXT {RUNNING}",
+    "": f"{SERVING} {MACHINE} version",
+    "generate": f"TEXT {RUNNING} card system",
     "compare": f"TEXT {RUNNING}",
-    "batch": f"FILES {RUNNING} again ray ray-workers",
+    "batch": f"FILES {RUNNING} again ray ray-workers card system",
     "doctor": f"{MACHINE} again",
     "models": "json",
     "presets": "json",

@@ -1,4 +1,4 @@
-"""Sets Reelwright up in .venv if need be, then runs it. Needs nothing but Python 3.11 or newer.
+"""Sets Reelwright up in .venv if need be, then runs it. Needs nothing but Python 3.11 to 3.14.
 
 python start.py [ARGUMENTS]         the same arguments as wgp.py
 python start.py test [ARGUMENTS]    the same arguments as pytest
@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import signal
 import subprocess
 import sys
 from pathlib import Path
+
+from shared.toolchain import missing_for_triton
 
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
@@ -20,6 +23,7 @@ TORCH_INDEX = "https://download.pytorch.org/whl"
 GPU_TORCH = "torch==2.11.0"  # on Linux this brings Triton 3.6.0, the pair that the kernels are tested with
 CPU_TORCH = "torch==2.13.0+cpu"
 WINDOWS_TRITON = "triton-windows>=3.6,<3.7"
+OLDEST_PYTHON, NEWEST_PYTHON = (3, 11), (3, 14)  # that this torch has builds for
 
 
 def cuda_build() -> str | None:
@@ -57,22 +61,53 @@ def install(*choices: list[str]) -> None:
         print(f"Installing {' '.join(arguments)}", file=sys.stderr)
         if succeeds(PYTHON, "-m", "pip", "install", "--disable-pip-version-check", *arguments):
             return
-    sys.exit("The installation failed: see pip's message above. Run the command again to carry on.")
+    sys.exit(
+        "The installation failed: see pip's message above. If the network was at fault, run the command again. "
+        "If a package has no build for this Python, run it with Python 3.12."
+    )
+
+
+def check_python() -> None:
+    """Refuses a Python for which torch could never be installed."""
+    if not OLDEST_PYTHON <= sys.version_info[:2] <= NEWEST_PYTHON or sys.maxsize < 2**32:
+        bits = 64 if sys.maxsize > 2**32 else 32
+        example = "py -3.12" if sys.platform == "win32" else "python3.12"
+        sys.exit(
+            f"Reelwright needs a 64-bit Python from 3.11 to 3.14, and this is a {bits}-bit "
+            f'{sys.version_info[0]}.{sys.version_info[1]}. Install one, and start with it, as in "{example} start.py".'
+        )
+
+
+def made_by_another_python() -> bool:
+    config = VENV / "pyvenv.cfg"
+    found = config.exists() and re.search(rb"^version\w* = (\d+)\.(\d+)", config.read_bytes(), re.MULTILINE)
+    return (int(found[1]), int(found[2])) != sys.version_info[:2] if found else False
 
 
 def create_environment() -> None:
-    if not succeeds(sys.executable, "-m", "venv", VENV):
+    check_python()
+    afresh = ["--clear"] if made_by_another_python() else []  # whose packages and links would otherwise stay
+    if not succeeds(sys.executable, "-m", "venv", *afresh, VENV):
         sys.exit(f'"{VENV}" could not be made. On Debian and Ubuntu, install the package python3-venv.')
+    install(["--upgrade", "pip"])  # the one that comes with an early Python 3.11 cannot read PyTorch's index
     cuda = cuda_build()
     install(*torch_choices(sys.platform, cuda))
     if cuda and sys.platform == "win32":
         install([WINDOWS_TRITON])
 
 
+def name_missing_tools() -> None:
+    missing = missing_for_triton() if cuda_build() else None
+    if missing:
+        print(f"Notice: {missing}. Until then, jobs run without the 8-bit kernels, and slowly.", file=sys.stderr)
+
+
 def set_up(requirements: list[str]) -> None:
     """A stamp is written after each stage, so an interrupted set-up carries on and a finished one is skipped."""
     created = VENV / "torch.stamp"
-    if not (created.exists() and PYTHON.exists()):
+    # A set-up that never finished may have failed because of its Python. One that did finish serves any Python.
+    is_retry = made_by_another_python() and not (VENV / f"{requirements[0]}.stamp").exists()
+    if is_retry or not (created.exists() and PYTHON.exists()):
         create_environment()
         for stamp in VENV.glob("*.stamp"):
             stamp.unlink()
@@ -82,11 +117,10 @@ def set_up(requirements: list[str]) -> None:
         if not stamp.exists() or stamp.read_bytes() != digest:
             install(["-r", str(ROOT / name)])
             stamp.write_bytes(digest)
+            name_missing_tools()
 
 
 def main(arguments: list[str]) -> int:
-    if sys.version_info < (3, 11):  # noqa: UP036 (this file is what an old Python runs)
-        sys.exit(f"Reelwright needs Python 3.11 or newer, and this is {sys.version.split()[0]}.")
     if arguments[:1] == ["test"]:
         set_up(["requirements.txt", "requirements-dev.txt"])
         os.chdir(ROOT)

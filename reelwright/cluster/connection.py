@@ -8,14 +8,18 @@ import socket
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import chdir, contextmanager, redirect_stdout
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+
+from packaging.version import Version
 
 from reelwright.folders import DEFAULTS, data_folder
 from shared.errors import UserError, how_to_install
 
 LOCAL, AUTO = "local", "auto"
+OLDEST_RAY = "2.61"  # whose shutdown can wait for its processes
 _HOMES = ("HOME", "USERPROFILE")
 _REACHABLE_WITHIN = 5  # seconds
 
@@ -25,6 +29,8 @@ def connected(address: str) -> Iterator[dict[str, Any]]:
     """Yields what a worker must put back to be as this process is. Meanwhile stdout, which Ray talks on, is stderr."""
     if not (spec := find_spec("ray")) or not spec.origin:
         raise UserError(f"--ray needs the package Ray. {how_to_install('ray')}, or leave --ray out.")
+    if Version(version := metadata.version("ray")) < Version(OLDEST_RAY):
+        raise UserError(f"--ray needs Ray {OLDEST_RAY} or newer, not {version}. {how_to_install('--upgrade ray')}.")
     is_local = address == LOCAL
     own = {"folder": str(Path.cwd()), "homes": dict.fromkeys(_HOMES, str(Path.home()))} if is_local else {}
     with redirect_stdout(sys.stderr), _environment(_private() if is_local else {}):

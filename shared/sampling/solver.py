@@ -1,18 +1,22 @@
 """diffusers' solvers as pure functions: all that one step leaves for the next is a dictionary of tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from copy import copy
 from typing import Any
 
+import diffusers
 import torch
 from diffusers import DPMSolverMultistepScheduler, FlowMatchEulerDiscreteScheduler, UniPCMultistepScheduler
 from torch import Tensor
 
+from shared.errors import UserError, how_to_install
 from shared.sampling.levels import Levels
 
 History = Mapping[str, Tensor]
 
-_COUNTERS = "lower_order_nums", "this_order"
+# The private fields in which each of diffusers' schedulers keeps its history.
+_SAMPLES = {"unipc": ("model_outputs", "last_sample"), "dpm++": ("model_outputs",)}
+_COUNTERS = {"unipc": ("lower_order_nums", "this_order"), "dpm++": ("lower_order_nums",)}
 
 
 class Solver:
@@ -24,6 +28,8 @@ class Solver:
             if multistep
             else FlowMatchEulerDiscreteScheduler(stochastic_sampling=self._draws_noise)
         )
+        self._counters = _COUNTERS.get(levels.sampler, ())
+        _require(self._scheduler, ("sigmas", "timesteps", *_SAMPLES.get(levels.sampler, ())))
         self._scheduler.num_inference_steps = len(levels.timesteps)
         # diffusers' own levels differ from the official ones by up to 0.009.
         self._scheduler.sigmas = torch.tensor(levels.sigmas)
@@ -41,10 +47,20 @@ class Solver:
         samples = {name: history[name].to(x) for name in ("older", "newer", "last_sample") if name in history}
         scheduler.model_outputs = [samples.get("older"), samples.get("newer")]
         scheduler.last_sample = samples.get("last_sample")
-        vars(scheduler).update({name: int(history[name]) for name in _COUNTERS if name in history})
+        vars(scheduler).update({name: int(history[name]) for name in self._counters if name in history})
         noise = {"generator": generator} if self._draws_noise else {}
         x = scheduler.step(velocity, scheduler.timesteps[index], x, **noise).prev_sample
+        _require(scheduler, self._counters)  # one of them exists only after a step
         older, newer = scheduler.model_outputs
         left = {"older": older, "newer": newer, "last_sample": scheduler.last_sample, **self.begin(generator)}
-        left |= {name: torch.tensor(vars(scheduler)[name]) for name in _COUNTERS if name in vars(scheduler)}
+        left |= {name: torch.tensor(vars(scheduler)[name]) for name in self._counters}
         return x, {name: tensor for name, tensor in left.items() if tensor is not None}
+
+
+def _require(scheduler: object, fields: Iterable[str]) -> None:
+    """Were a field renamed, we would set one that nothing reads, and the solver would lose its history in silence."""
+    if missing := [name for name in fields if name not in vars(scheduler)]:
+        raise UserError(
+            f"diffusers {diffusers.__version__} cannot be used: its {type(scheduler).__name__} has no field "
+            f"{missing[0]}. {how_to_install('diffusers==0.43.0')}."
+        )

@@ -5,6 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from shared.errors import UserError
 from shared.sampling.levels import noise_levels
 from shared.sampling.solver import Solver
 from tests.measures import DATA
@@ -73,3 +74,20 @@ def test_fastwan_takes_its_timesteps_as_they_are_and_draws_fresh_noise():
 def test_a_level_on_the_boundary_between_experts_is_not_below_it():
     assert noise_levels("euler", 12, 5).timesteps[5] == 875
     assert noise_levels("dpm++", 14, 5).timesteps[5] == 900
+
+
+@pytest.mark.parametrize(
+    ("sampler", "field"),
+    [
+        *(("unipc", field) for field in ("model_outputs", "last_sample", "lower_order_nums", "this_order")),
+        *(("dpm++", field) for field in ("model_outputs", "lower_order_nums")),
+        ("euler", "sigmas"),
+    ],
+)
+def test_a_field_that_diffusers_has_renamed_is_an_error(monkeypatch, sampler, field):
+    levels = noise_levels(sampler, 4, 5)
+    kind = type(Solver(levels)._scheduler)
+    renamed = property(lambda self: vars(self)["new_name"], lambda self, value: vars(self).update(new_name=value))
+    monkeypatch.setattr(kind, field, renamed, raising=False)
+    with pytest.raises(UserError, match=f"has no field {field}"):
+        next(trajectory(levels, torch.randn(1, 4, 2, 2), curved))

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 from reelwright.choices import trials_of
 from reelwright.machine import Machine
+from reelwright.versions import versions
 from shared.attention.auto import fastest
 from shared.attention.modes import modes
 from shared.monitor import Monitor
+from shared.toolchain import missing_for_triton
 from shared.trial.run import measure
 from shared.trial.verdicts import KERNELS, NOT_INSTALLED, Trials
 
@@ -41,9 +43,15 @@ class Report:
     auto_exact: str  # under quality "exact"
     attention: list[Row]
     kernels: list[Row]
+    versions: dict[str, str]
+    missing: str | None  # what Triton needs and the system lacks
 
     def summary(self) -> str:
-        return f'{self.card} ({self.device}): "auto" is "{self.auto}", and "{self.auto_exact}" at quality "exact".'
+        chosen = f'{self.card} ({self.device}): "auto" is "{self.auto}", and "{self.auto_exact}" at quality "exact".'
+        return f"{chosen} {self.missing}." if self.missing else chosen
+
+    def software(self) -> str:
+        return ", ".join(f"{name} {version}" for name, version in self.versions.items())
 
     def table(self) -> list[list[str]]:
         return [row.cells() for row in (*self.attention, *self.kernels)]
@@ -53,7 +61,9 @@ def read_report(machine: Machine) -> Report:
     """From the saved trials, at once."""
     trials = trials_of(machine)
     attention, kernels = ([_row(trials, subject) for subject in subjects] for subjects in (modes(), KERNELS))
-    return Report(machine.device, machine.name, fastest(trials, False), fastest(trials, True), attention, kernels)
+    auto, auto_exact = fastest(trials, False), fastest(trials, True)
+    missing = missing_for_triton() if machine.capability else None
+    return Report(machine.device, machine.name, auto, auto_exact, attention, kernels, versions(), missing)
 
 
 def run_trials(machine: Machine, monitor: Monitor, again: bool = False) -> Report:

@@ -14,7 +14,7 @@ from reelwright.cli.flags import machine_settings, settings_flags
 @click.option("--again", is_flag=True, help="Measure everything anew, not only what is new or failed before.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as one line of JSON.")
 def doctor(again: bool, as_json: bool, **flags: Any) -> None:
-    """Try each attention mode and kernel on this machine."""
+    """Print the versions, and try each attention mode and kernel on this machine."""
     from reelwright.cli.progress import terminal_monitor
     from reelwright.doctor import HEADINGS, run_trials
     from reelwright.machine import read_machine
@@ -24,7 +24,7 @@ def doctor(again: bool, as_json: bool, **flags: Any) -> None:
     if as_json:
         click.echo(json.dumps(asdict(report)))
         return
-    click.echo(f"{report.summary()}\n")
+    click.echo(f"{report.software()}\n\n{report.summary()}\n")
     table = [list(HEADINGS), *report.table()]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for cells in table:

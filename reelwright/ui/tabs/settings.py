@@ -28,7 +28,8 @@ def build(studio: Studio, opened: Any) -> None:
 
     def table() -> str:
         report = read_report(studio.runner.machine)
-        return markup.join([markup.tag("p", report.summary()), markup.table([HEADINGS, *report.table()])])
+        rows = markup.table([HEADINGS, *report.table()])
+        return markup.join([markup.tag("p", report.summary()), rows, markup.notes([report.software()])])
 
     def verdicts() -> dict[Any, Any]:
         return {doctor: table(), warning: markup.error(studio.obstacle())}

@@ -7,9 +7,9 @@ import torch
 import triton
 from torch import Tensor
 
-from shared.kernels import context, matmul, rowwise
-from shared.kernels.plain import FP8, LARGEST, Context, Encoding, Kernels, Rows
-from shared.kernels.target import MatmulShape
+from shared.kernels import context, linears, rowwise
+from shared.kernels.plain import FP8, LARGEST, Context, Encoding, Kernels, LowRank, Rows
+from shared.kernels.target import AMPERE, Capability, MatmulShape, matmul_shapes, target_capability
 from shared.kernels.unpack.kernel import unpack
 
 
@@ -28,8 +28,10 @@ def _group_stride(table: Tensor | None) -> int:
 
 
 class FusedKernels(Kernels):
-    def __init__(self, matmul_shape: MatmulShape | None = None) -> None:
-        self._matmul_shape = matmul_shape
+    """With a `capability`, the kernels are chosen for that card instead of the one that holds the tensors."""
+
+    def __init__(self, matmul_shape: MatmulShape | None = None, capability: Capability | None = None) -> None:
+        self._matmul_shape, self._capability = matmul_shape, capability
 
     def add(self, x: Tensor, branch: Tensor, gate: Tensor | None, groups: Tensor | None) -> None:
         rowwise.add_norm[(len(x),)](
@@ -58,7 +60,7 @@ class FusedKernels(Kernels):
 
     def attend_contexts(self, q: Tensor, weight: Tensor, contexts: Sequence[Context], encoding: Encoding) -> Rows:
         _, heads, width = contexts[0].k.shape
-        if q.itemsize != 2 or width > context.WIDEST:  # Triton would round fp32 operands
+        if width > context.WIDEST or not self._triton_multiplies(q):
             return super().attend_contexts(q, weight, contexts, encoding)
         inverse_rms = q.new_empty(len(q), dtype=torch.float32)
         rowwise.inverse_rms[(len(q),)](q, inverse_rms, **_row_launch(q))
@@ -81,26 +83,27 @@ class FusedKernels(Kernels):
     def gelu(self, x: Tensor, encoding: Encoding) -> Rows:
         return self._activate(x, encoding, gelu=True)
 
-    def scaled_matmul(self, x: Rows, weight: Rows, bias: Tensor | None, out: Tensor) -> Tensor:
-        assert x.scale is not None and weight.scale is not None
-        (rows, k), n = x.data.shape, len(weight.data)
-        if x.data.dtype == torch.int8:
-            tiles = triton.cdiv(rows, matmul.TILES["BLOCK_M"]) * triton.cdiv(n, matmul.TILES["BLOCK_N"])
-            matmul.scaled_matmul[(tiles,)](*x[:2], *weight[:2], bias, out, rows, n, k, **matmul.TILES, **matmul.LAUNCH)
-            return out
-        assert x.data.dtype == FP8
-        if n % 16 or k % 16:  # no real model has such a layer, and the library refuses it
-            return super().scaled_matmul(x, weight, bias, out)
-        return torch._scaled_mm(
-            x.data, weight.data.t(), x.scale, weight.scale.t(), bias, None, out.dtype, use_fast_accum=True, out=out
-        )
+    def scaled_matmul(
+        self, x: Rows, weight: Rows, bias: Tensor | None, out: Tensor, lora: LowRank | None = None
+    ) -> Tensor:
+        capability = self._capability_of(out)
+        if capability < AMPERE:
+            linears.with_int_mm(x, weight, bias, out)
+        elif x.data.dtype == FP8 and linears.scaled_mm_is_sound(capability, weight):
+            linears.with_scaled_mm(x, weight, bias, out)
+        else:
+            shape = self._matmul_shape or matmul_shapes(capability)[0]
+            fused, lora = (lora, None) if self._triton_multiplies(out) else (None, lora)
+            linears.with_triton(x, weight, bias, out, fused, shape)
+        if lora is not None:
+            self.add_low_rank(out, *lora)
+        return out
 
     def add_low_rank(self, out: Tensor, narrow: Tensor, up: Tensor) -> None:
-        if out.itemsize != 2:  # Triton would round fp32 operands
-            return super().add_low_rank(out, narrow, up)
-        (rows, n), (tall, wide) = out.shape, matmul.LOW_RANK_TILES
-        tiles = triton.cdiv(rows, tall) * triton.cdiv(n, wide)
-        matmul.add_low_rank[(tiles,)](out, narrow, up, rows, n, up.shape[1], tall, wide, num_stages=1)
+        if self._triton_multiplies(out):
+            linears.add_low_rank(out, LowRank(narrow, up))
+        else:
+            super().add_low_rank(out, narrow, up)
 
     def sum_rms_silu(self, terms: Sequence[Tensor], bias: Tensor, weight: Tensor | None, keep: bool) -> Tensor:
         first, width, norm = terms[0], len(bias), weight is not None
@@ -119,3 +122,10 @@ class FusedKernels(Kernels):
         out = _rows_like(x, encoding)
         rowwise.activate[(len(x),)](x, *out, gelu, **_row_launch(x))
         return out
+
+    def _capability_of(self, x: Tensor) -> Capability:
+        return self._capability or target_capability(torch.cuda.get_device_capability(x.device))
+
+    def _triton_multiplies(self, x: Tensor) -> bool:
+        """Triton would round fp32 operands, and on RTX 20 it does not use the matrix unit."""
+        return x.itemsize == 2 and self._capability_of(x) >= AMPERE

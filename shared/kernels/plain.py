@@ -42,6 +42,13 @@ class Rows(NamedTuple):
         return rotate(self.scaled(), self.rotation)
 
 
+class LowRank(NamedTuple):
+    """What LoRAs add to a linear's output: `narrow @ up.T`, where `narrow` is its input times their down matrix."""
+
+    narrow: Tensor
+    up: Tensor
+
+
 class Context(NamedTuple):
     """A few keys and values, [rows, heads, width]. The last row stands for `repeats` equal ones."""
 
@@ -120,9 +127,14 @@ class Kernels:
     def gelu(self, x: Tensor, encoding: Encoding) -> Rows:
         return quantise(F.gelu(x.float() if encoding.dtype in LARGEST else x, approximate="tanh"), *encoding)
 
-    def scaled_matmul(self, x: Rows, weight: Rows, bias: Tensor | None, out: Tensor) -> Tensor:
-        """out = x @ weight.T + bias, both in the same 8-bit encoding."""
-        return out.copy_(F.linear(x.scaled(), weight.scaled(), None if bias is None else bias.float()))
+    def scaled_matmul(
+        self, x: Rows, weight: Rows, bias: Tensor | None, out: Tensor, lora: LowRank | None = None
+    ) -> Tensor:
+        """out = x @ weight.T + bias + lora, with x and the weight in the same 8-bit encoding."""
+        out.copy_(F.linear(x.scaled(), weight.scaled(), None if bias is None else bias.float()))
+        if lora is not None:
+            self.add_low_rank(out, *lora)
+        return out
 
     def add_low_rank(self, out: Tensor, narrow: Tensor, up: Tensor) -> None:
         out.addmm_(narrow, up.t())

@@ -40,7 +40,7 @@ def attention_shapes(capability: Capability) -> tuple[AttentionShape, ...]:
     """The shapes worth timing on a card, the default first. Hopper and B200 have one build, so there is no choice."""
     if capability[0] in (9, 10):
         return ()
-    return AttentionShape(128, 64, 8, 3), AttentionShape(64, 64, 4, 2)
+    return AttentionShape(128, 128, 8, 2), AttentionShape(128, 64, 8, 3)
 
 
 def matmul_shapes(capability: Capability) -> tuple[MatmulShape, ...]:

@@ -5,22 +5,27 @@ import pytest
 import torch
 
 from shared.kernels.int8_attention import launch, twin
-from shared.kernels.int8_attention.scheme import ADA, AMPERE, HOPPER, variant_for
+from shared.kernels.int8_attention.scheme import HOPPER, variant_for
 from shared.kernels.plain import FP8, Kernels
+from shared.kernels.target import RTX_30, attention_shapes
 from tests.measures import relative_error
 
-LIMIT = 0.045
 FP8_ROUNDING = 0.027
+RTX_BUILDS = [variant_for(RTX_30, shape) for shape in attention_shapes(RTX_30)]
 
 
-@pytest.fixture(params=[HOPPER, ADA, AMPERE], ids=["hopper", "ada", "ampere"])
+def limit(variant):
+    return 0.045 if variant.fp8 else 0.022
+
+
+@pytest.fixture(params=[HOPPER, *RTX_BUILDS], ids=["hopper", "rtx", *(f"other{i}" for i in range(1, len(RTX_BUILDS)))])
 def variant(request, device):
-    if device == "cpu":  # the interpreter rounds FP8 wrongly, so only the card checks those builds' arithmetic
-        plain = replace(request.param, fp8=False, coded=False, warpgroups=False)
-        return plain if request.param != ADA else pytest.skip("same as ampere here")
-    if torch.cuda.get_device_capability() < ((9, 0) if request.param.tma else (8, 9) if request.param.fp8 else (8, 0)):
-        pytest.skip("this card cannot run that build")
-    return replace(request.param, warpgroups=request.param.warpgroups and torch.cuda.get_device_capability()[0] == 9)
+    if not request.param.fp8:
+        return request.param
+    if device == "cpu":
+        pytest.skip("the interpreter rounds FP8 wrongly")
+    own = variant_for(torch.cuda.get_device_capability())
+    return own if own.fp8 else pytest.skip("this card cannot run that build")
 
 
 @pytest.fixture(params=["short", pytest.param("long", marks=pytest.mark.gpu)])
@@ -52,14 +57,14 @@ def test_matches_its_twin_and_exact_attention(device, variant, queries, keys, wi
     q, k, v = normal(device, queries, keys + more, heads=4, width=width, batch=2)
     k += 20 * torch.randn(width, device=device).to(k.dtype)
     (out, lse), (expected, expected_lse) = run(q, k, v, variant, lse=True), exact(q, k, v)
-    assert relative_error(out, expected) < LIMIT
+    assert relative_error(out, expected) < limit(variant)
     assert relative_error(out, run(q, k, v, variant, kernels=twin)[0]) < 0.015
     assert (lse - expected_lse).abs().max() < 0.05
 
 
 @pytest.mark.parametrize("fp8_out", [False, True])
 def test_raw_queries_are_normed_and_turned_on_the_way(device, variant, more, fp8_out):
-    if fp8_out and not variant.fp8:
+    if fp8_out and (device == "cpu" or torch.cuda.get_device_capability() < (8, 9)):
         pytest.skip("needs FP8")
     (q, k, v), angles = normal(device, 70, 200 + more), torch.randn(70, 64, device=device)
     q, v[..., 7] = q * torch.rand_like(q[:, :, :1, :1]) * 50, v[..., 7] * 3 + 1
@@ -69,7 +74,7 @@ def test_raw_queries_are_normed_and_turned_on_the_way(device, variant, more, fp8
     for kernels in (launch, twin):
         rows = kernels.attend_raw(q, kernels.prepare(k, v, variant), 128**-0.5, gain, rope, dtype)
         assert rows.data.dtype == (FP8 if fp8_out else q.dtype)
-        assert relative_error(rows.float(), expected) < hypot(LIMIT, FP8_ROUNDING * fp8_out)
+        assert relative_error(rows.float(), expected) < hypot(limit(variant), FP8_ROUNDING * fp8_out)
 
 
 def test_coded_probabilities_match_their_twin(device):
@@ -78,7 +83,7 @@ def test_coded_probabilities_match_their_twin(device):
     q, k, v = normal(device, 40, 300)
     v = torch.cat((v[:, :150], -v[:, :150]), 1).sign()  # values that FP8 holds, however the interpreter rounds
     out, _ = run(q, k, v, replace(HOPPER, warpgroups=False))
-    assert relative_error(out, exact(q, k, v)[0]) < LIMIT
+    assert relative_error(out, exact(q, k, v)[0]) < limit(HOPPER)
     assert relative_error(out, run(q, k, v, HOPPER, kernels=twin)[0]) < 0.015
 
 
@@ -92,7 +97,7 @@ def test_lengths_and_masks(device, variant):
     for given in (None, mask):
         out, _ = run(q, *dirty, variant, lengths, given)
         expected, _ = exact(q, k, v, within[:, None, None] & (True if given is None else given))
-        assert relative_error(out, expected) < LIMIT
+        assert relative_error(out, expected) < limit(variant)
         assert not out[expected == 0].any()
 
 
@@ -106,7 +111,7 @@ def test_constant_keys_and_values_come_back(device, variant, value):
 def test_huge_logits_pick_the_matching_key(device, variant, more):
     _, k, v = normal(device, 1, 300 + more)
     out, _ = run(k[:, ::7] * 1e8, k * 1e8, v * 1e8, variant)
-    assert relative_error(out, v[:, ::7] * 1e8) < LIMIT
+    assert relative_error(out, v[:, ::7] * 1e8) < limit(variant)
 
 
 def test_one_dominant_key_does_not_flush_the_rest(device, variant):
@@ -139,13 +144,13 @@ def test_views_whose_offsets_pass_32_bits():
     out, _ = run(q, k, v, variant)
     copied, _ = run(q[:, -96:].contiguous(), k.contiguous(), v.contiguous(), variant)
     assert torch.equal(out[:, -96:], copied)
-    assert relative_error(copied[:, :, -1:], exact(q[:, -96:, -1:], k[:, :, -1:], v[:, :, -1:])[0]) < LIMIT
+    assert relative_error(copied[:, :, -1:], exact(q[:, -96:, -1:], k[:, :, -1:], v[:, :, -1:])[0]) < limit(variant)
 
 
 @pytest.mark.parametrize("case", ["dropped", "one mask for all heads", "means", "padded blocks"])
 def test_the_sparse_form_matches_its_twin_and_its_formula(device, variant, case, more):
-    if device == "cpu" and not variant.tma and case != "dropped":
-        pytest.skip("the builds differ only in how they load a tile, and the interpreter is slow")
+    if variant in RTX_BUILDS[1:]:
+        pytest.skip("the sparse form has one launch shape")
     blocks = (67 if case == "means" else 7) + more // 64  # over one tile of means
     q, k, v = normal(device, 100, 64 * blocks - 9)
     sizes = torch.tensor([64] * (blocks - 1) + [55], dtype=torch.int32, device=device)
@@ -177,6 +182,6 @@ def test_the_sparse_form_matches_its_twin_and_its_formula(device, variant, case,
     else:
         expected = exact(q, k, v, mask & real)[0]
     out = sparse(launch)
-    assert relative_error(out, expected) < LIMIT
+    assert relative_error(out, expected) < limit(variant)
     # The kernel scales the probabilities of two blocks together, so in FP8 it rounds them unlike the twin.
-    assert relative_error(out, sparse(twin)) < (LIMIT if variant.fp8 else 0.015)
+    assert relative_error(out, sparse(twin)) < (limit(variant) if variant.fp8 else 0.015)

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from shared.kernels.plain import FP8, Context, Encoding, Kernels, quantise
-from shared.kernels.select import load_kernels
+from shared.kernels.fused import FusedKernels
+from shared.kernels.plain import FP8, Context, Encoding, Kernels
+from shared.kernels.target import RTX_30
 from tests.measures import relative_error
 
 # Rounding may fall either way where the two differ in the last bit of fp32.
@@ -17,8 +18,8 @@ def dtype(request, device):
 
 
 @pytest.fixture
-def fused():
-    return load_kernels(fused=True)
+def fused(device):
+    return FusedKernels(capability=RTX_30 if device == "cpu" else None)
 
 
 @pytest.mark.parametrize(("width", "timesteps"), [(96, 3), (5120, 1)])
@@ -90,22 +91,15 @@ def test_attention_to_contexts_matches_its_twin_which_repeats_the_last_row(fused
     assert torch.equal(q, before)
 
 
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(131, 256, 144), (3, 80, 40)])
-@pytest.mark.parametrize("storage", [torch.int8, FP8], ids=str)
-def test_scaled_matmul_matches_its_twin(fused, device, storage, rows, inputs, outputs):
-    if device == "cpu" and storage == FP8:
-        pytest.skip("this one is PyTorch's CUDA kernel")
-    x, weight = (quantise(torch.randn(count, inputs, device=device), storage) for count in (rows, outputs))
-    bias = torch.randn(outputs, device=device, dtype=torch.float32 if device == "cpu" else torch.bfloat16)
-    ours, theirs = bias.new_full((2, rows, outputs), torch.nan)
-    fused.scaled_matmul(x, weight, bias, ours)
-    assert relative_error(ours, Kernels().scaled_matmul(x, weight, bias, theirs)) < 3e-3
+@pytest.mark.parametrize(("width", "group"), [(5120, 256), (1536, 256), (192, 64), (48, 16), (20, 4)])
+def test_rotated_rows_match_their_twins(fused, device, width, group):
+    x, table = torch.randn(5, width, device=device), torch.randn(1, width, device=device)
+    x[:, 3] *= 30
+    encoding = Encoding(torch.int8, group)
 
+    def results(kernels):
+        return kernels.quantise(x, encoding), kernels.gelu(x, encoding), kernels.norm(x, table, table, None, encoding)
 
-@pytest.mark.parametrize(("rows", "outputs", "rank"), [(131, 256, 128), (3, 40, 48)])
-def test_adding_a_low_rank_product_matches_its_twin(fused, device, rows, outputs, rank):
-    ours, narrow, up = (torch.randn(s, device=device).half() for s in ((rows, outputs), (rows, rank), (outputs, rank)))
-    theirs = ours.clone()
-    fused.add_low_rank(ours, narrow, up)
-    Kernels().add_low_rank(theirs, narrow, up)
-    assert relative_error(ours, theirs) < 1e-3
+    for ours, theirs in zip(results(fused), results(Kernels()), strict=True):
+        assert ours.encoding == encoding
+        assert relative_error(ours.scaled(), theirs.scaled()) < LIMITS[torch.int8]

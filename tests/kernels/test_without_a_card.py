@@ -9,8 +9,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # what one thread block may have
 PYTHON = [sys.executable, "-m"]
-# In the interpreter the builds differ only in how they load a tile, and none has FP8 for a dominant key to flush.
-SAMPLE = "not dominant_key and (not hopper or matches_its_twin)"
+SAMPLE = "not dominant_key and not other"  # the interpreter is slow, so only the default launch shape
 
 
 @pytest.mark.parametrize(
@@ -31,7 +30,7 @@ def test_kernels_compile_within_the_cards_shared_memory(architecture, extent):
 
 @pytest.mark.parametrize("selection", [SAMPLE, pytest.param("", marks=pytest.mark.slow)], ids=["sample", "all"])
 def test_kernels_match_their_twins_in_the_interpreter(selection):
-    files = ["tests/kernels/test_rowwise.py", "tests/kernels/test_int8_attention.py"]
+    files = [f"tests/kernels/test_{name}.py" for name in ("rowwise", "matmul", "int8_attention")]
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     command = [*PYTHON, "pytest", "-q", "-m", "not gpu", "-k", selection, *files]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)

@@ -108,7 +108,7 @@ def _attend(
     weight, channels = gl.convert_layout(gl.max(weights, 1), ROWS), gl.arange(0, SIDE, gl.SliceLayout(0, WIDE))
     softmax.store(total, weight, stats, Out, Bound, batch_head, rows, channels[None, :], heads, tokens, WIDTH)
     if Lse is not None:
-        softmax.add_lse(Lse, weight, level, batch_head, rows, tokens)
+        softmax.add_lse(Lse, weight, level, batch_head, rows, tokens, True)
 
 
 @gluon.jit

@@ -1,6 +1,7 @@
 """The attention loop over quantised operands, dense or over listed blocks of keys.
 
-`spread` is `scheme.spread` if the probabilities are coded, and otherwise None.
+V comes with one of two helpers, and the other is None. FP8 has `spread`, with which the matrix unit sums P's rows.
+INT8 has `Offsets`: for each tile and channel, what lowering P by `scheme.P_OFFSET` takes from the product.
 """
 
 import math
@@ -13,6 +14,9 @@ from shared.kernels.int8_attention.softmax import CODES_PER_OCTAVE, NOTHING
 
 LOG2_BLOCK = tl.constexpr(math.log2(scheme.BLOCK))
 SUM_COLUMNS = tl.constexpr(scheme.SUM_COLUMNS)
+HIDDEN = tl.constexpr(-(2**30))  # the logit of a key that a query may not see
+# An integer sum that starts from this number's bits is also the fp32 number BIAS + sum, which saves converting it.
+BIAS = tl.constexpr(1.5 * 2**23)
 
 
 @triton.jit
@@ -27,38 +31,70 @@ def _load_tile(Source, tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TMA: tl.
 
 @triton.jit
 def _score(q, q_scale, K, KScales, tile, visible, D: tl.constexpr, KEYS: tl.constexpr, TMA: tl.constexpr):
-    """A tile's integer logits, and for each row the largest, the base-2 logit per step, and the peak."""
+    """A tile's integer logits, and for each row the largest, the base-2 logit per step, and the peak.
+
+    Without TMA, that is on RTX cards, logits and their largest are fp32 and `BIAS` too high.
+    """
     step = q_scale * tl.load(KScales + tile)
-    logits = tl.dot(q, _load_tile(K, tile, KEYS, D, TMA).T, out_dtype=tl.int32)
+    k = _load_tile(K, tile, KEYS, D, TMA)
+    if TMA:
+        logits = tl.dot(q, k.T, out_dtype=tl.int32)
+    else:
+        start = tl.full((q.shape[0], KEYS), BIAS, tl.float32).to(tl.int32, bitcast=True)
+        logits = tl.dot(q, k.T, start, out_dtype=tl.int32).to(tl.float32, bitcast=True)
     if visible is not None:
-        logits = tl.where(visible, logits, -(2**30))
+        logits = tl.where(visible, logits, HIDDEN)
     largest = tl.max(logits, 1).to(tl.float32)
-    peak = largest * step
+    peak = (largest if TMA else largest - BIAS) * step
     if visible is not None:
-        peak = tl.where(largest > -(2**30), peak, NOTHING)
+        peak = tl.where(largest > HIDDEN, peak, NOTHING)
     return logits, largest, step, peak
 
 
 @triton.jit
-def _probabilities(logits, largest, step, peak, level, visible, sizes, spread, dtype: tl.constexpr):
+def _probabilities(logits, largest, step, peak, level, visible, sizes, spread):
     """As a matrix operand, and a matrix whose rows have the same sums."""
     x = softmax.exponents(logits, largest, step, peak, level, spread is not None)
-    if sizes is not None:
-        x += (tl.log2(tl.maximum(sizes, 1).to(tl.float32)) - LOG2_BLOCK) * (1 if spread is None else CODES_PER_OCTAVE)
     if visible is not None:
         x = tl.where(visible, x, -float("inf"))
     if spread is None:
         shares = tl.exp2(x)
-        p = (shares if dtype == tl.float16 else softmax.in_stored_order(shares)).to(dtype)
+        if sizes is not None:
+            shares *= sizes.to(tl.float32) * 2**-LOG2_BLOCK
+        p = softmax.to_int8(softmax.in_stored_order(shares))
     else:
+        if sizes is not None:
+            x += (tl.log2(tl.maximum(sizes, 1).to(tl.float32)) - LOG2_BLOCK) * CODES_PER_OCTAVE
         p = softmax.decode(softmax.in_stored_order(x))
         shares = tl.dot(p, spread)
     return p, shares
 
 
 @triton.jit
+def _int8_product(p, V, Offsets, tile, CHANNELS: tl.constexpr):
+    offsets = tl.load(Offsets + tile.to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS))
+    v = _load_tile(V, tile, CHANNELS, p.shape[1], False)
+    return tl.dot(p, v.T, offsets[None, :].broadcast_to(p.shape[0], CHANNELS), out_dtype=tl.int32)
+
+
+@triton.jit
+def _weigh_values(p, V, Offsets, tile, D: tl.constexpr, TMA: tl.constexpr):
+    """P times a tile of V, in fp32."""
+    if Offsets is None:
+        product = tl.dot(p, _load_tile(V, tile, D, p.shape[1], TMA).T)
+    elif p.shape[0] >= D:
+        product = _int8_product(p, V, Offsets, tile, D)
+    else:
+        # In two halves: Triton would share out a wide product's columns among the warps, which then exchange all of P.
+        left = _int8_product(p, V, Offsets, 2 * tile, D // 2)
+        right = _int8_product(p, V, Offsets, 2 * tile + 1, D // 2)
+        product = tl.join(left, right).permute(0, 2, 1).reshape(p.shape[0], D)
+    return product.to(tl.float32)
+
+
+@triton.jit
 def _absorb_tile(
-    total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, tile, visible, sizes,
+    total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, Offsets, tile, visible, sizes,
     D: tl.constexpr, KEYS: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
     """With `sizes`, each key stands for that many, up to a block's worth."""
@@ -66,11 +102,10 @@ def _absorb_tile(
     if sizes is not None:
         peak += LOG2_BLOCK
     level, row_peak, carry = softmax.advance(level, row_peak, peak)
-    v = _load_tile(V, tile, D, KEYS, TMA)
-    p, shares = _probabilities(logits, largest, step, peak, level, visible, sizes, spread, v.dtype)
+    p, shares = _probabilities(logits, largest, step, peak, level, visible, sizes, spread)
     weight = weight * carry + tl.sum(shares, 1)
-    # The FP8 unit accumulates in about 13 bits, so each tile starts from zero and joins the total in fp32.
-    return tl.fma(total, carry[:, None], tl.dot(p, v.T)), weight, level, row_peak
+    # Each tile has a scale of its own, and the FP8 unit sums in about 13 bits. So tiles join the total in fp32.
+    return tl.fma(total, carry[:, None], _weigh_values(p, V, Offsets, tile, D, TMA)), weight, level, row_peak
 
 
 @triton.jit
@@ -78,16 +113,16 @@ def _absorb_pair(
     total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, one, two,
     D: tl.constexpr, KEYS: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
-    """Two whole tiles for one update of the total, which is most of a small tile's cost."""
+    """Two whole FP8 tiles for one update of the total, which is most of a small tile's cost."""
     logits_1, largest_1, step_1, peak_1 = _score(q, q_scale, K, KScales, one, None, D, KEYS, TMA)
     logits_2, largest_2, step_2, peak_2 = _score(q, q_scale, K, KScales, two, None, D, KEYS, TMA)
     level, row_peak, carry = softmax.advance(level, row_peak, softmax.higher(peak_1, peak_2))
-    v_1, v_2 = _load_tile(V, one, D, KEYS, TMA), _load_tile(V, two, D, KEYS, TMA)
-    p_1, shares_1 = _probabilities(logits_1, largest_1, step_1, peak_1, level, None, None, spread, v_1.dtype)
-    p_2, shares_2 = _probabilities(logits_2, largest_2, step_2, peak_2, level, None, None, spread, v_2.dtype)
+    p_1, shares_1 = _probabilities(logits_1, largest_1, step_1, peak_1, level, None, None, spread)
+    p_2, shares_2 = _probabilities(logits_2, largest_2, step_2, peak_2, level, None, None, spread)
     weight = weight * carry + tl.sum(shares_1 + shares_2, 1)
-    partial = tl.dot(p_2, v_2.T, tl.dot(p_1, v_1.T))
-    return tl.fma(total, carry[:, None], partial), weight, level, row_peak
+    v_1, v_2 = _load_tile(V, one, D, KEYS, TMA), _load_tile(V, two, D, KEYS, TMA)
+    product = tl.dot(p_2, v_2.T, tl.dot(p_1, v_1.T))
+    return tl.fma(total, carry[:, None], product), weight, level, row_peak
 
 
 @triton.jit
@@ -106,7 +141,7 @@ def _load_spread(Spread, KEYS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["heads", "tokens", "key_count", "group", "kv_batch_stride"])
 def attention(
-    Q, QScales, K, KScales, V, Stats, Spread, Lengths, Mask, Out, Bound, Lse,
+    Q, QScales, K, KScales, V, Offsets, Stats, Spread, Lengths, Mask, Out, Bound, Lse,
     mask_strides, heads, tokens, key_count, group, kv_batch_stride,
     WIDTH: tl.constexpr, D: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
@@ -121,27 +156,36 @@ def attention(
     q, q_scale, total, weight, level, row_peak = _begin(Q, QScales, D, QUERIES)
     spread = None if Spread is None else _load_spread(Spread, KEYS)
 
-    whole_tiles = key_count // KEYS if Mask is None else 0
-    for tile in range(whole_tiles):
+    if Mask is None:
+        # The last tile may be partial. It goes first, so that it holds no registers during the main loop.
+        last = tl.maximum(key_count - 1, 0) // KEYS
+        visible = tl.arange(0, KEYS)[None, :] < key_count - last * KEYS
         total, weight, level, row_peak = _absorb_tile(
-            total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, first + tile, None, None, D, KEYS, TMA
-        )
+            total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, Offsets, first + last, visible, None,
+            D, KEYS, TMA,
+        )  # fmt: skip
+        for tile in range(last):
+            total, weight, level, row_peak = _absorb_tile(
+                total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, Offsets, first + tile, None, None,
+                D, KEYS, TMA,
+            )  # fmt: skip
     rows = tl.program_id(0) % query_tiles * QUERIES + tl.arange(0, QUERIES)
-    for tile in tl.range(whole_tiles, tl.cdiv(key_count, KEYS), num_stages=1):
-        columns = (tile * KEYS + tl.arange(0, KEYS))[None, :]
-        visible = columns < key_count
-        if Mask is not None:
-            mask = Mask + batch.to(tl.int64) * mask_strides[0] + head.to(tl.int64) * mask_strides[1]
-            mask += rows.to(tl.int64)[:, None] * mask_strides[2] + columns.to(tl.int64) * mask_strides[3]
-            visible = tl.load(mask, visible & (rows < tokens)[:, None], 0) != 0
-        total, weight, level, row_peak = _absorb_tile(
-            total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, first + tile, visible, None, D, KEYS, TMA
-        )
+    if Mask is not None:
+        mask = Mask + batch.to(tl.int64) * mask_strides[0] + head.to(tl.int64) * mask_strides[1]
+        mask += rows.to(tl.int64)[:, None] * mask_strides[2]
+        for tile in tl.range(tl.cdiv(key_count, KEYS), num_stages=1):
+            columns = (tile * KEYS + tl.arange(0, KEYS))[None, :]
+            inside = (columns < key_count) & (rows < tokens)[:, None]
+            visible = tl.load(mask + columns.to(tl.int64) * mask_strides[3], inside, 0) != 0
+            total, weight, level, row_peak = _absorb_tile(
+                total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, Offsets, first + tile,
+                visible, None, D, KEYS, TMA,
+            )  # fmt: skip
 
     channels = tl.arange(0, D)[None, :]
     softmax.store(total, weight, Stats + kv_head * 4 * D, Out, Bound, batch_head, rows, channels, heads, tokens, WIDTH)
     if Lse is not None:
-        softmax.add_lse(Lse, weight, level, batch_head, rows, tokens)
+        softmax.add_lse(Lse, weight, level, batch_head, rows, tokens, Spread is not None)
 
 
 @triton.jit(do_not_specialize=["blocks"])
@@ -161,8 +205,8 @@ def list_blocks(Chosen, Sizes, Lists, blocks, BLOCK: tl.constexpr, MOST: tl.cons
 
 @triton.jit(do_not_specialize=["heads", "tokens", "blocks", "choice_rows"])
 def block_attention(
-    Q, QScales, K, KScales, V, Stats, Spread, Lists, Sizes, Chosen, MeanK, MeanKScales, MeanV, Out,
-    heads, tokens, blocks, choice_rows,
+    Q, QScales, K, KScales, V, Offsets, Stats, Spread, Lists, Sizes, Chosen, MeanK, MeanKScales, MeanV, MeanOffsets,
+    Out, heads, tokens, blocks, choice_rows,
     WIDTH: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
     """Each block of queries attends to its listed blocks of keys and, if there are means, to the others' means."""
@@ -172,29 +216,39 @@ def block_attention(
     q, q_scale, total, weight, level, row_peak = _begin(Q, QScales, D, BLOCK)
     spread = None if Spread is None else _load_spread(Spread, BLOCK)
 
-    listed = Lists + choice * (blocks + 2) + 2
-    paired = tl.load(listed - 2).to(tl.int32) // 2 * 2
-    for place in range(0, paired, 2):
-        one, two = first + tl.load(listed + place), first + tl.load(listed + place + 1)
-        total, weight, level, row_peak = _absorb_pair(
-            total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, one, two, D, BLOCK, TMA
-        )
-    columns = tl.arange(0, BLOCK)[None, :]
-    for place in range(paired, tl.load(listed - 1).to(tl.int32)):
-        block = tl.load(listed + place)
-        visible = columns < tl.load(Sizes + block)
-        total, weight, level, row_peak = _absorb_tile(
-            total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, first + block, visible, None,
-            D, BLOCK, TMA,
-        )  # fmt: skip
+    # The main loop, over whole blocks, comes last, so that the other two hold no registers during it.
+    columns = tl.arange(0, BLOCK)
     if MeanKScales is not None:
         tiles = tl.cdiv(blocks, BLOCK)
         for tile in range(tiles):
             numbers = tile * BLOCK + columns
-            visible = tl.load(Chosen + choice * blocks + numbers, numbers < blocks, 1) == 0
+            visible = tl.load(Chosen + choice * blocks + numbers, numbers < blocks, 1)[None, :] == 0
+            sizes = tl.load(Sizes + numbers, numbers < blocks, 0)[None, :]
             total, weight, level, row_peak = _absorb_tile(
-                total, weight, level, row_peak, q, q_scale, spread, MeanK, MeanKScales, MeanV,
-                batch_head * tiles + tile, visible, tl.load(Sizes + numbers, numbers < blocks, 0), D, BLOCK, TMA,
+                total, weight, level, row_peak, q, q_scale, spread, MeanK, MeanKScales, MeanV, MeanOffsets,
+                batch_head * tiles + tile, visible, sizes, D, BLOCK, TMA,
+            )  # fmt: skip
+    listed = Lists + choice * (blocks + 2) + 2
+    whole = tl.load(listed - 2).to(tl.int32)
+    if Offsets is None:
+        whole = whole // 2 * 2  # FP8 blocks go in pairs; two INT8 blocks would not fit in the registers
+    for place in range(whole, tl.load(listed - 1).to(tl.int32)):
+        block = tl.load(listed + place)
+        total, weight, level, row_peak = _absorb_tile(
+            total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, Offsets, first + block,
+            columns[None, :] < tl.load(Sizes + block), None, D, BLOCK, TMA,
+        )  # fmt: skip
+    if Offsets is None:
+        for place in range(0, whole, 2):
+            one, two = first + tl.load(listed + place), first + tl.load(listed + place + 1)
+            total, weight, level, row_peak = _absorb_pair(
+                total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, one, two, D, BLOCK, TMA
+            )
+    else:
+        for place in range(whole):
+            total, weight, level, row_peak = _absorb_tile(
+                total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, Offsets,
+                first + tl.load(listed + place), None, None, D, BLOCK, TMA,
             )  # fmt: skip
 
     rows = tl.program_id(0) % query_tiles * BLOCK + tl.arange(0, BLOCK)

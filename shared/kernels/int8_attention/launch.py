@@ -8,8 +8,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from shared.kernels.int8_attention import kernel, quantise
-from shared.kernels.int8_attention.scheme import BLOCK, V_RANGE, Variant, padded_width, rotation, spread
-from shared.kernels.plain import EPSILON, FP8, Rows
+from shared.kernels.int8_attention.scheme import BLOCK, Variant, padded_width, rotation, spread
+from shared.kernels.plain import EPSILON, FP8, LARGEST, Rows
 
 _MEASURED_ROWS = 16
 _MOST_PARTS = 64
@@ -20,6 +20,7 @@ class Tiles(NamedTuple):
     k: Tensor
     k_scales: Tensor  # [batch, heads, tiles]
     v: Tensor
+    offsets: Tensor | None  # for INT8 values: what each tile's product with P starts from
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def prepare(
         k, v, lengths, seen, parts, k.stride(), v.stride(), heads, tokens, span, width, d, _MEASURED_ROWS
     )
     stats = parts.new_empty(batch * heads, 4, d)
-    quantise.summarise[(batch * heads,)](parts, stats, parts.shape[1], d, _MOST_PARTS)
+    quantise.summarise[(batch * heads,)](parts, stats, parts.shape[1], d, _MOST_PARTS, variant.value_range)
     tiles, rounded_sums = _quantise_keys(k, v, stats, variant, lengths, seen, sums)
     # Rounding shifts each channel's mean a little, which over many keys would outweigh every other error.
     stats[:, 1].addcmul_(stats[:, 3], rounded_sums.sum(1), value=-1)
@@ -100,7 +101,8 @@ def attend_raw(q: Tensor, keys: Keys, scale: float, gain: Tensor, rope: Tensor, 
     """
     out, bound = q.new_empty(q.shape, dtype=FP8 if dtype == FP8 else q.dtype), None
     if dtype == FP8:
-        bound = keys.stats[:, 1].abs().div_(V_RANGE).add_(keys.stats[:, 2]).amax()
+        mean, step = keys.stats[:, 1], keys.stats[:, 2]
+        bound = mean.abs().add_(step, alpha=keys.variant.value_range).amax().div_(LARGEST[FP8])
     _attend(*_quantise_queries(q, keys, scale, None, gain, rope), keys, out, bound, None, None)
     return Rows(out.flatten(2)[0], None if bound is None else bound.repeat(q.shape[1], 1))
 
@@ -114,7 +116,7 @@ def _attend(
         from shared.kernels.int8_attention import hopper
 
         hopper.attention[(batch * heads * _tiles(tokens, variant.keys),)](
-            hopper.source(q, variant.queries), q_scales, *hopper.sources(*keys.tiles), keys.stats, out, bound, lse,
+            hopper.source(q, variant.queries), q_scales, *hopper.sources(*keys.tiles[:3]), keys.stats, out, bound, lse,
             *counts, width, maxnreg=hopper.REGISTERS,
         )  # fmt: skip
         return
@@ -142,14 +144,14 @@ def attend_blocks(q: Tensor, keys: Keys, scale: float, chosen: Tensor, sizes: Te
         from shared.kernels.int8_attention import hopper, hopper_sparse
 
         hopper_sparse.block_attention[(len(q_tiles) // BLOCK,)](
-            hopper.source(q_tiles, BLOCK), q_scales, *hopper.sources(*keys.tiles), keys.stats, lists, sizes, rows,
-            *(hopper.sources(*keys.means) if keys.means else (None, None, None)), out,
+            hopper.source(q_tiles, BLOCK), q_scales, *hopper.sources(*keys.tiles[:3]), keys.stats, lists, sizes, rows,
+            *(hopper.sources(*keys.means[:3]) if keys.means else (None, None, None)), out,
             heads, tokens, blocks, len(rows), width, maxnreg=hopper_sparse.REGISTERS,
         )  # fmt: skip
         return out, count
     kernel.block_attention[(len(q_tiles) // BLOCK,)](
         q_tiles, q_scales, *_sources(keys.tiles, variant), keys.stats, _spread(keys), lists, sizes, rows,
-        *(_sources(keys.means, variant) if keys.means else (None, None, None)), out,
+        *(_sources(keys.means, variant) if keys.means else (None, None, None, None)), out,
         heads, tokens, blocks, len(rows), width, padded_width(width), BLOCK, variant.tma,
         num_warps=variant.warps, num_stages=variant.stages, maxnreg=variant.registers,
     )  # fmt: skip
@@ -170,6 +172,7 @@ def _quantise_keys(
     k_tiles = k.new_empty(batch * heads * tiles * variant.keys, d, dtype=torch.int8)
     v_tiles = k.new_empty(batch * heads * tiles * d, variant.keys, dtype=variant.value_dtype)
     k_scales, rounded_sums = stats.new_empty(batch, heads, tiles), stats.new_empty(batch * heads, tiles, d)
+    offsets = None if variant.fp8 else torch.empty_like(rounded_sums, dtype=torch.int32)
     shape, warps = (heads, tokens, width, d, variant.keys), variant.keys // 16
     at_once, (k_sums, v_sums) = _heads_at_once(heads, tiles), (None, None) if sums is None else sums
     quantise.keys[batch * heads // at_once, tiles](
@@ -177,25 +180,25 @@ def _quantise_keys(
         num_warps=warps, num_stages=1,
     )  # fmt: skip
     quantise.values[batch * heads, tiles](
-        v, lengths, seen, stats, v_tiles, v_sums, rounded_sums, v.stride(), *shape, num_warps=warps
+        v, lengths, seen, stats, v_tiles, v_sums, rounded_sums, offsets, v.stride(), *shape, num_warps=warps
     )
-    return Tiles(k_tiles, k_scales, v_tiles), rounded_sums
+    return Tiles(k_tiles, k_scales, v_tiles, offsets), rounded_sums
 
 
 def _in_warpgroups(keys: Keys, width: int) -> bool:
     return keys.variant.warpgroups and width > 64 and keys.count >= _LONG
 
 
-def _sources(tiles: Tiles, variant: Variant) -> tuple[Tensor | TensorDescriptor, ...]:
+def _sources(tiles: Tiles, variant: Variant) -> tuple[Tensor | TensorDescriptor | None, ...]:
     if not variant.tma:
         return tiles
     shape = [variant.keys, tiles.k.shape[1]]
     k, v = TensorDescriptor.from_tensor(tiles.k, shape), TensorDescriptor.from_tensor(tiles.v, shape[::-1])
-    return k, tiles.k_scales, v
+    return k, tiles.k_scales, v, tiles.offsets
 
 
 def _spread(keys: Keys) -> Tensor | None:
-    return spread(keys.stats.device) if keys.variant.coded else None
+    return spread(keys.stats.device) if keys.variant.fp8 else None
 
 
 def _quantise_queries(

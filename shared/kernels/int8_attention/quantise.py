@@ -11,7 +11,7 @@ from shared.kernels.int8_attention import scheme
 from shared.kernels.int8_attention.softmax import higher, stored_key
 from shared.kernels.rowwise import SMALLEST_PEAK, round_to_int8, turn
 
-V_RANGE = tl.constexpr(scheme.V_RANGE)
+P_OFFSET = tl.constexpr(scheme.P_OFFSET)
 LOG2_E = tl.constexpr(scheme.LOG2_E)
 
 
@@ -82,7 +82,7 @@ def measure(
 
 
 @triton.jit(do_not_specialize=["parts"])
-def summarise(Parts, Stats, parts, D: tl.constexpr, MOST_PARTS: tl.constexpr):
+def summarise(Parts, Stats, parts, D: tl.constexpr, MOST_PARTS: tl.constexpr, V_RANGE: tl.constexpr):
     """Per channel: mean of K, mean of V, scale of V, that scale over the count of live keys."""
     batch_head = tl.program_id(0).to(tl.int64)
     part = tl.arange(0, MOST_PARTS)[:, None]
@@ -124,22 +124,26 @@ def keys(
 
 @triton.jit(do_not_specialize=["heads", "tokens"])
 def values(
-    V, Lengths, Seen, Stats, Out, Sums, RoundedSums, strides, heads, tokens,
+    V, Lengths, Seen, Stats, Out, Sums, RoundedSums, Offsets, strides, heads, tokens,
     WIDTH: tl.constexpr, D: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """Centres, scales and transposes one tile of V to [D, KEYS]."""
+    """Centres, scales and transposes one tile of V to [D, KEYS]. INT8 also gets its `Offsets`."""
     batch_head, batch = tl.program_id(0), tl.program_id(0) // heads
     tile = batch_head.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
     place, channels = tl.arange(0, KEYS), tl.arange(0, D)[None, :]
-    rows = tl.program_id(1) * KEYS + (place if Out.dtype.element_ty == tl.float16 else stored_key(place))
+    rows = tl.program_id(1) * KEYS + stored_key(place)
     live = _live_keys(Lengths, Seen, batch, batch_head, rows, tokens)
     v = _load_tile(V, strides, batch, batch_head % heads, rows, live, WIDTH, D)
     _store_sum(Sums, tile, v, WIDTH)
     stats = Stats + batch_head * 4 * D + channels
     v = tl.where(live[:, None], (v - tl.load(stats + D)) * (1.0 / tl.load(stats + 2 * D)), 0.0)
-    v = v.to(Out.dtype.element_ty)
+    # A block's mean can lie just outside the range. FP8 saturates by itself.
+    v = v.to(Out.dtype.element_ty) if Offsets is None else round_to_int8(tl.clamp(v, -127.0, 127.0))
     tl.store(Out + (tile * D + channels) * KEYS + place[:, None], v)
-    _store_sum(RoundedSums, tile, v.to(tl.float32), D)
+    sums = tl.sum(v.to(tl.float32), 0, keep_dims=True)
+    tl.store(RoundedSums + tile * D + channels, sums)
+    if Offsets is not None:
+        tl.store(Offsets + tile * D + channels, sums.to(tl.int32) * P_OFFSET)
 
 
 @triton.jit(do_not_specialize=["heads", "tokens", "group", "kv_batch_stride", "at_once"])

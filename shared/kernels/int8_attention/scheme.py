@@ -1,19 +1,27 @@
-"""The quantisation scheme that the kernels and their twin share.
+"""The quantisation schemes that the attention kernels and their twin share.
 
-An FP8 number's byte is nearly eight times its logarithm. So coded probabilities take no exponential: their logits are
-scaled and rounded to bytes. The matrix unit then sums them as they are, so each row's weights still add up to one.
+Q and K are always INT8. The second product, of the probabilities P and the values V, takes one of two forms:
+
+- INT8, on RTX cards and the A100, where no other type runs at the matrix unit's full rate. P has 255 levels.
+- FP8, on Hopper and B200, whose matrix units outrun the exponentials. An FP8 number's byte is nearly eight times its
+  logarithm, so the logits are scaled and rounded straight to bytes ("coded"). The matrix unit sums those as they are,
+  so each row's weights still add up to one.
 """
 
+import math
 from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from shared.kernels.target import AttentionShape, Capability, target_capability
+from shared.kernels.plain import FP8, LARGEST
+from shared.kernels.target import RTX_30, AttentionShape, Capability, attention_shapes, target_capability
 
-V_RANGE = 448.0  # V is scaled per channel to this, in FP8 and FP16 alike
-LOG2_P_RANGE = 8.0  # each tile's largest probability becomes 256
+# What each tile's largest probability is scaled to, as a base-2 logarithm.
+LOG2_FP8_PEAK = 8.0
+LOG2_INT8_PEAK = math.log2(255)
+P_OFFSET = 128  # Triton multiplies only signed bytes, so INT8 probabilities are stored this much lower
 CODES_PER_OCTAVE = 8.0
 PEAK_CODE = 119.54  # 256 is byte 120; between powers of two a byte stands for 4 % more, on average, than it should
 SUM_COLUMNS = 16  # the narrowest operand that the matrix unit takes
@@ -25,19 +33,23 @@ LOG2_E = 1.4426950408889634
 class Variant:
     """One build of the kernel. Keys share an INT8 scale within a tile of `keys`."""
 
-    fp8: bool
-    tma: bool
+    fp8: bool  # of P and V; otherwise they are INT8
+    tma: bool  # tiles are loaded by the tensor memory accelerator
     queries: int
     keys: int
     warps: int = 4
     stages: int = 2
     registers: int | None = None
-    coded: bool = False  # pays where the matrix unit outruns the exponentials
     warpgroups: bool = False  # long unmasked calls take Hopper's own kernels
 
     @property
     def value_dtype(self) -> torch.dtype:
-        return torch.float8_e4m3fn if self.fp8 else torch.float16
+        return FP8 if self.fp8 else torch.int8
+
+    @property
+    def value_range(self) -> float:
+        """What each channel of V is scaled to."""
+        return LARGEST[self.value_dtype]
 
     @property
     def sparse(self) -> "Variant":
@@ -45,17 +57,16 @@ class Variant:
 
 
 # With 168 registers, three programs fit on a multiprocessor.
-HOPPER = Variant(fp8=True, tma=True, queries=64, keys=128, registers=168, coded=True, warpgroups=True)
-ADA = Variant(fp8=True, tma=False, queries=128, keys=64, warps=8, stages=3)
-AMPERE = Variant(fp8=False, tma=False, queries=128, keys=64, warps=8, stages=3)
+HOPPER = Variant(fp8=True, tma=True, queries=64, keys=128, registers=168, warpgroups=True)
+RTX = Variant(False, False, *attention_shapes(RTX_30)[0])
 
 
 def variant_for(capability: Capability, shape: AttentionShape | None = None) -> Variant:
     """The build for a card. `shape` is one of its `attention_shapes`, or None for the default."""
-    capability = target_capability(capability)
-    if capability[0] in (9, 10):
-        return replace(HOPPER, warpgroups=capability[0] == 9)
-    return replace(ADA if capability >= (8, 9) else AMPERE, **(shape._asdict() if shape else {}))
+    major, _ = target_capability(capability)
+    if major in (9, 10):
+        return replace(HOPPER, warpgroups=major == 9)
+    return Variant(False, False, *shape) if shape else RTX
 
 
 def padded_width(width: int) -> int:

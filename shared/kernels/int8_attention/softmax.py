@@ -1,7 +1,7 @@
 """The steps of the running softmax that the attention kernels share.
 
 Its state is (total, weight, level, row peak), with total and weight in units of 2^level. The level follows each tile's
-own peak, not the row's, so that FP8 keeps the many small probabilities far below a dominant key.
+own peak, not the row's, so that 8 bits keep the many small probabilities far below a dominant key.
 """
 
 import triton
@@ -10,14 +10,15 @@ import triton.language as tl
 from shared.kernels.int8_attention import scheme
 
 LOG2_E = tl.constexpr(scheme.LOG2_E)
-LOG2_P_RANGE = tl.constexpr(scheme.LOG2_P_RANGE)
+LOG2_FP8_PEAK = tl.constexpr(scheme.LOG2_FP8_PEAK)
+LOG2_INT8_PEAK = tl.constexpr(scheme.LOG2_INT8_PEAK)
 CODES_PER_OCTAVE = tl.constexpr(scheme.CODES_PER_OCTAVE)
 PEAK_CODE = tl.constexpr(scheme.PEAK_CODE)
 NOTHING = tl.constexpr(-1e38)  # the peak of no logits; finite, so that differences of it are not NaN
 # A tile this many binary orders below the row's peak cannot matter, and the bound keeps the sums within fp32.
 DEEPEST_TILE = tl.constexpr(40.0)
-# Beyond this logit per INT8 step, rounding has long decided the softmax, and fp32 could overflow the exponential.
-STEEPEST_STEP = tl.constexpr(0.5)
+# Beyond this logit per INT8 step, rounding has long decided the softmax, and fp32 would misplace the peak.
+STEEPEST_STEP = tl.constexpr(2**-6)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # The assembler makes two instructions of these, which round, clamp and pack four values.
 ROUND_TO_BYTES = tl.constexpr("""{
@@ -25,6 +26,7 @@ ROUND_TO_BYTES = tl.constexpr("""{
     cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4;
     cvt.pack.sat.u8.s32.b32 upper, d, c, 0; cvt.pack.sat.u8.s32.b32 $0, b, a, upper;
 }""")
+ROUND_TO_LOWERED_BYTES = tl.constexpr(ROUND_TO_BYTES.value.replace("}", "xor.b32 $0, $0, 0x80808080; }"))
 
 
 @triton.jit
@@ -50,13 +52,13 @@ def exponents(logits, largest, step, peak, level, CODED: tl.constexpr):
     if CODED:
         step, shift = step * CODES_PER_OCTAVE, shift * CODES_PER_OCTAVE + PEAK_CODE
     else:
-        shift += LOG2_P_RANGE
+        shift += LOG2_INT8_PEAK
     return tl.fma(logits.to(tl.float32), step[:, None], shift[:, None])
 
 
 @triton.jit
 def stored_key(place):
-    """FP8 values are stored as keys 0 1 8 9 2 3 10 11 ...: then the logits' registers are already a valid operand."""
+    """V is stored as keys 0 1 8 9 2 3 10 11 ...: then the logits' registers are already a valid operand."""
     return place // 16 * 16 + place // 2 % 2 * 8 + place // 4 % 4 * 2 + place % 2
 
 
@@ -67,11 +69,22 @@ def in_stored_order(p):
 
 @triton.jit
 def decode(codes):
+    """FP8 probabilities from their bytes before rounding."""
     if INTERPRETED:
         rounded = (tl.maximum(codes, 0.0) + 0.5).to(tl.uint8)
     else:
         rounded = tl.inline_asm_elementwise(ROUND_TO_BYTES, "=r,r,r,r,r", [codes], tl.uint8, True, 4)
     return rounded.to(tl.float8e4nv, bitcast=True)
+
+
+@triton.jit
+def to_int8(p):
+    """Rounds probabilities of 0 to 255, and lowers them by `scheme.P_OFFSET`."""
+    if INTERPRETED:
+        lowered = ((tl.minimum(p, 255.0) + 0.5).to(tl.int32) - 128).to(tl.int8)
+    else:
+        lowered = tl.inline_asm_elementwise(ROUND_TO_LOWERED_BYTES, "=r,r,r,r,r", [p], tl.int8, True, 4)
+    return lowered
 
 
 @triton.jit
@@ -87,6 +100,8 @@ def store(total, weight, stats, Out, Bound, batch_head, rows, channels, heads, t
 
 
 @triton.jit
-def add_lse(Lse, weight, level, batch_head, rows, tokens):
+def add_lse(Lse, weight, level, batch_head, rows, tokens, CODED: tl.constexpr):
+    """Adds the logarithm of each row's sum of exponentials to what `Lse` holds."""
+    log2_sum = level - (LOG2_FP8_PEAK if CODED else LOG2_INT8_PEAK) + tl.log2(weight)
     lse = Lse + batch_head.to(tl.int64) * tokens + rows
-    tl.store(lse, tl.load(lse, rows < tokens) + (level - LOG2_P_RANGE + tl.log2(weight)) / LOG2_E, rows < tokens)
+    tl.store(lse, tl.load(lse, rows < tokens) + log2_sum / LOG2_E, rows < tokens)

@@ -10,9 +10,9 @@ from torch.nn import functional as F
 from shared.kernels.int8_attention.scheme import (
     BLOCK,
     CODES_PER_OCTAVE,
-    LOG2_P_RANGE,
+    LOG2_FP8_PEAK,
+    LOG2_INT8_PEAK,
     PEAK_CODE,
-    V_RANGE,
     Variant,
     padded_width,
     rotation,
@@ -51,16 +51,18 @@ def _softmax(logits: Tensor, variant: Variant) -> tuple[Tensor, Tensor]:
     """The probabilities as rounded within each tile, and the LSE."""
     tiles = logits.softmax(-1).unflatten(-1, (-1, variant.keys))
     peaks = tiles.amax(-1, keepdim=True).clamp(min=SMALLEST_PEAK)
-    if variant.coded:
-        codes = (tiles / peaks).log2_().mul_(CODES_PER_OCTAVE).add_(PEAK_CODE).round_().clamp_(min=0)
-        rounded = codes.byte().view(variant.value_dtype)
-    else:
-        rounded = (tiles * (2**LOG2_P_RANGE / peaks)).to(variant.value_dtype)
-    p = (rounded.float() * (peaks / 2**LOG2_P_RANGE)).flatten(-2)
-    if not variant.coded:
-        return p, logits.logsumexp(-1)
+    if not variant.fp8:
+        step = peaks / 2**LOG2_INT8_PEAK
+        return ((tiles / step).round_() * step).flatten(-2), logits.logsumexp(-1)
+    codes = (tiles / peaks).log2_().mul_(CODES_PER_OCTAVE).add_(PEAK_CODE).round_().clamp_(min=0)
+    p = (codes.byte().view(FP8).float() * (peaks / 2**LOG2_FP8_PEAK)).flatten(-2)
     weight = p.sum(-1, keepdim=True).nan_to_num_(1)
     return p / weight, logits.logsumexp(-1) + weight[..., 0].log()
+
+
+def _round_values(v: Tensor, scale: Tensor, variant: Variant) -> Tensor:
+    scaled = (v / scale).clamp_(-variant.value_range, variant.value_range)
+    return (scaled.to(FP8).float() if variant.fp8 else scaled.round_()) * scale
 
 
 def prepare(
@@ -90,8 +92,8 @@ def prepare(
 
     (k, k_mean), (v, v_mean) = centre(k), centre(v)
     k = _rotate_and_round(k, variant.keys)
-    v_scale = v.abs().amax(2, keepdim=True).clamp(min=SMALLEST_PEAK) / V_RANGE
-    v = (v / v_scale).to(variant.value_dtype).float() * v_scale
+    v_scale = v.abs().amax(2, keepdim=True).clamp(min=SMALLEST_PEAK) / variant.value_range
+    v = _round_values(v, v_scale, variant)
     return Keys(k, v, k_mean, v_mean - v.sum(2, keepdim=True) / count, F.pad(live, (0, padding)), variant, v_scale)
 
 
@@ -100,7 +102,7 @@ def with_means(keys: Keys, k: Tensor, v: Tensor) -> Keys:
         F.pad(x.transpose(1, 2).float() - mean, (0, 0, 0, -x.shape[1] % BLOCK))
         for x, mean in ((k, keys.k_mean), (v, keys.v_mean))
     )
-    v = (v / keys.v_scale).clamp(-V_RANGE, V_RANGE).to(keys.variant.value_dtype).float() * keys.v_scale
+    v = _round_values(v, keys.v_scale, keys.variant)
     return replace(keys, means=(_rotate_and_round(k, keys.variant.keys), v))
 
 

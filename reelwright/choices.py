@@ -1,17 +1,19 @@
 """What `auto` means on this machine: the attention mode, the number types and the kernels."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from reelwright.job import ResolvedJob
 from reelwright.machine import Machine
+from reelwright.precisions import by_preference, fastest_matmul_shape, fastest_precisions
 from reelwright.ranks import layout_of
-from shared.attention.auto import candidates, fastest
+from shared.attention.auto import candidates, fastest, fastest_shape
 from shared.attention.modes import SPARSE, cannot_run
 from shared.errors import UserError
+from shared.kernels.target import AttentionShape, MatmulShape
 from shared.parallel.layout import RING_MODES
-from shared.trial.verdicts import FP8_MATMUL, FUSED, INT8_MATMUL, TWINNED, Trials, Verdict
+from shared.trial.verdicts import FUSED, MATMULS, RECORDED, TWINNED, Timing, Trials, Verdict
 
-MATMULS = {"fp8": FP8_MATMUL, "int8": INT8_MATMUL}  # in order of preference
 RETRY = 'Once that is mended, run "doctor" to try it again.'
 TURBO_MODE = "sol"
 SPARSE_FROM = 2**22  # pixels in a window, some 4,000 tokens: a smaller one gains no time and has no blocks to spare
@@ -28,6 +30,10 @@ class Choices:
     fused: bool  # our Triton kernels, not their PyTorch twins
     notices: tuple[str, ...] = ()
     sparse: str | None = None
+    attention_shape: AttentionShape | None = None  # launch shapes; None stands for the default
+    matmul_shape: MatmulShape | None = None
+    rival: str | None = None  # a precision as fast as `precision`: the guard keeps the more accurate of the two
+    unrecordable: str | None = None  # why these kernels must stay out of CUDA graphs
 
 
 @dataclass(frozen=True)
@@ -44,11 +50,23 @@ class _CommonTrials(Trials):
         worst = max(verdicts, key=lambda verdict: (bool(verdict.fault), verdict.milliseconds or 0), default=None)
         return worst if worst and (worst.fault or len(verdicts) == len(self.each)) else None
 
+    def timings(self, subject: str) -> dict[str, Timing]:
+        """The slowest card's times. A shape counts only if it won on every card."""
+        first, *others = (trials.timings(subject) for trials in self.each)
+        common = {}
+        for name, timing in first.items():
+            if all(name in other for other in others):
+                each = [timing, *(other[name] for other in others)]
+                shape = timing.shape if len({one.shape for one in each}) == 1 else None
+                common[name] = Timing(max(one.milliseconds for one in each), shape)
+        return common
+
 
 def trials_of(machine: Machine) -> Trials:
     if machine.ranks:
-        return _CommonTrials(machine.device, machine.name, machine.capability, tuple(map(trials_of, machine.ranks)))
-    return Trials(machine.device, machine.name, machine.capability)
+        each = tuple(map(trials_of, machine.ranks))
+        return _CommonTrials(machine.device, machine.name, machine.capability, machine.described, each)
+    return Trials(machine.device, machine.name, machine.capability, machine.described)
 
 
 def is_few_step(job: ResolvedJob) -> bool:
@@ -91,16 +109,8 @@ def choose(job: ResolvedJob, machine: Machine) -> Choices:
     if FUSED in faults and trials.could_run(FUSED):
         notices.append(f"The fused kernels and 8-bit linears give way to plain PyTorch: {faults[FUSED]}. {RETRY}")
 
-    precision = native if job.precision == "auto" else job.precision
-    for wanted in _eight_bit_precisions(job, machine):
-        fault = faults.get(MATMULS[wanted]) or faults.get(FUSED)
-        if not fault:
-            precision = wanted
-            break
-        if wanted == job.precision:
-            raise UserError(f'precision "{wanted}" cannot run: {fault}. Use "auto" or "{native}".')
-        if FUSED not in faults and trials.could_run(MATMULS[wanted]):
-            notices.append(f'Precision "{wanted}" is left out: {fault}. {RETRY}')
+    precision, rival, precision_notices = _precision(job, machine, faults)
+    notices += precision_notices
     if unmeasured := [subject for subject, verdict in verdicts.items() if verdict is None]:
         notices.append(f"The plan assumes that these work, but they are not measured yet: {', '.join(unmeasured)}.")
 
@@ -108,7 +118,50 @@ def choose(job: ResolvedJob, machine: Machine) -> Choices:
     # UMT5 overflows in fp16, and the official VAE runs in fp32.
     text = "bf16" if native == "bf16" and compute != "fp32" else "fp32"
     vae = native if fast and compute != "fp32" else "fp32"
-    return Choices(attention, precision, compute, text, vae, FUSED not in faults, tuple(notices), sparse)
+    fused = FUSED not in faults
+    in_use = attention, sparse, FUSED if fused else None, MATMULS.get(precision)
+    return Choices(
+        attention,
+        precision,
+        compute,
+        text,
+        vae,
+        fused,
+        tuple(notices),
+        sparse,
+        attention_shape=fastest_shape(trials) if attention == "int8" else None,
+        matmul_shape=fastest_matmul_shape(trials, precision),
+        rival=rival,
+        unrecordable=_unrecordable(trials, filter(None, in_use)),
+    )
+
+
+def _precision(job: ResolvedJob, machine: Machine, faults: dict[str, str]) -> tuple[str, str | None, list[str]]:
+    """The precision, another that is as fast, and notices."""
+    trials, native = trials_of(machine), _native_type(machine)
+    usable: list[str] = []
+    notices = []
+    for wanted in _eight_bit_precisions(job, machine):
+        fault = faults.get(MATMULS[wanted]) or faults.get(FUSED)
+        if not fault:
+            usable.append(wanted)
+        elif wanted == job.precision:
+            raise UserError(f'precision "{wanted}" cannot run: {fault}. Use "auto" or "{native}".')
+        elif not usable and FUSED not in faults and trials.could_run(MATMULS[wanted]):
+            notices.append(f'Precision "{wanted}" is left out: {fault}. {RETRY}')
+    if job.precision != "auto":
+        return job.precision, None, notices
+    precision, *rivals = fastest_precisions(trials, usable, native)
+    if usable and precision == native:
+        notices.append(f'Precision "{native}" is faster than 8 bits on this card. To save memory, name "{usable[0]}".')
+    return precision, next(iter(rivals), None), notices
+
+
+def _unrecordable(trials: Trials, subjects: Iterable[str]) -> str | None:
+    for subject in subjects:
+        if fault := trials.fault(subject + RECORDED):
+            return f'the trial of "{subject}{RECORDED}" failed: {fault}'
+    return None
 
 
 def _picks_dense_mode(job: ResolvedJob) -> bool:
@@ -126,7 +179,7 @@ def _eight_bit_precisions(job: ResolvedJob, machine: Machine) -> list[str]:
     if machine.device == "cpu":
         return []
     if job.precision == "auto" and job.quality != "exact" and machine.offload != "mmgp":
-        return list(MATMULS)
+        return by_preference(machine.capability)
     return [job.precision] if job.precision in MATMULS else []
 
 

@@ -69,7 +69,8 @@ class Experts:
             if machine.offload == "mmgp"
             else transformer.running(phase.loras, monitor)
         )
-        attention = portion.attention(Attention(shop.plan.choices.attention, monitor.notice, self.ran))
+        choices = shop.plan.choices
+        attention = portion.attention(Attention(choices.attention, monitor.notice, self.ran, choices.attention_shape))
         with shop.within_budget(), running as model, reading_ahead(coming, shop.plan.spare_ram()):
             pace = paced(transformer.store.link, monitor.check)
             graphs, chunk = self._graphs(attention), portion.chunk(memory.chunk)

@@ -3,14 +3,16 @@
 from dataclasses import dataclass
 
 from reelwright.choices import trials_of
+from reelwright.guard_errors import forget_errors
 from reelwright.machine import Machine
 from reelwright.versions import versions
 from shared.attention.auto import fastest
 from shared.attention.modes import modes
+from shared.kernels.target import AttentionShape, MatmulShape
 from shared.monitor import Monitor
 from shared.toolchain import missing_for_triton
 from shared.trial.run import measure
-from shared.trial.verdicts import KERNELS, NOT_INSTALLED, Trials
+from shared.trial.verdicts import ATTENTION_SHAPES, KERNELS, LINEAR_SPEED, NOT_INSTALLED, Timing, Trials
 
 HEADINGS = "Name", "Status", "Error", "Time", "Runs", "With a mask", "Note"
 
@@ -25,6 +27,7 @@ class Row:
     milliseconds: float | None = None
     backend: str | None = None
     masked: str | None = None  # the backend that serves a masked call
+    shape: dict[str, int] | None = None  # the fastest launch shape
 
     def cells(self) -> list[str]:
         """One for each of HEADINGS."""
@@ -32,7 +35,8 @@ class Row:
         time = "" if self.milliseconds is None else f"{self.milliseconds:.1f} ms"
         reason = None if self.reason == NOT_INSTALLED else self.reason
         note = " ".join(f"{text[0].upper()}{text[1:].rstrip('.')}." for text in (reason, self.remedy) if text)
-        return [self.name, self.status, error, time, self.backend or "", self.masked or "", note]
+        runs = self.backend or ", ".join(f"{size} {name}" for name, size in (self.shape or {}).items())
+        return [self.name, self.status, error, time, runs, self.masked or "", note]
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Report:
     auto_exact: str  # under quality "exact"
     attention: list[Row]
     kernels: list[Row]
+    speeds: list[Row]  # of a linear in each precision, and of `int8` attention in its fastest shape
     versions: dict[str, str]
     missing: str | None  # what Triton needs and the system lacks
 
@@ -54,24 +59,45 @@ class Report:
         return ", ".join(f"{name} {version}" for name, version in self.versions.items())
 
     def table(self) -> list[list[str]]:
-        return [row.cells() for row in (*self.attention, *self.kernels)]
+        return [row.cells() for row in (*self.attention, *self.kernels, *self.speeds)]
 
 
 def read_report(machine: Machine) -> Report:
     """From the saved trials, at once."""
     trials = trials_of(machine)
     attention, kernels = ([_row(trials, subject) for subject in subjects] for subjects in (modes(), KERNELS))
+    usable = [row.name for row in (*attention, *kernels) if row.status == "usable"]
+    kernels += [row for name in trials.with_follow_ups(usable) if (row := _row(trials, name)).status != "usable"]
     auto, auto_exact = fastest(trials, False), fastest(trials, True)
     missing = missing_for_triton() if machine.capability else None
-    return Report(machine.device, machine.name, auto, auto_exact, attention, kernels, versions(), missing)
+    return Report(
+        machine.device, machine.name, auto, auto_exact, attention, kernels, _speeds(trials), versions(), missing
+    )
 
 
 def run_trials(machine: Machine, monitor: Monitor, again: bool = False) -> Report:
-    """Tries whatever is not measured or failed last time; with `again`, everything that is installed."""
+    """Tries whatever is not measured or failed last time; with `again`, everything that is installed.
+
+    That includes the guard's checks, which need a checkpoint and so wait for its next job.
+    """
+    if again:
+        forget_errors()
     before, statuses = read_report(machine), ["not measured", "broken", *["usable"] * again]
     subjects = [row.name for row in (*before.attention, *before.kernels) if row.status in statuses]
     measure(trials_of(machine), subjects, monitor)
     return read_report(machine)
+
+
+def _speeds(trials: Trials) -> list[Row]:
+    def row(name: str, timing: Timing, fields: tuple[str, ...]) -> Row:
+        shape = dict(zip(fields, timing.shape, strict=True)) if timing.shape else None
+        return Row(name, "usable", milliseconds=timing.milliseconds, shape=shape)
+
+    linears, attention = trials.timings(LINEAR_SPEED), trials.timings(ATTENTION_SHAPES)
+    return [
+        *(row(f"a linear in {name}", timing, MatmulShape._fields) for name, timing in linears.items()),
+        *(row(f"{name} attention, tuned", timing, AttentionShape._fields) for name, timing in attention.items()),
+    ]
 
 
 def _row(trials: Trials, subject: str) -> Row:

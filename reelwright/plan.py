@@ -56,6 +56,8 @@ class Plan:
         graphs = ("Graphs are off: they need CUDA, and our own offloading.",) * unavailable
         if self.demand.layout.splits_tokens and _wants_graphs(self.demand, self.machine):
             graphs = ("Graphs are off: they cannot record the exchange of tokens between ranks.",)
+        elif self.choices.unrecordable and _wants_graphs(self.demand, self.machine):
+            graphs = (f"Graphs are off, because {self.choices.unrecordable}.",)
         return self.choices.notices + self.demand.notices + graphs
 
     def share(self, expert: int) -> Share:
@@ -167,7 +169,7 @@ def make_plan(job: ResolvedJob, model: Model, machine: Machine) -> Plan:
         _require_mmgp(machine, choices)
     demand = demand_of(job, model, choices, machine)
     needs, fitted = demand.needs, _fit(demand.needs, machine, machine.budget)
-    if _wants_graphs(demand, machine) and not demand.layout.splits_tokens:
+    if _wants_graphs(demand, machine) and not demand.layout.splits_tokens and not choices.unrecordable:
         recorded = replace(needs, graphs=True)
         with_graphs = _fit(recorded, machine, machine.budget)
         # Recordings take memory, and `auto` gives up no resident block for them.

@@ -41,7 +41,7 @@ class Workshop:
 
     @property
     def kernels(self) -> Kernels:
-        return load_kernels(self.plan.choices.fused)
+        return load_kernels(self.plan.choices.fused, self.plan.choices.matmul_shape)
 
     def within_budget(self) -> AbstractContextManager[None]:
         budget = self.plan.machine.budget

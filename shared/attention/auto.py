@@ -1,9 +1,8 @@
-"""Which mode `auto` is, from the trials."""
+"""Which mode `auto` is, and the launch shape of `int8`, from the trials."""
 
 from shared.attention.modes import SPARSE, modes
-from shared.trial.verdicts import Trials
-
-MARGIN = 1.05  # a rival must be this much faster than the favourite, so that noise does not flip the choice
+from shared.kernels.target import AttentionShape
+from shared.trial.verdicts import ATTENTION_SHAPES, MARGIN, Trials
 
 
 def candidates(trials: Trials, exact: bool) -> list[str]:
@@ -26,8 +25,16 @@ def fastest(trials: Trials, exact: bool) -> str:
     }
     if not times or not verdicts[favourite]:
         return favourite
+    if "int8" in times and (tuned := trials.timings(ATTENTION_SHAPES).get("int8")):
+        times["int8"] = min(times["int8"], tuned.milliseconds)
     best = min(times, key=times.__getitem__)
     return favourite if favourite in times and times[favourite] < MARGIN * times[best] else best
+
+
+def fastest_shape(trials: Trials) -> AttentionShape | None:
+    """The launch shape of `int8`. None stands for the default."""
+    tuned = trials.timings(ATTENTION_SHAPES).get("int8")
+    return AttentionShape(*tuned.shape) if tuned and tuned.shape else None
 
 
 def _fewest_bits(exact: bool) -> int:

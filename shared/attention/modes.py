@@ -45,6 +45,7 @@ def _ours(name: str) -> str:
 _BUILT_IN = {
     "sdpa": Mode(_ours("sdpa"), "Reinstall torch", bundled=True),
     "int8": Mode(_ours("int8"), _TRITON, bundled=True, bits=8),
+    "cudnn": Mode(_ours("cudnn"), "Install a CUDA build of torch, for an NVIDIA card from RTX 30 on", bundled=True),
     "flash": Mode(
         _ours("flash"),
         "Install a build of flash-attn 2, 3 or 4 for this card and this torch",

@@ -6,33 +6,37 @@ from pkgutil import resolve_name
 
 import torch
 
-from shared.attention.auto import candidates, fastest
+from shared.attention.auto import candidates, fastest, fastest_shape
 from shared.attention.backend import Backend, Options
+from shared.attention.card import capability_of
 from shared.attention.modes import SPARSE, cannot_run, mode_names, modes, refusal
 from shared.errors import UserError
+from shared.kernels.target import AttentionShape
 from shared.monitor import Monitor
 from shared.trial.run import measure_missing
 from shared.trial.verdicts import NOT_INSTALLED, Trials
 
 
 @cache
-def load_backend(mode: str, device: torch.device) -> Backend:
+def load_backend(mode: str, device: torch.device, shape: AttentionShape | None = None) -> Backend:
+    """`shape` is the launch shape of `int8`. Other modes have none."""
     if mode == "auto":
-        return load_backend(_fastest(device), device)
+        return _fastest(device)
     if mode not in modes():
         raise UserError(refusal(mode) or f'Attention "{mode}" is unknown. Choose one of: {", ".join(mode_names())}.')
     if not modes()[mode].installed():
         raise UserError(cannot_run(mode, NOT_INSTALLED))
     try:
-        return import_backend(mode, device)
+        return import_backend(mode, device, shape)
     except Exception as error:  # a package built for another torch raises whatever it likes
         raise UserError(cannot_run(mode, describe(error))) from error
 
 
-def import_backend(mode: str, device: torch.device) -> Backend:
+def import_backend(mode: str, device: torch.device, shape: AttentionShape | None = None) -> Backend:
     if mode in SPARSE:  # a model calls its Method, so what comes this way is handed on
         return replace(import_backend("int8", device), name=mode, objection=lambda k: "a call without a token grid")
-    backend: Backend = resolve_name(modes()[mode].loader)(device)
+    load = resolve_name(modes()[mode].loader)
+    backend: Backend = load(device, shape) if mode == "int8" else load(device)
     if device.type != "cuda" and modes()[mode].found():  # only a call tells whether a package runs without a card
         x = torch.ones(1, 64, 1, 64, dtype=torch.float16, device=device)
         if not backend.cannot_take(x, Options(1.0)):
@@ -45,10 +49,9 @@ def describe(error: Exception) -> str:
     return text if isinstance(error, UserError) else f"{type(error).__name__}: {text}".removesuffix(": ")
 
 
-def _fastest(device: torch.device) -> str:
+def _fastest(device: torch.device) -> Backend:
     if device.type != "cuda":
-        return "sdpa"
-    capability = None if torch.version.hip else torch.cuda.get_device_capability(device)
-    trials = Trials(str(device), torch.cuda.get_device_name(device), capability)
+        return load_backend("sdpa", device)
+    trials = Trials(str(device), torch.cuda.get_device_name(device), capability_of(device))
     measure_missing(trials, candidates(trials, exact=False), Monitor())
-    return fastest(trials, exact=False)
+    return load_backend(fastest(trials, exact=False), device, fastest_shape(trials))

@@ -9,6 +9,7 @@ from torch import Tensor
 from shared.attention.backend import Attend, Backend, Fusing, Options
 from shared.attention.masks import seen_keys, without_unseen
 from shared.attention.registry import load_backend
+from shared.kernels.target import AttentionShape
 
 
 @dataclass
@@ -18,6 +19,7 @@ class Attention:
     mode: str = "sdpa"
     on_fallback: Callable[[str], None] | None = None
     ran: set[str] = field(default_factory=set)
+    shape: AttentionShape | None = None  # how `int8` is launched, if not in its default shape
     _told: set[str] = field(default_factory=set, init=False, repr=False)
 
     def prepare(self, k: Tensor, v: Tensor) -> Callable[[Tensor, int], Tensor]:
@@ -32,7 +34,7 @@ class Attention:
         return self.chosen(device).graph_safe
 
     def chosen(self, device: torch.device) -> Backend:
-        return load_backend(self.mode, device)
+        return load_backend(self.mode, device, self.shape)
 
     def route(self, k: Tensor, v: Tensor, options: Options, group: int = 1) -> Attend:
         """`group` query heads share each head of K and V."""

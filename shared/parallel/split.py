@@ -25,7 +25,7 @@ class Split(Portion):
         if self._crew.team.size == 1:
             return alone
         kind = Ring if self._crew.layout.ring else Ulysses
-        return kind(alone.mode, alone.on_fallback, alone.ran, team=self._crew.team, counts=self._counts)
+        return kind(alone.mode, alone.on_fallback, alone.ran, alone.shape, team=self._crew.team, counts=self._counts)
 
     def chunk(self, wanted: int) -> int:
         """Every chunk is an exchange, so a rank's one token more must not make a chunk of its own."""

@@ -1,65 +1,142 @@
-"""The trial of an attention mode: right on hard inputs, and how fast at the size of a video."""
+"""The trials of an attention mode: right on hard inputs, right in a CUDA graph, and how fast at the size of a video."""
 
-from collections.abc import Callable, Iterator
-from statistics import median
+from collections.abc import Iterator
+from functools import partial
 from time import perf_counter
 
 import torch
 from torch import Tensor
 
-from shared.attention.backend import Attend, Fusing, Options
+from shared.attention.backend import Attend, Backend, Fusing, Options
+from shared.attention.card import capability_of
 from shared.attention.registry import import_backend
 from shared.errors import UserError
-from shared.kernels.int8_attention.scheme import variant_for
 from shared.kernels.plain import FP8, Kernels
+from shared.kernels.target import RTX_40, AttentionShape, attention_shapes
 from shared.trial.judging import checked_error
-from shared.trial.verdicts import Verdict
+from shared.trial.recording import check_recorded
+from shared.trial.timing import Wait, Work, compile_each, median_milliseconds, no_wait, race, winner
+from shared.trial.verdicts import Timing, Verdict
 
 WIDTH = 128
+OPTIONS = Options(WIDTH**-0.5)
 ON_A_CARD, ELSEWHERE = (32_760, 12), (1020, 2)  # tokens and heads: 100 MB a tensor, and no whole number of tiles
 LIMITS = {16: 0.02, 8: 0.1, 4: 0.4}  # by bits: about twice what that rounding costs
-TIMED_SECONDS = 0.3
 CHECKED_ROWS = 32
+TUNING_SECONDS = 7.0  # after these, no further shape is compiled
+
+Inputs = tuple[Tensor, Tensor, Tensor]
 
 
-def try_attention(mode: str, device: torch.device, dtype: torch.dtype) -> Verdict:
-    backend, options = import_backend(mode, device), Options(WIDTH**-0.5)
-    tokens, heads = ON_A_CARD if device.type == "cuda" else ELSEWHERE
-
-    def normal(count: int) -> Tensor:
-        return torch.randn(1, count, heads, WIDTH, device=device, dtype=dtype)
-
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if obstacle := backend.cannot_take(k, options):
-            raise UserError(f"it cannot take {obstacle}")
-        return backend.prepare(k, v, options)(q, 0)[0]
-
-    limit, errors = LIMITS[backend.bits], []
-    for case, q, k, v in _hard_inputs(normal(201), normal(4090), normal(4090)):
-        expected = reference(q, k, v)
-        errors.append(checked_error(attend(q, k, v), expected, limit, case))
-    q, k, v = normal(tokens), normal(tokens), normal(tokens)
-    expected = reference(q[:, -CHECKED_ROWS:], k, v)
-    errors.append(checked_error(attend(q, k, v)[:, -CHECKED_ROWS:], expected, limit, "a long sequence"))
-    _try_raw(backend.prepare(k, v, options), q[:, -CHECKED_ROWS:], k, v, limit)
-    milliseconds = median_milliseconds(lambda: attend(q, k, v))
+def try_attention(mode: str, device: torch.device, dtype: torch.dtype, wait: Wait = no_wait) -> Verdict:
+    backend, video = import_backend(mode, device), _video_inputs(device, dtype)
+    error = _check(backend, video)
+    wait()
+    milliseconds = median_milliseconds(partial(_attend, backend, *video))
     masked = backend.name if "mask" in backend.features else "sdpa"
-    return Verdict(None, max(errors), milliseconds, backend.name, masked, backend.bits)
+    return Verdict(None, error, milliseconds, backend.name, masked, backend.bits)
 
 
-def _try_raw(attend: Attend, q: Tensor, k: Tensor, v: Tensor, limit: float) -> None:
-    if not isinstance(attend, Fusing):
-        return
+def try_attention_recorded(mode: str, device: torch.device, dtype: torch.dtype) -> Verdict:
+    backend = import_backend(mode, device)
+    if backend.graph_safe:  # jobs record no other
+        _check_recorded(backend, _video_inputs(device, dtype))
+    return Verdict()
+
+
+def try_attention_shapes(device: torch.device, dtype: torch.dtype, wait: Wait = no_wait) -> Verdict:
+    """Times `int8` in each launch shape. A winner must then pass every check that the default has passed."""
+    capability, video = capability_of(device), _video_inputs(device, dtype)
+    assert capability
+    default, *others = attention_shapes(capability)
+
+    def build(shape: AttentionShape) -> Work:
+        backend = import_backend("int8", device, shape)
+        _check_long(backend, *video)
+        return partial(_attend, backend, *video)
+
+    def confirm(shape: AttentionShape) -> Work:
+        backend = import_backend("int8", device, shape)
+        _check(backend, video)
+        _check_recorded(backend, video)
+        return entrants[shape]
+
+    entrants = {default: build(default)} | compile_each(others, build, perf_counter() + TUNING_SECONDS)
+    wait()
+    times = race(entrants)
+    best = winner(times, default)
+    if best != default and not compile_each([best], confirm):
+        best = default
+    return Verdict(timings={"int8": Timing(times[best], best)})
+
+
+def _video_inputs(device: torch.device, dtype: torch.dtype) -> Inputs:
+    tokens, heads = ON_A_CARD if device.type == "cuda" else ELSEWHERE
+    q, k, v = (torch.randn(1, tokens, heads, WIDTH, device=device, dtype=dtype) for _ in "qkv")
+    return q, k, v
+
+
+def _attend(backend: Backend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if obstacle := backend.cannot_take(k, OPTIONS):
+        raise UserError(f"it cannot take {obstacle}")
+    return backend.prepare(k, v, OPTIONS)(q, 0)[0]
+
+
+def _check(backend: Backend, video: Inputs) -> float:
+    """The worst error."""
+    limit, errors = LIMITS[backend.bits], []
+    for case, q, k, v in _hard_inputs(video[0]):
+        errors.append(checked_error(_attend(backend, q, k, v), reference(q, k, v), limit, case))
+    errors.append(_check_long(backend, *video))
+    _check_raw(backend, video[0][:, -CHECKED_ROWS:], *video[1:])
+    return max(errors)
+
+
+def _check_long(backend: Backend, q: Tensor, k: Tensor, v: Tensor) -> float:
+    last_rows, expected = _attend(backend, q, k, v)[:, -CHECKED_ROWS:], reference(q[:, -CHECKED_ROWS:], k, v)
+    return checked_error(last_rows, expected, LIMITS[backend.bits], "a long sequence")
+
+
+def _check_raw(backend: Backend, q: Tensor, k: Tensor, v: Tensor) -> None:
+    gain, rope = _norm_and_rope(q)
+    expected = reference(Kernels().rms_rope(q.flatten(2)[0].clone(), gain, rope).view(q.shape), k, v)
+    for case, out in _raw_results(backend.prepare(k, v, OPTIONS), 3 * q, gain, rope).items():
+        checked_error(out, expected, LIMITS[backend.bits], case)
+
+
+def _check_recorded(backend: Backend, video: Inputs) -> None:
+    q, k, v = video
+    few = q[:, -CHECKED_ROWS:]
+    gain, rope = _norm_and_rope(few)
+
+    def results() -> dict[str, Tensor]:
+        attend = backend.prepare(k, v, OPTIONS)
+        last_rows = attend(q, 0)[0][:, -CHECKED_ROWS:].clone()
+        return {"a long sequence": last_rows, **_raw_results(attend, few, gain, rope)}
+
+    check_recorded(results)
+
+
+def _norm_and_rope(q: Tensor) -> tuple[Tensor, Tensor]:
     gain = torch.rand(q.shape[2] * WIDTH, device=q.device) + 0.5
     angles = torch.randn(q.shape[1], WIDTH // 2, device=q.device)
-    rope = torch.stack((angles.cos(), angles.sin()), 2)
-    expected = reference(Kernels().rms_rope(q.flatten(2)[0].clone(), gain, rope).view(q.shape), k, v)
-    has_fp8 = not q.is_cuda or variant_for(torch.cuda.get_device_capability(q.device)).fp8
-    rows = attend.raw(3 * q, gain, rope, FP8 if has_fp8 else q.dtype)
-    checked_error(rows.float().view(q.shape), expected, limit, "queries before their norm")
+    return gain, torch.stack((angles.cos(), angles.sin()), 2)
 
 
-def _hard_inputs(q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
+def _raw_results(attend: Attend, q: Tensor, gain: Tensor, rope: Tensor) -> dict[str, Tensor]:
+    """From queries before their norm, in each type that a job may ask for: FP8 too where the card has FP8 linears."""
+    if not isinstance(attend, Fusing):
+        return {}
+    capability = capability_of(q.device)
+    types = (q.dtype,) if capability and capability < RTX_40 else (q.dtype, FP8)
+    return {
+        f"queries before their norm, with {dtype} output": attend.raw(q, gain, rope, dtype).float().view(q.shape)
+        for dtype in types
+    }
+
+
+def _hard_inputs(like: Tensor) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
+    q, k, v = (like.new_empty(1, tokens, *like.shape[2:]).normal_() for tokens in (201, 4090, 4090))
     uneven = k + 10 * k[:, :1]
     uneven[..., 0] *= 3
     yield "keys with an offset and an outlier", q, uneven, v
@@ -71,12 +148,3 @@ def _hard_inputs(q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[str, Tensor,
 def reference(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     logits = torch.einsum("bqhd,bkhd->bhqk", q.float() * WIDTH**-0.5, k.float())
     return torch.einsum("bhqk,bkhd->bqhd", logits.softmax(3), v.float())
-
-
-def median_milliseconds(call: Callable[[], Tensor]) -> float:
-    times: list[float] = []
-    while sum(times) < TIMED_SECONDS:
-        start = perf_counter()
-        call()[0, 0, 0, 0].item()  # waits for the device
-        times.append(perf_counter() - start)
-    return 1000 * median(times)

@@ -1,65 +1,99 @@
-"""The trials of a block's other kernels, each against its PyTorch twin."""
+"""The trials of a block's other kernels: each against its PyTorch twin, and in a CUDA graph."""
 
 import torch
 from torch import Tensor
 
 from shared.kernels.plain import FP8, Context, Encoding, Kernels, quantise
+from shared.kernels.rotation import group_for
 from shared.kernels.select import load_kernels
 from shared.trial.judging import checked_error
+from shared.trial.recording import check_recorded
 from shared.trial.verdicts import FP8_MATMUL, FUSED, Verdict
 
-ROWS, WIDTH = 131, 1536
-LIMIT, FP8_LIMIT = 0.02, 0.06
+ROWS, WIDTH = 259, 1536  # some faults of FP8 matmuls show only from 256 rows on
+OUTPUTS, RANK = 256, 16
+LIMIT = 0.02
+ROUNDING_LIMIT = 0.06  # for a result in 8 bits, against the unrounded one
 
 
 def try_kernels(subject: str, device: torch.device, dtype: torch.dtype) -> Verdict:
-    def results(kernels: Kernels) -> dict[str, Tensor]:
-        torch.manual_seed(0)
-        x = torch.randn(ROWS, WIDTH, device=device)
-        x[1], x[2] = 0, x[2] * 1e3
-        if subject == FUSED:
-            return _row_operations(kernels, x, dtype)
-        return _linear(kernels, x, dtype, FP8 if subject == FP8_MATMUL else torch.int8)
+    kernels, inputs = load_kernels(fused=True), _Inputs(device, dtype)
+    if subject == FUSED:
+        return Verdict(error=_compare(inputs.row_operations(kernels), inputs.row_operations(Kernels()), LIMIT))
+    encoding = _encoding(subject)
+    error = _compare(inputs.linear(kernels, encoding), inputs.linear(Kernels(), encoding), LIMIT)
+    # A kernel may round at another point than its twin does, or with another scale.
+    _compare(inputs.linear_inputs(kernels, encoding), inputs.linear_inputs(Kernels(), Encoding(dtype)), ROUNDING_LIMIT)
+    return Verdict(error=error)
 
-    ours, twins = results(load_kernels(fused=True)), results(Kernels())
+
+def try_kernels_recorded(subject: str, device: torch.device, dtype: torch.dtype) -> Verdict:
+    kernels, inputs = load_kernels(fused=True), _Inputs(device, dtype)
+    if subject == FUSED:
+        check_recorded(lambda: inputs.row_operations(kernels))
+    else:
+        encoding = _encoding(subject)
+        check_recorded(lambda: inputs.linear(kernels, encoding) | inputs.linear_inputs(kernels, encoding))
+    return Verdict()
+
+
+def _encoding(subject: str) -> Encoding:
+    return Encoding(FP8) if subject == FP8_MATMUL else Encoding(torch.int8, group_for(WIDTH))
+
+
+def _compare(ours: dict[str, Tensor], twins: dict[str, Tensor], limit: float) -> float:
+    """The worst error."""
     errors = []
     for case, twin in twins.items():
         peaks = twin.float().abs().amax(1, keepdim=True).clamp(min=1)  # or one large row would hide the others
-        errors.append(checked_error(ours[case] / peaks, twin / peaks, LIMIT, case))
-    if subject == FP8_MATMUL:
-        _try_fp8_from_attention(device, dtype)
-    return Verdict(error=max(errors))
+        errors.append(checked_error(ours[case] / peaks, twin / peaks, limit, case))
+    return max(errors)
 
 
-def _try_fp8_from_attention(device: torch.device, dtype: torch.dtype) -> None:
-    """Its scale is not the twin's, so it is held against the unrounded result."""
-    q, gain = torch.randn(ROWS, WIDTH, device=device).to(dtype), torch.ones(WIDTH, device=device)
-    k, v = torch.randn(2, 41, WIDTH // 128, 128, device=device).to(dtype)
-    text = [Context(k, v, repeats=9)]
-    rounded = load_kernels(fused=True).attend_contexts(q, gain, text, Encoding(FP8)).float()
-    checked_error(
-        rounded, Kernels().attend_contexts(q, gain, text, Encoding(dtype)).float(), FP8_LIMIT, "attention to text"
-    )
+class _Inputs:
+    """Random tensors, and the work on them by case. No method draws a number or changes them."""
 
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self.x = torch.randn(ROWS, WIDTH, device=device)
+        self.x[1], self.x[2] = 0, self.x[2] * 1e3
+        self.weight, self.bias, self.gate = torch.randn(3, 1, WIDTH, device=device)
+        self.branch = torch.randn_like(self.x).to(dtype)
+        angles = torch.randn(ROWS, 64, device=device)
+        self.rope = torch.stack((angles.cos(), angles.sin()), 2)
+        self.text = Context(self.branch[:41].view(41, -1, 128), self.branch[-41:].view(41, -1, 128), repeats=9)
+        self.matrix = torch.randn(OUTPUTS, WIDTH, device=device) / WIDTH**0.5
 
-def _row_operations(kernels: Kernels, x: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
-    weight, bias, gate = torch.randn(3, 1, WIDTH, device=x.device)
-    branch, angles, residual = torch.randn_like(x).to(dtype), torch.randn(ROWS, 64, device=x.device), x.clone()
-    rope = torch.stack((angles.cos(), angles.sin()), 2)
-    terms = [term.view(-1, 96).to(dtype, copy=True) for term in (x, branch)]
-    text = Context(branch[:41].view(41, -1, 128), branch[-41:].view(41, -1, 128), repeats=9)
-    kernels.add(residual, branch, gate, None)
-    return {
-        "a residual": residual,
-        "a layer norm": kernels.norm(x.clone(), weight, bias, None, Encoding(dtype), branch, gate).data,
-        "a rotation": kernels.rms_rope(x.to(dtype, copy=True), weight[0], rope),
-        "a GELU": kernels.gelu(x.to(dtype), Encoding(dtype)).data,
-        "a SiLU": kernels.sum_rms_silu(terms, bias[0, :96].to(dtype), weight[0, :96].to(dtype), keep=True),
-        "attention to text": kernels.attend_contexts(x.to(dtype), weight[0], [text], Encoding(dtype)).data,
-    }
+    def row_operations(self, kernels: Kernels) -> dict[str, Tensor]:
+        x, dtype, weight = self.x, self.dtype, self.weight[0]
+        residual, with_lora = x.clone(), x.to(dtype, copy=True)
+        kernels.add(residual, self.branch, self.gate, None)
+        kernels.add_low_rank(with_lora, self.branch[:, :RANK].contiguous(), self.branch[:RANK].t().contiguous())
+        terms = [term.view(-1, 96).to(dtype, copy=True) for term in (x, self.branch)]
+        return {
+            "a residual": residual,
+            "a LoRA": with_lora,
+            "a rotary embedding": kernels.rms_rope(x.to(dtype, copy=True), weight, self.rope),
+            "a SiLU": kernels.sum_rms_silu(terms, self.bias[0, :96].to(dtype), weight[:96].to(dtype), keep=True),
+            **self.linear_inputs(kernels, Encoding(dtype)),
+        }
 
+    def linear_inputs(self, kernels: Kernels, encoding: Encoding) -> dict[str, Tensor]:
+        """The real values that each kernel before a linear gives it. A wrong rotation shows here."""
+        x = self.x.to(self.dtype)
+        rows = {
+            "a layer norm": kernels.norm(
+                self.x.clone(), self.weight, self.bias, None, encoding, self.branch, self.gate
+            ),
+            "a GELU": kernels.gelu(x, encoding),
+            "attention to text": kernels.attend_contexts(x, self.weight[0], [self.text], encoding),
+        }
+        return {case: result.float() for case, result in rows.items()}
 
-def _linear(kernels: Kernels, x: Tensor, dtype: torch.dtype, storage: torch.dtype) -> dict[str, Tensor]:
-    weight, bias = torch.randn(256, WIDTH, device=x.device) / WIDTH**0.5, torch.randn(256, device=x.device).to(dtype)
-    out = kernels.scaled_matmul(quantise(x, storage), quantise(weight, storage), bias, bias.new_empty(ROWS, 256))
-    return {"rounding": kernels.quantise(x.to(dtype), Encoding(storage)).float(), "a linear layer": out}
+    def linear(self, kernels: Kernels, encoding: Encoding) -> dict[str, Tensor]:
+        x, weight = quantise(self.x, *encoding), quantise(self.matrix, *encoding)
+        bias = self.bias[0, :OUTPUTS].to(self.dtype)
+        return {
+            "rounding": kernels.quantise(self.x.to(self.dtype), encoding).float(),
+            "a linear layer": kernels.scaled_matmul(x, weight, bias, bias.new_empty(ROWS, OUTPUTS)),
+        }

@@ -15,7 +15,7 @@ from typing import Any
 
 from shared.attention.modes import modes
 from shared.monitor import Monitor
-from shared.trial.verdicts import KERNELS, Trials, Verdict
+from shared.trial.verdicts import KERNELS, RECORDED, Trials, read_verdict
 
 STAGE = "trying kernels"
 PATIENCE = 180.0  # seconds for one subject, which may have to compile its kernels
@@ -27,34 +27,64 @@ Answer = dict[str, Any] | None  # a result's fields, or a "fault"; None if the c
 def measure_missing(
     trials: Trials, subjects: Iterable[str], monitor: Monitor, meanwhile: Callable[[], object] = lambda: None
 ) -> None:
-    measure(trials, [subject for subject in subjects if trials.verdict(subject) is None], monitor, meanwhile)
+    wanted = trials.with_follow_ups(subject for subject in subjects if not trials.fault(subject))
+    _measure(trials, [subject for subject in wanted if trials.verdict(subject) is None], monitor, meanwhile)
 
 
 def measure(
     trials: Trials, subjects: list[str], monitor: Monitor, meanwhile: Callable[[], object] = lambda: None
 ) -> None:
+    _measure(trials, trials.with_follow_ups(subjects), monitor, meanwhile)
+
+
+def _measure(trials: Trials, subjects: list[str], monitor: Monitor, meanwhile: Callable[[], object]) -> None:
     """The time goes into importing and compiling, so two children work at once, and this process does `meanwhile`.
 
-    Attention modes are timed, so they take turns. Our own share a child, and no package meets another.
+    One tries the kernels. The other has all that is timed, and starts no clock until the first has ended.
+    Our own modes share a child, and no package meets another.
     """
-    kernels = [subject for subject in subjects if subject in KERNELS]
-    foreign = [subject for subject in subjects if subject in modes() and modes()[subject].found()]
-    own = [subject for subject in subjects if subject not in kernels + foreign]
+    kernels, own = [], []
+    foreign: dict[str, list[str]] = {}
+    for subject in subjects:
+        name = subject.removesuffix(RECORDED)
+        if name in KERNELS:
+            kernels.append(subject)
+        elif name in modes() and modes()[name].found():
+            foreign.setdefault(name, []).append(subject)
+        else:
+            own.append(subject)
+    own.sort(key=lambda subject: subject != "int8")  # it has the most to compile while it waits for the card
     done: set[str] = set()
+    failed: set[str] = set()
 
-    def in_turn(*groups: list[str]) -> Generator[None, None, None]:
+    def record(subject: str, answer: Answer) -> None:
+        if answer is None:
+            monitor.notice(f'The card is too full to try "{subject}", so that is left for another time.')
+            return
+        trials.record(subject, read_verdict(answer))
+        if answer["fault"]:
+            failed.add(subject)
+
+    def is_pointless(subject: str) -> bool:
+        """It follows up on subjects that have just failed."""
+        leads = [lead for lead in subjects if subject in trials.follow_ups(lead)]
+        return bool(leads) and failed.issuperset(leads)
+
+    def in_turn(groups: list[list[str]], is_card_free: Callable[[], bool]) -> Generator[None, None, None]:
         for waiting in groups:
             while waiting:
-                for answer in (yield from in_a_child("shared.trial.child", trials.device, waiting, done)):
+                for answer in (yield from in_a_child("shared.trial.child", trials.device, waiting, done, is_card_free)):
                     subject = waiting.pop(0)
                     done.add(subject)
-                    if answer:
-                        trials.record(subject, Verdict(**answer))
-                    else:
-                        monitor.notice(f'The card is too full to try "{subject}", so that is left for another time.')
+                    record(subject, answer)
+                done.update(filter(is_pointless, waiting))
+                waiting[:] = [subject for subject in waiting if subject not in done]
                 yield
 
-    with closing(in_turn(own, *([name] for name in foreign))) as timed, closing(in_turn(kernels)) as untimed:
+    with (
+        closing(in_turn([own, *foreign.values()], lambda: not kernels)) as timed,
+        closing(in_turn([kernels], lambda: True)) as untimed,
+    ):
         for poll, _ in enumerate(zip_longest(timed, untimed)):
             monitor.progress(STAGE, len(done), len(subjects))
             if poll == 0:
@@ -62,8 +92,10 @@ def measure(
             time.sleep(POLL)
 
 
-def in_a_child(module: str, device: str, subjects: list[str], done: set[str]) -> Generator[None, None, list[Answer]]:
-    """Runs a module that calls `child.serve`, and yields while it works.
+def in_a_child(
+    module: str, device: str, subjects: list[str], done: set[str], is_card_free: Callable[[], bool] = lambda: True
+) -> Generator[None, None, list[Answer]]:
+    """Runs a module that calls `child.serve`, and yields while it works. Its input is closed once the card is free.
 
     Returns the answers on the first few subjects, at least one.
     """
@@ -74,18 +106,24 @@ def in_a_child(module: str, device: str, subjects: list[str], done: set[str]) ->
         with (folder / "log").open("wb") as log:
             child = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, name, device, *subjects],
-                stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=os.environ | {"PYTHONPATH": path},
+                stdin=subprocess.PIPE, stdout=log, stderr=log, env=os.environ | {"PYTHONPATH": path},
             )  # fmt: skip
+        assert child.stdin
         try:
             finished, since = 0, time.monotonic()
             while (status := child.poll()) is None and time.monotonic() - since < PATIENCE:
+                if is_card_free():
+                    child.stdin.close()
                 yield
+                if not child.stdin.closed:  # it may be waiting, which is no hang
+                    since = time.monotonic()
                 if _finished(folder) > finished:
                     finished, since = _finished(folder), time.monotonic()
                     done.update(subjects[:finished])
         finally:
             child.kill()
             child.wait()
+            child.stdin.close()
         answers = [json.loads((folder / f"{number}.json").read_bytes()) for number in range(_finished(folder))]
         if not answers or (status != 0 and len(answers) < len(subjects)):
             answers.append({"fault": _cause(status, (folder / "log").read_text("utf-8", "replace"))})

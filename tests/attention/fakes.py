@@ -100,10 +100,13 @@ def sage_2(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, return_
 
 
 def sage_3(q, k, v, attn_mask=None, is_causal=False, per_block_mean=True, **kwargs):
-    """Changes K, has one scale, and holds nothing above 6 x 448."""
+    """Changes K, has one scale, holds nothing above 6 x 448, and masks by position after it reorders the keys."""
     assert q.dtype in HALVES and q.shape[1] == k.shape[1] and q.shape[3] in (64, 128)
     k -= k.mean(2, keepdim=True)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v.clamp(-2688, 2688)))
+    keys, padding = k.shape[1], -k.shape[1] % 32
+    order = torch.arange(keys + padding).view(-1, 4, 4, 2).transpose(1, 2).flatten()[:keys]
+    k, v = (F.pad(x, (0, 0, 0, 0, 0, padding))[:, order] for x in (k, v))
     return _mix(_logits(_int8(q), _int8(k), None).softmax(-1), v).to(q.dtype).transpose(1, 2)
 
 

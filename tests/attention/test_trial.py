@@ -19,11 +19,11 @@ from reelwright.settings import Settings
 from shared.attention.modes import SPARSE, modes
 from shared.attention.registry import load_backend
 from shared.errors import Cancelled, UserError
-from shared.kernels.plain import Kernels
+from shared.kernels.plain import Encoding, Kernels
 from shared.monitor import Monitor
 from shared.trial import child, kernels, run
 from shared.trial.attention import try_attention
-from shared.trial.verdicts import FUSED, KERNELS, Trials
+from shared.trial.verdicts import FUSED, INT8_MATMUL, KERNELS, Trials
 from tests.attention.conftest import PACKAGES
 
 CPU = Trials("cpu", "CPU")
@@ -96,13 +96,19 @@ def test_kernels_are_judged_by_a_real_call(tmp_path, monkeypatch, subject):
         def scaled_matmul(self, x, weight, bias, out):
             return super().scaled_matmul(x, weight, None, out)
 
+    class ForgetsToRotate(Kernels):
+        def gelu(self, x, encoding):
+            return super().gelu(x, Encoding(encoding.dtype))._replace(rotation=encoding.rotation)
+
     class NoCompiler(Kernels):
         def add(self, *arguments):
             raise RuntimeError("Failed to find C compiler")
 
         scaled_matmul = add
 
-    for stand_in, fault in ((Kernels, "None"), (Wrong, "is wrong"), (NoCompiler, "Failed to find C compiler")):
+    faults = {Kernels: "None", Wrong: "is wrong", NoCompiler: "Failed to find C compiler"}
+    faults[ForgetsToRotate] = "a GELU is wrong" if subject == INT8_MATMUL else "None"
+    for stand_in, fault in faults.items():
         monkeypatch.setattr(kernels, "load_kernels", lambda fused, stand_in=stand_in: stand_in())
         assert fault in str(verdict_in_this_process(tmp_path, subject)["fault"])
 

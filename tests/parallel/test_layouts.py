@@ -71,8 +71,8 @@ def test_auto_splits_the_tokens_of_a_clip_that_is_too_large_for_one_card(runner_
 
 
 def test_unlike_cards_get_one_plan_that_suits_the_weakest(runner_on):
-    plan = plan_of(runner_on([ADA, AMPERE]))
-    assert (plan.choices.precision, plan_of(runner_on([ADA, ADA])).choices.precision) == ("int8", "fp8")
+    plan = plan_of(runner_on([H100, AMPERE]))
+    assert (plan.choices.precision, plan_of(runner_on([H100, H100])).choices.precision) == ("int8", "fp8")
     assert plan.memory.vram < AMPERE.free
     assert plan.machine.budget.ram == 128 * GIB
 

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from shared.attention.backend import HALVES, Attend, Attended, Backend, Feature, Fusing, Options
+from shared.attention.card import capability_of
 from shared.attention.masks import aligned
 from shared.errors import UserError
 from shared.kernels.int8_attention import twin
 from shared.kernels.int8_attention.scheme import HOPPER, Variant, variant_for
 from shared.kernels.plain import Rows
+from shared.kernels.target import AMPERE, AttentionShape
 
 
 def prepare(kernels: ModuleType, variant: Variant, k: Tensor, v: Tensor, options: Options) -> Attend:
@@ -31,17 +33,17 @@ def prepare(kernels: ModuleType, variant: Variant, k: Tensor, v: Tensor, options
     return Fusing(attend, raw) if mask is None else attend
 
 
-def kernels_for(device: torch.device) -> tuple[ModuleType, Variant]:
+def kernels_for(device: torch.device, shape: AttentionShape | None = None) -> tuple[ModuleType, Variant]:
     if device.type == "cpu":
         return twin, HOPPER
-    if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0):
+    if (capability := capability_of(device)) and capability >= AMPERE:
         from shared.kernels.int8_attention import launch
 
-        return launch, variant_for(torch.cuda.get_device_capability(device))
+        return launch, variant_for(capability, shape)
     raise UserError("this device is not an NVIDIA card from Ampere on")
 
 
-def load(device: torch.device) -> Backend:
-    bound = partial(prepare, *kernels_for(device))
+def load(device: torch.device, shape: AttentionShape | None = None) -> Backend:
+    bound = partial(prepare, *kernels_for(device, shape))
     features: tuple[Feature, ...] = "mask", "seen", "k_lens", "gqa", "lse"
     return Backend("int8", bound, features, (*HALVES, torch.float32), range(1, 129), bits=8)

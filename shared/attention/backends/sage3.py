@@ -7,6 +7,14 @@ from shared.attention.backend import Attend, Attended, Backend, Options
 from shared.attention.ranges import beyond_32_bits, centred, normalised
 
 _QUERIES_AT_ONCE = 4096  # it keeps an fp32 row of logits for every 128 queries: gigabytes for a whole video
+_GROUP, _MOST_LOST_KEYS, _MOST_LOST_SHARE = 32, 8, 0.01
+
+
+def _objection(k: Tensor) -> str | None:
+    """It reorders each group of keys but masks by position, so in a partial group padding replaces a few real keys."""
+    if k.shape[1] % _GROUP and _MOST_LOST_SHARE * k.shape[1] < _MOST_LOST_KEYS:
+        return f"a short sequence whose length is not a multiple of {_GROUP}"
+    return beyond_32_bits(k)
 
 
 def load(device: torch.device) -> Backend:
@@ -24,4 +32,4 @@ def load(device: torch.device) -> Backend:
 
         return attend
 
-    return Backend("sage3", prepare, widths=(64, 128), bits=4, objection=beyond_32_bits)
+    return Backend("sage3", prepare, widths=(64, 128), bits=4, objection=_objection)

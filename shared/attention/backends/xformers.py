@@ -4,7 +4,11 @@ import torch
 from torch import Tensor
 
 from shared.attention.backend import HALVES, Attend, Attended, Backend, Feature, Options
+from shared.attention.card import own_capability
 from shared.attention.masks import additive
+from shared.kernels.target import AMPERE
+
+_NEWEST_FOR_CUTLASS = 9, 0  # its one kernel for masks, biases and fp32
 
 
 def load(device: torch.device) -> Backend:
@@ -22,4 +26,10 @@ def load(device: torch.device) -> Backend:
         return attend
 
     features: tuple[Feature, ...] = "mask", "bias", "causal", "dropout"
-    return Backend("xformers", prepare, features, (*HALVES, torch.float32), range(8, 257, 8))
+    dtypes: tuple[torch.dtype, ...] = (*HALVES, torch.float32)
+    capability = own_capability(device)
+    if capability and capability > _NEWEST_FOR_CUTLASS:  # only its flash kernel is left
+        features, dtypes = ("causal", "dropout"), HALVES
+    elif capability and capability < AMPERE:
+        dtypes = torch.float16, torch.float32
+    return Backend("xformers", prepare, features, dtypes, range(8, 257, 8))

@@ -1,0 +1,27 @@
+"""Which precision `auto` is, and the launch shape of its matmul, from the trials."""
+
+from shared.kernels.target import Capability, MatmulShape
+from shared.trial.verdicts import LINEAR_SPEED, MARGIN, SIXTEEN_BITS, Trials
+
+FULL_RATE_FP8 = 9, 10  # the major capabilities of Hopper and B200; on RTX cards, FP8 has half the rate of INT8
+
+
+def by_preference(capability: Capability | None) -> list[str]:
+    """The 8-bit precisions. The first is the favourite, which is taken to win until it has been measured."""
+    return ["fp8", "int8"] if capability and capability[0] in FULL_RATE_FP8 else ["int8", "fp8"]
+
+
+def fastest_precisions(trials: Trials, usable: list[str], native: str) -> list[str]:
+    """Those of the usable 8-bit precisions that nothing clearly beats, in their order. Otherwise, the native type."""
+    times = {name: timing.milliseconds for name, timing in trials.timings(LINEAR_SPEED).items()}
+    timed = [name for name in usable if name in times]
+    if not timed:
+        return usable[:1] or [native]
+    best = min(times[name] for name in (*timed, SIXTEEN_BITS) if name in times)
+    return [name for name in timed if times[name] < MARGIN * best] or [native]
+
+
+def fastest_matmul_shape(trials: Trials, precision: str) -> MatmulShape | None:
+    """None stands for the default."""
+    timing = trials.timings(LINEAR_SPEED).get(precision)
+    return MatmulShape(*timing.shape) if timing and timing.shape else None

@@ -1,0 +1,82 @@
+"""How fast a linear of a 14B model is in each precision, with the quantisation of its input, and in which shape."""
+
+from time import perf_counter
+
+import torch
+from torch import Tensor
+
+from shared.attention.card import capability_of
+from shared.kernels.plain import FP8, Encoding, quantise
+from shared.kernels.rotation import group_for
+from shared.kernels.select import load_kernels
+from shared.kernels.target import MatmulShape, matmul_shapes
+from shared.trial.judging import checked_error
+from shared.trial.timing import Wait, Work, compile_each, no_wait, race, winner
+from shared.trial.verdicts import MATMULS, OLDEST_CARD, SIXTEEN_BITS, Timing, Verdict
+
+ROWS, WIDTH = 8190, 5120
+CALLS = 4  # in one timed run, so that the first launch's delay counts for little
+CHECKED_ROWS, LIMIT = 256, 0.08  # fp8 costs 0.04
+CONTENDING = 1.25  # another shape would not save a precision that is this much slower than the fastest
+TUNING_SECONDS = 7.0  # after these, no further shape is compiled
+ENCODINGS = {"int8": Encoding(torch.int8, group_for(WIDTH)), "fp8": Encoding(FP8)}
+
+Entrant = tuple[str, MatmulShape | None]  # a precision, and the shape of its matmul
+
+
+class _Linear:
+    """One set of weights and inputs, in each precision."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.x = torch.randn(ROWS, WIDTH, device=device, dtype=dtype)
+        self.weight = torch.randn(WIDTH, WIDTH, device=device, dtype=dtype) / WIDTH**0.5
+        self.bias, self.out = torch.randn(WIDTH, device=device, dtype=dtype), torch.empty_like(self.x)
+        self.expected = self.in_sixteen_bits()[-CHECKED_ROWS:].clone()
+
+    def in_sixteen_bits(self) -> Tensor:
+        for _ in range(CALLS):
+            torch.addmm(self.bias, self.x, self.weight.t(), out=self.out)
+        return self.out
+
+    def in_eight_bits(self, entrant: Entrant) -> Work:
+        """Compiles the work, and checks its result."""
+        precision, shape = entrant
+        kernels, encoding = load_kernels(True, shape), ENCODINGS[precision]
+        weight = quantise(self.weight, *encoding)
+
+        def work() -> Tensor:
+            for _ in range(CALLS):
+                kernels.scaled_matmul(kernels.quantise(self.x, encoding), weight, self.bias, self.out)
+            return self.out
+
+        self.out.zero_()  # it holds the last entrant's result
+        checked_error(work()[-CHECKED_ROWS:], self.expected, LIMIT, "a large linear")
+        return work
+
+
+def try_linear_speed(device: torch.device, dtype: torch.dtype, wait: Wait = no_wait) -> Verdict:
+    capability, linear = capability_of(device), _Linear(device, dtype)
+    assert capability
+    shapes = matmul_shapes(capability)
+    default = shapes[0] if shapes else None
+    precisions = [name for name, subject in MATMULS.items() if capability >= OLDEST_CARD[subject]]
+
+    entrants: dict[Entrant, Work] = {(SIXTEEN_BITS, None): linear.in_sixteen_bits}
+    entrants |= compile_each([(name, default) for name in precisions], linear.in_eight_bits)
+    wait()
+    times = race(entrants)
+
+    slowest = CONTENDING * min(times.values())
+    contenders = [
+        name for name, shape in sorted(times, key=times.__getitem__) if shape and times[name, shape] < slowest
+    ]
+    others: list[Entrant] = [(name, shape) for name in contenders for shape in shapes[1:]]
+    if built := compile_each(others, linear.in_eight_bits, perf_counter() + TUNING_SECONDS):
+        times = race(entrants | built)
+
+    timings = {}
+    for name, shape in entrants:
+        by_shape = {entrant[1]: time for entrant, time in times.items() if entrant[0] == name}
+        best = winner(by_shape, shape)
+        timings[name] = Timing(by_shape[best] / CALLS, best)
+    return Verdict(timings=timings)

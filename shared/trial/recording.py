@@ -1,0 +1,28 @@
+"""Trying work as a job runs it in a CUDA graph. A kernel that is sound when launched may still fail or hang there."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from shared.memory.graphs import Graphs
+from shared.trial.judging import checked_error
+
+Results = Callable[[], dict[str, Tensor]]  # by case; it must draw no random numbers and change none of its inputs
+
+LIMIT = 0.01  # a replay runs the same kernels, but some sum in no fixed order
+
+
+def check_recorded(work: Results) -> None:
+    """Raises unless a replay gives what the launches give."""
+    launched, recorded, graphs = work(), {}, Graphs()
+
+    def call() -> None:
+        recorded.update(work())
+
+    graphs.run("trial", 0, call)
+    for result in recorded.values():
+        result.fill_(torch.nan)  # so that only the replay can put it right
+    graphs.run("trial", 0, call)
+    for case, expected in launched.items():
+        checked_error(recorded[case], expected, LIMIT, f"{case} in a CUDA graph")

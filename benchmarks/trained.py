@@ -33,14 +33,14 @@ def through_fp8_file(weight: Tensor) -> Tensor:
     return quantise(weight.view(1, -1), FP8).float().view(weight.shape)
 
 
-def linear_on(path: str, x: Tensor, weight: Tensor) -> Tensor:
+def linear_on(path: str, x: Tensor, weight: Tensor, kernels: Kernels) -> Tensor:
     """x @ weight.T, as one of LINEAR_PATHS computes it."""
     dtype = FP8 if path == "fp8" else torch.int8
     rotation = group_for(x.shape[1]) if path.startswith("rotated") else UNROTATED
     if path.endswith("from scaled fp8"):
         weight = through_fp8_file(weight)
     out = x.new_empty(len(x), len(weight))
-    return Kernels().scaled_matmul(quantise(x, dtype, rotation), quantise(weight, dtype, rotation), None, out)
+    return kernels.scaled_matmul(quantise(x, dtype, rotation), quantise(weight, dtype, rotation), None, out)
 
 
 def capture(trained: Trained) -> tuple[dict[str, list[float]], list[AttentionCall]]:
@@ -54,7 +54,7 @@ def capture(trained: Trained) -> tuple[dict[str, list[float]], list[AttentionCal
         x = inputs[0][0]
         expected = F.linear(x, linear.weight)
         for path in LINEAR_PATHS:
-            by_token = (linear_on(path, x, linear.weight) - expected).norm(dim=1) / expected.norm(dim=1)
+            by_token = (linear_on(path, x, linear.weight, Kernels()) - expected).norm(dim=1) / expected.norm(dim=1)
             errors[path].append(float(by_token.mean()))
 
     def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tensor:

@@ -33,10 +33,11 @@ class Trained:
     def linears(self) -> list[nn.Linear]:
         return [module for module in self.blocks.modules() if isinstance(module, nn.Linear)]
 
-    def run(self, attend: Attend) -> None:
-        """One pass in fp32, in which `attend(q, k, v, scale, causal)` computes attention. Hooks take the results."""
+    def run(self, attend: Attend) -> Tensor:
+        """One pass in fp32, in which `attend(q, k, v, scale, causal)` computes attention."""
         AttentionInterface.register("replaced", partial(_replaced, attend))
-        self.model(**self.inputs)
+        out: Tensor = self.model(**self.inputs).last_hidden_state
+        return out
 
 
 def _replaced(

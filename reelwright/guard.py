@@ -1,6 +1,13 @@
-"""Checks the 8-bit path on a checkpoint's first job, because real weights can hold what no test did."""
+"""Checks the fast path on a checkpoint's first job, because real weights can hold what no test did.
 
-from dataclasses import replace
+A path is an attention mode with a precision. Its error is measured against 16-bit arithmetic on the values that the
+file holds, so a quantised file is not blamed for its own rounding.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -9,46 +16,135 @@ from torch import Tensor
 from models.wan.fidelity import difference
 from models.wan.loading import LoadedTransformer
 from models.wan.state import Execution
-from reelwright.caches import block_cache, guard_cache
+from reelwright.caches import block_cache
 from reelwright.catalogue import Model
-from reelwright.demand import BYTES
+from reelwright.choices import Choices, trials_of
+from reelwright.guard_errors import save_error, saved_error
 from reelwright.job import ResolvedJob
 from reelwright.plan import Plan, make_plan
+from shared.attention.auto import fastest
 from shared.attention.router import Attention
+from shared.errors import UserError
 from shared.kernels.select import load_kernels
 from shared.monitor import Monitor
+from shared.trial.verdicts import MATMULS
 from shared.weights.header import identity
 from shared.weights.precision import DTYPES, Precision
 
-GARBAGE = 0.5  # healthy 8-bit arithmetic gives about 0.05, and unrelated output 1.4
+# Twice the largest error of a sound path on trained models, 0.083. `benchmarks/trained_guard.py` measures it.
+LIMIT = 0.17
+
+ErrorOf = Callable[[Plan], float]
 
 
-def guarded(plan: Plan, job: ResolvedJob, model: Model, checkpoint: Path, text: Tensor, monitor: Monitor) -> Plan:
-    """The plan itself or, if its arithmetic gives garbage here, the one for `quality: exact`."""
-    choices = plan.choices
-    if choices.attention == "sdpa" and BYTES[choices.precision] > 1:
+class _NotMeasured(Exception):
+    """The guard needs an error that is not on disk, and has no prompt yet to measure it with."""
+
+
+class Guard:
+    """One job's check. Its checkpoints share a path, so the worst of them counts."""
+
+    def __init__(self, job: ResolvedJob, model: Model, checkpoints: Iterable[Path], monitor: Monitor) -> None:
+        self._job, self._model, self._monitor = job, model, monitor
+        self._checkpoints = list(dict.fromkeys(checkpoints))
+        self._settled = False
+
+    def recall(self, plan: Plan) -> Plan:
+        """As `check`, if earlier jobs have measured all that it needs. Otherwise the plan as it is."""
+        with suppress(_NotMeasured):
+            return self.check(plan, None)
         return plan
-    path = f'attention "{choices.attention}" with precision "{choices.precision}"'
-    key = identity(checkpoint), replace(choices, notices=(), sparse=None), plan.machine.name, torch.__version__
-    if not (record := guard_cache().get(key)):
-        record = {"difference": torch.tensor(_measure(plan, model, checkpoint, text, monitor))}
-        guard_cache().put(key, record)
-        monitor.notice(f"On this checkpoint, {path} differs by {float(record['difference']):.1%} from the exact path.")
-    if (error := float(record["difference"])) <= GARBAGE:
+
+    def check(self, plan: Plan, text: Tensor | None) -> Plan:
+        """The plan to run. It differs only in what the job left to `auto`, and uses the same files."""
+        if not self._settled:
+            error_of = partial(self._error, text)
+            best = min((plan, *self._rival(plan)), key=error_of)
+            if error_of(best) > LIMIT:
+                best = self._step_down(best, error_of)
+            elif best is not plan:
+                planned, kept = plan.choices.precision, best.choices.precision
+                self._monitor.notice(
+                    f'Precision "{kept}" is as fast as "{planned}" here, and more accurate, so it runs.'
+                )
+            plan, self._settled = best, True
         return plan
-    exact = make_plan(job.model_copy(update={"quality": "exact"}), model, plan.machine)
-    kept = (exact.choices.attention, exact.choices.precision) == (choices.attention, choices.precision)
-    outcome = "It runs as you asked; try auto" if kept else "So what was left to auto runs exactly"
-    monitor.notice(f"On this checkpoint, {path} gives garbage (error {error:.0%}, limit {GARBAGE:.0%}). {outcome}.")
-    return plan if kept else exact
+
+    def _rival(self, plan: Plan) -> Iterator[Plan]:
+        if plan.choices.rival:
+            yield from self._planned(plan, plan.choices.attention, plan.choices.rival)
+
+    def _step_down(self, plan: Plan, error_of: ErrorOf) -> Plan:
+        """The fastest path within the limit or, if the job's own choices allow none, the most accurate."""
+        failure = (
+            f"On this checkpoint, {_describe(plan.choices)} is too inaccurate "
+            f"(error {error_of(plan):.0%}, limit {LIMIT:.0%})."
+        )
+        tried = [plan]
+        for slower in self._slower_plans(plan):
+            if error_of(slower) <= LIMIT:
+                self._monitor.notice(f"{failure} So {_describe(slower.choices)} runs instead.")
+                return slower
+            tried.append(slower)
+        best = min(tried, key=error_of)
+        named = " and ".join(key for key in ("attention", "precision") if getattr(self._job, key) != "auto")
+        way_out = f'Leave {named} at "auto"' if named else "No other path fits in memory: choose a smaller size"
+        self._monitor.notice(f"{failure} The job runs with {_describe(best.choices)}, and may look wrong. {way_out}.")
+        return best
+
+    def _slower_plans(self, plan: Plan) -> Iterator[Plan]:
+        """Fastest first: the other 8-bit precision, then 16-bit linears, then the same with exact attention."""
+        choices, attentions, precisions = plan.choices, [plan.choices.attention], [plan.choices.precision]
+        if self._job.attention == "auto":
+            attentions += [fastest(trials_of(plan.machine), exact=True), "sdpa"]
+        if self._job.precision == "auto" and choices.precision in MATMULS:
+            precisions += [*MATMULS, choices.compute]
+        _, *others = product(dict.fromkeys(attentions), dict.fromkeys(precisions))
+        for attention, precision in others:
+            yield from self._planned(plan, attention, precision)
+
+    def _planned(self, plan: Plan, attention: str, precision: str) -> list[Plan]:
+        """The job's plan on that path. Empty if the card cannot run it, or it does not fit."""
+        changes = {"precision": precision}
+        if attention != plan.choices.attention:  # naming it would also turn off the sparsity of `turbo`
+            changes["attention"] = attention
+        with suppress(UserError):
+            return [make_plan(self._job.model_copy(update=changes), self._model, plan.machine)]
+        return []
+
+    def _error(self, text: Tensor | None, plan: Plan) -> float:
+        choices = plan.choices
+        if choices.attention == "sdpa" and choices.precision not in MATMULS:
+            return 0.0  # this is the reference
+        path = choices.attention, choices.precision, choices.compute, choices.fused
+        shapes = choices.attention_shape, choices.matmul_shape
+        software = trials_of(plan.machine).software(choices.attention)
+        errors = []
+        for checkpoint in self._checkpoints:
+            key = identity(checkpoint), path, shapes, plan.machine.name, software
+            if (error := saved_error(key)) is None:
+                if text is None:
+                    raise _NotMeasured
+                error = self._measure(plan, checkpoint, text)
+                save_error(key, error)
+                self._monitor.notice(
+                    f"On this checkpoint, {_describe(choices)} differs by {error:.1%} from the exact path."
+                )
+            errors.append(error)
+        return max(errors)
+
+    def _measure(self, plan: Plan, checkpoint: Path, text: Tensor) -> float:
+        choices, device = plan.choices, torch.device(plan.machine.device)
+
+        def opened(linears: str) -> LoadedTransformer:
+            precision = Precision(DTYPES[linears], DTYPES[choices.compute])
+            return LoadedTransformer(checkpoint, self._model.config, precision, device, block_cache())
+
+        kernels = load_kernels(choices.fused, choices.matmul_shape)
+        attention = Attention(choices.attention, shape=choices.attention_shape)
+        run = Execution(kernels, attention, between_blocks=self._monitor.check)
+        return difference(opened(choices.precision), run, opened(choices.compute), text)
 
 
-def _measure(plan: Plan, model: Model, checkpoint: Path, text: Tensor, monitor: Monitor) -> float:
-    choices, device = plan.choices, torch.device(plan.machine.device)
-
-    def opened(linears: str) -> LoadedTransformer:
-        precision = Precision(DTYPES[linears], DTYPES[choices.compute])
-        return LoadedTransformer(checkpoint, model.config, precision, device, block_cache())
-
-    run = Execution(load_kernels(choices.fused), Attention(choices.attention), between_blocks=monitor.check)
-    return difference(opened(choices.precision), run, opened(choices.compute), text)
+def _describe(choices: Choices) -> str:
+    return f'attention "{choices.attention}" with precision "{choices.precision}"'

@@ -17,7 +17,7 @@ from reelwright.catalogue import Model
 from reelwright.denoising import Experts
 from reelwright.following import LeadingExperts
 from reelwright.footage import Footage
-from reelwright.guard import guarded
+from reelwright.guard import Guard
 from reelwright.job import MAX_SEED, ResolvedJob
 from reelwright.loaded import Loaded
 from reelwright.plan import Plan
@@ -41,6 +41,8 @@ class Rendering:
         self._footage, self._saved = Footage(job), SavedWork(job, files, monitor)
         self._shop = Workshop(files, plan, loaded, monitor)
         self._experts = (LeadingExperts if plan.machine.ranks else Experts)(self._shop, model.config, self._phases)
+        self._guard = Guard(job, model, self._experts.paths.values(), monitor)
+        self._shop.plan = self._guard.recall(plan)  # now, or blocks that the last job left loaded would be let go
         self._colour_map: Tensor | None = None
         self._tallies: list[list[int]] = []
         self.skipped_steps: list[int] = []  # counted from 0, on through the windows
@@ -119,8 +121,7 @@ class Rendering:
         needs_negative = job.nag_scale != 1 or any(step.passes > 1 for phase in self._phases for step in phase.steps)
         texts = [shop.read(prompt) for prompt in (window.prompt, job.negative_prompt)[: 1 + needs_negative]]
         with self._monitor.timed("load"), shop.within_budget():
-            for path in self._experts.paths.values():
-                shop.plan = guarded(shop.plan, job, model, path, texts[0], self._monitor)
+            shop.plan = self._guard.check(shop.plan, texts[0])
         if self._monitor.on_preview and self._colour_map is None:
             self._colour_map = shop.colour_map()
         conditioning = KINDS[model.definition.conditioning](material, shop, model.config)

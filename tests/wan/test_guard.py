@@ -1,53 +1,139 @@
+"""The guard's choices. The CPU stands in for a card: `auto` is made to mean what a test says, and runs on the twins."""
+
 import re
+import shutil
 from dataclasses import replace
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
-from reelwright import Job, guard
-from reelwright.runner import Runner
+from reelwright import Job, guard, loaded, plan, runner
+from reelwright.choices import choose
+from reelwright.doctor import run_trials
 from reelwright.settings import Settings
-from shared.kernels.plain import Kernels
+from shared.kernels.int8_attention import twin
+from shared.kernels.plain import FP8, Kernels
 from shared.monitor import Monitor
+from shared.trial import verdicts
 
 
 @pytest.fixture
-def run(tiny_wan, tmp_path, monkeypatch):
-    """Runs in fp8 as a capable card would, whether the job asked for that or left it to auto."""
-    monkeypatch.setattr(Runner, "_tried", lambda runner, task, monitor: task)  # or it would plan for the CPU again
-    runner = Runner(Settings(device="cpu", output_dir=str(tmp_path)))
+def auto(monkeypatch):
+    meaning = {"attention": "sdpa", "precision": "fp8", "rival": None}
 
-    def run(precision):
-        job = Job(model=str(tiny_wan), prompt="a cat", size="32x32", frames=1, steps=1, precision=precision)
-        fast = runner.prepare(job.model_copy(update={"precision": "fp8"})).plan
-        return runner.run(replace(runner.prepare(job), plan=fast), Monitor())
+    def as_on_a_card(job, machine):
+        choices = choose(job, machine)
+        if job.attention == "auto":
+            choices = replace(choices, attention=meaning["attention"])
+        if job.precision == "auto":
+            choices = replace(choices, precision=meaning["precision"], rival=meaning["rival"])
+        return choices
+
+    for module in (plan, runner):
+        monkeypatch.setattr(module, "choose", as_on_a_card)
+    return meaning
+
+
+@pytest.fixture
+def machine_runner(tmp_path):
+    return runner.Runner(Settings(device="cpu", output_dir=str(tmp_path)))
+
+
+@pytest.fixture
+def run(tiny_wan, auto, machine_runner):
+    def run(model=tiny_wan, **options):
+        return machine_runner.generate(
+            Job(model=str(model), prompt="a cat", size="32x32", frames=1, steps=1, **options)
+        )
 
     return run
 
 
 @pytest.fixture
-def broken_matmul(monkeypatch):
-    calls = []
-    monkeypatch.setattr(Kernels, "scaled_matmul", lambda *arguments: calls.append(None) or arguments[-1].normal_())
-    return calls
+def break_matmul(monkeypatch):
+    def break_matmul(*types):
+        def scaled_matmul(kernels, x, weight, bias, out):
+            return out.normal_() if x.data.dtype in types else sound(kernels, x, weight, bias, out)
+
+        monkeypatch.setattr(Kernels, "scaled_matmul", scaled_matmul)
+
+    sound = Kernels.scaled_matmul
+    return break_matmul
 
 
-def test_the_difference_is_measured_on_the_first_job_only(run, monkeypatch):
-    (percent,) = re.findall(r"differs by ([\d.]+)%", " ".join(run("auto").notices))
-    assert 1 < float(percent) < 10
-    monkeypatch.delattr(guard, "difference")
-    assert "precision fp8" in run("auto").plan
+def percentages(result):
+    return [float(percent) for percent in re.findall(r"differs by ([\d.]+)%", " ".join(result.notices))]
 
 
-def test_auto_falls_back_from_garbage_on_every_job(run, broken_matmul):
-    run("auto")
-    broken_matmul.clear()
-    result = run("auto")
-    assert not broken_matmul
-    assert "precision fp32" in result.plan
-    assert any("gives garbage" in notice and "runs exactly" in notice for notice in result.notices)
+def test_a_path_is_measured_once_and_again_after_an_upgrade_or_doctor(run, machine_runner, monkeypatch):
+    (percent,) = percentages(run())
+    assert 1 < percent < 10
+    again = run()
+    assert "precision fp8" in again.plan and not percentages(again)
+    monkeypatch.setattr(verdicts, "_common_software", lambda: "a newer Triton")
+    assert percentages(run())
+    monkeypatch.setattr("reelwright.doctor.measure", lambda *arguments: None)
+    run_trials(machine_runner.machine, Monitor())
+    assert not percentages(run())
+    run_trials(machine_runner.machine, Monitor(), again=True)
+    assert percentages(run())
 
 
-def test_an_explicit_choice_is_kept_with_a_warning(run, broken_matmul):
-    result = run("fp8")
+@pytest.mark.parametrize(("broken", "precision"), [([FP8], "int8"), ([FP8, torch.int8], "fp32")])
+def test_auto_steps_down_only_as_far_as_it_must_on_every_job(run, auto, break_matmul, spy, broken, precision):
+    auto["attention"] = "int8"
+    break_matmul(*broken)
+    first = run()
+    measured, opened = spy(guard, "difference"), spy(loaded, "LoadedTransformer")
+    for result in (first, run()):
+        assert f"attention int8, precision {precision}" in result.plan
+        assert any("too inaccurate" in notice and "runs instead" in notice for notice in result.notices)
+    assert not measured and not opened  # the second job finds the first one's blocks
+
+
+def test_broken_attention_does_not_cost_the_8_bit_linears(run, auto, monkeypatch):
+    auto["attention"] = "int8"
+    monkeypatch.setattr(twin, "attend", lambda q, *arguments: (torch.full_like(q, torch.nan), None))
+    assert "attention sdpa, precision fp8" in run().plan
+
+
+def test_an_explicit_choice_is_kept_with_a_warning(run, break_matmul):
+    break_matmul(FP8)
+    result = run(precision="fp8")
     assert "precision fp8" in result.plan
-    assert any("gives garbage" in notice for notice in result.notices)
+    assert any("too inaccurate" in notice and 'Leave precision at "auto"' in notice for notice in result.notices)
+
+
+@pytest.mark.parametrize(("planned", "rival"), [("fp8", "int8"), ("int8", "fp8")])
+def test_of_two_equally_fast_precisions_the_more_accurate_runs(run, auto, planned, rival):
+    auto.update(precision=planned, rival=rival)
+    result = run()
+    assert "precision int8" in result.plan and len(percentages(result)) == 2
+    assert any("more accurate" in notice for notice in result.notices) == (planned == "fp8")
+
+
+def test_the_worse_of_two_experts_decides(tiny_wan, auto, machine_runner, tmp_path, monkeypatch):
+    task = machine_runner.prepare(Job(model=str(tiny_wan), prompt="a cat", size="32x32", frames=1))
+    high, low = tmp_path / "high.safetensors", tmp_path / "low.safetensors"
+    for file in (high, low):
+        file.touch()
+
+    def measure(self, plan, checkpoint, text):
+        return 0.3 if (checkpoint, plan.choices.precision) == (low, "fp8") else 0.03
+
+    monkeypatch.setattr(guard.Guard, "_measure", measure)
+    checked = guard.Guard(task.job, task.model, [high, low], Monitor()).check(task.plan, torch.zeros(1))
+    assert checked.choices.precision == "int8"
+
+
+def test_a_quantised_file_is_compared_with_its_own_values(run, tiny_wan, tmp_path):
+    """Its weights then add no error in fp8, and only the rounding of the inputs is left."""
+    folder = shutil.copytree(tiny_wan, tmp_path / "in-fp8")
+    for file in (folder / "transformer").glob("*.safetensors"):
+        tensors = load_file(file)
+        matrices = [name for name, tensor in tensors.items() if name.startswith("blocks") and tensor.ndim == 2]
+        save_file(
+            {name: tensor.to(FP8) if name in matrices else tensor.clone() for name, tensor in tensors.items()}, file
+        )
+    assert 0 < percentages(run(folder))[0] < 0.85 * percentages(run())[0]

@@ -1,0 +1,142 @@
+"""What the guard would see on trained models, for sound paths and faulty ones: python -m benchmarks.trained_guard
+
+Its limit is set from these figures. Each is the relative L2 error in what the first four blocks add to the output. The
+demo is measured by the guard's own function, and the two other models in the same way. It runs on a CPU.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from benchmarks.timing import relative_error, report
+from benchmarks.trained import CARDS, linear_on
+from benchmarks.trained_models import Trained, language_model, sample_photo, vision_model
+from models.wan.fidelity import BLOCKS, difference
+from models.wan.loading import LoadedTransformer
+from models.wan.state import Execution
+from models.wan.text import TextEncoder
+from reelwright.caches import block_cache
+from reelwright.catalogue import find_model
+from reelwright.guard import LIMIT
+from shared.attention.api import pay_attention
+from shared.attention.router import Attention
+from shared.kernels.int8_attention import twin
+from shared.kernels.int8_attention.scheme import variant_for
+from shared.kernels.plain import Kernels, Rows
+from shared.weights.precision import DTYPES, Precision
+
+CPU = torch.device("cpu")
+OUTLIERS = 4  # channels
+PROMPT = "a red circle moving left"
+
+
+@dataclass(frozen=True)
+class Path:
+    name: str
+    linears: str  # one of benchmarks.trained.LINEAR_PATHS
+    card: str = "RTX"  # whose attention it has
+    outliers: float = 1  # how many times larger a few inputs of each linear are, with their weights as much smaller
+    fault: str | None = None
+
+
+LOST_INPUTS, WRONG_SCALES, SWAPPED_VALUES = "lost inputs", "wrong scales", "swapped values"
+PATHS = (
+    Path("rotated int8", "rotated int8"),
+    Path("fp8", "fp8"),
+    Path("fp8, Hopper", "fp8", "Hopper"),
+    Path("plain int8", "plain int8"),
+    Path("rotated int8, outliers x30", "rotated int8", outliers=30),
+    Path("plain int8, outliers x30", "plain int8", outliers=30),
+    Path("plain int8, outliers x100", "plain int8", outliers=100),
+    Path("a matmul that loses an eighth of its inputs", "rotated int8", fault=LOST_INPUTS),
+    Path("a matmul that takes the next token's scale", "rotated int8", fault=WRONG_SCALES),
+    Path("attention that has its values in the wrong order", "rotated int8", fault=SWAPPED_VALUES),
+)
+
+
+def with_fault(x: Rows, fault: str | None) -> Rows:
+    assert x.scale is not None
+    if fault == LOST_INPUTS:
+        lost = x.data.shape[1] // 8
+        return x._replace(data=F.pad(x.data[:, :-lost], (0, lost)))
+    return x._replace(scale=x.scale.roll(-1, 0)) if fault == WRONG_SCALES else x
+
+
+class FaultyKernels(Kernels):
+    def __init__(self, fault: str | None) -> None:
+        self._fault = fault
+
+    def scaled_matmul(self, x: Rows, weight: Rows, bias: Tensor | None, out: Tensor) -> Tensor:
+        return super().scaled_matmul(with_fault(x, self._fault), weight, bias, out)
+
+
+def attend_on(path: Path, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tensor:
+    if path.fault == SWAPPED_VALUES:
+        v = v.roll(8, 1)
+    variant = variant_for(CARDS[path.card])
+    mask = torch.ones(1, 1, q.shape[1], k.shape[1], dtype=torch.bool).tril() if causal else None
+    return twin.attend(q, twin.prepare(k, v, variant), scale, mask)[0]
+
+
+@dataclass(kw_only=True)
+class PathAttention(Attention):
+    path: Path
+
+    def prepare(self, k: Tensor, v: Tensor) -> Callable[[Tensor, int], Tensor]:
+        return lambda q, offset: attend_on(self.path, q, k, v, k.shape[3] ** -0.5, causal=False)
+
+
+def measure_demo() -> None:
+    """Conversion to int8 always rotates, so the plain paths have no part here."""
+    model = find_model("demo")
+    files = model.locations
+    text, _ = TextEncoder(files.text_encoder, files.tokenizer, CPU, torch.float32).encode(PROMPT, lambda *_: None)
+
+    def opened(linears: str) -> LoadedTransformer:
+        precision = Precision(DTYPES[linears], torch.bfloat16)
+        return LoadedTransformer(files.transformer, model.config, precision, CPU, block_cache())
+
+    for path in PATHS:
+        if path.outliers == 1 and path.linears != "plain int8":
+            run = Execution(FaultyKernels(path.fault), PathAttention(path=path))
+            error = difference(opened(path.linears.removeprefix("rotated ")), run, opened("bf16"), text)
+            report(path.name, model="demo", error=error, passes=error <= LIMIT)
+
+
+def measure(trained: Trained) -> None:
+    def exactly(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tensor:
+        out: Tensor = pay_attention(q, k, v, scale=scale, causal=causal)
+        return out
+
+    def replace_output(path: Path, linear: nn.Linear, inputs: tuple[Tensor], exact: Tensor) -> Tensor:
+        gain = torch.ones(linear.in_features)
+        gain[:: linear.in_features // OUTLIERS] = path.outliers
+        out = linear_on(path.linears, inputs[0][0] * gain, linear.weight / gain, FaultyKernels(path.fault))
+        return (out if linear.bias is None else out + linear.bias)[None]
+
+    first_blocks = list(trained.blocks[:BLOCKS])
+    del trained.blocks[:]
+    without_blocks = trained.run(exactly)
+    trained.blocks.extend(first_blocks)
+    added = trained.run(exactly) - without_blocks
+    for path in PATHS:
+        hooks = [linear.register_forward_hook(partial(replace_output, path)) for linear in trained.linears()]
+        error = relative_error(trained.run(partial(attend_on, path)) - without_blocks, added)
+        report(path.name, model=trained.name, error=error, passes=error <= LIMIT)
+        for hook in hooks:
+            hook.remove()
+
+
+@torch.no_grad()
+def main() -> None:
+    measure_demo()
+    measure(vision_model(sample_photo()))
+    measure(language_model())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,24 @@
+"""Keeps the user's name and folders out of a report. They come in with the messages of errors and notices."""
+
+import os
+import re
+from pathlib import Path
+
+_FOLDERS = re.compile(
+    r"""
+    (?: (?<![\w.:/\\]) | (?<=\s-[IL]) )   # not within a word or an address, but after a compiler's flag
+    (?: [A-Za-z]: | ~ )? [/\\]+           # the root
+    (?: [^/\\"\n:]* [^/\\"\s:] [/\\]+ )+  # folders, whose names may have spaces inside
+    """,
+    re.VERBOSE,
+)
+_NAME_VARIABLES = "USER", "USERNAME", "LOGNAME"
+
+
+def anonymous(text: str) -> str:
+    """The text with each path cut down to its last part, and the user's name replaced."""
+    text = _FOLDERS.sub(".../", text)
+    names = {Path.home().name, *(os.environ.get(variable, "") for variable in _NAME_VARIABLES)} - {""}
+    for name in sorted(names, key=len, reverse=True):
+        text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "USER", text, flags=re.IGNORECASE)
+    return text

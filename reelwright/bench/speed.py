@@ -1,0 +1,182 @@
+"""Times a block on each path, and attention alone in each mode, and judges their errors.
+
+A path is an attention mode together with a precision of the linears. All work on the device happens in child
+processes, so a package that crashes or hangs costs only its own row.
+"""
+
+import time
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from math import isfinite
+from typing import Literal
+
+from pydantic import TypeAdapter
+
+from reelwright.bench.workload import Measurement, Request, Workload, request_for, workload_for
+from reelwright.choices import Choices, choose, subjects_for, trials_of
+from reelwright.machine import Machine
+from shared.attention.modes import SPARSE, modes
+from shared.errors import UserError
+from shared.monitor import Monitor
+from shared.trial.run import POLL, Answer, in_a_child, measure_missing
+
+STAGE = "timing"
+EIGHT_BITS = "int8", "fp8"
+WRONG_IN_A_TRIAL = "its result on "  # how a trial's fault begins if the subject ran, but gave the wrong numbers
+
+Status = Literal["ok", "wrong", "failed", "skipped"]
+
+
+@dataclass(frozen=True)
+class Row:
+    """One path, or one attention mode alone."""
+
+    attention: str
+    precision: str | None  # None for attention alone
+    status: Status
+    reason: str | None = None  # for any status but "ok"
+    backend: str | None = None
+    milliseconds: float | None = None
+    runs: int | None = None
+    tops: float | None = None  # 10^12 operations a second; a multiply-add counts as two
+    speedup: float | None = None  # over the first row of its table
+    error: float | None = None  # relative L2
+    calculated_pass_seconds: float | None = None  # a block's time, times the number of blocks
+    choices: Choices | None = None
+    chunk: int | None = None
+
+
+@dataclass(frozen=True)
+class Speed:
+    model: str  # whose shapes were timed
+    size: str
+    frames: int
+    tokens: int
+    layers: int
+    real_shapes: bool  # False where there is no card
+    auto_fast: Choices
+    auto_exact: Choices
+    paths: list[Row]  # the exact one first
+    attention: list[Row]  # SDPA first
+    not_installed: list[str]  # attention modes
+
+
+def measure_speed(machine: Machine, monitor: Monitor) -> Speed:
+    workload = workload_for(machine)
+    dense = [name for name in modes() if name not in SPARSE]
+    installed = [name for name in dense if modes()[name].installed()]
+    # The trials settle what `auto` takes and the launch shapes, and keep broken packages out of what follows.
+    subjects = [*installed, *subjects_for(workload.job, workload.machine)]
+    measure_missing(trials_of(machine), dict.fromkeys(subjects), monitor)
+
+    fast = choose(workload.job, workload.machine)
+    exact = choose(workload.job_with(quality="exact"), workload.machine)
+    paths = [_prepare(workload, attention, precision) for attention, precision in _paths(exact, fast)]
+    alone = [_prepare(workload, attention, None) for attention in installed]
+    requests = [item for item in (*paths, *alone) if isinstance(item, Request)]
+    answers = _answers(machine.device, requests, monitor)
+
+    needs = workload.plan(quality="exact").needs
+
+    def table(items: list[Request | Row], operations: int) -> list[Row]:
+        rows = [item if isinstance(item, Row) else _row(item, answers[item], operations) for item in items]
+        return [_with_speedup(row, rows[0]) for row in rows]
+
+    return Speed(
+        model=workload.model.id,
+        size=workload.job.size,
+        frames=workload.job.frames,
+        tokens=needs.tokens,
+        layers=needs.transformer.layers,
+        real_shapes=machine.device.startswith("cuda"),
+        auto_fast=fast,
+        auto_exact=exact,
+        paths=table(paths, needs.block_operations),
+        attention=table(alone, 4 * needs.tokens**2 * needs.transformer.dim),
+        not_installed=[name for name in dense if name not in installed],
+    )
+
+
+def _paths(exact: Choices, fast: Choices) -> list[tuple[str, str]]:
+    """Each 8-bit part alone and both together, so that an error can be traced to its part. Then what `auto` takes."""
+    precisions = exact.precision, *EIGHT_BITS
+    pairs = [(attention, precision) for attention in (exact.attention, "int8") for precision in precisions]
+    return list(dict.fromkeys([*pairs, (fast.attention, fast.precision)]))
+
+
+def _prepare(workload: Workload, attention: str, precision: str | None) -> Request | Row:
+    """What to ask of a child process, or a finished row if this cannot run."""
+    options = {"attention": attention, "precision": precision or "auto", "quality": "fast" if precision else "exact"}
+    try:
+        return request_for(workload.plan(**options), whole_block=precision is not None)
+    except UserError as error:
+        trials = trials_of(workload.machine)
+        faults = map(trials.fault, subjects_for(workload.job_with(**options), workload.machine))
+        reason = next(filter(None, faults), str(error))
+        return Row(attention, precision, "wrong" if reason.startswith(WRONG_IN_A_TRIAL) else "skipped", reason)
+
+
+def _answers(device: str, requests: list[Request], monitor: Monitor) -> dict[Request, Answer]:
+    subjects = {TypeAdapter(Request).dump_json(request).decode(): request for request in requests}
+    # Our own modes share a child, and no package meets another.
+    groups: dict[str | None, list[str]] = {}
+    for subject, request in subjects.items():
+        mode = request.choices.attention
+        groups.setdefault(mode if modes()[mode].found() else None, []).append(subject)
+    answers: dict[Request, Answer] = {}
+    done: set[str] = set()
+
+    def in_turn() -> Generator[None, None, None]:
+        for waiting in groups.values():
+            while waiting:
+                for answer in (yield from in_a_child("reelwright.bench.child", device, waiting, done)):
+                    subject = waiting.pop(0)
+                    answers[subjects[subject]] = answer
+                    done.add(subject)
+                yield
+
+    with closing(in_turn()) as polls:
+        for _ in polls:
+            monitor.progress(STAGE, len(done), len(subjects))
+            time.sleep(POLL)
+    return answers
+
+
+def _row(request: Request, answer: Answer, operations: int) -> Row:
+    attention = request.choices.attention
+    precision = request.choices.precision if request.whole_block else None
+    if answer is None:
+        return Row(attention, precision, "skipped", "the card ran out of memory")
+    if fault := answer.get("fault"):
+        return Row(attention, precision, "failed", fault)
+    measured = Measurement(**answer)
+    seconds = measured.milliseconds / 1000
+    reason = wrongness(measured.error, measured.limit)
+    return Row(
+        attention,
+        precision,
+        "wrong" if reason else "ok",
+        reason,
+        backend=measured.backend,
+        milliseconds=measured.milliseconds,
+        runs=measured.runs,
+        tops=operations / seconds / 1e12,
+        error=measured.error,
+        calculated_pass_seconds=seconds * request.config.layers if request.whole_block else None,
+        choices=request.choices,
+        chunk=request.chunk if request.whole_block else None,
+    )
+
+
+def wrongness(error: float, limit: float) -> str | None:
+    """Why a result with this error is wrong, or None if it is not."""
+    if not isfinite(error):
+        return "its result holds NaN or infinity"
+    return f"its error is {error:.2g}, and the limit is {limit}" if error > limit else None
+
+
+def _with_speedup(row: Row, first: Row) -> Row:
+    if not (row.milliseconds and first.milliseconds):
+        return row
+    return replace(row, speedup=first.milliseconds / row.milliseconds)

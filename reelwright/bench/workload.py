@@ -1,0 +1,91 @@
+"""What the benchmark times: one block of a model at one size, planned as a job would be."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from models.wan.config import PATCH, TransformerConfig
+from reelwright.catalogue import DEMO, Model
+from reelwright.choices import Choices
+from reelwright.job import Job, ResolvedJob
+from reelwright.machine import Machine
+from reelwright.plan import Plan, make_plan
+from reelwright.runner import checked
+from reelwright.settings import Settings
+from shared.errors import UserError
+from shared.memory.plan import GIB
+
+REAL_MODEL, REAL_SIZE = "wan2.1-t2v-14b", "832x480"
+REAL_FRAMES = 81, 49, 17  # the first that fits the card is taken
+AMPLE_RAM = 1024 * GIB
+
+
+@dataclass(frozen=True)
+class Workload:
+    job: ResolvedJob
+    model: Model
+    machine: Machine
+
+    def job_with(self, **options: str) -> ResolvedJob:
+        return self.job.model_copy(update=options)
+
+    def plan(self, **options: str) -> Plan:
+        return make_plan(self.job_with(**options), self.model, self.machine)
+
+
+@dataclass(frozen=True)
+class Request:
+    """One measurement, as it is sent to a child process."""
+
+    whole_block: bool  # or attention alone
+    choices: Choices
+    config: TransformerConfig
+    grid: tuple[int, int, int]  # tokens along frames, rows and columns
+    chunk: int
+    memory: int  # the most bytes that tensors may take
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A child process's answer to a `Request`."""
+
+    milliseconds: float  # the median of the runs
+    runs: int
+    error: float  # relative L2
+    limit: float  # a larger error means that the result is wrong
+    backend: str
+
+
+def workload_for(machine: Machine) -> Workload:
+    """Wan 14B's shapes on a card, and the demo's small ones elsewhere."""
+    # One block is on the device and none in RAM, so RAM and the settings for offloading have no say.
+    budget = replace(machine.budget, ram=AMPLE_RAM, pinnable=None)
+    machine = replace(machine, budget=budget, offload="auto", graphs="off")
+
+    def workload(job: Job) -> Workload:
+        resolved, model, _ = checked(job, Settings(), machine.device)
+        return Workload(resolved, model, machine)
+
+    if not machine.device.startswith("cuda"):
+        return workload(Job(model=DEMO, prompt="a"))
+    for frames in REAL_FRAMES:
+        candidate = workload(Job(model=REAL_MODEL, prompt="a", size=REAL_SIZE, frames=frames))
+        with suppress(UserError):
+            candidate.plan(quality="exact")
+            return candidate
+    raise UserError(
+        f"A block of Wan 14B does not fit in the {budget.vram / GIB:.1f} GiB that {machine.name} can give. "
+        "Close other programs that use the card, raise --vram, or use --device cpu."
+    )
+
+
+def request_for(plan: Plan, whole_block: bool) -> Request:
+    _, frames, rows, columns = plan.needs.latent
+    budget = plan.machine.budget
+    return Request(
+        whole_block,
+        replace(plan.choices, notices=()),
+        plan.needs.transformer,
+        (frames, rows // PATCH, columns // PATCH),
+        plan.memory.chunk,
+        budget.vram - budget.context,
+    )

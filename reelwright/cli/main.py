@@ -9,6 +9,7 @@ import click
 from click.core import ParameterSource
 
 from reelwright import __version__
+from reelwright.cli.bench import bench
 from reelwright.cli.doctor import doctor
 from reelwright.cli.flags import (
     card_flag,
@@ -60,7 +61,7 @@ class Commands(click.Group):
 @click.pass_context
 def commands(context: click.Context, /, **flags: Any) -> None:
     """Makes video with the Wan diffusion transformers. Without a command, serves the web page on 127.0.0.1."""
-    if launched_ranks() > 1 and context.invoked_subcommand in (None, "doctor") and not flags["process"]:
+    if launched_ranks() > 1 and context.invoked_subcommand in (None, "doctor", "bench") and not flags["process"]:
         raise UserError("Under torchrun, the ranks share the jobs of generate, batch or compare. Run this without it.")
     if context.invoked_subcommand:
         if any(context.get_parameter_source(key) is ParameterSource.COMMANDLINE for key in flags):
@@ -173,6 +174,7 @@ def presets(as_json: bool) -> None:
 
 
 commands.add_command(doctor)
+commands.add_command(bench)
 
 
 def main() -> None:

@@ -26,6 +26,7 @@ FLAGS = {
     "compare": f"TEXT {RUNNING}",
     "batch": f"FILES {RUNNING} again ray ray-workers card system",
     "doctor": f"{MACHINE} again",
+    "bench": f"{MACHINE} dry-run model preset lora loras prompt image size frames steps",
     "models": "json",
     "presets": "json",
 }

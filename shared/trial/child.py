@@ -17,6 +17,7 @@ from shared.attention.registry import describe
 from shared.errors import UserError
 from shared.kernels.target import AMPERE
 from shared.media.atomic import atomic
+from shared.toolchain import missing_for_triton
 from shared.trial.attention import try_attention, try_attention_recorded, try_attention_shapes
 from shared.trial.kernels import try_kernels, try_kernels_recorded
 from shared.trial.linear_speed import try_linear_speed
@@ -44,6 +45,12 @@ def _try(wait: Wait, subject: str, device: torch.device, dtype: torch.dtype) -> 
     return (try_sparse if name in SPARSE else try_attention)(name, device, dtype, wait)
 
 
+def fault_of(error: Exception, device_name: str) -> str:
+    """A compiler's error says little to a user, so what the system lacks comes first."""
+    missing = missing_for_triton() if device_name.startswith("cuda") and not isinstance(error, UserError) else None
+    return f"{missing}; the error was {describe(error)}" if missing else describe(error)
+
+
 @torch.no_grad()
 def serve(check: Check, folder: str, device_name: str, *subjects: str) -> None:
     """Writes each subject's result, or its fault, where `run.in_a_child` looks for it."""
@@ -58,7 +65,7 @@ def serve(check: Check, folder: str, device_name: str, *subjects: str) -> None:
             verdict, sound = check(subject, device, torch.float16 if old_card else torch.bfloat16), True
         except Exception as error:
             # A full card says nothing about the subject.
-            verdict = None if "out of memory" in str(error) else Verdict(describe(error))
+            verdict = None if "out of memory" in str(error) else Verdict(fault_of(error, device_name))
             sound = isinstance(error, UserError)
         with atomic(Path(folder, f"{number}.json")) as file:
             file.write_text(json.dumps(asdict(verdict) if verdict else None), encoding="utf-8")

@@ -1,6 +1,7 @@
 """Planning for a card that is not here."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from reelwright.settings import CardSettings, Settings, save_settings, settings_
 from shared.errors import UserError
 from shared.memory import system
 from shared.memory.plan import GIB
+from shared.trial.verdicts import FUSED, Trials, Verdict
 
 LIGHTNING = "--model", "wan2.2-i2v-a14b", "--preset", "lightning-i2v", "--image", "boat.png", "--size", "832x480"
 
@@ -84,6 +86,25 @@ def test_a_dry_run_gives_memory_download_and_a_calculated_time():
     assert "calculated from the card's rates" in result["plan"]
     assert any("needs a download" in notice for notice in result["notices"])
     assert not settings_file().exists()
+
+
+@pytest.mark.parametrize(
+    ("card", "choices"),
+    [
+        ("2060", "attention sdpa, precision int8"),
+        ("3060", "attention int8, precision int8"),
+        ("5090", "attention int8, precision int8"),
+        ("h100", "attention int8, precision fp8"),
+    ],
+)
+def test_the_choices_are_the_cards_own_whatever_is_installed_or_measured_here(monkeypatch, card, choices):
+    expected, spec = planned("--card", card), find_card(card)
+    assert choices in expected["plan"]
+    Trials("cuda:0", spec.full_name, spec.capability).record(FUSED, Verdict("it crashed"))
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setitem(sys.modules, "xformers", sys)
+    monkeypatch.setenv("DISABLE_MMA_V3", "1")
+    assert planned("--card", card) == expected
 
 
 def test_a_batch_is_planned_for_the_card_too():

@@ -11,15 +11,20 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from reelwright import __version__
+from reelwright import Job, __version__
+from reelwright.choices import trials_of
 from reelwright.cli.main import commands
 from reelwright.cluster.connection import connected
 from reelwright.doctor import read_report
 from reelwright.machine import Machine
+from reelwright.runner import Runner
+from reelwright.settings import Settings
 from reelwright.versions import versions
 from shared import toolchain
 from shared.errors import UserError
 from shared.memory.plan import GIB, Budget
+from shared.trial.child import fault_of
+from shared.trial.verdicts import FUSED, Verdict
 
 
 def test_the_version_flag():
@@ -70,6 +75,16 @@ def test_doctor_names_the_packages_that_linux_lacks(header, tmp_path, monkeypatc
     header.touch()
     (tmp_path / "clang").touch(0o755)
     assert toolchain.missing_for_triton() is None
+
+
+def test_a_job_whose_kernels_could_not_be_built_names_the_package(header):
+    pytest.importorskip("triton")
+    error = RuntimeError("Command '['/usr/bin/gcc', '/tmp/main.c', '-O3']' returned non-zero exit status 1.")
+    runner = Runner(Settings(device="cpu"))
+    runner.machine = Machine("cuda:0", "A card", Budget(12 * GIB, 32 * GIB), (8, 6))
+    trials_of(runner.machine).record(FUSED, Verdict(fault_of(error, "cuda:0")))
+    assert "give way to plain PyTorch: Triton needs " in " ".join(runner.prepare(Job(prompt="a boat")).notices)
+    assert "Triton needs" not in fault_of(error, "cpu") + fault_of(UserError("it is wrong"), "cuda:0")
 
 
 @pytest.mark.parametrize(("minor", "is_named"), [(None, True), (29, True), (44, False)])

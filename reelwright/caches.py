@@ -6,7 +6,7 @@ from shared.memory.plan import GIB
 
 
 def block_cache() -> DiskCache:
-    return DiskCache(data_folder() / "cache" / "blocks", version=2, cap=40 * GIB)
+    return DiskCache(data_folder() / "cache" / "blocks", version=2, cap=40 * GIB, mapped=True)
 
 
 def prompt_cache() -> DiskCache:

@@ -13,6 +13,10 @@ from reelwright.folders import data_folder
 from reelwright.schema import Schema, check_hub_file
 from shared.weights.hub import Source
 
+# The kinds of file that serve an 8-bit precision, the best first. fp8 converts to int8, and is half the download.
+_ON_DISK: dict[str | None, list[str]] = {"fp8": ["fp8", "full"], "int8": ["int8", "full", "fp8"]}
+_DOWNLOADED: dict[str | None, list[str]] = {"fp8": ["fp8", "full"], "int8": ["int8", "fp8", "full"]}
+
 
 class Candidate(Schema):
     """A file or folder on the hub (`repo` and `path`), on this machine (`path`), or known only by `name`."""
@@ -20,7 +24,7 @@ class Candidate(Schema):
     repo: str | None = None
     path: str | None = Field(default=None, min_length=1, max_length=4096)
     name: str | None = None  # a glob pattern, for the user's model folders
-    stored: Literal["full", "fp8", "int8", "gguf"] = "full"  # full: 16 bits or more
+    stored: Literal["full", "fp8", "int8", "nvfp4", "gguf"] = "full"  # full: 16 bits or more
     bytes: int = Field(default=0, ge=0)  # approximate, so that a download's size can be stated offline
     revision: str | None = None
     files: tuple[str, ...] = ()  # glob patterns, for a folder in which only some are needed
@@ -75,7 +79,11 @@ def choose(
     fits: Callable[[Path], bool],
 ) -> Chosen:
     """`owned` are the files in the user's model folders, and `fits` checks one's header."""
-    serving = [one for stored in (precision, "full") for one in candidates if one.stored == stored]
+
+    def stored_as(kinds: Sequence[str]) -> list[Candidate]:
+        return [one for kind in kinds for one in candidates if one.stored == kind]
+
+    serving = stored_as(_ON_DISK.get(precision, ["full"]))
     coarser = [one for one in candidates if one not in serving]
     for candidate in (*serving, *coarser) if takes_coarser else serving:
         for chosen in _on_disk(candidate, owned, fits):
@@ -86,7 +94,7 @@ def choose(
                 "To download finer weights, use precision bf16 or quality exact."
             )
             return Chosen(chosen.path, chosen.source, notice)
-    best = next(one for one in (*serving, *coarser) if one.path)
+    best = next(one for one in (*stored_as(_DOWNLOADED.get(precision, ["full"])), *coarser) if one.path)
     source = best.source
     return Chosen(source.location(models_folder()) if source else Path(str(best.path)), source)
 

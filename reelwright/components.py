@@ -8,6 +8,7 @@ from models.wan.text_config import TextConfig
 from models.wan.vae.config import WAN_2_2, VaeConfig
 from reelwright.definition import Conditioning, Definition
 from shared.errors import UserError
+from shared.weights.containers import UnreadableFile
 from shared.weights.header import read_shapes
 
 MASK_CHANNELS = 4
@@ -51,8 +52,11 @@ def check_kind(id: str, definition: Definition, config: TransformerConfig) -> No
 
 
 def fits(part: str, config: TransformerConfig, path: Path) -> bool:
+    """A file that the system refuses to read may well fit, so that is an error and not a no."""
     try:
         check_part(part, path, config)
+    except UnreadableFile:
+        raise
     except UserError:
         return False
     return True

@@ -42,7 +42,6 @@ def demand_of(job: ResolvedJob, model: Model, choices: Choices, machine: Machine
     loras = {Path(lora.path): _lora_bytes(Path(lora.path), model) for lora in job.loras}
     lora_bytes = max(sum(loras[path] for path, _ in phase.loras) for phase in phases)
     on_disk = [path for path in (files.transformer, files.transformer_low) if path and path.is_file()]
-    packed = [packed_block_bytes(path) for path in on_disk]
     vae = VaeConfig.find(files.vae, model.config.out_channels)
     shortcuts, layout = shortcuts_of(job, model, choices), layout_of(job, machine)
     footprint = partial(SplitFootprint, layout=layout) if machine.ranks else Footprint
@@ -58,7 +57,6 @@ def demand_of(job: ResolvedJob, model: Model, choices: Choices, machine: Machine
         vae_bytes=BYTES[choices.vae],
         attention=choices.attention,
         fused=choices.fused,
-        fp8=machine.at_least(8, 9),
         experts=len({phase.expert for phase in phases}),
         encodes=len(windows) > 1 or model.definition.conditioning == "vace" or any(getattr(job, k) for k in INPUTS),
         nag=job.nag_scale != 1,
@@ -66,8 +64,9 @@ def demand_of(job: ResolvedJob, model: Model, choices: Choices, machine: Machine
         sparse=choices.sparse,
         cached=shortcuts.cache is not None,
     )
-    if any(packed):
-        needs = replace(needs, packed_bytes=max(size or needs.block_bytes - needs.lora_bytes for size in packed))
+    if packed := _packed_bytes(on_disk, needs, needs.linear_bytes):
+        exact = _packed_bytes(on_disk, needs, needs.compute_bytes)
+        needs = replace(needs, packed_bytes=packed, exact_packed_bytes=exact)
     if choices.sparse and resized(needs, job).tokens > MOST_TOKENS:
         raise UserError(f'Attention "{choices.sparse}" takes {MOST_TOKENS:,} tokens at most. Use a shorter window.')
     _, frames, rows, columns = vae.latent_shape(windows[-1].frames, job.height, job.width)
@@ -89,6 +88,15 @@ def resized(needs: Footprint, job: ResolvedJob) -> Footprint:
     held = (videos + bool(videos)) * length + (6 * job.overlap if job.continue_from or job.frames > job.window else 0)
     latent = channels, frames + len(job.reference_images), rows, columns
     return replace(needs, latent=latent, footage_bytes=3 * held * job.height * job.width)
+
+
+def _packed_bytes(files: list[Path], needs: Footprint, linear_bytes: int) -> int | None:
+    """The largest block of any expert, if some weights stay packed."""
+    sizes = [packed_block_bytes(path, linear_bytes) for path in files]
+    if not any(sizes):
+        return None
+    converted = replace(needs, linear_bytes=linear_bytes, lora_bytes=0).block_bytes
+    return max(size or converted for size in sizes)
 
 
 def _lora_bytes(path: Path, model: Model) -> int:

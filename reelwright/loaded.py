@@ -15,6 +15,7 @@ from models.wan.text import TextEncoder
 from models.wan.vae.model import Vae
 from reelwright.caches import block_cache
 from reelwright.choices import Choices
+from shared.kernels.select import load_kernels
 from shared.memory.device import release
 from shared.weights.header import identity
 from shared.weights.precision import DTYPES, Precision
@@ -41,7 +42,7 @@ class Loaded:
         for expert, key in keys.items():
             if key not in self._transformers:
                 self._transformers[key] = LoadedTransformer(
-                    paths[expert], config, precision, self.device, block_cache()
+                    paths[expert], config, precision, self.device, block_cache(), load_kernels(choices.fused)
                 )
         return {expert: self._transformers[key] for expert, key in keys.items()}
 

@@ -1,4 +1,4 @@
-"""Random GGUF blocks, 8-bit weights and LoRAs, for tests (tiny) and benchmarks (the real shapes)."""
+"""Random packed and 8-bit weights and LoRAs, for tests (tiny) and benchmarks (the real shapes)."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 from shared.kernels.plain import FP8, LARGEST, quantise
 from shared.kernels.rotation import group_for
 from shared.kernels.unpack.twin import unpack
-from shared.kernels.unpack.types import PACKINGS
+from shared.kernels.unpack.types import COMFY_PACKINGS, PACKINGS
 from tools.random_model import random_tensor
 
 # Where a block keeps its fp16 numbers, each with a size at which the values come out centred.
@@ -38,6 +38,35 @@ def random_blocks(kind: str, rows: int, columns: int, device: str = "cpu") -> Te
     for at in HALVES[kind]:
         halves[..., at // 2] = halves[..., at // 2].float() * gain
     return packed
+
+
+def random_comfy_layer(kind: str, rows: int, columns: int, device: str = "cpu", group: int = 16) -> dict[str, Tensor]:
+    """The tensors of a linear in one of `COMFY_PACKINGS`, without its marker. They keep activations near 1.
+
+    `group` is the number of inputs that share a scale, in the two formats that leave it open.
+    """
+    packing, gain = COMFY_PACKINGS[kind], columns**-0.5
+    rows, columns = (count + -count % packing.padding for count in (rows, columns))
+    codes = torch.randint(256, (rows, columns * packing.bits // 8), dtype=torch.uint8, device=device)
+
+    def near(size: float, *shape: int) -> Tensor:
+        return size * (0.5 + torch.rand(shape, device=device))
+
+    groups = columns // packing.padding
+    tiled = rows + -rows % 128, groups + -groups % 4
+    if kind == "mxfp8":
+        exponents = near(gain / 64, *tiled).log2().round() + 127
+        values = (64 * torch.randn(rows, columns, device=device)).clamp(-448, 448)
+        return {"weight": values.to(FP8), "weight_scale": exponents.byte().view(torch.float8_e8m0fnu)}
+    if kind == "nvfp4":
+        return {"weight": codes, "weight_scale": near(100, *tiled).to(FP8), "weight_scale_2": near(gain / 300)}
+    if kind == "convrot_w4a4":
+        return {"weight": codes.view(torch.int8), "weight_scale": near(gain / 5, rows)}
+    return {
+        "weight": codes.view(torch.int8),
+        "weight_s_rel": near(96 / 2 ** (packing.bits - 1), rows, columns // group).to(FP8),
+        "weight_s_channel": near(gain / 60, rows),
+    }
 
 
 def is_block_matrix(name: str, shape: Sequence[int]) -> bool:

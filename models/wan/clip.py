@@ -15,6 +15,7 @@ from shared.errors import UserError
 from shared.weights.checkpoint import map_tensors, real_value
 from shared.weights.header import read_json
 from shared.weights.linear import Weights, within
+from shared.weights.stored import companions, is_companion
 
 MEAN, STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 HEADS = 16  # of ViT-H/14; the one size that a single file does not tell
@@ -85,6 +86,10 @@ def _renamed(original: Weights) -> dict[str, Tensor]:
     """The vision tower of Wan's own CLIP file, under transformers' names."""
     tensors = {}
     for name, tensor in original.items():
+        if "to_qkv" in name and is_companion(name):
+            continue
+        if "to_qkv" in name and companions(original, name):  # only real values can be split in three
+            tensor = real_value(original, name, tensor.device, torch.float32)
         for old, new in _FROM_ORIGINAL.items():
             name = name.replace(old, new)
         if name == "cls_embedding":

@@ -7,6 +7,7 @@ from pathlib import Path
 from models.wan.names import with_official_names
 from shared.errors import UserError
 from shared.weights.header import Shapes, differences, read_config, read_shapes
+from shared.weights.parts import PaddedShape
 
 PATCH = 2  # latent pixels per token, along height and width
 TEXT_ROWS = 512
@@ -34,7 +35,8 @@ class TransformerConfig:
         cls, shapes: Mapping[str, Sequence[int]], heads: int | None = None, vace_layers: Sequence[int] | None = None
     ) -> "TransformerConfig":
         """Takes any naming, and refuses a checkpoint with a tensor missing, left over or misshapen."""
-        found = {name: tuple(shape) for name, shape in with_official_names(shapes).items()}
+        named = with_official_names(shapes)
+        found = {name: shape if isinstance(shape, PaddedShape) else tuple(shape) for name, shape in named.items()}
         # GGUF drops a table's leading axis of one.
         found |= {name: (1, *s) for name, s in found.items() if len(s) == 2 and name.endswith(("modulation", "_pos"))}
 

@@ -21,7 +21,7 @@ class TimeEmbedding(nn.Module):
 
     def forward(self, timesteps: Tensor, device: torch.device) -> Tensor:
         """[...] to [..., 7, dim] in fp32: six rows that modulate the blocks, and one for the head."""
-        angles = timesteps.cpu().double()[..., None] * frequencies(self.first.weight.shape[1])
+        angles = timesteps.cpu().double()[..., None] * frequencies(self.first.shape[1])
         time = self.second(F.silu(self.first(torch.cat((angles.cos(), angles.sin()), -1).float().to(device))))
         return torch.cat((self.projection(F.silu(time)), time), -1).unflatten(-1, (7, -1))
 

@@ -32,12 +32,12 @@ class Footprint:
     vae_bytes: int
     attention: str
     fused: bool
-    fp8: bool  # the card has it
     graphs: bool = False
     experts: int = 1  # that stay loaded side by side
     encodes: bool = False  # images or video pass through the VAE
     nag: bool = False
     packed_bytes: int | None = None  # of a block whose weights stay packed
+    exact_packed_bytes: int | None = None  # the same, with its other weights in the compute type
     lora_bytes: int = 0  # beside each block
     footage_bytes: int = 0  # in RAM
     sparse: str | None = None  # the mode
@@ -90,7 +90,7 @@ class Footprint:
     def to_prepare(self) -> int:
         """The largest of: converting or checking blocks, a layer of either encoder, the time projection in fp32."""
         dim, text_dim = self.transformer.dim, self.transformer.text_dim
-        exact_block = self.packed_bytes or self._converted_bytes * self.compute_bytes // self.linear_bytes
+        exact_block = self.exact_packed_bytes or self._converted_bytes * self.compute_bytes // self.linear_bytes
         converting = 2 * exact_block + max(6 * dim * self.transformer.ffn_dim, self._unpacking)
         text_layer = 14 * text_dim**2 * self.text_bytes + 64 * text_dim * TEXT_ROWS
         image_dim = self.transformer.image_dim or 0
@@ -107,7 +107,7 @@ class Footprint:
         feed_forward = config.dim * self.linear_bytes + config.ffn_dim * (compute + self.linear_bytes + temporaries)
         working = chunk * max(feed_forward, config.dim * (self.linear_bytes + 3 * compute + temporaries))
         # Quantised K and V replace the others, whose memory serves a chunk if that fits in it.
-        quantised = tokens * config.dim * (2 if self.fp8 else 3) + (0 if working <= 0.9 * k_and_v else working)
+        quantised = 2 * tokens * config.dim + (0 if working <= 0.9 * k_and_v else working)
         if self.attention == "int8":
             working = quantised
         elif self.attention != "sdpa":
@@ -174,8 +174,8 @@ class Footprint:
 
     @property
     def _unpacking(self) -> int:
-        """The largest matrix of a packed block, as it runs."""
-        each = self.compute_bytes + self.linear_bytes + (0 if self.fused else 12)
+        """The largest matrix of a packed block, as it runs and in the forms on the way there."""
+        each = self.compute_bytes + max(self.linear_bytes, 2) + (0 if self.fused else 12)
         return each * self.transformer.dim * self.transformer.ffn_dim if self.packed_bytes else 0
 
     @cached_property

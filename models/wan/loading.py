@@ -15,18 +15,21 @@ from models.wan.footprint import ONCE_A_JOB
 from models.wan.lora import match_lora
 from models.wan.names import with_official_names
 from models.wan.transformer import WanTransformer
+from shared.kernels.plain import Kernels
 from shared.memory.disk_cache import DiskCache
 from shared.memory.link import link_to
 from shared.memory.mmgp_blocks import moved_by_mmgp
 from shared.memory.store import BlockStore
 from shared.memory.stream import BlockStream
 from shared.monitor import Monitor
-from shared.weights.checkpoint import is_packed, map_tensors, real_value, scale_name
-from shared.weights.conversion import as_stored, convert_block
+from shared.weights.checkpoint import map_tensors, real_value, without_padding
+from shared.weights.conversion import as_stored, convert_block, converted_shapes
 from shared.weights.header import Shapes, identity
 from shared.weights.linear import Weights
 from shared.weights.lora import Lora, overlay
 from shared.weights.precision import Precision
+from shared.weights.stored import PLAIN, companions, is_packed
+from shared.weights.upload import Uploader
 
 CPU = torch.device("cpu")
 Loras = Sequence[tuple[Path, float]]  # each with its strength
@@ -38,14 +41,20 @@ class BlockSource:
     precision: Precision
     cache: DiskCache
     key: object
+    kernels: Kernels = PLAIN  # these two serve on a card
+    upload: Uploader | None = None
 
     def load(self, device: torch.device) -> Mapping[str, Tensor]:
         linears, compute = self.precision.linears, self.precision.compute
-        if device.type != "meta":
-            if not as_stored(self.weights, linears):
-                return self.cache.get(self.key) or convert_block(self.weights, linears, compute, device)
-            if self.precision.quantised:
-                device = CPU  # no matrix needs converting, so they stay mapped until they are copied to their place
+        if device.type == "meta":
+            return converted_shapes(self.weights, linears, compute)
+        if not as_stored(self.weights, linears):
+            if cached := self.cache.get(self.key):
+                return cached
+        elif self.precision.quantised:
+            device = CPU  # no matrix needs converting, so they stay mapped until they are copied to their place
+        if device.type == "cuda":
+            return convert_block(self.weights, linears, compute, device, self.kernels, self.upload)
         return convert_block(self.weights, linears, compute, device)
 
     def mapped(self, device: torch.device) -> Mapping[str, Tensor]:
@@ -54,27 +63,28 @@ class BlockSource:
 
 
 class LoadedTransformer:
-    """Opening it reads no matrix of a block: `store.arrange` brings the blocks in."""
+    """Opening it reads no matrix of a block: `store.arrange` brings the blocks in, converted with `kernels`."""
 
     def __init__(
-        self, path: Path, config: TransformerConfig, precision: Precision, device: torch.device, cache: DiskCache
+        self,
+        path: Path,
+        config: TransformerConfig,
+        precision: Precision,
+        device: torch.device,
+        cache: DiskCache,
+        kernels: Kernels = PLAIN,
     ) -> None:
         self._config, self._precision, self._device = config, precision, device
-        weights, file = with_official_names(map_tensors(path)), identity(path)
-        self._stem = _select(weights, "", config.stem_shapes())
-        for name in config.stem_shapes():
-            if not name.startswith(ONCE_A_JOB):
-                self._stem[name] = real_value(self._stem, name, device, torch.float32)
-                self._stem.pop(scale_name(name), None)
-            elif self._stem[name].ndim != 2:  # a packed matrix, or a table or a norm, which may be fp8 too
-                self._stem[name] = real_value(self._stem, name, CPU, torch.float32)
+        weights, file = without_padding(with_official_names(map_tensors(path)), config.shapes()), identity(path)
+        self._stem = _stem(weights, config.stem_shapes(), device)
+        link = link_to(device)
+        self._upload = Uploader(link)
+        source = partial(BlockSource, precision=precision, cache=cache, kernels=kernels, upload=self._upload)
         self.sources = [
-            BlockSource(
-                _select(weights, f"{block}.", config.block_shapes(block)), precision, cache, (file, block, precision)
-            )
+            source(_select(weights, f"{block}.", config.block_shapes(block)), key=(file, block, precision))
             for block in config.block_names()
         ]
-        self.store = BlockStore(self.sources, link_to(device))
+        self.store = BlockStore(self.sources, link)
 
     def with_blocks(self, blocks: Iterable[Block], loras: Sequence[Lora] = ()) -> WanTransformer:
         stem, exact = dict(self._stem), Precision(torch.float32, torch.float32)
@@ -90,6 +100,7 @@ class LoadedTransformer:
     def running(self, loras: Loras = (), monitor: Monitor | None = None) -> Iterator[WanTransformer]:
         opened, build = self._open(loras, monitor or Monitor()), partial(build_block, heads=self._config.heads)
         extras = partial(self._overlay, opened, self._device)
+        self._upload.release()
         with closing(BlockStream(self.store.blocks, self.store.link, build, extras)) as blocks:
             yield self.with_blocks(blocks, opened)
 
@@ -116,16 +127,27 @@ class LoadedTransformer:
         return overlay(loras, f"{block}.", self.sources[index].weights, self._precision, device)
 
 
+def _stem(weights: Weights, shapes: Shapes, device: torch.device) -> dict[str, Tensor]:
+    """What every step uses goes to the device in fp32. The matrices that run once a job stay in the file."""
+    selected, stem = _select(weights, "", shapes), {}
+    for name, shape in shapes.items():
+        if not name.startswith(ONCE_A_JOB):
+            stem[name] = real_value(selected, name, device, torch.float32)
+        elif len(shape) == 2:
+            stem |= {name: selected[name], **companions(selected, name)}
+        else:  # a table or a norm, which may be fp8 too
+            stem[name] = real_value(selected, name, CPU, torch.float32)
+    return stem
+
+
 def _select(weights: Weights, prefix: str, shapes: Shapes) -> dict[str, Tensor]:
-    """Matrices as stored, with their scales; tables get back the axis that GGUF drops."""
+    """Matrices as stored, with their companions; tables get back the axis that GGUF drops."""
     selected = {}
     for name, shape in shapes.items():
         stored = weights[prefix + name]
-        if len(shape) != 2:
-            stored = (real_value(weights, prefix + name, CPU, torch.float32) if is_packed(stored) else stored).view(
-                shape
-            )
-        elif (scale := weights.get(scale_name(prefix + name))) is not None:
-            selected[scale_name(name)] = scale
-        selected[name] = stored
+        if len(shape) == 2:
+            selected |= {part.removeprefix(prefix): t for part, t in companions(weights, prefix + name).items()}
+        elif is_packed(stored):
+            stored = real_value(weights, prefix + name, CPU, torch.float32)
+        selected[name] = stored if len(shape) == 2 else stored.view(shape)
     return selected

@@ -15,9 +15,11 @@ from transformers import UMT5Config, UMT5EncoderModel
 from models.wan.config import TEXT_ROWS
 from models.wan.text_config import TextConfig, with_transformers_names
 from shared.errors import UserError
-from shared.weights.checkpoint import map_tensors, real_values
+from shared.weights.checkpoint import map_tensors, real_values, without_padding
+from shared.weights.containers import UnreadableFile
 from shared.weights.header import read_config
 from shared.weights.linear import within
+from shared.weights.stored import StoredWeight
 
 END_TOKEN = 1
 
@@ -28,10 +30,13 @@ def clean(prompt: str) -> str:
 
 def read_tokenizer(folder: Path) -> Tokenizer:
     """The file as it is: transformers would rebuild it as T5's, whose unknown token is UMT5's start token."""
+    file = folder / "tokenizer.json"
     try:
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer = Tokenizer.from_buffer(file.read_bytes())
     except Exception as error:  # the library raises no narrower kind
-        raise UserError(f'"{folder / "tokenizer.json"}" cannot be read: {error}. Download it again.') from error
+        if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+            raise UnreadableFile.of(file, error) from error
+        raise UserError(f'"{file}" cannot be read: {error}. Download it again.') from error
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return tokenizer
@@ -41,8 +46,10 @@ class TextEncoder:
     def __init__(self, weights: Path, tokenizer: Path, device: torch.device, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
         self._tokenizer = read_tokenizer(tokenizer)
-        config = read_config(weights) or asdict(TextConfig.from_path(weights))
-        self._tensors = with_transformers_names(map_tensors(weights))
+        found = TextConfig.from_path(weights)
+        config = read_config(weights) or asdict(found)
+        tensors = with_transformers_names(map_tensors(weights, skip_extras=True))
+        self._tensors = without_padding(tensors, found.shapes())
         with torch.device("meta"):
             self._encoder = UMT5EncoderModel(UMT5Config.from_dict(config)).encoder.eval()
 
@@ -66,8 +73,8 @@ class TextEncoder:
             hooks.append(layer.register_forward_pre_hook(partial(fetch, index, name)))
             hooks.append(layer.register_forward_hook(release, always_call=True))
         try:
-            table = {name: tensor[kept] for name, tensor in self._tensors.items() if name.startswith("shared.")}
-            embedded = real_values(table, self._device, self._dtype)["shared.weight"]
+            table = StoredWeight.of(self._tensors, "shared.weight").select(torch.tensor(kept))
+            embedded = table.to(self._device).real(self._dtype)
             rows: Tensor = self._encoder(inputs_embeds=embedded[None]).last_hidden_state[0]
         finally:
             for hook in hooks:

@@ -53,7 +53,8 @@ class TextConfig:
     @classmethod
     def from_path(cls, path: Path) -> "TextConfig":
         """Reads headers only, and refuses a file or folder that is not a whole UMT5 encoder."""
-        found = with_transformers_names(read_shapes(path))
+        # The published int8 file has one more vector for each layer than its format uses.
+        found = with_transformers_names(read_shapes(path, skip_extras=True))
 
         def matrix(module: str) -> tuple[int, ...]:
             if len(shape := found.get(f"{module}.weight", ())) != 2 or 0 in shape:

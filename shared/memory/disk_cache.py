@@ -1,4 +1,4 @@
-"""Tensors that are slow to make and safe to lose, as memory-mapped files under a size cap."""
+"""Tensors that are slow to make and safe to lose, as files under a size cap."""
 
 import hashlib
 from collections.abc import Mapping
@@ -6,42 +6,51 @@ from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from shared.errors import UserError
 from shared.media.atomic import atomic
+from shared.weights.mapping import map_as_stored
 
 
 class DiskCache:
-    """`version` is part of every key, so entries in an older format are never read and age out."""
+    """`version` is part of every key, so entries in an older format are never read and age out.
 
-    def __init__(self, folder: Path, version: int, cap: int) -> None:
-        self._folder, self._version, self._cap = folder, version, cap
+    With `mapped`, entries are read-only views of their files. Otherwise they are copies, which may be written to.
+    """
+
+    def __init__(self, folder: Path, version: int, cap: int, mapped: bool = False) -> None:
+        self._folder, self._version, self._cap, self._mapped = folder, version, cap, mapped
 
     def get(self, key: object) -> dict[str, Tensor] | None:
+        """None for an entry that cannot be had, for whatever reason: it can be made again."""
         try:
-            tensors = load_file(self._path(key))
+            tensors = self._read(key)
             self._path(key).touch()
-        except (OSError, SafetensorError):
+        except (OSError, UserError):
             return None
         return tensors
 
     def put(self, key: object, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Returns the tensors as mapped from the file."""
+        """Returns the tensors as read from the file."""
         try:
             self._make_room(sum(tensor.nbytes for tensor in tensors.values()))
             with atomic(self._path(key)) as partial:
                 save_file({name: t.to("cpu", copy=True).contiguous() for name, t in tensors.items()}, partial)
-            return load_file(self._path(key))
         except (OSError, SafetensorError) as error:
             raise UserError(
                 f'The cache "{self._folder}" cannot be written: {error}. Free disk space, or set REELWRIGHT_HOME.'
             ) from error
+        return self._read(key)
 
     def discard(self, key: object) -> None:
         with suppress(OSError):  # Windows keeps a mapped file; it ages out
             self._path(key).unlink()
+
+    def _read(self, key: object) -> dict[str, Tensor]:
+        tensors = map_as_stored(self._path(key))
+        return tensors if self._mapped else {name: tensor.clone() for name, tensor in tensors.items()}
 
     def _path(self, key: object) -> Path:
         return self._folder / f"{hashlib.sha256(repr((self._version, key)).encode()).hexdigest()[:32]}.safetensors"

@@ -1,5 +1,10 @@
-"""The tables of contents of safetensors, PyTorch and GGUF files, read without torch."""
+"""The tables of contents of safetensors, PyTorch and GGUF files, read without torch.
 
+The libraries' own readers map a file copy-on-write. Windows charges all of such a mapping to RAM and the page file,
+and refuses a large one with error 1455. So the tables are parsed here, from ordinary reads.
+"""
+
+import json
 import pickle
 import struct
 import zipfile
@@ -7,17 +12,34 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from safetensors import SafetensorError, safe_open
+from typing import Any, BinaryIO, NamedTuple
 
 from shared.errors import UserError
 
+ITEM_BYTES = {
+    **dict.fromkeys(["BOOL", "I8", "U8", "F8_E4M3", "F8_E5M2", "F8_E8M0"], 1),
+    **dict.fromkeys(["I16", "F16", "BF16"], 2),
+    **dict.fromkeys(["I32", "F32"], 4),
+    **dict.fromkeys(["I64", "F64"], 8),
+}
 _MAGIC = {b"GGUF": "GGUF", b"PK\x03\x04": "PyTorch"}
 _STORAGES = {"FloatStorage": "F32", "HalfStorage": "F16", "BFloat16Storage": "BF16", "DoubleStorage": "F64"}
 _STORAGES |= {"CharStorage": "I8", "ByteStorage": "U8", "IntStorage": "I32", "LongStorage": "I64"}
-_DAMAGE = (OSError, ValueError, LookupError, EOFError, TypeError, AttributeError, struct.error)
+_DAMAGE = (ValueError, LookupError, EOFError, TypeError, AttributeError, struct.error)
+_LARGEST_HEADER = 100_000_000  # bytes: the format's own limit
+
+
+class UnreadableFile(UserError):
+    """The system refused a read. That says nothing about what the file holds."""
+
+    @classmethod
+    def of(cls, file: Path, error: OSError) -> "UnreadableFile":
+        return cls(
+            f'The system could not read "{file}": {error}. The file itself may be sound. Check its permissions and '
+            "its drive, and close programs that hold it. If memory ran out, enlarge the page file."
+        )
 
 
 class Entry(NamedTuple):
@@ -25,11 +47,21 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
 
 
+class Extent(NamedTuple):
+    """The bytes of a file that hold a tensor."""
+
+    start: int
+    stop: int
+    strides: tuple[int, ...] | None = None  # if it may not be contiguous
+
+
 @dataclass
 class Header:
     entries: dict[str, Entry] = field(default_factory=dict)
     metadata: dict[str, str] = field(default_factory=dict)
     notes: dict[str, bytes] = field(default_factory=dict)  # tensors that hold a layer's description
+    quantisation: list[str] = field(default_factory=list)  # each shard's description of its layers
+    extents: dict[str, Extent] = field(default_factory=dict)  # only for one safetensors or PyTorch file
 
 
 def container(file: Path) -> str:
@@ -39,11 +71,18 @@ def container(file: Path) -> str:
 
 @contextmanager
 def reading(file: Path) -> Iterator[None]:
+    """Reports a failure as either the file's or the system's."""
     try:
         yield
-    except (*_DAMAGE, SafetensorError, zipfile.BadZipFile, pickle.UnpicklingError) as error:
+    except UserError:
+        raise
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise UserError(f'"{file}" is missing. Download it again.') from error
+    except OSError as error:
+        raise UnreadableFile.of(file, error) from error
+    except (*_DAMAGE, zipfile.BadZipFile, pickle.UnpicklingError) as error:
         raise UserError(
-            f'"{file}" is missing, cut short or not a safetensors, PyTorch or GGUF file ({error}). Download it again.'
+            f'"{file}" is cut short or not a safetensors, PyTorch or GGUF file ({error}). Download it again.'
         ) from error
 
 
@@ -53,14 +92,29 @@ def read_container(file: Path) -> Header:
 
 
 def _safetensors(file: Path) -> Header:
-    with safe_open(file, framework="numpy") as tensors:
-        names = tensors.keys()
-        slices = {name: tensors.get_slice(name) for name in names}
-        return Header(
-            {name: Entry(part.get_dtype(), tuple(part.get_shape())) for name, part in slices.items()},
-            tensors.metadata() or {},
-            {name: tensors.get_tensor(name).tobytes() for name in names if name.endswith(".comfy_quant")},
-        )
+    size = file.stat().st_size
+    with file.open("rb") as stream:
+        (length,) = struct.unpack("<Q", stream.read(8))
+        if length > min(size - 8, _LARGEST_HEADER):
+            raise ValueError("its header is incomplete")
+        table = json.loads(stream.read(length))
+        header = Header(metadata=dict(table.pop("__metadata__", None) or {}))
+        for name, stated in sorted(table.items()):
+            entry = header.entries[name] = Entry(stated["dtype"], tuple(stated["shape"]))
+            if entry.type not in ITEM_BYTES:
+                raise UserError(f'"{file}" stores "{name}" as {entry.type}, which Reelwright does not read.')
+            start, stop = (8 + length + offset for offset in stated["data_offsets"])
+            if not all(isinstance(number, int) and number >= 0 for number in (*entry.shape, *stated["data_offsets"])):
+                raise ValueError(f'"{name}" has an impossible shape or place')
+            if stop > size or stop - start != prod(entry.shape) * ITEM_BYTES[entry.type]:
+                raise ValueError(f'"{name}" is incomplete')
+            header.extents[name] = Extent(start, stop)
+            if name.endswith(".comfy_quant"):
+                stream.seek(start)
+                header.notes[name] = stream.read(stop - start)
+    if described := header.metadata.get("_quantization_metadata"):
+        header.quantisation.append(described)
+    return header
 
 
 def _gguf(file: Path) -> Header:
@@ -69,9 +123,17 @@ def _gguf(file: Path) -> Header:
     return Header({name: entry for name, (entry, _) in read_gguf(file).items()})
 
 
+class _PickledTensor(NamedTuple):
+    type: str
+    record: str  # the archive's member that holds its storage
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
 def _pytorch(file: Path) -> Header:
-    class Shapes(pickle.Unpickler):
-        """Gives an `Entry` for each tensor. It imports nothing, so no code that a file names can run."""
+    class Table(pickle.Unpickler):
+        """Gives a `_PickledTensor` for each tensor. It imports nothing, so no code that a file names can run."""
 
         def find_class(self, module: str, name: str) -> Any:
             if module == "torch" and name in _STORAGES:
@@ -79,18 +141,39 @@ def _pytorch(file: Path) -> Header:
             if (module, name) == ("collections", "OrderedDict"):
                 return OrderedDict
             if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-                return lambda storage, offset, shape, *rest: Entry(storage, tuple(shape))
+                return lambda storage, offset, shape, strides, *rest: _PickledTensor(
+                    storage[1], storage[2], offset, tuple(shape), tuple(strides)
+                )
             if (module, name) == ("torch._utils", "_rebuild_parameter"):
-                return lambda entry, *rest: entry
+                return lambda tensor, *rest: tensor
             raise UserError(f'"{file}" holds more than plain tensors ({module}.{name}). Use a safetensors version.')
 
         def persistent_load(self, storage: Any) -> Any:
-            return storage[1]
+            return storage
 
-    with zipfile.ZipFile(file) as archive:
+    with file.open("rb") as stream, zipfile.ZipFile(stream) as archive:
         folder = archive.namelist()[0].split("/")[0]
-        with archive.open(f"{folder}/data.pkl") as stream:
-            entries = Shapes(stream).load()
-    if not isinstance(entries, dict) or not all(isinstance(entry, Entry) for entry in entries.values()):
-        raise UserError(f'"{file}" is not a flat table of tensors. Use the weights alone, not a training checkpoint.')
-    return Header(dict(entries))
+        with archive.open(f"{folder}/data.pkl") as pickled:
+            table = Table(pickled).load()
+        if not isinstance(table, dict) or not all(isinstance(tensor, _PickledTensor) for tensor in table.values()):
+            raise UserError(
+                f'"{file}" is not a flat table of tensors. Use the weights alone, not a training checkpoint.'
+            )
+        header = Header()
+        for name, tensor in table.items():
+            header.entries[name] = Entry(tensor.type, tensor.shape)
+            header.extents[name] = _extent_in_zip(stream, archive.getinfo(f"{folder}/data/{tensor.record}"), tensor)
+    return header
+
+
+def _extent_in_zip(stream: BinaryIO, record: zipfile.ZipInfo, tensor: _PickledTensor) -> Extent:
+    """A member's bytes follow its local header: 30 bytes that end in the lengths of two more fields."""
+    if record.compress_type != zipfile.ZIP_STORED:
+        raise ValueError("its tensors are compressed")
+    stream.seek(record.header_offset + 26)
+    start = record.header_offset + 30 + sum(struct.unpack("<HH", stream.read(4)))
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.strides, strict=True))
+    count, item = last + 1 if prod(tensor.shape) else 0, ITEM_BYTES[tensor.type]
+    if min(tensor.offset, *tensor.strides, 0) < 0 or (tensor.offset + count) * item > record.file_size:
+        raise ValueError("a tensor lies outside its storage")
+    return Extent(start + tensor.offset * item, start + (tensor.offset + count) * item, tensor.strides)

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from gguf import GGUFReader, GGUFValueType
 
-from shared.errors import UserError
+from shared.errors import UserError, how_to_install
 from shared.kernels.unpack.types import PACKINGS
 from shared.weights.containers import Entry
 
 _PLAIN = ("F32", "F16", "BF16")
 _LONGEST_ARRAY = 64
+_FIELDS_USED = "_get_field_parts", "gguf_scalar_to_np"  # by `_Reader`; the library does not promise them
 
 
 class _Reader(GGUFReader):
@@ -34,7 +35,9 @@ class _Reader(GGUFReader):
 
 
 def read_gguf(file: Path) -> dict[str, tuple[Entry, np.ndarray]]:
-    reader, tensors = _Reader(file), {}
+    if missing := [name for name in _FIELDS_USED if not hasattr(GGUFReader, name)]:
+        raise UserError(f"This version of gguf lacks GGUFReader.{missing[0]}. {how_to_install('gguf==0.19.0')}.")
+    reader, tensors = _Reader(file, mode="r"), {}
     for tensor in reader.tensors:
         stated, kind = reader.get_field(f"comfy.gguf.orig_shape.{tensor.name}"), tensor.tensor_type.name
         shape = tuple(stated.contents() if stated else reversed(tensor.shape.tolist()))

@@ -9,19 +9,23 @@ from pathlib import Path
 from typing import Any
 
 from shared.errors import UserError
-from shared.kernels.unpack.types import PACKINGS
+from shared.kernels.unpack.types import COMFY_PACKINGS, PACKINGS
 from shared.memo import remembered
-from shared.weights.containers import Header, read_container
+from shared.weights.containers import ITEM_BYTES, Header, UnreadableFile, read_container
 from shared.weights.layouts import find_parts
+from shared.weights.parts import Parts, can_be
 
 Shapes = dict[str, tuple[int, ...]]
+_ALIGNMENT = 256  # bytes that a tensor may waste in its block, and the most that a marker takes
 
 
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (FileNotFoundError, NotADirectoryError, ValueError) as error:
         raise UserError(f'"{path}" cannot be read: {error}. Download the model again.') from error
+    except OSError as error:
+        raise UnreadableFile.of(path, error) from error
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -53,24 +57,46 @@ def read_header(path: Path) -> Header:
         whole.entries |= shard.entries
         whole.metadata |= shard.metadata
         whole.notes |= shard.notes
+        whole.quantisation += shard.quantisation
     return whole
 
 
-def read_shapes(path: Path) -> Shapes:
-    """The model's own tensors, however they are stored: no scales, no markers, and GGUF as if unpacked."""
-    return {name: part.entry.shape for name, part in find_parts(path, read_header(path)).items()}
+def read_shapes(path: Path, skip_extras: bool = False) -> Shapes:
+    """The model's own tensors, however they are stored: no scales, no markers, and packed ones as if unpacked."""
+    return {name: part.entry.shape for name, part in find_parts(path, read_header(path), skip_extras).items()}
 
 
 @remembered
-def packed_block_bytes(path: Path) -> int | None:
-    """The most that a block takes in memory, if the file's weights stay packed there."""
-    sizes, packed = Counter[str](), set()
-    for name, (kind, shape) in read_header(path).entries.items():
-        block = re.sub(r"(\.\d+)\..*", r"\1", name)
-        if packing := PACKINGS.get(kind):
-            packed.add(block)
-        sizes[block] += 512 + (prod(shape) // packing.values * packing.bytes if packing else 4 * prod(shape))
-    return max((sizes[block] for block in packed), default=None)
+def packed_block_bytes(path: Path, linear_bytes: int) -> int | None:
+    """The most that a block takes in memory, if some weights stay packed there. Others take `linear_bytes` each."""
+    header, sizes, has_packed = read_header(path), Counter[str](), False
+    for name, part in find_parts(path, header).items():
+        if not (block := re.match(r"(.*\.)?(vace_)?blocks\.\d+\.", name)):
+            continue
+        shape = part.entry.shape
+        if len(shape) != 2 or not name.endswith(".weight"):
+            size = 4 * prod(shape)
+        elif size := _packed_bytes(part, header):
+            has_packed = True
+        else:
+            size = prod(shape) * linear_bytes + 4 * shape[0] + _ALIGNMENT * 2
+        sizes[block[0]] += size + _ALIGNMENT
+    return max(sizes.values()) if has_packed else None
+
+
+def _packed_bytes(part: Parts, header: Header) -> int:
+    """With its companions and markers; 0 if it is not packed."""
+    kind, (rows, inputs) = part.entry
+    if kind in PACKINGS:
+        return rows * inputs // PACKINGS[kind].values * PACKINGS[kind].bytes + _ALIGNMENT
+    if kind not in COMFY_PACKINGS:
+        return 0
+    size = prod(header.entries[part.data].shape) + part.rotation + 2 * _ALIGNMENT
+    for leaf, name in part.companions.items():
+        stored = header.entries[name]
+        item_bytes = ITEM_BYTES[stored.type] if leaf == "group_scales" else 4
+        size += item_bytes * (rows if leaf == "scale" else prod(stored.shape)) + _ALIGNMENT
+    return size
 
 
 def differences(found: Mapping[str, tuple[int, ...]], expected: Shapes) -> str:
@@ -78,7 +104,9 @@ def differences(found: Mapping[str, tuple[int, ...]], expected: Shapes) -> str:
     faults = {
         "missing": sorted(expected.keys() - found.keys()),
         "unknown": sorted(found.keys() - expected.keys()),
-        "of the wrong shape": sorted(name for name in found if found[name] != expected.get(name, found[name])),
+        "of the wrong shape": sorted(
+            name for name in found if not can_be(found[name], expected.get(name, found[name]))
+        ),
     }
     return "; ".join(f'{len(names)} {fault} (first: "{names[0]}")' for fault, names in faults.items() if names)
 

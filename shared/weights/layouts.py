@@ -1,80 +1,111 @@
-"""The ways in which files store 8-bit weights. In all that we read, a weight is its stored value times a scale."""
+"""Sorts a file's tensors into the model's own and those that say how each is quantised. Needs no torch."""
 
-import json
 import re
+from collections.abc import Mapping
+from dataclasses import replace
 from math import prod
 from pathlib import Path
-from typing import NamedTuple
 
 from shared.errors import UserError
 from shared.kernels.unpack.types import PACKINGS
+from shared.weights.comfy_layouts import FLOATS, FORMATS, MarkedLayer
 from shared.weights.containers import Entry, Header
+from shared.weights.markers import Marker, read_markers
+from shared.weights.parts import Parts, can_be, unknown_layout
 
-_SCALES = (".scale_weight", ".weight_scale", ".weight._scale")
+_SCALES = (".weight_scale", ".scale_weight", ".weight._scale")
 # Markers, and scales for activations: ours are measured per token.
-_UNUSED = re.compile(r"(^|\.)(scaled_fp8|scale_input|input_scale|output_scale|comfy_quant)$")
-_FORMATS = {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
-_WEIGHT_TYPES = {"F64", "F32", "F16", "BF16", "I8", *_FORMATS.values(), *PACKINGS}
-_REFUSED = {
-    "weight_scale_2": "NVFP4",
-    "weight_global_scale": "NVFP4",
-    "pre_quant_scale": "smoothed (AWQ)",
+_UNUSED = re.compile(r"(^|\.)(scaled_fp8|scale_input|input_scale|output_scale|comfy_quant|comfy_attention\.config)$")
+_FP8_FORMATS = {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
+_WEIGHT_TYPES = {"F64", *FLOATS, "I8", *_FP8_FORMATS.values(), *PACKINGS}
+_REFUSED = {  # by the last word of a tensor that no marker accounts for
+    "weight_scale_2": "unmarked NVFP4",
+    "weight_global_scale": "compressed-tensors NVFP4",
+    "weight_s_rel": "unmarked w4a8",
+    "weight_correction": "corrected w4a8",
+    "weight_codebook": "codebook",
     "_shift": "quanto int4",
     "qweight": "4-bit (GPTQ, AWQ or SVDQuant)",
     "absmax": "bitsandbytes",
 }
 
 
-class Parts(NamedTuple):
-    """Where a file keeps one tensor of the model."""
+def find_parts(path: Path, header: Header, skip_extras: bool = False) -> dict[str, Parts]:
+    """By the name of each of the model's tensors.
 
-    data: str
-    scale: str | None
-    entry: Entry
-
-
-def find_parts(path: Path, header: Header) -> dict[str, Parts]:
-    def refuse(layout: str, name: str) -> UserError:
-        return UserError(
-            f'"{path}" holds {layout} weights ("{name}"), a layout that Reelwright does not read. '
-            "Use a 16-bit, fp8, quanto int8 or GGUF file."
-        )
-
-    entries, formats = header.entries, _stated_formats(path, header)
+    With `skip_extras`, unknown vectors beside a marked layer are left out, as ComfyUI leaves them out.
+    """
+    entries, markers = header.entries, read_markers(path, header)
+    _check_markers(path, markers, entries)
+    marked = {
+        f"{module}.weight": MarkedLayer(path, module, marker, entries).parts()
+        for module, marker in markers.items()
+        if marker["format"] in FORMATS
+    }
+    used = _companions_of(marked)
     for name in entries:
-        if layout := _REFUSED.get(name.rpartition(".")[2]):
-            raise refuse(layout, name)
-    for module, stated in formats.items():
-        if stated not in _FORMATS:
-            raise refuse(stated, module)
+        if name not in used and (layout := _REFUSED.get(name.rpartition(".")[2])):
+            raise unknown_layout(path, layout, name)
+
     parts = {}
     for stored, entry in entries.items():
         name = stored.removesuffix("._data")
-        module, scale = name.removesuffix(".weight"), None
-        if name != module:
-            scale = next((module + suffix for suffix in _SCALES if module + suffix in entries), None)
-            if entry.type == "U8":  # metadata may name a module without the file's prefix
-                described = (kind for layer, kind in formats.items() if f".{module}".endswith(f".{layer}"))
-                entry = entry._replace(type=_FORMATS.get(next(described, ""), "U8"))
-            if entry.type not in _WEIGHT_TYPES:
-                raise refuse(entry.type, stored)
-            per_row = (*entry.shape[:1], *[1] * (len(entry.shape) - 1))
-            if scale and prod(entries[scale].shape) != 1 and entries[scale].shape != per_row:
-                raise refuse("block-scaled", scale)
-        parts[name] = Parts(stored, scale, entry)
-    scales = {part.scale for part in parts.values()}
-    return {name: part for name, part in parts.items() if name not in scales and not _UNUSED.search(name)}
+        if name.endswith(".weight"):
+            module = name.removesuffix(".weight")
+            part = marked.get(name) or _scaled(path, module, stored, markers.get(module), entries)
+            parts[name] = _with_pre_quant_scale(path, module, part, entries)
+        elif not _UNUSED.search(name) and not _is_extra(name, entry, marked, skip_extras):
+            parts[name] = Parts(stored, entry)
+    used = _companions_of(parts)
+    return {name: part for name, part in parts.items() if name not in used}
 
 
-def _stated_formats(path: Path, header: Header) -> dict[str, str]:
-    try:
-        layers = json.loads(header.metadata.get("_quantization_metadata", "{}")).get("layers", {})
-        layers |= {name.removesuffix(".comfy_quant"): json.loads(note) for name, note in header.notes.items()}
-        return {
-            module: layer if isinstance(layer, str) else "rotated " * bool(layer.get("convrot")) + layer["format"]
-            for module, layer in layers.items()
-        }
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(
-            f'"{path}" describes its quantisation in a way that Reelwright cannot read ({error}). Use another file.'
-        ) from error
+def _check_markers(path: Path, markers: Mapping[str, Marker], entries: Mapping[str, Entry]) -> None:
+    for module, marker in markers.items():
+        stated = marker["format"]
+        if stated not in FORMATS and stated not in _FP8_FORMATS:
+            raise unknown_layout(path, stated, module)
+        if marker.get("quarot"):  # its matrix changed from one version to the next
+            raise unknown_layout(path, "quarot", module)
+        if marker.get("convrot") and stated in (*_FP8_FORMATS, "mxfp8", "nvfp4"):
+            raise unknown_layout(path, f"rotated {stated}", module)
+        # The layer that was meant might otherwise be read as plain, which would give noise.
+        if stated in FORMATS and f"{module}.weight" not in entries:
+            raise UserError(f'"{path}" marks "{module}" as {stated}, but has no such layer. Use another file.')
+
+
+def _scaled(path: Path, module: str, stored: str, marker: Marker | None, entries: Mapping[str, Entry]) -> Parts:
+    """A weight that is its stored value, times a scale if it has one."""
+    entry = entries[stored]
+    if entry.type == "U8" and marker:
+        entry = entry._replace(type=_FP8_FORMATS[marker["format"]])
+    if entry.type not in _WEIGHT_TYPES:
+        raise unknown_layout(path, entry.type, stored)
+    if not (scale := next((module + suffix for suffix in _SCALES if module + suffix in entries), None)):
+        return Parts(stored, entry)
+    per_row = (*entry.shape[:1], *[1] * (len(entry.shape) - 1))
+    if prod(entries[scale].shape) != 1 and entries[scale].shape != per_row:
+        raise unknown_layout(path, "unmarked block-scaled", scale)
+    return Parts(stored, entry, {"scale": scale})
+
+
+def _with_pre_quant_scale(path: Path, module: str, part: Parts, entries: Mapping[str, Entry]) -> Parts:
+    """Smoothed (AWQ) layers have a factor for each of their inputs."""
+    if not (factors := entries.get(name := f"{module}.pre_quant_scale")):
+        return part
+    shape = part.entry.shape
+    if factors.type not in FLOATS or len(shape) != 2 or not can_be(shape, (shape[0], prod(factors.shape))):
+        raise UserError(f'"{path}" holds "{name}", which is not one number for each input. Use another file.')
+    return replace(part, companions=part.companions | {"pre_quant_scale": name})
+
+
+def _is_extra(name: str, entry: Entry, marked: Mapping[str, Parts], skip_unknown: bool) -> bool:
+    """Whether it lies beside a marked layer, whose format does not use it."""
+    module, _, leaf = name.rpartition(".")
+    if not (layer := marked.get(f"{module}.weight")):
+        return False
+    return leaf == "scale_weight" or (skip_unknown and prod(entry.shape) <= max(layer.entry.shape))
+
+
+def _companions_of(parts: Mapping[str, Parts]) -> set[str]:
+    return {name for part in parts.values() for name in part.companions.values()}

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from shared.kernels.plain import Encoding, Kernels, Rows
-from shared.kernels.rotation import UNROTATED
+from shared.weights.stored import TENSORS, StoredWeight, moved
 
 Weights = Mapping[str, Tensor]
 
@@ -32,63 +32,87 @@ class Affine(nn.Module):
         self.weight, self.bias = frozen(weights["weight"]), optional(weights, "bias")
 
 
-class Dense(Affine):
-    """A layer that runs too seldom to deserve converted weights: they follow the input's device and type.
+class StoredLayer(Affine):
+    """A weight with its companions, and a LoRA's two matrices. All are parameters, so they move with the layer."""
 
-    A scale and a LoRA are merged into that passing copy, so a large layer can stay in its file.
-    """
+    scale: nn.Parameter | None
 
     def __init__(self, weights: Weights) -> None:
         super().__init__(weights)
-        self.scale, self.lora_down, self.lora_up = (optional(weights, n) for n in ("scale", "lora_down", "lora_up"))
+        for leaf in TENSORS:
+            self.register_parameter(leaf, optional(weights, leaf))
+        self.lora_down, self.lora_up = optional(weights, "lora_down"), optional(weights, "lora_up")
+        stored = StoredWeight.of(weights, "weight")
+        self.shape, self._rotation, self._packing = stored.shape, stored.rotation, stored.packing
+
+    @property
+    def stored(self) -> StoredWeight:
+        tensors = (getattr(self, leaf) for leaf in TENSORS)
+        return StoredWeight(self.weight, self.shape, self._rotation, self._packing, *tensors)
+
+
+class Dense(StoredLayer):
+    """A layer that runs too seldom to deserve converted weights: they follow the input's device and type.
+
+    The weight is dequantised and a LoRA is merged in that passing copy, so a large layer can stay in its file.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         assert self.bias is not None
-        weight = self.weight.to(x.device).flatten(1)
-        if self.scale is not None or self.lora_up is not None:
-            weight = weight.to(torch.float32, copy=True)
-        if self.scale is not None:
-            weight.mul_(self.scale.to(weight))
-        if self.lora_up is not None and self.lora_down is not None:
+        stored = self.stored.to(x.device)
+        if self.lora_up is None or self.lora_down is None:
+            weight = stored.real(x.dtype).flatten(1)
+        else:
+            weight = stored.real(torch.float32)
+            weight = (weight.clone() if weight.data_ptr() == self.weight.data_ptr() else weight).flatten(1)
             weight.addmm_(self.lora_up.to(weight), self.lora_down.to(weight))
-        return F.linear(x, weight.to(x.dtype), self.bias.to(x))
+        del stored
+        return F.linear(x, weight.to(x.dtype), moved(self.bias, x.device).to(x.dtype))
 
 
-class Linear(nn.Module):
+class Linear(StoredLayer):
     """A block's linear. With a `scale`, weights are 8-bit per output channel and inputs 8-bit per token.
 
-    A packed weight is unpacked at every call, to the type of its `unpacked` marker. LoRAs run as a low-rank branch
-    beside the weight, which therefore never changes and cannot round them away.
+    A packed weight is unpacked at every call. Its `unpacked` marker has the type to unpack to, and its length is the
+    rotation. LoRAs run as a low-rank branch beside the weight, which therefore never changes and cannot round them
+    away.
     """
 
+    bias: nn.Parameter
+
     def __init__(self, weights: Weights) -> None:
-        super().__init__()
-        self.weight, self.bias = frozen(weights["weight"]), frozen(weights["bias"])
-        self.scale, self.lora_scale = optional(weights, "scale"), optional(weights, "lora_scale")
-        self.lora_down, self.lora_up = optional(weights, "lora_down"), optional(weights, "lora_up")
-        self._unpacked = weights["unpacked"].dtype if "unpacked" in weights else None
-        self._rotation = len(weights["rotation"]) if "rotation" in weights else UNROTATED
+        super().__init__(weights)
+        self.lora_scale = optional(weights, "lora_scale")
+        unpacked = weights.get("unpacked")
+        self._unpacked = None if unpacked is None else Encoding(unpacked.dtype, len(unpacked))
 
     @property
     def takes(self) -> Encoding:
-        return Encoding(self._unpacked or self.weight.dtype, self._rotation)
+        return self._unpacked or Encoding(self.weight.dtype, self._rotation)
 
     @property
     def gives(self) -> torch.dtype:
         return self.bias.dtype
 
     def forward(self, x: Rows, kernels: Kernels, out: Tensor | None = None) -> Tensor:
+        takes = self.takes
+        if x.encoding != takes:  # linears that share an input may differ in rotation, in a file of mixed formats
+            x = kernels.quantise(x.float(), takes)
         if out is None:
             out = self.bias.new_empty(len(x.data), len(self.bias))
-        weight = Rows(self.weight, self.scale, self._rotation)
-        if self._unpacked:
-            weight = kernels.quantise(kernels.unpack(self.weight, self.gives), self.takes)
+        weight = self._unpack(kernels) if self._unpacked else Rows(self.weight, self.scale, takes.rotation)
         _multiply(x, weight, self.bias, out, kernels)
         if self.lora_up is not None and self.lora_down is not None:
             narrow = out.new_empty(len(out), len(self.lora_down))
-            _multiply(x, Rows(self.lora_down, self.lora_scale, self._rotation), None, narrow, kernels)
+            _multiply(x, Rows(self.lora_down, self.lora_scale, takes.rotation), None, narrow, kernels)
             kernels.add_low_rank(out, narrow, self.lora_up)
         return out
+
+    def _unpack(self, kernels: Kernels) -> Rows:
+        stored = self.stored
+        if stored.encoding == self.takes:
+            return stored.unpacked(self.gives, kernels)
+        return kernels.quantise(stored.real(self.gives, kernels), self.takes)
 
 
 def _multiply(x: Rows, weight: Rows, bias: Tensor | None, out: Tensor, kernels: Kernels) -> None:

@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from shared.kernels.plain import quantise
-from shared.weights.checkpoint import map_as_stored
 from shared.weights.conversion import encoding_of
 from shared.weights.linear import Weights
 from shared.weights.lora_keys import RANK_MULTIPLE, Change
+from shared.weights.mapping import map_as_stored
 from shared.weights.precision import Precision
+from shared.weights.stored import moved
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Lora:
             yield (identity, delta) if len(identity) == len(delta) else (delta, identity)
 
     def _read(self, name: str, role: str, device: torch.device) -> Tensor:
-        return self.tensors[self.changes[name].keys[role]].to(device).float()
+        return moved(self.tensors[self.changes[name].keys[role]], device).float()
 
 
 def overlay(
@@ -68,7 +69,7 @@ def overlay(
             if scale is not None:
                 tensors[f"{module}.lora_scale"] = scale
         else:
-            value = stored.to(device).float() + sum(
+            value = moved(stored, device).float() + sum(
                 lora.delta(prefix + name, device).view(stored.shape) for lora in changing
             )
             tensors[name] = value.to(precision.compute if is_matrix(f"{module}.weight") else torch.float32)

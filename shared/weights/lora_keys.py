@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shared.errors import UserError
-from shared.weights.containers import Entry, Header
+from shared.weights.containers import Entry, Header, UnreadableFile
 
 RANK_MULTIPLE = 16  # what 8-bit matmuls need
 _ADAPTER = r"(\.(?!weight$|bias$)\w+)?"  # PEFT's name for it, mostly "default"
@@ -74,7 +74,9 @@ class PeftConfig:
             self._alphas = [
                 (re.compile(rf"(.*\.)?({name})"), float(alpha)) for name, alpha in alphas.items() if alpha is not None
             ]
-        except (OSError, ValueError, TypeError, AttributeError, re.error) as error:
+        except OSError as error:
+            raise UnreadableFile.of(beside, error) from error
+        except (ValueError, TypeError, AttributeError, re.error) as error:
             raise UserError(
                 f'The adapter config of lora "{path.name}" cannot be read: {error}. Download the LoRA again.'
             ) from error

@@ -4,6 +4,7 @@ from math import prod
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from models.wan.config import TransformerConfig
 from reelwright import Job, UserError
@@ -221,7 +222,40 @@ def test_a_text_encoder_with_a_tensor_missing_is_refused(folder):
 
 def test_the_download_is_the_smallest_that_serves_the_precision():
     names = {kind: for_job(kind, ()).locations.transformer.stem for kind in ("fp8", "int8", "bf16", "fp32")}
-    assert names == dict.fromkeys(names, "wan2.1_t2v_14B_fp16") | {"fp8": "wan2.1_t2v_14B_fp8_scaled"}
+    full, scaled = "wan2.1_t2v_14B_fp16", "wan2.1_t2v_14B_fp8_scaled"
+    assert names == {"fp8": scaled, "int8": scaled, "bf16": full, "fp32": full}
+    for id in OFFICIAL:
+        assert len({find_model(id).for_precision(kind).download_bytes() for kind in ("fp8", "int8")}) == 1
+
+
+def test_only_organisations_are_downloaded_from():
+    sources = [part for definition in read_definitions().values() for part in definition.sources.values()]
+    owners = {candidate.repo.split("/")[0] for part in sources for candidate in part if candidate.repo}
+    assert owners == {"Wan-AI", "Comfy-Org", "FastVideo"}
+
+
+@pytest.mark.parametrize("task", ["i2v", "t2v"])
+def test_rotated_int8_files_are_found_and_preferred_at_int8(task):
+    id = f"wan2.2-{task}-a14b"
+    files = {
+        kind: [hollow(f"Comfy/wan2.2_{task}_{expert}_noise_14B_{kind}.safetensors", id) for expert in ("high", "low")]
+        for kind in ("int8_convrot", "fp8_scaled", "fp16")
+    }
+    text = hollow("Comfy/umt5_xxl_int8_convrot.safetensors", published("umt5-xxl", "diffusers"))
+    photo = {"image": str(Path("photo.png").absolute())} if task == "i2v" else {}
+    Image.new("RGB", (64, 64)).save("photo.png")
+
+    def experts(precision):
+        model = for_job(precision, "Comfy", model=id, **photo)
+        assert model.locations.text_encoder == text
+        assert "_14B_" not in model.download_notice()
+        return [model.locations.transformer, model.locations.transformer_low]
+
+    assert experts("fp8") == files["fp8_scaled"]
+    for kind in ("int8_convrot", "fp16", "fp8_scaled"):
+        assert experts("int8") == files[kind]
+        for file in files[kind]:
+            file.unlink()
 
 
 def test_a_better_file_in_a_comfyui_install_wins_over_a_download():

@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 
 from shared.kernels.unpack.types import PACKINGS
+from tests.kernels.comfy_matrices import CASES
+
+TYPES = [*PACKINGS, *CASES]
 
 
 def python(*arguments, **environment):
@@ -17,13 +20,13 @@ def python(*arguments, **environment):
 
 
 @pytest.mark.parametrize(
-    "architecture", ["90", *(pytest.param(a, marks=pytest.mark.slow) for a in ("80", "89", "120"))]
+    "architecture", ["86", *(pytest.param(a, marks=pytest.mark.slow) for a in ("80", "89", "90", "120"))]
 )
 def test_every_type_compiles(architecture):
-    shared = json.loads(python("tests.kernels.compile_unpack", architecture, *PACKINGS))
-    assert len(shared) == len(PACKINGS)
+    shared = json.loads(python("tests.kernels.compile_unpack", architecture, *TYPES))
+    assert len(shared) == len(TYPES)
     assert max(shared) <= 48 * 1024
 
 
 def test_every_type_matches_its_twin_in_the_interpreter():
-    assert f"{len(PACKINGS)} passed" in python("pytest", "-q", "tests/kernels/test_unpack.py", TRITON_INTERPRET="1")
+    assert f"{len(TYPES)} passed" in python("pytest", "-q", "tests/kernels/test_unpack.py", TRITON_INTERPRET="1")

@@ -72,6 +72,6 @@ def test_decoding_stays_just_below_its_prediction(no_collector, monkeypatch, con
     peak = tensors.peak + sum(parameter.nbytes for parameter in model.decoder.parameters())
     sizes = dict.fromkeys(["linear_bytes", "compute_bytes", "text_bytes", "vae_bytes"], 2)
     needs = Footprint(
-        TransformerConfig(1536, 8960, 12, 30), config, latent, 2, 50, **sizes, attention="int8", fused=fused, fp8=True
+        TransformerConfig(1536, 8960, 12, 30), config, latent, 2, 50, **sizes, attention="int8", fused=fused
     )
     assert 1.1 * peak < needs.to_decode(strips) < 1.45 * peak  # the allocator needs the difference

@@ -16,7 +16,7 @@ from models.wan.vae.model import Vae
 from models.wan.vae.names import layers
 from shared.errors import UserError
 from tests.measures import manifest, relative_error
-from tests.weights.writers import WRITERS, ggufs, named, scaled
+from tests.weights.writers import MIXED, WRITERS, ggufs, marked, named, scaled
 from tools.random_model import random_tensor, write_tokenizer
 
 CPU = torch.device("cpu")
@@ -24,7 +24,9 @@ TINY = TextConfig(32, 256, 64, 256, 2, 4, 32)
 
 
 def shapes_of(monkeypatch, module, tensors):
-    monkeypatch.setattr(f"{module}.read_shapes", lambda path: {name: tuple(shape) for name, shape in tensors.items()})
+    monkeypatch.setattr(
+        f"{module}.read_shapes", lambda path, **_: {name: tuple(shape) for name, shape in tensors.items()}
+    )
 
 
 @pytest.mark.parametrize(
@@ -35,6 +37,9 @@ def shapes_of(monkeypatch, module, tensors):
         pytest.param(WRITERS["plain-e4m3"], 1, id="plain-fp8"),
         pytest.param(partial(scaled, suffix="scale_weight", shape=(), marker=0), 0, id="comfy"),
         pytest.param(partial(ggufs, kinds=["Q8_0", "Q5_0"], vocabulary=300), 2, id="gguf"),
+        pytest.param(partial(marked, kinds=["int8-64"], extra="weight_peak"), 0, id="convrot"),
+        pytest.param(partial(marked, kinds=["nvfp4", *MIXED], smoothed=True), 0, id="mixed-nvfp4-embedding"),
+        pytest.param(partial(marked, kinds=["w6a8_int8"]), 0, id="w6a8"),
     ],
 )
 def test_a_text_encoder_file_matches_transformers_on_its_dequantised_weights(tmp_path, write, naming):

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from models.wan.config import TransformerConfig
+from models.wan.names import with_official_names
 from shared.errors import UserError
 from shared.kernels.unpack import twin
 from shared.kernels.unpack.types import PACKINGS
@@ -42,7 +43,9 @@ def test_a_file_gives_the_output_of_its_dequantised_weights(file, layout):
         assert relative_error(output(load(file, "fp32", resident, pinned)), expected) < 1e-5
 
 
-@pytest.mark.parametrize("layout", ["kijai", "kijai-e5m2", "plain-e4m3", "quanto-int8", "gguf-k"])
+@pytest.mark.parametrize(
+    "layout", ["kijai", "kijai-e5m2", "plain-e4m3", "quanto-int8", "gguf-k", "convrot", "mixed", "mixed-smoothed"]
+)
 @pytest.mark.parametrize(("precision", "limit"), [("bf16", 0.01), ("fp8", 0.04), ("int8", 0.015)])
 def test_a_quantised_file_runs_at_any_precision_from_any_place(file, layout, precision, limit):
     expected = expected_from(WRITERS[layout](file, random_weights()))
@@ -51,7 +54,7 @@ def test_a_quantised_file_runs_at_any_precision_from_any_place(file, layout, pre
     assert torch.equal(output(load(file, precision, 0, 1)), resident)
 
 
-@pytest.mark.parametrize("layout", ["scaled-older", "plain-e4m3", "gguf"])
+@pytest.mark.parametrize("layout", ["scaled-older", "plain-e4m3", "gguf", "mixed"])
 @pytest.mark.parametrize(
     "extras",
     [{"image_dim": 256, "image_positions": 6, "in_channels": 36}, {"control_channels": 96, "vace_layers": (0,)}],
@@ -63,11 +66,21 @@ def test_image_and_control_layers_are_read_too(file, layout, extras):
 
 @pytest.mark.parametrize(
     ("layout", "precision"),
-    [("kijai", "fp8"), ("plain-e4m3", "fp8"), ("scaled-newer", "fp8"), ("quanto-int8", "int8"), ("gguf-k", "fp8")],
+    [
+        ("kijai", "fp8"),
+        ("plain-e4m3", "fp8"),
+        ("scaled-newer", "fp8"),
+        ("quanto-int8", "int8"),
+        ("gguf-k", "fp8"),
+        ("comfy-int8", "int8"),
+        ("convrot", "int8"),
+        ("nvfp4", "bf16"),
+        ("w6a8", "int8"),
+    ],
 )
 def test_weights_are_used_as_stored_with_no_cache(file, home, layout, precision):
     WRITERS[layout](file, random_weights())
-    stored = map_tensors(file)
+    stored = with_official_names(map_tensors(file))
     for places in [(2, 0), (0, 1)]:
         loaded = load(file, precision, *places)
         for index, block in enumerate(loaded.store.blocks):
@@ -77,16 +90,18 @@ def test_weights_are_used_as_stored_with_no_cache(file, home, layout, precision)
     assert not list(home.rglob("*.safetensors"))
 
 
-def test_the_header_tells_the_size_of_a_packed_block(file):
-    WRITERS["gguf-k"](file, random_weights())
-    largest = max(block.layout.bytes for block in load(file).store.blocks)
-    assert largest <= packed_block_bytes(file) < 1.05 * largest
+@pytest.mark.parametrize("layout", ["gguf-k", "nvfp4", "w6a8", "mixed-smoothed"])
+@pytest.mark.parametrize(("precision", "linear_bytes"), [("fp32", 4), ("int8", 1)])
+def test_the_header_tells_the_size_of_a_packed_block(file, layout, precision, linear_bytes):
+    WRITERS[layout](file, random_weights())
+    largest = max(block.layout.bytes for block in load(file, precision).store.blocks)
+    assert largest <= packed_block_bytes(file, linear_bytes) < 1.05 * largest
 
 
-@pytest.mark.parametrize("layout", ["gguf-f16", "kijai", "pth"])
+@pytest.mark.parametrize("layout", ["gguf-f16", "kijai", "pth", "convrot"])
 def test_other_files_have_no_packed_blocks(file, layout):
     WRITERS[layout](file, random_weights())
-    assert packed_block_bytes(file) is None
+    assert packed_block_bytes(file, 4) is None
 
 
 def test_the_original_repos_shards_and_config(tmp_path, monkeypatch):
@@ -109,11 +124,18 @@ def test_the_original_repos_shards_and_config(tmp_path, monkeypatch):
     [
         ({"weight_scale_2": torch.ones(())}, "NVFP4"),
         ({"weight_global_scale": torch.ones(())}, "NVFP4"),
-        ({"pre_quant_scale": torch.ones(256)}, "AWQ"),
+        ({"weight_correction": torch.ones(512)}, "corrected w4a8"),
+        ({"pre_quant_scale": torch.ones(255)}, "not one number for each input"),
         ({"weight_scale": torch.ones(4, 2)}, "block-scaled"),
         ({"weight_scale": torch.ones(1, 256)}, "block-scaled"),
-        ({"comfy_quant": note({"format": "int8_tensorwise", "convrot": True})}, "rotated int8_tensorwise"),
-        ({"comfy_quant": note({"format": "mxfp8"})}, "mxfp8"),
+        ({"comfy_quant": note({"format": "mxfp8"})}, 'as mxfp8, but its "weight" is I8'),
+        ({"comfy_quant": note({"format": "svdquant_w4a4"})}, "svdquant_w4a4"),
+        ({"comfy_quant": note({"format": "float8_e4m3fn", "convrot": True})}, "rotated float8_e4m3fn"),
+        ({"comfy_quant": note({"format": "int8_tensorwise", "quarot": True})}, "quarot"),
+        ({"comfy_quant": note({"quarot": True})}, "names no format"),
+        ({"comfy_quant": note({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 128})}, "power of 4"),
+        ({"comfy_quant": note({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 1024})}, "divides"),
+        ({"comfy_quant": note({"format": "w6a8_int8"})}, "lacks.*weight_s_rel"),
         ({"comfy_quant": note([])}, "describes its quantisation"),
         ({"weight": torch.zeros(512, 256, dtype=torch.uint8)}, "U8"),
         ({"zero_point": torch.ones(1)}, "1 unknown.*zero_point"),
@@ -155,7 +177,7 @@ def test_a_file_cut_short_is_named_with_the_remedy(file, layout):
 
 
 def test_headers_are_read_without_torch(tmp_path):
-    for layout in ("pth", "gguf", "scaled-newer"):
+    for layout in ("pth", "gguf", "mixed"):
         WRITERS[layout](tmp_path / layout, random_weights())
     script = """
 import pathlib, sys

@@ -152,7 +152,7 @@ def test_several_loras_with_full_deltas_on_any_file(saved, tmp_path, layout):
 def test_a_quantised_layer_gives_its_own_output_plus_a_lora_too_small_to_merge(dtype, limit, shape):
     base, x = (
         {"q.weight": torch.randn(shape), "q.bias": torch.randn(shape[0])},
-        quantise(torch.randn(9, shape[1]), dtype, group_for(shape[1])),
+        quantise(torch.randn(9, shape[1]), dtype, group_for(shape[1]) if dtype == torch.int8 else 1),
     )
     factors = {"down": torch.randn(4, shape[1]), "up": torch.randn(shape[0], 4)}
     lora = Lora(factors, {"q.weight": Change({"down": "down", "up": "up"})}, 1e-4)

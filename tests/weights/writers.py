@@ -13,11 +13,13 @@ from models.wan.loading import LoadedTransformer
 from models.wan.state import Execution
 from models.wan.transformer import WanTransformer
 from reelwright.caches import block_cache
-from shared.kernels.plain import FP8
+from shared.kernels.plain import FP8, quantise
+from shared.kernels.rotation import group_for
 from shared.monitor import Monitor
+from shared.weights.checkpoint import map_tensors, real_values, without_padding
 from shared.weights.precision import DTYPES, Precision
 from tools.random_model import random_tensor
-from tools.random_weights import random_blocks
+from tools.random_weights import random_blocks, random_comfy_layer
 
 E5M2 = torch.float8_e5m2
 CONFIG = TransformerConfig(dim=256, ffn_dim=512, heads=2, layers=2, text_dim=32, freq_dim=32)
@@ -154,6 +156,39 @@ def ggufs(path, weights, kinds, prefix="", vocabulary=0):
     return real
 
 
+def comfy_layer(kind, values):
+    """A linear's tensors and marker. The packed formats get random codes, whatever the values."""
+    if kind.startswith("int8"):
+        group = {"int8": 1, "int8-64": 64, "int8-rotated": group_for(values.shape[1])}[kind]
+        data, scale, _ = quantise(values, torch.int8, group)
+        rotation = {"convrot": True, "convrot_groupsize": group} if group > 1 else {}
+        return {"weight": data, "weight_scale": scale}, {"format": "int8_tensorwise", **rotation}
+    if kind == "fp8":
+        scale = values.abs().max() / 448
+        return {"weight": (values / scale).to(FP8), "weight_scale": scale}, {"format": "float8_e4m3fn"}
+    marker = {"format": kind, "convrot_groupsize": min(group_for(values.shape[1]), 64)}
+    return random_comfy_layer(kind, *values.shape), marker
+
+
+def marked(path, weights, kinds, prefix="", smoothed=False, extra=None):
+    """Matrices take ComfyUI's formats in turn. test_comfy_kitchen.py checks the decoding that gives the values."""
+    stored = dict(weights)
+    for index, module in enumerate(name for name in modules(weights) if not name.endswith(("bias", "embedding"))):
+        values = weights[f"{module}.weight"]
+        tensors, marker = comfy_layer(kinds[index % len(kinds)], values)
+        if smoothed:
+            tensors["pre_quant_scale"] = (0.5 + torch.rand(values.shape[1])).bfloat16()
+        if extra:
+            tensors[extra] = torch.ones(len(values), 1)
+        stored |= {f"{module}.{leaf}": tensor for leaf, tensor in (tensors | {"comfy_quant": note(marker)}).items()}
+    save_file({prefix + name: tensor for name, tensor in stored.items()}, path)
+    tensors = {name.removeprefix(prefix): tensor for name, tensor in map_tensors(path, skip_extras=bool(extra)).items()}
+    tensors = without_padding(tensors, {name: tuple(tensor.shape) for name, tensor in weights.items()})
+    tensors.pop("spiece_model", None)
+    return {name: tensor.clone() for name, tensor in real_values(tensors, torch.device("cpu"), torch.float32).items()}
+
+
+MIXED = ["int8-rotated", "int8", "nvfp4", "fp8", "asym_w4a8_int8", "mxfp8", "convrot_w4a4"]
 WRITERS = {
     "comfy": comfy,
     "pth": pickled,
@@ -170,5 +205,11 @@ WRITERS = {
     "quanto-fp8": partial(quanto, kind="qfloat8"),
     "gguf": partial(ggufs, kinds=["Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0"], prefix="model."),
     "gguf-k": partial(ggufs, kinds=["Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K"]),
+    "comfy-int8": partial(marked, kinds=["int8"]),
+    "convrot": partial(marked, kinds=["int8-rotated"], prefix="model.diffusion_model."),
+    "nvfp4": partial(marked, kinds=["nvfp4"]),
+    "w6a8": partial(marked, kinds=["w6a8_int8"]),
+    "mixed": partial(marked, kinds=MIXED),
+    "mixed-smoothed": partial(marked, kinds=MIXED, smoothed=True),
     "gguf-f16": partial(ggufs, kinds=["F16"]),
 }

@@ -1,1 +1,1 @@
-"""GGUF blocks to real numbers."""
+"""Packed weights to real numbers: GGUF's blocks, and ComfyUI's 4-, 6- and 8-bit formats."""

@@ -5,12 +5,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shared.kernels.unpack import comfy_kernel
+from shared.kernels.unpack.comfy_twin import ComfyMatrix
 from shared.kernels.unpack.types import BY_BYTES, GROUP
 
 GROUPS_AT_ONCE = 256
 
 
-def unpack(packed: Tensor, dtype: torch.dtype) -> Tensor:
+def unpack(packed: Tensor | ComfyMatrix, dtype: torch.dtype) -> Tensor:
+    if isinstance(packed, ComfyMatrix):
+        return comfy_kernel.unpack(packed, dtype)
     packing = BY_BYTES[packed.shape[2]]
     out = packed.new_empty(len(packed), packed.shape[1] * packing.values, dtype=dtype)
     groups = out.numel() // GROUP

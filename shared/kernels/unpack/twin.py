@@ -3,12 +3,16 @@
 import torch
 from torch import Tensor
 
+from shared.kernels.unpack import comfy_twin
+from shared.kernels.unpack.comfy_twin import ComfyMatrix
 from shared.kernels.unpack.types import BY_BYTES, GROUP, Packing
 
 PIECE = 2**23  # values at a time, which bounds the fp32 temporaries
 
 
-def unpack(packed: Tensor, dtype: torch.dtype) -> Tensor:
+def unpack(packed: Tensor | ComfyMatrix, dtype: torch.dtype) -> Tensor:
+    if isinstance(packed, ComfyMatrix):
+        return comfy_twin.unpack(packed, dtype)
     packing = BY_BYTES[packed.shape[2]]
     out = packed.new_empty(len(packed), packed.shape[1] * packing.values, dtype=dtype)
     blocks, values = packed.reshape(-1, packing.bytes), out.view(-1, packing.values // GROUP, GROUP)

@@ -1,0 +1,45 @@
+"""Fast copies of mapped weights to a card."""
+
+import torch
+from torch import Tensor
+
+from shared.memory.link import Link, Mark
+
+PIECE = 16 * 2**20  # bytes
+
+
+class Uploader:
+    """Copies a tensor to the device in pieces, through two pinned buffers.
+
+    A direct copy from a mapped file runs at a tenth of the bus's speed, because one thread of the driver takes every
+    page fault. Here all of PyTorch's threads fill one buffer while the card reads the other.
+    """
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._memory: Tensor | None = None
+        self._last_reads: list[Mark] = [None, None]
+        self._turn = 0
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if tensor.nbytes < PIECE // 16 or not tensor.is_contiguous():
+            return tensor.to(self._link.device)
+        if self._memory is None:
+            with torch.inference_mode(False):  # it outlives the mode in which it is first needed
+                self._memory = self._link.host_buffer(2 * PIECE)
+        buffers = self._memory.split(PIECE)
+        out = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._link.device)
+        sources, targets = (whole.view(-1).view(torch.uint8).split(PIECE) for whole in (tensor, out))
+        for source, target in zip(sources, targets, strict=True):
+            self._turn = 1 - self._turn
+            self._link.host_waits(self._last_reads[self._turn])
+            staged = buffers[self._turn][: len(source)].copy_(source)
+            target.copy_(staged, non_blocking=True)
+            self._last_reads[self._turn] = self._link.compute_mark()
+        return out
+
+    def release(self) -> None:
+        """Unpins the buffers, for which the memory plan has no share while blocks stream."""
+        for read in self._last_reads:
+            self._link.host_waits(read)
+        self._memory = None

@@ -10,6 +10,7 @@ from torch import Tensor
 from shared.kernels import context, linears, rowwise
 from shared.kernels.plain import FP8, LARGEST, Context, Encoding, Kernels, LowRank, Rows
 from shared.kernels.target import AMPERE, Capability, MatmulShape, matmul_shapes, target_capability
+from shared.kernels.unpack.comfy_twin import ComfyMatrix
 from shared.kernels.unpack.kernel import unpack
 
 
@@ -115,7 +116,7 @@ class FusedKernels(Kernels):
         )
         return out
 
-    def unpack(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
+    def unpack(self, packed: Tensor | ComfyMatrix, dtype: torch.dtype) -> Tensor:
         return unpack(packed, dtype)
 
     def _activate(self, x: Tensor, encoding: Encoding, gelu: bool) -> Rows:

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from shared.kernels.rotation import UNROTATED, rotate
 from shared.kernels.unpack import twin
+from shared.kernels.unpack.comfy_twin import ComfyMatrix
 
 FP8 = torch.float8_e4m3fn
 LARGEST = {FP8: 448.0, torch.int8: 127.0}  # of the 8-bit types
@@ -154,6 +155,6 @@ class Kernels:
         total = F.silu(F.rms_norm(total, total.shape[-1:], weight.float(), SMALLEST_PEAK), inplace=True)
         return total.to(terms[0].dtype)
 
-    def unpack(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
-        """A matrix from its GGUF blocks."""
+    def unpack(self, packed: Tensor | ComfyMatrix, dtype: torch.dtype) -> Tensor:
+        """A matrix from its GGUF blocks or its ComfyUI codes. Codes that stand for INT8 give INT8."""
         return twin.unpack(packed, dtype)

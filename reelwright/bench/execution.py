@@ -11,4 +11,6 @@ REFERENCE = Execution(chunk=1024)  # plain PyTorch and SDPA; small chunks, becau
 
 
 def execution_of(choices: Choices, chunk: int, on_fallback: Callable[[str], None]) -> Execution:
-    return Execution(load_kernels(choices.fused), Attention(choices.attention, on_fallback), chunk=chunk)
+    kernels = load_kernels(choices.fused, choices.matmul_shape)
+    attention = Attention(choices.attention, on_fallback, shape=choices.attention_shape)
+    return Execution(kernels, attention, chunk=chunk)

@@ -40,8 +40,15 @@ def _heading(report: Report) -> list[str]:
 
 
 def _described(choices: Choices) -> str:
-    kernels = "fused kernels" if choices.fused else "plain PyTorch"
-    return f"attention `{choices.attention}`, linears `{choices.precision}`, {kernels}"
+    parts = [
+        f"attention `{choices.attention}`",
+        f"linears `{choices.precision}`" + (f" (`{choices.rival}` is as fast)" if choices.rival else ""),
+        "fused kernels" if choices.fused else "plain PyTorch",
+        *(f"`{shape}`" for shape in (choices.attention_shape, choices.matmul_shape) if shape),
+    ]
+    if choices.unrecordable:
+        parts.append(f"no CUDA graphs, because {anonymous(choices.unrecordable)}")
+    return ", ".join(parts)
 
 
 def _blocks(speed: Speed) -> list[str]:

@@ -14,7 +14,7 @@ from reelwright.versions import versions
 from shared.memory.plan import GIB
 
 VERSION = 1
-FREE_TEXT = "reason", "fault", "notices", "model"  # the fields that may hold a path or a name
+FREE_TEXT = "reason", "fault", "notices", "model", "unrecordable"  # the fields that may hold a path or a name
 
 
 @dataclass(frozen=True)

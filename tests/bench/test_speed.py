@@ -8,12 +8,13 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from pydantic import TypeAdapter
 
-from reelwright.bench import speed
+from reelwright.bench import execution, speed
 from reelwright.bench.markdown import markdown
 from reelwright.bench.report import report_on
 from reelwright.bench.speed import measure_speed
-from reelwright.bench.workload import workload_for
+from reelwright.bench.workload import Request, workload_for
 from reelwright.choices import trials_of
 from reelwright.machine import Machine, read_machine
 from reelwright.settings import Settings
@@ -21,10 +22,11 @@ from shared.attention.backends import int8
 from shared.attention.registry import load_backend
 from shared.errors import UserError
 from shared.kernels.plain import Kernels
+from shared.kernels.target import attention_shapes, matmul_shapes
 from shared.memory.plan import CUDA_CONTEXT, GIB, Budget
 from shared.monitor import Monitor
 from shared.trial.judging import checked_error
-from shared.trial.verdicts import Trials, Verdict
+from shared.trial.verdicts import ATTENTION_SHAPES, LINEAR_SPEED, SIXTEEN_BITS, Timing, Trials, Verdict
 
 ABORT = "import os, sys; print('cannot load', __file__, file=sys.stderr, flush=True); os.abort()"
 
@@ -136,6 +138,21 @@ def test_what_auto_takes_is_timed_too(answering, package):
     found = measure_speed(machine, Monitor())
     assert found.auto_fast.attention == "sage2"
     assert (found.paths[-1].attention, found.paths[-1].precision) == ("sage2", found.auto_fast.precision)
+
+
+def test_the_launch_shapes_that_won_their_trials_are_timed_and_reported(answering, monkeypatch):
+    machine = card(11)
+    attention, matmul = attention_shapes((8, 6))[-1], matmul_shapes((8, 6))[-1]
+    trials_of(machine).record(ATTENTION_SHAPES, Verdict(timings={"int8": Timing(100, attention)}))
+    trials_of(machine).record(LINEAR_SPEED, Verdict(timings={"int8": Timing(1, matmul), SIXTEEN_BITS: Timing(3)}))
+    text = markdown(report_on(machine, measure_speed(machine, Monitor()), model_wanted=False))
+    assert f"`{attention}`, `{matmul}`" in text
+
+    requests = [TypeAdapter(Request).validate_json(json.dumps(request)) for request in answering]
+    (fast,) = (each for each in requests if (each.choices.attention, each.choices.precision) == ("int8", "int8"))
+    monkeypatch.setattr(execution, "load_kernels", lambda fused, shape: shape)
+    run = execution.execution_of(fast.choices, fast.chunk, pytest.fail)
+    assert (run.attention.shape._asdict(), run.kernels._asdict()) == (attention._asdict(), matmul._asdict())
 
 
 def test_a_fuller_card_gets_fewer_frames_and_then_a_refusal():

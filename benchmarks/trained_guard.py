@@ -26,7 +26,7 @@ from shared.attention.api import pay_attention
 from shared.attention.router import Attention
 from shared.kernels.int8_attention import twin
 from shared.kernels.int8_attention.scheme import variant_for
-from shared.kernels.plain import Kernels, Rows
+from shared.kernels.plain import Kernels, LowRank, Rows
 from shared.weights.precision import DTYPES, Precision
 
 CPU = torch.device("cpu")
@@ -70,8 +70,10 @@ class FaultyKernels(Kernels):
     def __init__(self, fault: str | None) -> None:
         self._fault = fault
 
-    def scaled_matmul(self, x: Rows, weight: Rows, bias: Tensor | None, out: Tensor) -> Tensor:
-        return super().scaled_matmul(with_fault(x, self._fault), weight, bias, out)
+    def scaled_matmul(
+        self, x: Rows, weight: Rows, bias: Tensor | None, out: Tensor, lora: LowRank | None = None
+    ) -> Tensor:
+        return super().scaled_matmul(with_fault(x, self._fault), weight, bias, out, lora)
 
 
 def attend_on(path: Path, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tensor:

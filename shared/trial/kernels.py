@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shared.kernels.plain import FP8, Context, Encoding, Kernels, quantise
+from shared.kernels.plain import FP8, Context, Encoding, Kernels, LowRank, quantise
 from shared.kernels.rotation import group_for
 from shared.kernels.select import load_kernels
 from shared.trial.judging import checked_error
@@ -11,7 +11,7 @@ from shared.trial.recording import check_recorded
 from shared.trial.verdicts import FP8_MATMUL, FUSED, Verdict
 
 ROWS, WIDTH = 259, 1536  # some faults of FP8 matmuls show only from 256 rows on
-OUTPUTS, RANK = 256, 16
+OUTPUTS, RANK = 256, 64
 LIMIT = 0.02
 ROUNDING_LIMIT = 0.06  # for a result in 8 bits, against the unrounded one
 
@@ -63,12 +63,14 @@ class _Inputs:
         self.rope = torch.stack((angles.cos(), angles.sin()), 2)
         self.text = Context(self.branch[:41].view(41, -1, 128), self.branch[-41:].view(41, -1, 128), repeats=9)
         self.matrix = torch.randn(OUTPUTS, WIDTH, device=device) / WIDTH**0.5
+        self.narrow = torch.randn(ROWS, RANK, device=device, dtype=dtype) / RANK**0.5
+        self.up = torch.randn(WIDTH, RANK, device=device, dtype=dtype)
 
     def row_operations(self, kernels: Kernels) -> dict[str, Tensor]:
         x, dtype, weight = self.x, self.dtype, self.weight[0]
         residual, with_lora = x.clone(), x.to(dtype, copy=True)
         kernels.add(residual, self.branch, self.gate, None)
-        kernels.add_low_rank(with_lora, self.branch[:, :RANK].contiguous(), self.branch[:RANK].t().contiguous())
+        kernels.add_low_rank(with_lora, self.narrow, self.up)
         terms = [term.view(-1, 96).to(dtype, copy=True) for term in (x, self.branch)]
         return {
             "a residual": residual,
@@ -92,8 +94,8 @@ class _Inputs:
 
     def linear(self, kernels: Kernels, encoding: Encoding) -> dict[str, Tensor]:
         x, weight = quantise(self.x, *encoding), quantise(self.matrix, *encoding)
-        bias = self.bias[0, :OUTPUTS].to(self.dtype)
+        bias, lora = self.bias[0, :OUTPUTS].to(self.dtype), LowRank(self.narrow, self.up[:OUTPUTS])
         return {
             "rounding": kernels.quantise(self.x.to(self.dtype), encoding).float(),
-            "a linear layer": kernels.scaled_matmul(x, weight, bias, bias.new_empty(ROWS, OUTPUTS)),
+            "a linear layer": kernels.scaled_matmul(x, weight, bias, bias.new_empty(ROWS, OUTPUTS), lora),
         }

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shared.attention.card import capability_of
-from shared.kernels.plain import FP8, Encoding, quantise
+from shared.kernels.plain import FP8, Encoding, LowRank, quantise
 from shared.kernels.rotation import group_for
 from shared.kernels.select import load_kernels
 from shared.kernels.target import MatmulShape, matmul_shapes
@@ -14,7 +14,7 @@ from shared.trial.judging import checked_error
 from shared.trial.timing import Wait, Work, compile_each, no_wait, race, winner
 from shared.trial.verdicts import MATMULS, OLDEST_CARD, SIXTEEN_BITS, Timing, Verdict
 
-ROWS, WIDTH = 8190, 5120
+ROWS, WIDTH, RANK = 8190, 5120, 64
 CALLS = 4  # in one timed run, so that the first launch's delay counts for little
 CHECKED_ROWS, LIMIT = 256, 0.08  # fp8 costs 0.04
 CONTENDING = 1.25  # another shape would not save a precision that is this much slower than the fastest
@@ -38,7 +38,7 @@ class _Linear:
             torch.addmm(self.bias, self.x, self.weight.t(), out=self.out)
         return self.out
 
-    def in_eight_bits(self, entrant: Entrant) -> Work:
+    def in_eight_bits(self, entrant: Entrant, lora: LowRank | None = None) -> Work:
         """Compiles the work, and checks its result."""
         precision, shape = entrant
         kernels, encoding = load_kernels(True, shape), ENCODINGS[precision]
@@ -46,12 +46,18 @@ class _Linear:
 
         def work() -> Tensor:
             for _ in range(CALLS):
-                kernels.scaled_matmul(kernels.quantise(self.x, encoding), weight, self.bias, self.out)
+                kernels.scaled_matmul(kernels.quantise(self.x, encoding), weight, self.bias, self.out, lora)
             return self.out
 
         self.out.zero_()  # it holds the last entrant's result
-        checked_error(work()[-CHECKED_ROWS:], self.expected, LIMIT, "a large linear")
+        expected = self.expected if lora is None else self.expected + lora.narrow[-CHECKED_ROWS:] @ lora.up.t()
+        checked_error(work()[-CHECKED_ROWS:], expected, LIMIT, "a large linear")
         return work
+
+    def with_lora(self, entrant: Entrant) -> Work:
+        """That is another build of the kernel, which may need more shared memory."""
+        narrow, up = (self.x.new_empty(rows, RANK).normal_() for rows in (ROWS, WIDTH))
+        return self.in_eight_bits(entrant, LowRank(narrow / RANK**0.5, up))
 
 
 def try_linear_speed(device: torch.device, dtype: torch.dtype, wait: Wait = no_wait) -> Verdict:
@@ -78,5 +84,7 @@ def try_linear_speed(device: torch.device, dtype: torch.dtype, wait: Wait = no_w
     for name, shape in entrants:
         by_shape = {entrant[1]: time for entrant, time in times.items() if entrant[0] == name}
         best = winner(by_shape, shape)
+        if best != shape and not compile_each([(name, best)], linear.with_lora):
+            best = shape
         timings[name] = Timing(by_shape[best] / CALLS, best)
     return Verdict(timings=timings)

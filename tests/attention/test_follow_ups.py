@@ -85,13 +85,15 @@ def linears(tried, clock, monkeypatch):
                 compiled.append(shape)
                 clock[0] += compiling
 
-            def scaled_matmul(self, x, weight, bias, out):
+            def scaled_matmul(self, x, weight, bias, out, lora):
                 if isinstance(self.outcome, Exception):
                     raise self.outcome
                 if self.outcome == "writes nothing":
                     return out
+                if lora and self.outcome < 5:
+                    raise RuntimeError("out of resource: shared memory")
                 clock[0] += (self.outcome if x.rotation > 1 else 20) / 1000
-                return super().scaled_matmul(x, weight, bias, out)
+                return super().scaled_matmul(x, weight, bias, out, lora)
 
         def addmm(*arguments, out):
             clock[0] += 40 / 1000
@@ -114,6 +116,7 @@ def linears(tried, clock, monkeypatch):
         ([10, 9.7, 11, 12], 0),
         ([10, 9.4, 9, 12], 2),
         ([10, RuntimeError("out of resource: shared memory"), "writes nothing", 9], 3),
+        ([10, 4, 11, 12], 0),  # the stand-in cannot add a LoRA in so fast a shape
     ],
 )
 def test_a_matmul_shape_wins_only_if_it_is_right_and_clearly_faster(linears, outcomes, best):
@@ -122,7 +125,8 @@ def test_a_matmul_shape_wins_only_if_it_is_right_and_clearly_faster(linears, out
         {SIXTEEN_BITS: 40, "int8": outcomes[best], "fp8": 20}
     )
     assert timings["int8"].shape == MATMUL_SHAPES[best]
-    assert len(compiled) == 5  # fp8 is too slow to deserve more than its default
+    assert compiled[:5] == [MATMUL_SHAPES[0], *MATMUL_SHAPES]  # fp8 is too slow to deserve more than its default
+    assert len(compiled) <= 6  # and a winner's build with a LoRA
 
 
 def test_no_shape_is_compiled_once_the_time_is_up_and_no_fp8_on_an_rtx_30(linears):

@@ -93,8 +93,8 @@ def test_kernels_are_judged_by_a_real_call(tmp_path, monkeypatch, subject):
         def gelu(self, x, dtype):
             return self.quantise(x, dtype)
 
-        def scaled_matmul(self, x, weight, bias, out):
-            return super().scaled_matmul(x, weight, None, out)
+        def scaled_matmul(self, x, weight, bias, out, lora):
+            return super().scaled_matmul(x, weight, None, out, lora)
 
     class ForgetsToRotate(Kernels):
         def gelu(self, x, encoding):

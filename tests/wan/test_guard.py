@@ -53,8 +53,8 @@ def run(tiny_wan, auto, machine_runner):
 @pytest.fixture
 def break_matmul(monkeypatch):
     def break_matmul(*types):
-        def scaled_matmul(kernels, x, weight, bias, out):
-            return out.normal_() if x.data.dtype in types else sound(kernels, x, weight, bias, out)
+        def scaled_matmul(kernels, x, weight, bias, out, lora=None):
+            return out.normal_() if x.data.dtype in types else sound(kernels, x, weight, bias, out, lora)
 
         monkeypatch.setattr(Kernels, "scaled_matmul", scaled_matmul)
 

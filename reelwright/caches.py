@@ -19,7 +19,3 @@ def latent_cache() -> DiskCache:
 
 def preview_cache() -> DiskCache:
     return DiskCache(data_folder() / "cache" / "previews", version=1, cap=GIB // 1024)
-
-
-def guard_cache() -> DiskCache:
-    return DiskCache(data_folder() / "cache" / "guard", version=1, cap=GIB // 1024)

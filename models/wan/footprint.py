@@ -110,7 +110,7 @@ class Footprint:
         quantised = 2 * tokens * config.dim + (0 if working <= 0.9 * k_and_v else working)
         if self.attention == "int8":
             working = quantised
-        elif self.attention != "sdpa":
+        elif self.attention not in ("sdpa", "cudnn"):
             working += k_and_v  # a package's own copies
         if self.sparse:
             working = max(working, quantised + self._choosing(chunk))

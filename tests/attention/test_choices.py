@@ -234,6 +234,20 @@ def test_only_a_kernel_in_use_that_fails_in_a_graph_turns_graphs_off():
     )
 
 
+@pytest.mark.parametrize("machine", [AMPERE, replace(ADA, system="windows")])
+@pytest.mark.parametrize("fp8", [18, 5, None])
+def test_the_trial_does_not_change_what_the_first_plan_downloads(machine, fp8):
+    before = planned(machine, model="wan2.2-t2v-a14b")
+    timed(machine, int8=10, **{"fp8": fp8} if fp8 else {})
+    measured(machine, **{} if fp8 else {FP8_MATMUL: "not supported"})
+    after = planned(machine, model="wan2.2-t2v-a14b")
+    assert after.model.missing_sources() == before.model.missing_sources()
+    assert (
+        before.model.download_bytes()
+        < planned(machine, model="wan2.2-t2v-a14b", quality="exact").model.download_bytes()
+    )
+
+
 def test_doctor_shows_times_and_shapes_and_tries_a_failed_follow_up_again(monkeypatch):
     trials = trials_of(timed(ADA, MatmulShape(128, 256, 64, 8, 3), int8=10))
     trials.record(ATTENTION_SHAPES, Verdict(timings={"int8": Timing(6.5, AttentionShape(64, 128, 4, 2))}))

@@ -1,13 +1,13 @@
 """The guard's choices. The CPU stands in for a card: `auto` is made to mean what a test says, and runs on the twins."""
 
 import re
-import shutil
 from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
+from models.wan.fidelity import difference
+from models.wan.state import Execution
 from reelwright import Job, guard, loaded, plan, runner
 from reelwright.choices import choose
 from reelwright.doctor import run_trials
@@ -16,6 +16,7 @@ from shared.kernels.int8_attention import twin
 from shared.kernels.plain import FP8, Kernels
 from shared.monitor import Monitor
 from shared.trial import verdicts
+from tests.weights import writers
 
 
 @pytest.fixture
@@ -127,13 +128,10 @@ def test_the_worse_of_two_experts_decides(tiny_wan, auto, machine_runner, tmp_pa
     assert checked.choices.precision == "int8"
 
 
-def test_a_quantised_file_is_compared_with_its_own_values(run, tiny_wan, tmp_path):
-    """Its weights then add no error in fp8, and only the rounding of the inputs is left."""
-    folder = shutil.copytree(tiny_wan, tmp_path / "in-fp8")
-    for file in (folder / "transformer").glob("*.safetensors"):
-        tensors = load_file(file)
-        matrices = [name for name, tensor in tensors.items() if name.startswith("blocks") and tensor.ndim == 2]
-        save_file(
-            {name: tensor.to(FP8) if name in matrices else tensor.clone() for name, tensor in tensors.items()}, file
-        )
-    assert 0 < percentages(run(folder))[0] < 0.85 * percentages(run())[0]
+@pytest.mark.parametrize("kind", ["int8-rotated", "int8", "fp8", "nvfp4", "convrot_w4a4"])
+def test_a_quantised_file_is_compared_with_its_own_values(tmp_path, kind):
+    """Four bits cost a weight 10 % or more, which is not the fast path's doing."""
+    path = tmp_path / "model.safetensors"
+    writers.marked(path, writers.random_weights(), [kind])
+    error = difference(writers.load(path, "int8"), Execution(), writers.load(path, "fp32"), torch.randn(7, 32))
+    assert 0 < error < 0.03

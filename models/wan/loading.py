@@ -142,7 +142,7 @@ def _stem(weights: Weights, shapes: Shapes, device: torch.device) -> dict[str, T
 
 def _select(weights: Weights, prefix: str, shapes: Shapes) -> dict[str, Tensor]:
     """Matrices as stored, with their companions; tables get back the axis that GGUF drops."""
-    selected = {}
+    selected: dict[str, Tensor] = {}
     for name, shape in shapes.items():
         stored = weights[prefix + name]
         if len(shape) == 2:

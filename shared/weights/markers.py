@@ -16,7 +16,7 @@ _PREFIX = re.compile(r"^((model|diffusion_model)\.)+")
 def read_markers(path: Path, header: Header) -> dict[str, Marker]:
     """By the file's own name for each module. Where the header and a tensor both describe one, the header wins."""
     try:
-        stated = {}
+        stated: dict[str, Any] = {}
         for text in header.quantisation:
             stated |= _in_modules(json.loads(text).get("layers", {}), header)
         for name, note in header.notes.items():

@@ -33,13 +33,14 @@ def define(file, folder, **sources):
     return str(file)
 
 
-def test_quantised_single_files_give_the_video_of_their_dequantised_weights(tiny_wan, tmp_path, frames):
+@pytest.mark.parametrize("layouts", [("gguf-k", "quanto-int8"), ("mixed", "mixed")])
+def test_quantised_single_files_give_the_video_of_their_dequantised_weights(tiny_wan, tmp_path, frames, layouts):
     folder = tiny_wan / "text_encoder"
     text = {named(name, 1): t for file in folder.glob("*.safetensors") for name, t in load_file(file).items()}
     vae = AutoencoderKLWan(base_dim=8).state_dict()
     parts = {
-        "transformer": ("gguf-k", random_weights()),
-        "text_encoder": ("quanto-int8", text),
+        "transformer": (layouts[0], random_weights()),
+        "text_encoder": (layouts[1], text),
         "vae": ("pth", {old: vae[new] for old, new in manifest("wan2.1-vae.original")["to_diffusers"].items()}),
     }
     for part, (layout, weights) in parts.items():

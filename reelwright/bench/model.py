@@ -16,6 +16,7 @@ from shared.attention.shield import attention_packages_hidden
 from shared.errors import Cancelled
 from shared.monitor import Monitor
 from shared.weights.header import read_header
+from shared.weights.layouts import find_parts
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Clip:
 @dataclass(frozen=True)
 class ModelCheck:
     model: str  # an id, or the name of a file or folder
-    stored_as: str  # the type of most of the transformer's weights, as its file names it
+    stored_as: str  # the type of most of the transformer's weights
     loras: int
     size: str
     frames: int
@@ -105,6 +106,7 @@ def _block_errors(task: Task, clip: Path | None, speed: Speed, monitor: Monitor)
 
 def _stored_type(transformer: Path) -> str:
     values: Counter[str] = Counter()
-    for entry in read_header(transformer).entries.values():
-        values[entry.type] += prod(entry.shape)
+    for part in find_parts(transformer, read_header(transformer)).values():
+        name = part.entry.type if part.rotation == 1 else f"rotated {part.entry.type}"
+        values[name] += prod(part.entry.shape)
     return values.most_common(1)[0][0]

@@ -76,7 +76,15 @@ def test_every_block_of_a_variant_is_checked(check, variant, tmp_path, name, exp
     assert str(tmp_path.parent) not in json.dumps(weights)
 
 
-@pytest.mark.parametrize(("layout", "stored"), [("gguf-k", "Q"), ("kijai", "F8_E4M3")])
+@pytest.mark.parametrize(
+    ("layout", "stored"),
+    [
+        ("convrot", "rotated I8"),
+        ("nvfp4", "nvfp4"),
+        pytest.param("gguf-k", "Q", marks=pytest.mark.slow),
+        pytest.param("kijai", "F8_E4M3", marks=pytest.mark.slow),
+    ],
+)
 def test_a_quantised_file_is_checked_with_its_lora(check, tiny_wan, tmp_path, spy, layout, stored):
     file, lora = tmp_path / "harbour.weights", tmp_path / "harbour.safetensors"
     WRITERS[layout](file, random_weights())

@@ -40,11 +40,14 @@ def attention_shapes(capability: Capability) -> tuple[AttentionShape, ...]:
     """The shapes worth timing on a card, the default first. Hopper and B200 have one build, so there is no choice."""
     if capability[0] in (9, 10):
         return ()
-    return AttentionShape(128, 128, 8, 2), AttentionShape(128, 64, 8, 3)
+    return AttentionShape(128, 128, 8, 3), AttentionShape(64, 128, 4, 2)
 
 
 def matmul_shapes(capability: Capability) -> tuple[MatmulShape, ...]:
     """Likewise. RTX 20 has none, as it takes PyTorch's INT8 matmul."""
     if capability < AMPERE:
         return ()
-    return MatmulShape(128, 128, 64, 4, 4), MatmulShape(128, 256, 64, 8, 3)
+    if capability[0] in (9, 10):
+        return MatmulShape(128, 128, 128, 4, 3), MatmulShape(128, 256, 128, 8, 3)
+    # Two programs of the first fit in a GeForce multiprocessor's 99 KiB of shared memory, and one of the others.
+    return MatmulShape(128, 128, 64, 4, 4), MatmulShape(128, 256, 128, 8, 3), MatmulShape(256, 128, 64, 8, 4)

@@ -95,15 +95,24 @@ def _weigh_values(p, V, Offsets, tile, D: tl.constexpr, TMA: tl.constexpr):
 @triton.jit
 def _absorb_tile(
     total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, Offsets, tile, visible, sizes,
-    D: tl.constexpr, KEYS: tl.constexpr, TMA: tl.constexpr,
+    D: tl.constexpr, KEYS: tl.constexpr, TMA: tl.constexpr, padding=None,
 ):  # fmt: skip
-    """With `sizes`, each key stands for that many, up to a block's worth."""
+    """Adds one tile of keys to the running softmax.
+
+    With `sizes`, each key stands for that many, up to a block's worth.
+    `padding` counts the zero keys at the end of an INT8 tile that has no mask.
+    """
     logits, largest, step, peak = _score(q, q_scale, K, KScales, tile, visible, D, KEYS, TMA)
     if sizes is not None:
         peak += LOG2_BLOCK
     level, row_peak, carry = softmax.advance(level, row_peak, peak)
     p, shares = _probabilities(logits, largest, step, peak, level, visible, sizes, spread)
     weight = weight * carry + tl.sum(shares, 1)
+    if padding is not None:
+        # Their values are zero too, so only the weight has to lose them. K is centred, so a logit of zero is
+        # the row's mean, and cannot drown the real keys.
+        slope, shift = softmax.slope_and_shift(largest, step, peak, level, False)
+        weight -= padding * tl.exp2(tl.fma(tl.full(slope.shape, BIAS, tl.float32), slope, shift))
     # Each tile has a scale of its own, and the FP8 unit sums in about 13 bits. So tiles join the total in fp32.
     return tl.fma(total, carry[:, None], _weigh_values(p, V, Offsets, tile, D, TMA)), weight, level, row_peak
 
@@ -156,30 +165,31 @@ def attention(
     q, q_scale, total, weight, level, row_peak = _begin(Q, QScales, D, QUERIES)
     spread = None if Spread is None else _load_spread(Spread, KEYS)
 
-    if Mask is None:
-        # The last tile may be partial. It goes first, so that it holds no registers during the main loop.
-        last = tl.maximum(key_count - 1, 0) // KEYS
-        visible = tl.arange(0, KEYS)[None, :] < key_count - last * KEYS
-        total, weight, level, row_peak = _absorb_tile(
-            total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, Offsets, first + last, visible, None,
-            D, KEYS, TMA,
-        )  # fmt: skip
-        for tile in range(last):
+    tiles, rows = tl.cdiv(key_count, KEYS), tl.program_id(0) % query_tiles * QUERIES + tl.arange(0, QUERIES)
+    if Mask is None and Offsets is not None:
+        # One loop for all INT8 tiles: a second one, for the last tile, would push this one's values out of registers.
+        for tile in range(tiles):
+            total, weight, level, row_peak = _absorb_tile(
+                total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, Offsets, first + tile, None, None,
+                D, KEYS, TMA, tl.maximum((tile + 1) * KEYS - key_count, 0),
+            )  # fmt: skip
+    else:
+        unmasked = key_count // KEYS if Mask is None else 0
+        for tile in range(unmasked):
             total, weight, level, row_peak = _absorb_tile(
                 total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, Offsets, first + tile, None, None,
                 D, KEYS, TMA,
             )  # fmt: skip
-    rows = tl.program_id(0) % query_tiles * QUERIES + tl.arange(0, QUERIES)
-    if Mask is not None:
-        mask = Mask + batch.to(tl.int64) * mask_strides[0] + head.to(tl.int64) * mask_strides[1]
-        mask += rows.to(tl.int64)[:, None] * mask_strides[2]
-        for tile in tl.range(tl.cdiv(key_count, KEYS), num_stages=1):
+        for tile in tl.range(unmasked, tiles, num_stages=1):
             columns = (tile * KEYS + tl.arange(0, KEYS))[None, :]
-            inside = (columns < key_count) & (rows < tokens)[:, None]
-            visible = tl.load(mask + columns.to(tl.int64) * mask_strides[3], inside, 0) != 0
+            visible = columns < key_count
+            if Mask is not None:
+                mask = Mask + batch.to(tl.int64) * mask_strides[0] + head.to(tl.int64) * mask_strides[1]
+                mask += rows.to(tl.int64)[:, None] * mask_strides[2] + columns.to(tl.int64) * mask_strides[3]
+                visible = tl.load(mask, visible & (rows < tokens)[:, None], 0) != 0
             total, weight, level, row_peak = _absorb_tile(
-                total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, Offsets, first + tile,
-                visible, None, D, KEYS, TMA,
+                total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, Offsets, first + tile, visible, None,
+                D, KEYS, TMA,
             )  # fmt: skip
 
     channels = tl.arange(0, D)[None, :]
@@ -189,11 +199,18 @@ def attention(
 
 
 @triton.jit(do_not_specialize=["blocks"])
-def list_blocks(Chosen, Sizes, Lists, blocks, BLOCK: tl.constexpr, MOST: tl.constexpr):
-    """Turns a row of choices into: how many whole blocks, how many in all, then their numbers, whole ones first."""
+def list_blocks(Chosen, Sizes, Lists, LeftOut, blocks, BLOCK: tl.constexpr, MOST: tl.constexpr):
+    """Turns a row of choices into: how many whole blocks, how many in all, then their numbers, whole ones first.
+
+    `LeftOut` receives how many keys each block leaves to its mean, padded to whole tiles: none if it is chosen.
+    """
     row, block = tl.program_id(0).to(tl.int64), tl.arange(0, MOST)
     chosen = tl.load(Chosen + row * blocks + block, block < blocks, 0) != 0
-    whole = chosen & (tl.load(Sizes + block, block < blocks, 0) == BLOCK)
+    sizes = tl.load(Sizes + block, block < blocks, 0)
+    whole = chosen & (sizes == BLOCK)
+    if LeftOut is not None:
+        padded = tl.cdiv(blocks, BLOCK) * BLOCK
+        tl.store(LeftOut + row * padded + block, tl.where(chosen, 0, sizes), block < padded)
     # Both running counts in one scan.
     counts = tl.cumsum(tl.where(whole, 1, tl.where(chosen, 1 << 16, 0)), 0)
     totals = tl.max(counts)
@@ -205,7 +222,7 @@ def list_blocks(Chosen, Sizes, Lists, blocks, BLOCK: tl.constexpr, MOST: tl.cons
 
 @triton.jit(do_not_specialize=["heads", "tokens", "blocks", "choice_rows"])
 def block_attention(
-    Q, QScales, K, KScales, V, Offsets, Stats, Spread, Lists, Sizes, Chosen, MeanK, MeanKScales, MeanV, MeanOffsets,
+    Q, QScales, K, KScales, V, Offsets, Stats, Spread, Lists, Sizes, LeftOut, MeanK, MeanKScales, MeanV, MeanOffsets,
     Out, heads, tokens, blocks, choice_rows,
     WIDTH: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
@@ -221,12 +238,10 @@ def block_attention(
     if MeanKScales is not None:
         tiles = tl.cdiv(blocks, BLOCK)
         for tile in range(tiles):
-            numbers = tile * BLOCK + columns
-            visible = tl.load(Chosen + choice * blocks + numbers, numbers < blocks, 1)[None, :] == 0
-            sizes = tl.load(Sizes + numbers, numbers < blocks, 0)[None, :]
+            sizes = tl.load(LeftOut + (choice * tiles + tile) * BLOCK + columns)[None, :]
             total, weight, level, row_peak = _absorb_tile(
                 total, weight, level, row_peak, q, q_scale, spread, MeanK, MeanKScales, MeanV, MeanOffsets,
-                batch_head * tiles + tile, visible, sizes, D, BLOCK, TMA,
+                batch_head * tiles + tile, sizes > 0, sizes, D, BLOCK, TMA,
             )  # fmt: skip
     listed = Lists + choice * (blocks + 2) + 2
     whole = tl.load(listed - 2).to(tl.int32)

@@ -137,7 +137,11 @@ def attend_blocks(q: Tensor, keys: Keys, scale: float, chosen: Tensor, sizes: Te
     variant, (_, tokens, heads, width), blocks = keys.variant, q.shape, len(sizes)
     rows = chosen.contiguous().view(-1, blocks).view(torch.uint8)
     lists = q.new_empty(len(rows), blocks + 2, dtype=torch.int16)
-    kernel.list_blocks[(len(rows),)](rows, sizes, lists, blocks, BLOCK, max(1 << (blocks - 1).bit_length(), 128))
+    left_out = None
+    if keys.means and not _in_warpgroups(keys, width):
+        left_out = rows.new_empty(len(rows), _tiles(blocks, BLOCK) * BLOCK)
+    most = max(1 << (blocks - 1).bit_length(), 128)
+    kernel.list_blocks[(len(rows),)](rows, sizes, lists, left_out, blocks, BLOCK, most)
     q_tiles, q_scales = _quantise_queries(q, keys, scale, None)
     out, count = q.new_empty(q.shape), lists[:, 1].sum()
     if _in_warpgroups(keys, width):
@@ -150,7 +154,7 @@ def attend_blocks(q: Tensor, keys: Keys, scale: float, chosen: Tensor, sizes: Te
         )  # fmt: skip
         return out, count
     kernel.block_attention[(len(q_tiles) // BLOCK,)](
-        q_tiles, q_scales, *_sources(keys.tiles, variant), keys.stats, _spread(keys), lists, sizes, rows,
+        q_tiles, q_scales, *_sources(keys.tiles, variant), keys.stats, _spread(keys), lists, sizes, left_out,
         *(_sources(keys.means, variant) if keys.means else (None, None, None, None)), out,
         heads, tokens, blocks, len(rows), width, padded_width(width), BLOCK, variant.tma,
         num_warps=variant.warps, num_stages=variant.stages, maxnreg=variant.registers,

@@ -44,8 +44,8 @@ def advance(level, row_peak, peak):
 
 
 @triton.jit
-def exponents(logits, largest, step, peak, level, CODED: tl.constexpr):
-    """The probabilities' base-2 logarithms or, if CODED, their bytes before rounding."""
+def slope_and_shift(largest, step, peak, level, CODED: tl.constexpr):
+    """For each row, the line that leads from a logit to its `exponents`."""
     step = tl.minimum(step, STEEPEST_STEP)
     # Not simply the difference: fused with the peak's product, that leaves the rounding error of a huge peak.
     shift = tl.where(peak == level, 0.0, peak - level) - largest * step
@@ -53,7 +53,14 @@ def exponents(logits, largest, step, peak, level, CODED: tl.constexpr):
         step, shift = step * CODES_PER_OCTAVE, shift * CODES_PER_OCTAVE + PEAK_CODE
     else:
         shift += LOG2_INT8_PEAK
-    return tl.fma(logits.to(tl.float32), step[:, None], shift[:, None])
+    return step, shift
+
+
+@triton.jit
+def exponents(logits, largest, step, peak, level, CODED: tl.constexpr):
+    """The probabilities' base-2 logarithms or, if CODED, their bytes before rounding."""
+    slope, shift = slope_and_shift(largest, step, peak, level, CODED)
+    return tl.fma(logits.to(tl.float32), slope[:, None], shift[:, None])
 
 
 @triton.jit

@@ -70,12 +70,13 @@ def main(
     latents, text = torch.randn(latent, device=device), torch.randn(1, 512, config.text_dim, device=device)
     for what, limit, precision, weights, loras in [
         (f"rank-{RANK} LoRA on fp8", 0.08, "fp8", plain, [lora_for(config, device)]),
+        (f"rank-{RANK} LoRA on int8", 0.08, "int8", plain, [lora_for(config, device)]),
         ("Q4_K against bf16", 0.15, "bf16", packed, []),
         ("Q4_K against fp8", None, "fp8", packed, []),
     ]:
         base, other = model_of(config, plain, precision, []), model_of(config, weights, precision, loras)
         inputs = latents, base.embed_time(torch.tensor([[937.0]])), base.embed_text(text)
-        attention = Attention("int8" if precision == "fp8" and device == "cuda" else "sdpa")
+        attention = Attention("int8" if precision != "bf16" and device == "cuda" else "sdpa")
         for chunk in CHUNKS:
             run = Execution(load_kernels(fused=device == "cuda"), attention, chunk=chunk)
             passes = [partial(model.predict, *inputs, run) for model in (base, other)]

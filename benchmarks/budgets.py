@@ -11,7 +11,7 @@ import os
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
@@ -26,6 +26,7 @@ from benchmarks.timing import report, seconds
 from reelwright import Job
 from reelwright.runner import Runner
 from reelwright.settings import Settings
+from shared.folders import data_folder
 from shared.memory.plan import GIB
 from shared.monitor import Monitor
 
@@ -60,13 +61,17 @@ def watching_memory() -> Iterator[dict[str, int]]:
     done.set()
 
 
-def evict_cached_blocks() -> None:
+def evict(files: Iterable[Path]) -> None:
+    """Drops the files' pages from this process's mappings, and then from the system's cache."""
+    names = {str(file.resolve()) for file in files}
     for line in Path("/proc/self/maps").read_text().splitlines():
-        if "/cache/blocks/" in line:
+        if line.split(maxsplit=5)[-1] in names:
             start, stop = (int(address, 16) for address in line.split()[0].split("-"))
             ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
-            with Path(line.split()[-1]).open("rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    for name in names:
+        with Path(name).open("rb") as file:
+            os.fsync(file.fileno())  # a page that is still to be written would stay
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def run_job(folder: Path, case: str) -> None:
@@ -81,7 +86,7 @@ def run_job(folder: Path, case: str) -> None:
         if stage == "denoise":
             marks.append(time.perf_counter())
             if "ram" in settings and done >= 2:
-                evict_cached_blocks()
+                evict((data_folder() / "cache" / "blocks").iterdir())
 
     with watching_memory() as peaks, tempfile.TemporaryDirectory() as outputs:
         runner = Runner(Settings(output_dir=outputs, **settings))

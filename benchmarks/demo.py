@@ -16,6 +16,7 @@ from tools.demo.score import PROMPTS, score
 
 PATHS: dict[str, dict[str, Any]] = {
     "8-bit": {"attention": "int8", "precision": "fp8"},
+    "int8": {"attention": "int8", "precision": "int8"},
     "magcache": {"quality": "exact", "cache": "magcache"},
     # The demo has five blocks, and the neighbours that sol always keeps are 52 % of them.
     "sol": {"quality": "exact", "attention": "sol", "density": 0.01},

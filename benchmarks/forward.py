@@ -1,4 +1,7 @@
-"""One transformer pass at 832x480x81 beside diffusers' defaults: python -m benchmarks.forward 14b"""
+"""One transformer pass at 832x480x81 beside diffusers: python -m benchmarks.forward 14b
+
+The peers are diffusers' defaults and, if its packages are installed, `fastest_peer`.
+"""
 
 import argparse
 from collections import Counter
@@ -11,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.profiler import ProfilerActivity, profile
 
+from benchmarks import fastest_peer
 from benchmarks.checkpoints import SIZES, empty_transformer
 from benchmarks.timing import relative_error, report, timed
 from models.wan.block import build_block
@@ -79,6 +83,7 @@ def one_pass(model: WanTransformer, attention: str, latents: Tensor, timestep: T
     return model.predict(latents, model.embed_time(timestep[None]), model.embed_text(text), run)
 
 
+@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="+", choices=SIZES)
@@ -94,6 +99,11 @@ def main() -> None:
             if path == "fast":
                 report(f"{size} pass, {path}, shares", **shares(work))
             del work
+        if fastest_peer.is_installed():
+            with fastest_peer.sped_up(peer):
+                taken, output = timed(partial(peer, *for_peer(*call)), 2)
+            difference = relative_error(output.sample, expected.sample)
+            report(f"{size} pass, fastest peer", seconds=taken, speedup=peer_seconds / taken, difference=difference)
 
 
 if __name__ == "__main__":

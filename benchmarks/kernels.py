@@ -14,6 +14,7 @@ from torch import Tensor
 from benchmarks.timing import relative_error, report, seconds
 from shared.attention.router import Attention
 from shared.kernels.plain import Encoding
+from shared.kernels.rotation import UNROTATED, group_for
 from shared.kernels.select import load_kernels
 from shared.weights.precision import DTYPES
 
@@ -63,8 +64,8 @@ def main() -> None:
     normal, weight = torch.randn(2, 5120, 5120, device="cuda", dtype=torch.bfloat16)
     for name, x in {"normal": normal, "outliers": with_outliers(normal)}.items():
         errors = {}
-        for precision in ("fp8", "int8"):
-            rows, matrix = (kernels.quantise(tensor, Encoding(DTYPES[precision])) for tensor in (x, weight))
+        for precision, group in (("fp8", UNROTATED), ("int8", group_for(5120))):
+            rows, matrix = (kernels.quantise(tensor, Encoding(DTYPES[precision], group)) for tensor in (x, weight))
             out = kernels.scaled_matmul(rows, matrix, None, torch.empty_like(x))
             errors[precision] = relative_error(out, x.double() @ weight.double().T)
         report(f"linear error, {name}", **errors)

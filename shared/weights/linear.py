@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from shared.kernels.plain import Encoding, Kernels, Rows
+from shared.kernels.plain import Encoding, Kernels, LowRank, Rows
 from shared.weights.stored import TENSORS, StoredWeight, moved
 
 Weights = Mapping[str, Tensor]
@@ -101,11 +101,11 @@ class Linear(StoredLayer):
         if out is None:
             out = self.bias.new_empty(len(x.data), len(self.bias))
         weight = self._unpack(kernels) if self._unpacked else Rows(self.weight, self.scale, takes.rotation)
-        _multiply(x, weight, self.bias, out, kernels)
+        lora = None
         if self.lora_up is not None and self.lora_down is not None:
-            narrow = out.new_empty(len(out), len(self.lora_down))
-            _multiply(x, Rows(self.lora_down, self.lora_scale, takes.rotation), None, narrow, kernels)
-            kernels.add_low_rank(out, narrow, self.lora_up)
+            lora = LowRank(out.new_empty(len(out), len(self.lora_down)), self.lora_up)
+            _multiply(x, Rows(self.lora_down, self.lora_scale, takes.rotation), None, lora.narrow, kernels)
+        _multiply(x, weight, self.bias, out, kernels, lora)
         return out
 
     def _unpack(self, kernels: Kernels) -> Rows:
@@ -115,10 +115,15 @@ class Linear(StoredLayer):
         return kernels.quantise(stored.real(self.gives, kernels), self.takes)
 
 
-def _multiply(x: Rows, weight: Rows, bias: Tensor | None, out: Tensor, kernels: Kernels) -> None:
+def _multiply(
+    x: Rows, weight: Rows, bias: Tensor | None, out: Tensor, kernels: Kernels, lora: LowRank | None = None
+) -> None:
     if weight.scale is not None:
-        kernels.scaled_matmul(x, weight, bias, out)
-    elif bias is None:
+        kernels.scaled_matmul(x, weight, bias, out, lora)
+        return
+    if bias is None:
         torch.mm(x.data, weight.data.t(), out=out)
     else:
         torch.addmm(bias, x.data, weight.data.t(), out=out)
+    if lora is not None:
+        kernels.add_low_rank(out, *lora)

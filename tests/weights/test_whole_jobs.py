@@ -1,6 +1,7 @@
 """Jobs from single files and with LoRAs, through the runner."""
 
 import json
+import sys
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from reelwright import Job
 from reelwright.runner import Runner
 from reelwright.settings import Settings
 from shared.errors import UserError
+from shared.memory import system
 from tests.measures import manifest, psnr, read_pngs
 from tests.weights.writers import CONFIG, WRITERS, named, random_weights
 from tools.random_weights import random_lora
@@ -66,11 +68,14 @@ def test_a_lora_changes_one_job_only_and_a_damaged_one_stops_it_early(tiny_wan, 
         frames(model=model, loras=[str(lora)])
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it evicts pages")
 def test_the_two_experts_benchmark_runs_at_toy_size(tiny_wan, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(two_experts, "watching_memory", lambda: nullcontext({"vram": 0, "ram": 0}))
-    two_experts.write_files(tmp_path, tiny_wan, replace(CONFIG, in_channels=36), "cpu")
-    two_experts.run_job(tmp_path, "48x32", 5)
-    figures = json.loads(capsys.readouterr().out)
-    assert "4" in figures["steps_done_at"]
-    assert all(f"serves the {expert}-noise expert" in " ".join(figures["notices"]) for expert in ("high", "low"))
-    assert len(list((tmp_path / "outputs").glob("*.mp4"))) == 1
+    monkeypatch.setattr(two_experts, "SAMPLING", two_experts.SAMPLING | {"size": "48x32", "frames": 5})
+    monkeypatch.setattr(system, "read_host", system.read_host)  # so that the case's own is undone
+    two_experts.write_files(tmp_path, tiny_wan, "int8", replace(CONFIG, in_channels=36), "cpu")
+    two_experts.run_case("windows-evicted", tmp_path, tiny_wan)
+    first, second = map(json.loads, capsys.readouterr().out.splitlines())
+    assert first["made"] == second["made"] == "48x32x5"
+    assert all(f"serves the {expert}-noise expert" in " ".join(first["notices"]) for expert in ("high", "low"))
+    assert len(list((tmp_path / "outputs").glob("*.mp4"))) == 2

@@ -1,0 +1,43 @@
+"""The fastest stack that we know of around diffusers on Hopper. It needs torchao and SageAttention 2.2.
+
+Its blocks have FP8 linears with row scales and SageAttention, and are compiled, which takes about two minutes.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+
+def is_installed() -> bool:
+    return all(map(find_spec, ("torchao", "sageattention")))
+
+
+@torch.library.custom_op("reelwright_benchmarks::sage", mutates_args=())
+def _sage(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """As a custom operator, so that the compiler does not break its graph here."""
+    out: Tensor = import_module("sageattention").sageattn(q, k, v, tensor_layout="NHD")
+    return out.contiguous()
+
+
+@_sage.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return q.new_empty(q.shape)
+
+
+@contextmanager
+def sped_up(transformer: Any) -> Iterator[None]:
+    """Turns a diffusers transformer into that stack. Its weights stay in FP8 afterwards."""
+    from diffusers.models.transformers import transformer_wan
+    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+
+    quantize_(transformer.blocks, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
+    for block in transformer.blocks:
+        block.compile(dynamic=False)
+    with patch.object(transformer_wan, "dispatch_attention_fn", lambda q, k, v, **options: _sage(q, k, v)):
+        yield

@@ -49,7 +49,7 @@ def test_kernels_compile_within_the_cards_shared_memory(architecture, extent):
 @builds(GEFORCE, sampled=GEFORCE)
 def test_on_a_geforce_the_matrix_unit_sets_the_pace_of_every_main_loop(architecture, extent):
     kernels = [kernel for kernel in compiled(architecture, extent) if kernel["loops"] is not None]
-    assert {kernel["name"] for kernel in kernels if kernel["loops"]} == {
+    assert {kernel["name"] for kernel in kernels} == {
         "attention",
         "block_attention",
         "scaled_matmul",

@@ -42,7 +42,8 @@ class Rendering:
         self._shop = Workshop(files, plan, loaded, monitor)
         self._experts = (LeadingExperts if plan.machine.ranks else Experts)(self._shop, model.config, self._phases)
         self._guard = Guard(job, model, self._experts.paths.values(), monitor)
-        self._shop.plan = self._guard.recall(plan)  # now, or blocks that the last job left loaded would be let go
+        # Now, or blocks that the last job left loaded would be let go.
+        self._shop.plan = self._guard.recall(self._shop.plan)
         self._colour_map: Tensor | None = None
         self._tallies: list[list[int]] = []
         self.skipped_steps: list[int] = []  # counted from 0, on through the windows

@@ -139,5 +139,6 @@ def test_a_refusal_to_pin_leads_to_a_smaller_plan_for_this_job_and_the_next(run,
     refused, next_job = run(100), run(100)
     assert driver.refusals == 1
     assert [sum("refused to pin" in notice for notice in job.notices) for job in (refused, next_job)] == [1, 0]
+    assert next_job.plan.partition("Time")[0] == refused.plan.partition("Time")[0]
     assert np.array_equal(read_pngs(refused.output), expected)
     assert np.array_equal(read_pngs(next_job.output), expected)

@@ -25,6 +25,7 @@ from reelwright.plan import Plan, make_plan
 from shared.attention.auto import fastest
 from shared.attention.router import Attention
 from shared.errors import UserError
+from shared.kernels.plain import Kernels
 from shared.kernels.select import load_kernels
 from shared.monitor import Monitor
 from shared.trial.verdicts import MATMULS
@@ -135,15 +136,15 @@ class Guard:
 
     def _measure(self, plan: Plan, checkpoint: Path, text: Tensor) -> float:
         choices, device = plan.choices, torch.device(plan.machine.device)
-
-        def opened(linears: str) -> LoadedTransformer:
-            precision = Precision(DTYPES[linears], DTYPES[choices.compute])
-            return LoadedTransformer(checkpoint, self._model.config, precision, device, block_cache())
-
         kernels = load_kernels(choices.fused, choices.matmul_shape)
+
+        def opened(linears: str, converter: Kernels) -> LoadedTransformer:
+            precision = Precision(DTYPES[linears], DTYPES[choices.compute])
+            return LoadedTransformer(checkpoint, self._model.config, precision, device, block_cache(), converter)
+
         attention = Attention(choices.attention, shape=choices.attention_shape)
         run = Execution(kernels, attention, between_blocks=self._monitor.check)
-        return difference(opened(choices.precision), run, opened(choices.compute), text)
+        return difference(opened(choices.precision, kernels), run, opened(choices.compute, Kernels()), text)
 
 
 def _describe(choices: Choices) -> str:

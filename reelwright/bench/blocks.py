@@ -32,6 +32,7 @@ from reelwright.timeline import EXPERTS, levels_of, phases_of, windows_of
 from reelwright.workshop import Workshop
 from shared.attention.registry import describe
 from shared.errors import UserError
+from shared.kernels.select import load_kernels
 from shared.memory.device import release
 from shared.monitor import Monitor
 from shared.weights.lora import Lora
@@ -122,10 +123,13 @@ class _Probe:
     ) -> None:
         config, files, compute = task.model.config, task.model.locations, task.plan.choices.compute
         file = files.transformer_low if phase.expert and files.transformer_low else files.transformer
-        self._transformers = {
-            name: LoadedTransformer(file, config, Precision(DTYPES[name], DTYPES[compute]), device, block_cache())
-            for name in {compute, *(path.choices.precision for path in paths)}
-        }
+        kernels = load_kernels(task.plan.choices.fused)  # they round the weights to 8 bits, as in a job
+
+        def opened(linears: str) -> LoadedTransformer:
+            precision = Precision(DTYPES[linears], DTYPES[compute])
+            return LoadedTransformer(file, config, precision, device, block_cache(), kernels)
+
+        self._transformers = {name: opened(name) for name in {compute, *(path.choices.precision for path in paths)}}
         self.exact = self._transformers[compute]
         self.loras = [Lora.open(lora, match_lora(lora, config)[0], strength) for lora, strength in phase.loras]
         self.timesteps = timesteps

@@ -79,8 +79,8 @@ def test_without_a_card_the_report_says_so(bench, in_this_process):
 def test_wrong_linears_are_traced_to_the_paths_that_use_them(bench, in_this_process, monkeypatch):
     right = Kernels.scaled_matmul
 
-    def too_large(self, x, weight, bias, out):
-        return right(self, x, weight, bias, out).mul_(1.2 if x.data.dtype == torch.int8 else 1)
+    def too_large(self, x, weight, bias, out, lora):
+        return right(self, x, weight, bias, out, lora).mul_(1.2 if x.data.dtype == torch.int8 else 1)
 
     monkeypatch.setattr(Kernels, "scaled_matmul", too_large)
     result = bench()

@@ -99,6 +99,18 @@ def test_broken_attention_does_not_cost_the_8_bit_linears(run, auto, monkeypatch
     assert "attention sdpa, precision fp8" in run().plan
 
 
+def test_the_guard_converts_weights_with_the_jobs_own_kernels(run, monkeypatch):
+    def measure(fast, execution, exact, text):
+        converters.append((execution.kernels, fast.sources[0].kernels, exact.sources[0].kernels))
+        return 0.01
+
+    converters = []
+    monkeypatch.setattr(guard, "difference", measure)
+    run()
+    ((jobs, fast, exact),) = converters
+    assert fast is jobs and exact is not jobs
+
+
 def test_an_explicit_choice_is_kept_with_a_warning(run, break_matmul):
     break_matmul(FP8)
     result = run(precision="fp8")

@@ -7,6 +7,7 @@ from shared.kernels.plain import FP8, Context, Encoding, Kernels, LowRank, quant
 from shared.kernels.rotation import group_for
 from shared.kernels.select import load_kernels
 from shared.trial.judging import checked_error
+from shared.trial.packed import packed_matrices
 from shared.trial.recording import check_recorded
 from shared.trial.verdicts import FP8_MATMUL, FUSED, Verdict
 
@@ -19,7 +20,7 @@ ROUNDING_LIMIT = 0.06  # for a result in 8 bits, against the unrounded one
 def try_kernels(subject: str, device: torch.device, dtype: torch.dtype) -> Verdict:
     kernels, inputs = load_kernels(fused=True), _Inputs(device, dtype)
     if subject == FUSED:
-        return Verdict(error=_compare(inputs.row_operations(kernels), inputs.row_operations(Kernels()), LIMIT))
+        return Verdict(error=_compare(inputs.fused_operations(kernels), inputs.fused_operations(Kernels()), LIMIT))
     encoding = _encoding(subject)
     error = _compare(inputs.linear(kernels, encoding), inputs.linear(Kernels(), encoding), LIMIT)
     # A kernel may round at another point than its twin does, or with another scale.
@@ -30,7 +31,7 @@ def try_kernels(subject: str, device: torch.device, dtype: torch.dtype) -> Verdi
 def try_kernels_recorded(subject: str, device: torch.device, dtype: torch.dtype) -> Verdict:
     kernels, inputs = load_kernels(fused=True), _Inputs(device, dtype)
     if subject == FUSED:
-        check_recorded(lambda: inputs.row_operations(kernels))
+        check_recorded(lambda: inputs.fused_operations(kernels))
     else:
         encoding = _encoding(subject)
         check_recorded(lambda: inputs.linear(kernels, encoding) | inputs.linear_inputs(kernels, encoding))
@@ -65,8 +66,9 @@ class _Inputs:
         self.matrix = torch.randn(OUTPUTS, WIDTH, device=device) / WIDTH**0.5
         self.narrow = torch.randn(ROWS, RANK, device=device, dtype=dtype) / RANK**0.5
         self.up = torch.randn(WIDTH, RANK, device=device, dtype=dtype)
+        self.packed = packed_matrices(device)
 
-    def row_operations(self, kernels: Kernels) -> dict[str, Tensor]:
+    def fused_operations(self, kernels: Kernels) -> dict[str, Tensor]:
         x, dtype, weight = self.x, self.dtype, self.weight[0]
         residual, with_lora = x.clone(), x.to(dtype, copy=True)
         kernels.add(residual, self.branch, self.gate, None)
@@ -78,6 +80,7 @@ class _Inputs:
             "a rotary embedding": kernels.rms_rope(x.to(dtype, copy=True), weight, self.rope),
             "a SiLU": kernels.sum_rms_silu(terms, self.bias[0, :96].to(dtype), weight[:96].to(dtype), keep=True),
             **self.linear_inputs(kernels, Encoding(dtype)),
+            **{f"weights in {name}": kernels.unpack(matrix, dtype).float() for name, matrix in self.packed.items()},
         }
 
     def linear_inputs(self, kernels: Kernels, encoding: Encoding) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ from shared.kernels.rotation import group_for
 from shared.kernels.select import load_kernels
 from shared.kernels.target import MatmulShape, matmul_shapes
 from shared.trial.judging import checked_error
+from shared.trial.recording import check_recorded
 from shared.trial.timing import Wait, Work, compile_each, no_wait, race, winner
 from shared.trial.verdicts import MATMULS, OLDEST_CARD, SIXTEEN_BITS, Timing, Verdict
 
@@ -54,10 +55,12 @@ class _Linear:
         checked_error(work()[-CHECKED_ROWS:], expected, LIMIT, "a large linear")
         return work
 
-    def with_lora(self, entrant: Entrant) -> Work:
-        """That is another build of the kernel, which may need more shared memory."""
+    def confirm(self, entrant: Entrant) -> Work:
+        """Tries a winner in a CUDA graph, and with a LoRA, whose build of the kernel may need more shared memory."""
         narrow, up = (self.x.new_empty(rows, RANK).normal_() for rows in (ROWS, WIDTH))
-        return self.in_eight_bits(entrant, LowRank(narrow / RANK**0.5, up))
+        work = self.in_eight_bits(entrant, LowRank(narrow / RANK**0.5, up))
+        check_recorded(lambda: {"a large linear": work()[-CHECKED_ROWS:].clone()})
+        return work
 
 
 def try_linear_speed(device: torch.device, dtype: torch.dtype, wait: Wait = no_wait) -> Verdict:
@@ -84,7 +87,7 @@ def try_linear_speed(device: torch.device, dtype: torch.dtype, wait: Wait = no_w
     for name, shape in entrants:
         by_shape = {entrant[1]: time for entrant, time in times.items() if entrant[0] == name}
         best = winner(by_shape, shape)
-        if best != shape and not compile_each([(name, best)], linear.with_lora):
+        if best != shape and not compile_each([(name, best)], linear.confirm):
             best = shape
         timings[name] = Timing(by_shape[best] / CALLS, best)
     return Verdict(timings=timings)

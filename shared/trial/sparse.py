@@ -29,6 +29,7 @@ def try_sparse(mode: str, device: torch.device, dtype: torch.dtype, wait: Wait =
     checked_error(out, _attend(method, qkv), TWIN_LIMIT, "chosen blocks")
     grid, heads = ON_A_CARD if device.type == "cuda" else ELSEWHERE
     method, qkv = load_method(Sparsity(mode), grid, device), inputs(grid, heads)
+    _attend(method, qkv).sum().item()  # this size has builds of its own, whose compiling must not be timed
     wait()
     return Verdict(None, error, median_milliseconds(lambda: _attend(method, qkv)), mode, "sdpa", bits=8)
 

@@ -76,7 +76,7 @@ MATMUL_SHAPES = [MatmulShape(128, 128, 64, 4, stages) for stages in range(1, 5)]
 def linears(tried, clock, monkeypatch):
     """Takes each shape's milliseconds in int8, or its fault. Returns the timings and the shapes compiled."""
 
-    def linears(outcomes, capability=(8, 9), compiling=0):
+    def linears(outcomes, capability=(8, 9), compiling=0, check_recorded=lambda work: work()):
         compiled = []
 
         class Timed(Kernels):
@@ -103,6 +103,7 @@ def linears(tried, clock, monkeypatch):
         stand_ins = {"ROWS": 8, "WIDTH": 256, "load_kernels": Timed, "capability_of": lambda device: capability}
         for name, value in (stand_ins | {"matmul_shapes": lambda capability: MATMUL_SHAPES}).items():
             monkeypatch.setattr(linear_speed, name, value)
+        monkeypatch.setattr(linear_speed, "check_recorded", check_recorded)
         monkeypatch.setattr(torch, "addmm", addmm)
         verdict = tried(LINEAR_SPEED)
         return verdict and verdict.timings, compiled
@@ -127,6 +128,14 @@ def test_a_matmul_shape_wins_only_if_it_is_right_and_clearly_faster(linears, out
     assert timings["int8"].shape == MATMUL_SHAPES[best]
     assert compiled[:5] == [MATMUL_SHAPES[0], *MATMUL_SHAPES]  # fp8 is too slow to deserve more than its default
     assert len(compiled) <= 6  # and a winner's build with a LoRA
+
+
+def test_a_matmul_shape_that_fails_in_a_graph_does_not_win(linears):
+    def check_recorded(work):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    timings, _ = linears([10, 9, 11, 12], check_recorded=check_recorded)
+    assert timings["int8"].shape == MATMUL_SHAPES[0]
 
 
 def test_no_shape_is_compiled_once_the_time_is_up_and_no_fp8_on_an_rtx_30(linears):

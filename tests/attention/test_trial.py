@@ -106,8 +106,13 @@ def test_kernels_are_judged_by_a_real_call(tmp_path, monkeypatch, subject):
 
         scaled_matmul = add
 
+    class UnpacksBackwards(Kernels):
+        def unpack(self, packed, dtype):
+            return super().unpack(packed, dtype).flip(1)
+
     faults = {Kernels: "None", Wrong: "is wrong", NoCompiler: "Failed to find C compiler"}
     faults[ForgetsToRotate] = "a GELU is wrong" if subject == INT8_MATMUL else "None"
+    faults[UnpacksBackwards] = "weights in Q4_K is wrong" if subject == FUSED else "None"
     for stand_in, fault in faults.items():
         monkeypatch.setattr(kernels, "load_kernels", lambda fused, stand_in=stand_in: stand_in())
         assert fault in str(verdict_in_this_process(tmp_path, subject)["fault"])

@@ -90,9 +90,12 @@ class Plan:
 
     def pinning_at_most(self, limit: int | None) -> "Plan":
         """The plan to go on with after the driver has refused to pin RAM. It uses the card as this one does."""
-        if limit is None or self.memory.pinned_bytes <= limit:
+        budget = self.machine.budget
+        if limit is None or (budget.pinnable is not None and budget.pinnable <= limit):
             return self
-        machine = replace(self.machine, budget=replace(self.machine.budget, pinnable=limit))
+        machine = replace(self.machine, budget=replace(budget, pinnable=limit))  # plans made from this one keep to it
+        if self.memory.pinned_bytes <= limit:
+            return replace(self, machine=machine)
         fitted = _fit(self.needs, machine, replace(machine.budget, vram=self.memory.vram))
         return replace(self, machine=machine, needs=fitted[0], memory=fitted[1]) if fitted else self
 

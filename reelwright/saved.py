@@ -32,10 +32,9 @@ class SavedWork:
         return time.monotonic() - self._saved_at >= SAVE_EVERY
 
     def get(self, window: Window) -> dict[str, Tensor]:
-        """Copies, since Windows cannot replace a file that is mapped."""
         saved = latent_cache().get((self._key, window.index)) or {}
         self.used |= bool(saved)
-        return {name: tensor.clone() for name, tensor in saved.items()}
+        return saved
 
     def put(self, window: Window, tensors: Mapping[str, Tensor]) -> None:
         try:

@@ -17,7 +17,8 @@ from shared.weights.mapping import map_as_stored
 class DiskCache:
     """`version` is part of every key, so entries in an older format are never read and age out.
 
-    With `mapped`, entries are read-only views of their files. Otherwise they are copies, which may be written to.
+    With `mapped`, entries are read-only views of their files. Otherwise they are copies, which may be written to,
+    and which leave Windows free to replace the file.
     """
 
     def __init__(self, folder: Path, version: int, cap: int, mapped: bool = False) -> None:

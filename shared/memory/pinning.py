@@ -8,12 +8,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shared.errors import UserError
+
 PAGE = 4096
 KEPT_AFTER_REFUSAL = 0.75  # the driver pins memory of its own, so it needs some back
 
 
 class PinningRefused(torch.OutOfMemoryError):
     """The driver would pin no more. Its error has been cleared, so the card can be used again."""
+
+
+def ordinary_buffer(size: int) -> Tensor:
+    """Unpinned RAM. Windows refuses it once RAM and the page file together are promised to programs."""
+    try:
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
+    except RuntimeError as error:  # the allocator raises no narrower kind
+        raise UserError(
+            "The system has no more RAM for the model's weights. Close other programs, plan for less with --ram, or "
+            "enlarge the page file."
+        ) from error
 
 
 class PinnedMemory:
@@ -31,7 +44,7 @@ class PinnedMemory:
 
     def buffer(self, size: int, device: torch.device) -> Tensor:
         """Pinned until it is dropped. Past either limit it is ordinary RAM, which a card reads more slowly."""
-        memory = np.empty(size + 2 * PAGE, np.uint8)
+        memory = ordinary_buffer(size + 2 * PAGE).numpy()
         start = -memory.ctypes.data % PAGE
         buffer = torch.from_numpy(memory[start : start + size]).zero_()  # faults its pages in parallel
         limits = [limit for limit in (self.planned_limit, self.learned_limit) if limit is not None]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shared.memory.link import Link
 from shared.memory.parcel import Layout
+from shared.memory.pinning import ordinary_buffer
 from shared.monitor import Monitor
 
 
@@ -82,7 +83,9 @@ class BlockStore:
             return Stored(place, layout, source.mapped(device))
         if place == Place.PINNED:
             buffer = self.link.host_buffer(layout.bytes)
+        elif place == Place.PAGEABLE:
+            buffer = ordinary_buffer(layout.bytes)
         else:
-            buffer = torch.empty(layout.bytes, dtype=torch.uint8, device=device if place == Place.DEVICE else "cpu")
+            buffer = torch.empty(layout.bytes, dtype=torch.uint8, device=device)
         layout.fill(buffer, now.tensors if now else source.load(device))
         return Stored(place, layout, layout.views(buffer), buffer)

@@ -16,8 +16,9 @@ from reelwright import Job
 from reelwright.machine import Machine
 from reelwright.runner import Runner
 from reelwright.settings import Settings
+from shared.errors import UserError
 from shared.memory.link import Link
-from shared.memory.pinning import PinnedMemory, pinned_memory
+from shared.memory.pinning import PinnedMemory, ordinary_buffer, pinned_memory
 from shared.memory.plan import CUDA_CONTEXT, GIB, RING, Budget
 from shared.memory.system import Host
 from shared.monitor import Monitor
@@ -142,3 +143,16 @@ def test_a_refusal_to_pin_leads_to_a_smaller_plan_for_this_job_and_the_next(run,
     assert next_job.plan.partition("Time")[0] == refused.plan.partition("Time")[0]
     assert np.array_equal(read_pngs(refused.output), expected)
     assert np.array_equal(read_pngs(next_job.output), expected)
+
+
+def test_a_refusal_binds_later_plans_even_if_this_one_pins_less(photo):
+    plan = lightning_plan(photo, 31, Host("linux", 64 * GIB, 60 * GIB))
+    limit = plan.memory.pinned_bytes
+    limited = plan.pinning_at_most(limit)
+    assert limited.memory == plan.memory
+    assert limited.smaller().memory.pinned_bytes <= limit < plan.smaller().memory.pinned_bytes
+
+
+def test_ram_that_the_system_refuses_is_a_clear_error():
+    with pytest.raises(UserError, match=r"--ram.*page file"):
+        ordinary_buffer(2**60)

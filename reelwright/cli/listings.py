@@ -27,8 +27,8 @@ def list_models(as_json: bool) -> None:
             click.echo(json.dumps(facts | {"inputs": definition.inputs, "defaults": definition.defaults.given()}))
         else:
             cost = f"{readable_size(size)} to download" if size else "on disk"
-            cost += f" (fp8: {readable_size(least)})" if least < size else ""
-            click.echo(f"{id:20} {cost:35} {definition.name}")
+            cost += f" (8 bits: {readable_size(least)})" if least < size else ""
+            click.echo(f"{id:20} {cost:38} {definition.name}")
     if faults:
         raise UserError("\n".join(faults))
 

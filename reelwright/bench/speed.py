@@ -20,9 +20,9 @@ from shared.attention.modes import SPARSE, modes
 from shared.errors import UserError
 from shared.monitor import Monitor
 from shared.trial.run import POLL, Answer, in_a_child, measure_missing
+from shared.trial.verdicts import MATMULS
 
 STAGE = "timing"
-EIGHT_BITS = "int8", "fp8"
 WRONG_IN_A_TRIAL = "its result on "  # how a trial's fault begins if the subject ran, but gave the wrong numbers
 
 Status = Literal["ok", "wrong", "failed", "skipped"]
@@ -100,7 +100,7 @@ def measure_speed(machine: Machine, monitor: Monitor) -> Speed:
 
 def _paths(exact: Choices, fast: Choices) -> list[tuple[str, str]]:
     """Each 8-bit part alone and both together, so that an error can be traced to its part. Then what `auto` takes."""
-    precisions = exact.precision, *EIGHT_BITS
+    precisions = exact.precision, *MATMULS
     pairs = [(attention, precision) for attention in (exact.attention, "int8") for precision in precisions]
     return list(dict.fromkeys([*pairs, (fast.attention, fast.precision)]))
 

@@ -57,9 +57,11 @@ def test_the_demo_gets_two_clips_their_psnr_and_errors_by_block(bench, tmp_path)
 @pytest.mark.parametrize(
     ("name", "experts", "names"),
     [
-        ("flf2v", [None], ["blocks.0", "blocks.1"]),
-        ("vace", [None], ["blocks.0", "blocks.1", "vace_blocks.0", "vace_blocks.1"]),
         ("i2v-experts", ["high", "low"], ["blocks.0", "blocks.1"]),
+        pytest.param(
+            "vace", [None], ["blocks.0", "blocks.1", "vace_blocks.0", "vace_blocks.1"], marks=pytest.mark.slow
+        ),
+        pytest.param("flf2v", [None], ["blocks.0", "blocks.1"], marks=pytest.mark.slow),
         pytest.param("i2v", [None], ["blocks.0", "blocks.1"], marks=pytest.mark.slow),
         pytest.param("ti2v", [None], ["blocks.0", "blocks.1"], marks=pytest.mark.slow),
         pytest.param("t2v-experts", ["high", "low"], ["blocks.0", "blocks.1"], marks=pytest.mark.slow),
@@ -80,7 +82,7 @@ def test_every_block_of_a_variant_is_checked(check, variant, tmp_path, name, exp
     ("layout", "stored"),
     [
         ("convrot", "rotated I8"),
-        ("nvfp4", "nvfp4"),
+        pytest.param("nvfp4", "nvfp4", marks=pytest.mark.slow),
         pytest.param("gguf-k", "Q", marks=pytest.mark.slow),
         pytest.param("kijai", "F8_E4M3", marks=pytest.mark.slow),
     ],
@@ -108,7 +110,7 @@ def damage_int8_block(monkeypatch, damaged, damage):
     monkeypatch.setattr(LoadedTransformer, "block", block)
 
 
-@pytest.mark.parametrize("factor", [100, torch.nan])
+@pytest.mark.parametrize("factor", [100, pytest.param(torch.nan, marks=pytest.mark.slow)])
 def test_a_wrong_block_is_named_and_its_error_does_not_reach_the_next(check, tiny_wan, monkeypatch, factor):
     damage_int8_block(monkeypatch, 1, lambda block: block.ffn.down.scale.mul_(factor))
     exact, fast = check(tiny_wan, status=1)["paths"]
@@ -124,6 +126,7 @@ def test_a_path_that_raises_costs_only_its_own_row(check, tiny_wan, monkeypatch)
     assert fast["reason"].startswith("in blocks.2: AttributeError")
 
 
+@pytest.mark.slow
 def test_the_blocks_get_the_noised_clip(check, spy):
     noised = spy(blocks._Inputs, "_noised")
     check("demo")

@@ -19,6 +19,7 @@ from reelwright.choices import trials_of
 from reelwright.machine import Machine, read_machine
 from reelwright.settings import Settings
 from shared.attention.backends import int8
+from shared.attention.modes import modes
 from shared.attention.registry import load_backend
 from shared.errors import UserError
 from shared.kernels.plain import Kernels
@@ -53,7 +54,17 @@ def answering(monkeypatch, untried):
     return requests
 
 
-def test_packages_that_crash_or_are_wrong_cost_only_their_own_rows(bench, package, untried, tmp_path):
+def test_a_child_process_measures_a_block_and_attention_alone(bench, untried, monkeypatch):
+    monkeypatch.setattr(speed, "_paths", lambda exact, fast: [("sdpa", "int8")])
+    monkeypatch.setattr(speed, "modes", lambda: {"sdpa": modes()["sdpa"]})
+    measured = json.loads(bench("--json").stdout)["speed"]
+    (path,), (alone,) = measured["paths"], measured["attention"]
+    assert path["status"] == alone["status"] == "ok" and path["error"] > 1e-3 and path["runs"] >= 1
+
+
+@pytest.mark.slow
+def test_packages_that_crash_or_are_wrong_cost_only_their_own_rows(bench, package, untried, tmp_path, monkeypatch):
+    monkeypatch.setattr(speed, "_paths", lambda exact, fast: [("sdpa", "fp32")])
     package("xformers", ABORT)
     package("flash_attn", "def flash_attn_func(q, k, v, **options): return q * float('nan')")
     result = bench("--json")
@@ -63,6 +74,11 @@ def test_packages_that_crash_or_are_wrong_cost_only_their_own_rows(bench, packag
     assert [alone[mode]["status"] for mode in ("sdpa", "int8", "flash", "xformers")] == ["ok", "ok", "wrong", "failed"]
     assert "NaN" in alone["flash"]["reason"] and "cannot load .../xformers.py" in alone["xformers"]["reason"]
     assert str(tmp_path) not in result.stdout and speed.STAGE in result.stderr
+    assert paths["sdpa + fp32"]["status"] == "ok"
+
+
+def test_every_path_is_measured_and_coarser_ones_have_larger_errors(bench, in_this_process):
+    paths = by_name(json.loads(bench("--json").stdout)["speed"]["paths"])
     assert {row["status"] for row in paths.values()} == {"ok"} and len(paths) == 6
     errors = [paths[name]["error"] for name in ("sdpa + fp32", "sdpa + int8", "int8 + int8", "int8 + fp8")]
     assert errors == sorted(errors) and errors[0] < 1e-5 and errors[1] > 1e-3

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from reelwright.job import ResolvedJob
 from reelwright.machine import Machine
-from reelwright.precisions import by_preference, fastest_matmul_shape, fastest_precisions
+from reelwright.precisions import by_preference, fastest_matmul_shape, fastest_precisions, fault_at_full_size
 from reelwright.ranks import layout_of
 from shared.attention.auto import candidates, fastest, fastest_shape
 from shared.attention.modes import SPARSE, cannot_run
@@ -142,7 +142,7 @@ def _precision(job: ResolvedJob, machine: Machine, faults: dict[str, str]) -> tu
     usable: list[str] = []
     notices = []
     for wanted in _eight_bit_precisions(job, machine):
-        fault = faults.get(MATMULS[wanted]) or faults.get(FUSED)
+        fault = faults.get(MATMULS[wanted]) or faults.get(FUSED) or fault_at_full_size(trials, wanted)
         if not fault:
             usable.append(wanted)
         elif wanted == job.precision:

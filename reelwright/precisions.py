@@ -11,6 +11,12 @@ def by_preference(capability: Capability | None) -> list[str]:
     return ["fp8", "int8"] if capability and capability[0] in FULL_RATE_FP8 else ["int8", "fp8"]
 
 
+def fault_at_full_size(trials: Trials, precision: str) -> str | None:
+    """Why the trial timed other precisions but not this one. A trial that crashed says nothing about any."""
+    timings = trials.timings(LINEAR_SPEED)
+    return trials.fault(LINEAR_SPEED) if timings and precision not in timings else None
+
+
 def fastest_precisions(trials: Trials, usable: list[str], native: str) -> list[str]:
     """Those of the usable 8-bit precisions that nothing clearly beats, in their order. Otherwise, the native type."""
     times = {name: timing.milliseconds for name, timing in trials.timings(LINEAR_SPEED).items()}

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from shared.attention.card import capability_of
+from shared.attention.registry import describe
 from shared.kernels.plain import FP8, Encoding, LowRank, quantise
 from shared.kernels.rotation import group_for
 from shared.kernels.select import load_kernels
@@ -70,8 +71,13 @@ def try_linear_speed(device: torch.device, dtype: torch.dtype, wait: Wait = no_w
     default = shapes[0] if shapes else None
     precisions = [name for name, subject in MATMULS.items() if capability >= OLDEST_CARD[subject]]
 
+    faults = []
+
+    def on_fault(entrant: Entrant, error: Exception) -> None:
+        faults.append(f"{entrant[0]} failed at a 14B model's size ({describe(error)})")
+
     entrants: dict[Entrant, Work] = {(SIXTEEN_BITS, None): linear.in_sixteen_bits}
-    entrants |= compile_each([(name, default) for name in precisions], linear.in_eight_bits)
+    entrants |= compile_each([(name, default) for name in precisions], linear.in_eight_bits, on_fault=on_fault)
     wait()
     times = race(entrants)
 
@@ -90,4 +96,4 @@ def try_linear_speed(device: torch.device, dtype: torch.dtype, wait: Wait = no_w
         if best != shape and not compile_each([(name, best)], linear.confirm):
             best = shape
         timings[name] = Timing(by_shape[best] / CALLS, best)
-    return Verdict(timings=timings)
+    return Verdict("; ".join(faults) or None, timings=timings)

@@ -42,7 +42,12 @@ def race(entrants: Mapping[Key, Work], rounds: int = 3) -> dict[Key, float]:
     return {key: 1000 * median(seconds) for key, seconds in times.items()}
 
 
-def compile_each(keys: Iterable[Key], build: Callable[[Key], Work], deadline: float = float("inf")) -> dict[Key, Work]:
+def compile_each(
+    keys: Iterable[Key],
+    build: Callable[[Key], Work],
+    deadline: float = float("inf"),
+    on_fault: Callable[[Key, Exception], None] = lambda key, error: None,
+) -> dict[Key, Work]:
     """The work for each key that can be built. `build` compiles it and checks its result.
 
     Compiling takes seconds, so none is begun after `deadline`, a time on the clock of `perf_counter`.
@@ -56,6 +61,7 @@ def compile_each(keys: Iterable[Key], build: Callable[[Key], Work], deadline: fl
         except Exception as error:  # too little shared memory, a compiler's fault or a wrong result: it is passed over
             if "out of memory" in str(error):
                 raise
+            on_fault(key, error)
     return built
 
 

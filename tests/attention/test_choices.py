@@ -273,3 +273,16 @@ def test_a_described_card_is_unmeasured_and_has_our_kernels_only(fake, monkeypat
     choices = choose(job(), described)
     assert (choices.attention, choices.precision, choices.fused) == ("int8", "int8", True)
     assert "sage2" not in subjects_for(job(), described)
+
+
+def test_a_precision_that_fails_only_at_full_size_does_not_run():
+    trials = trials_of(measured(ADA))
+    trials.record(LINEAR_SPEED, Verdict("int8 failed", timings={SIXTEEN_BITS: Timing(40), "fp8": Timing(20)}))
+    choices = choose(job(), ADA)
+    assert choices.precision == "fp8" and 'Precision "int8" is left out: int8 failed.' in choices.notices[0]
+    with pytest.raises(UserError, match="int8 failed"):
+        choose(job(precision="int8"), ADA)
+    trials.record(LINEAR_SPEED, Verdict("int8 and fp8 failed", timings={SIXTEEN_BITS: Timing(40)}))
+    assert choose(job(), ADA).precision == "bf16"
+    trials.record(LINEAR_SPEED, Verdict("it crashed"))
+    assert choose(job(), ADA).precision == "int8"

@@ -138,6 +138,13 @@ def test_a_matmul_shape_that_fails_in_a_graph_does_not_win(linears):
     assert timings["int8"].shape == MATMUL_SHAPES[0]
 
 
+def test_a_precision_that_fails_at_full_size_is_named(linears, tried):
+    timings, _ = linears(["writes nothing"] * 4)
+    assert list(timings) == [SIXTEEN_BITS]
+    fault = tried(LINEAR_SPEED).fault
+    assert "int8 failed" in fault and "fp8 failed" in fault and "a large linear is wrong" in fault
+
+
 def test_no_shape_is_compiled_once_the_time_is_up_and_no_fp8_on_an_rtx_30(linears):
     timings, compiled = linears([10] * 4, (8, 6), compiling=4)
     assert (list(timings), compiled) == ([SIXTEEN_BITS, "int8"], MATMUL_SHAPES[:3])

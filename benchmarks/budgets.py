@@ -126,9 +126,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("cases", nargs="*", default=[*CASES, PEER])
     arguments = parser.parse_args()
-    # Imports are shared by forking, which CUDA must not have started before.
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    import_module("reelwright.engine")
+    import_module("reelwright.engine")  # once, for all the forked processes
     for case in arguments.cases:
         work = partial(run_peer, arguments.folder) if case == PEER else partial(run_job, arguments.folder, case)
         process = multiprocessing.get_context("fork").Process(target=work)

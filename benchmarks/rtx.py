@@ -97,7 +97,8 @@ def compare_passes() -> None:
     with patch.object(conversion, "group_for", lambda width: UNROTATED):
         models["plain"] = random_int8_model()
     times = in_turns({name: partial(one_pass, model, "int8", *call) for name, model in models.items()}, 2, 1)
-    report("14b pass on the RTX path", **times, rotating_adds=times["rotated"] / times["plain"] - 1)
+    groups = {name: next(iter(model.blocks)).ffn.up.takes.rotation for name, model in models.items()}
+    report("14b pass on the RTX path", groups=groups, **times, rotating_adds=times["rotated"] / times["plain"] - 1)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The job that most users run, twice in each of some cases: python -m benchmarks.two_experts FOLDER [CASE...]
 
-It is I2V-A14B at 832x480x81, in 4 steps with a LoRA pair. The second job has another prompt, as in a batch.
+It is I2V-A14B at 832x480x81, in 4 steps with a LoRA pair, under --vram 11 --ram 26.
+The second job has another prompt, as in a batch. With DISABLE_MMA_V3=1, a Hopper card takes the RTX path.
 FOLDER comes from `benchmarks.checkpoints`, at either size, and lends its text encoder, tokenizer and VAE. The experts
 and the LoRAs take up to 31 GB beside it while this runs. Linux only. Nothing else may use the card meanwhile.
 """
@@ -8,7 +9,6 @@ and the LoRAs take up to 31 GB beside it while this runs. Linux only. Nothing el
 import argparse
 import json
 import multiprocessing
-import os
 import shutil
 import tempfile
 import time
@@ -46,8 +46,6 @@ WINDOWS_PC = system.Host("windows", total_ram=32 * 10**9, free_ram=26 * GIB)
 class Case:
     files: str
     precision: str
-    vram: float = 11
-    ram: float = 26
     host: system.Host | None = None
     evicts: bool = False  # no page of a model's file stays cached from one stage or step to the next
 
@@ -55,8 +53,8 @@ class Case:
 CASES = {
     "fp8": Case("fp8", "fp8"),
     "fp8-to-int8": Case("fp8", "int8"),
-    "windows": Case("int8", "auto", host=WINDOWS_PC),
-    "windows-evicted": Case("int8", "auto", host=WINDOWS_PC, evicts=True),
+    "windows": Case("int8", "int8", host=WINDOWS_PC),
+    "windows-evicted": Case("int8", "int8", host=WINDOWS_PC, evicts=True),
 }
 
 
@@ -75,7 +73,7 @@ def write_files(work: Path, encoders: Path, files: str, config: TransformerConfi
 def main_job(work: Path, prompt: str, precision: str) -> Job:
     loras = [str(work / f"lora_{expert}_noise.safetensors") for expert in ("high", "low")]
     inputs = {"model": str(work / "model.json"), "prompt": prompt, "image": str(work / "start.png"), "loras": loras}
-    return Job.parse(inputs | SAMPLING | {"precision": precision})
+    return Job.parse(inputs | SAMPLING | {"attention": "int8", "precision": precision})
 
 
 def evicting(files: list[Path]) -> Callable[[str, int, int], None]:
@@ -97,7 +95,7 @@ def run_case(name: str, work: Path, encoders: Path) -> None:
         system.read_host = lambda: host
     files = [*work.glob("*.safetensors"), *encoders.glob("*/*.safetensors")] if case.evicts else []
     with watching_memory() as peaks:
-        runner = Runner(Settings(output_dir=str(work / "outputs"), vram=case.vram, ram=case.ram))
+        runner = Runner(Settings(output_dir=str(work / "outputs"), vram=11, ram=26))
         for turn in ("first", "second"):
             monitor = Monitor(evicting(files))
             start, read_before = time.perf_counter(), process.io_counters().read_bytes
@@ -126,6 +124,8 @@ def in_a_process(work: Callable[..., None], *arguments: Any) -> None:
     process = multiprocessing.get_context("fork").Process(target=work, args=arguments)
     process.start()
     process.join()
+    if process.exitcode:
+        raise SystemExit(process.exitcode)
 
 
 def main() -> None:
@@ -134,9 +134,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
     arguments = parser.parse_args()
     folder = arguments.folder.absolute()
-    # Imports are shared by forking, which CUDA must not have started before.
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    import_module("reelwright.engine")
+    import_module("reelwright.engine")  # once, for all the forked processes
     for files in dict.fromkeys(CASES[name].files for name in arguments.cases):
         with tempfile.TemporaryDirectory(dir=folder.parent) as work:
             in_a_process(write_files, Path(work), folder, files, CONFIG, "cuda")

@@ -40,7 +40,9 @@ def attention_shapes(capability: Capability) -> tuple[AttentionShape, ...]:
     """The shapes worth timing on a card, the default first. Hopper and B200 have one build, so there is no choice."""
     if capability[0] in (9, 10):
         return ()
-    return AttentionShape(128, 128, 8, 3), AttentionShape(64, 128, 4, 2)
+    # Two programs of the first share a multiprocessor, and hide each other's softmax. The second reads K and V half
+    # as often, which may suit a card with a small L2 cache.
+    return AttentionShape(64, 128, 4, 2), AttentionShape(128, 128, 8, 3)
 
 
 def matmul_shapes(capability: Capability) -> tuple[MatmulShape, ...]:

@@ -267,5 +267,5 @@ def test_the_header_tells_what_a_lora_adds_to_a_block(saved):
 def test_the_benchmark_runs_at_toy_size(capsys):
     adapters.main(replace(CONFIG, layers=1), (1, 16, 1, 4, 4), "cpu", lambda work, repeats: 1.0)
     differences = [json.loads(line)["difference"] for line in capsys.readouterr().out.splitlines()]
-    assert min(differences[:2]) > 0.01  # the LoRA has an effect
-    assert differences[2:] == [0] * 4  # and packing has none
+    assert min(differences[:4]) > 0.01  # the LoRA has an effect
+    assert differences[4:] == [0] * 4  # and packing has none

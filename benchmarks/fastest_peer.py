@@ -1,6 +1,7 @@
 """The fastest stack that we know of around diffusers on Hopper. It needs torchao and SageAttention 2.2.
 
-Its blocks have FP8 linears with row scales and SageAttention, and are compiled, which takes about two minutes.
+Its blocks have FP8 linears with row scales and SageAttention, and are compiled.
+On Hopper the tag v2.2.0 of SageAttention computes nothing, so build its main branch.
 """
 
 from collections.abc import Iterator
@@ -30,14 +31,22 @@ def _(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return q.new_empty(q.shape)
 
 
+def _attend(q: Tensor, k: Tensor, v: Tensor, **options: object) -> Tensor:
+    out: Tensor = _sage(q, k, v)
+    return out
+
+
 @contextmanager
 def sped_up(transformer: Any) -> Iterator[None]:
     """Turns a diffusers transformer into that stack. Its weights stay in FP8 afterwards."""
     from diffusers.models.transformers import transformer_wan
     from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
-    quantize_(transformer.blocks, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
+    # torchao's own settings for the compiler would search launch shapes for three more minutes.
+    quantize_(
+        transformer.blocks, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=False)
+    )
     for block in transformer.blocks:
         block.compile(dynamic=False)
-    with patch.object(transformer_wan, "dispatch_attention_fn", lambda q, k, v, **options: _sage(q, k, v)):
+    with patch.object(transformer_wan, "dispatch_attention_fn", _attend):
         yield

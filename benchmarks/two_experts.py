@@ -52,7 +52,6 @@ class Case:
 
 CASES = {
     "fp8": Case("fp8", "fp8"),
-    "fp8-to-int8": Case("fp8", "int8"),
     "windows": Case("int8", "int8", host=WINDOWS_PC),
     "windows-evicted": Case("int8", "int8", host=WINDOWS_PC, evicts=True),
 }

@@ -14,8 +14,9 @@ from reelwright.schema import Schema, check_hub_file
 from shared.weights.hub import Source
 
 # The kinds of file that serve an 8-bit precision, the best first. fp8 converts to int8, and is half the download.
-_ON_DISK: dict[str | None, list[str]] = {"fp8": ["fp8", "full"], "int8": ["int8", "full", "fp8"]}
-_DOWNLOADED: dict[str | None, list[str]] = {"fp8": ["fp8", "full"], "int8": ["int8", "fp8", "full"]}
+# Plain int8 runs unrotated, which makes it the least accurate on inputs with outliers.
+_ON_DISK: dict[str | None, list[str]] = {"fp8": ["fp8", "full"], "int8": ["rotated int8", "full", "fp8", "int8"]}
+_DOWNLOADED: dict[str | None, list[str]] = {"fp8": ["fp8", "full"], "int8": ["rotated int8", "int8", "fp8", "full"]}
 
 
 class Candidate(Schema):
@@ -24,7 +25,7 @@ class Candidate(Schema):
     repo: str | None = None
     path: str | None = Field(default=None, min_length=1, max_length=4096)
     name: str | None = None  # a glob pattern, for the user's model folders
-    stored: Literal["full", "fp8", "int8", "nvfp4", "gguf"] = "full"  # full: 16 bits or more
+    stored: Literal["full", "fp8", "int8", "rotated int8", "nvfp4", "gguf"] = "full"  # full: 16 bits or more
     bytes: int = Field(default=0, ge=0)  # approximate, so that a download's size can be stated offline
     revision: str | None = None
     files: tuple[str, ...] = ()  # glob patterns, for a folder in which only some are needed

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from pydantic import TypeAdapter
 
 from shared.attention.modes import SPARSE, is_importable, modes, version_of
@@ -122,9 +123,11 @@ class Trials:
 
     def record(self, subject: str, verdict: Verdict) -> None:
         entry = {"software": self.software(subject), "verdict": asdict(verdict)}
-        entries = _read() | {f"{self.card}: {subject}": entry}
         try:
-            with atomic(trials_file()) as partial:
+            trials_file().parent.mkdir(parents=True, exist_ok=True)
+            # Another process may be trying another card.
+            with FileLock(trials_file().with_suffix(".lock")), atomic(trials_file()) as partial:
+                entries = _read() | {f"{self.card}: {subject}": entry}
                 partial.write_text(json.dumps({"version": VERSION, "trials": entries}, indent=1), encoding="utf-8")
         except OSError as error:
             raise UserError(f"The trial cannot be saved: {error}. Set REELWRIGHT_HOME to a writable folder.") from error

@@ -241,6 +241,8 @@ def test_rotated_int8_files_are_found_and_preferred_at_int8(task):
         kind: [hollow(f"Comfy/wan2.2_{task}_{expert}_noise_14B_{kind}.safetensors", id) for expert in ("high", "low")]
         for kind in ("int8_convrot", "fp8_scaled", "fp16")
     }
+    stem = f"Comfy/wan2.2_{'image' if task == 'i2v' else 'text'}2video_14B"
+    files["plain"] = [hollow(f"{stem}_{expert}_quanto_mbf16_int8.safetensors", id) for expert in ("high", "low")]
     text = hollow("Comfy/umt5_xxl_int8_convrot.safetensors", published("umt5-xxl", "diffusers"))
     photo = {"image": str(Path("photo.png").absolute())} if task == "i2v" else {}
     Image.new("RGB", (64, 64)).save("photo.png")
@@ -252,7 +254,7 @@ def test_rotated_int8_files_are_found_and_preferred_at_int8(task):
         return [model.locations.transformer, model.locations.transformer_low]
 
     assert experts("fp8") == files["fp8_scaled"]
-    for kind in ("int8_convrot", "fp16", "fp8_scaled"):
+    for kind in ("int8_convrot", "fp16", "fp8_scaled", "plain"):
         assert experts("int8") == files[kind]
         for file in files[kind]:
             file.unlink()

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import ModuleType, SimpleNamespace
 
@@ -286,3 +287,10 @@ def test_a_precision_that_fails_only_at_full_size_does_not_run():
     assert choose(job(), ADA).precision == "bf16"
     trials.record(LINEAR_SPEED, Verdict("it crashed"))
     assert choose(job(), ADA).precision == "int8"
+
+
+def test_verdicts_that_are_recorded_at_once_are_all_kept():
+    cards = [trials_of(card(f"card {number}", (8, 6))) for number in range(16)]
+    with ThreadPoolExecutor(len(cards)) as pool:
+        list(pool.map(lambda trials: trials.record("sdpa", Verdict(milliseconds=1.0)), cards))
+    assert all(trials.verdict("sdpa") for trials in cards)

@@ -10,7 +10,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
 from pydantic import TypeAdapter
 
 from shared.attention.modes import SPARSE, is_importable, modes, version_of
@@ -122,6 +121,8 @@ class Trials:
         return verdict.fault if verdict else None
 
     def record(self, subject: str, verdict: Verdict) -> None:
+        from filelock import FileLock  # it would slow a dry run
+
         entry = {"software": self.software(subject), "verdict": asdict(verdict)}
         try:
             trials_file().parent.mkdir(parents=True, exist_ok=True)

@@ -6,10 +6,10 @@ from typing import Any
 
 # The label, our line, and the peer's.
 BARS = [
-    ("Whole 1.3B job, turbo (sparse and cached)", "job, turbo", "job, diffusers"),
-    ("Whole 1.3B job, fast (the default)", "job, fast", "job, diffusers"),
+    ("14B pass, fast (the default)", "14b pass, fast", "14b pass, diffusers"),
+    ("The same (the fastest compiled stack)", "14b pass, fast", "14b pass, fastest peer"),
+    ("Whole 1.3B job, fast", "job, fast", "job, diffusers"),
     ("Whole 1.3B job, exact", "job, exact", "job, diffusers"),
-    ("14B pass, fast", "14b pass, fast", "14b pass, diffusers"),
     ("14B step in 4 GiB (diffusers with mmgp)", "vram4", "diffusers-under-mmgp"),
     ("VAE decode", "decode, ours", "decode, diffusers"),
     ("Attention (SageAttention 2.2)", "int8, 32760 tokens", "sageattention, 32760 tokens"),

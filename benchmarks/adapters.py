@@ -19,7 +19,7 @@ from shared.kernels.select import load_kernels
 from shared.weights.checkpoint import real_values
 from shared.weights.conversion import convert_block
 from shared.weights.linear import within
-from shared.weights.lora import Lora, overlay
+from shared.weights.lora import LoraWeights, overlay
 from shared.weights.lora_keys import Change
 from shared.weights.precision import DTYPES, Precision
 from tools.random_model import random_tensor
@@ -32,18 +32,18 @@ RANK = 64
 REPEATS = 7
 
 
-def lora_for(config: TransformerConfig, device: str) -> Lora:
+def lora_for(config: TransformerConfig, device: str) -> LoraWeights:
     changes = {}
     for name, shape in config.shapes().items():
         if is_block_matrix(name, shape):
             module = f"diffusion_model.{name.removesuffix('.weight')}"
             keys = {role: f"{module}.lora_{role}.weight" for role in ("down", "up")}
             changes[name] = Change(keys | {"alpha": f"{module}.alpha"})
-    return Lora(random_lora(config.shapes(), RANK, device), changes, 1.0)
+    return LoraWeights(random_lora(config.shapes(), RANK, device), changes, 1.0)
 
 
 def model_of(
-    config: TransformerConfig, weights: Mapping[str, Tensor], precision: str, loras: list[Lora]
+    config: TransformerConfig, weights: Mapping[str, Tensor], precision: str, loras: list[LoraWeights]
 ) -> WanTransformer:
     types, device, blocks = Precision(DTYPES[precision], torch.bfloat16), weights["head.modulation"].device, []
     for name in config.block_names():

@@ -24,8 +24,8 @@ import torch
 
 from benchmarks.timing import report, seconds
 from reelwright import Job
+from reelwright.job.settings import Settings
 from reelwright.runner import Runner
-from reelwright.settings import Settings
 from shared.folders import data_folder
 from shared.memory.plan import GIB
 from shared.monitor import Monitor
@@ -126,7 +126,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("cases", nargs="*", default=[*CASES, PEER])
     arguments = parser.parse_args()
-    import_module("reelwright.engine")  # once, for all the forked processes
+    import_module("reelwright.render.engine")  # once, for all the forked processes
     for case in arguments.cases:
         work = partial(run_peer, arguments.folder) if case == PEER else partial(run_job, arguments.folder, case)
         process = multiprocessing.get_context("fork").Process(target=work)

@@ -10,8 +10,8 @@ from PIL import Image
 
 from benchmarks.timing import report
 from reelwright import Job
+from reelwright.job.settings import Settings
 from reelwright.runner import Runner
-from reelwright.settings import Settings
 from tools.demo.score import PROMPTS, score
 
 PATHS: dict[str, dict[str, Any]] = {

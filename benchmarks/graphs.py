@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from benchmarks.timing import report
 from reelwright import Job
+from reelwright.job.settings import Settings
 from reelwright.runner import Runner
-from reelwright.settings import Settings
 
 
 def main(folder: str) -> None:

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from benchmarks.timing import report
 from models.wan.config import TransformerConfig
 from models.wan.loading import LoadedTransformer
-from reelwright.caches import block_cache
+from reelwright.render.disk_caches import block_cache
 from shared.kernels.plain import Encoding
 from shared.kernels.rotation import group_for
 from shared.kernels.select import load_kernels

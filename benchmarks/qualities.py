@@ -15,9 +15,9 @@ from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline
 
 from benchmarks.timing import report
 from reelwright import Job
-from reelwright.job import QUALITIES, ResolvedJob
+from reelwright.job.options import QUALITIES, ResolvedJob
+from reelwright.job.settings import Settings
 from reelwright.runner import Runner
-from reelwright.settings import Settings
 from shared.memory.device import release
 
 

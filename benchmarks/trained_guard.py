@@ -19,9 +19,9 @@ from models.wan.fidelity import BLOCKS, difference
 from models.wan.loading import LoadedTransformer
 from models.wan.state import Execution
 from models.wan.text import TextEncoder
-from reelwright.caches import block_cache
-from reelwright.catalogue import find_model
-from reelwright.guard import LIMIT
+from reelwright.catalogue.model import find_model
+from reelwright.render.accuracy_check import LIMIT
+from reelwright.render.disk_caches import block_cache
 from shared.attention.api import pay_attention
 from shared.attention.router import Attention
 from shared.kernels.int8_attention import twin

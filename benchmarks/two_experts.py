@@ -27,8 +27,8 @@ from benchmarks.budgets import evict, watching_memory
 from benchmarks.timing import report
 from models.wan.config import TransformerConfig
 from reelwright import Job
+from reelwright.job.settings import Settings
 from reelwright.runner import Runner
-from reelwright.settings import Settings
 from shared.memory import system
 from shared.memory.pinning import pinned_memory
 from shared.memory.plan import GIB
@@ -133,7 +133,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
     arguments = parser.parse_args()
     folder = arguments.folder.absolute()
-    import_module("reelwright.engine")  # once, for all the forked processes
+    import_module("reelwright.render.engine")  # once, for all the forked processes
     for files in dict.fromkeys(CASES[name].files for name in arguments.cases):
         with tempfile.TemporaryDirectory(dir=folder.parent) as work:
             in_a_process(write_files, Path(work), folder, files, CONFIG, "cuda")

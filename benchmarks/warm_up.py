@@ -14,8 +14,8 @@ from pathlib import Path
 
 from benchmarks.timing import report
 from reelwright import Job
+from reelwright.job.settings import Settings
 from reelwright.runner import Runner
-from reelwright.settings import Settings
 
 
 def two_jobs(folder: Path, scratch: str) -> tuple[float, float]:

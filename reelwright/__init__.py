@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from models.wan.transformer import WanTransformer
-    from reelwright.job import Job
+    from reelwright.job.options import Job
     from reelwright.runner import generate
     from shared.attention.api import pay_attention, pay_attention_packed
     from shared.errors import UserError
@@ -14,7 +14,7 @@ __version__ = "0.1.0"
 __all__ = ["Job", "UserError", "WanTransformer", "generate", "pay_attention", "pay_attention_packed"]
 
 _MODULES = {
-    "Job": "reelwright.job",
+    "Job": "reelwright.job.options",
     "UserError": "shared.errors",
     "WanTransformer": "models.wan.transformer",
     "generate": "reelwright.runner",

@@ -11,12 +11,12 @@ from typing import IO
 import numpy as np
 import psutil
 
-from reelwright.folders import data_folder
-from reelwright.job import Job
+from reelwright.job.options import Job
 from reelwright.output import check_writable, save_mp4
 from reelwright.result import Result
 from reelwright.runner import Runner, Task
 from shared.errors import UserError
+from shared.folders import data_folder
 from shared.media.contact_sheet import ContactSheet
 from shared.media.names import unique_name
 from shared.monitor import Monitor
@@ -25,7 +25,7 @@ KEYS = ("attention", "precision")
 
 
 @dataclass(frozen=True)
-class Row:
+class ComparisonRow:
     """A row whose result is `failed` has no figures."""
 
     value: str
@@ -38,11 +38,11 @@ class Row:
 @dataclass(frozen=True)
 class Comparison:
     key: str
-    rows: list[Row]  # the exact run comes first
+    rows: list[ComparisonRow]  # the exact run comes first
     video: Path | None  # None if no run finished
 
     @property
-    def exact(self) -> Row:
+    def exact(self) -> ComparisonRow:
         return self.rows[0]
 
 
@@ -54,7 +54,7 @@ def compare(runner: Runner, job: Job, key: str, values: Sequence[str], monitor: 
 def compare_tasks(runner: Runner, key: str, items: Mapping[str, Task | Result], monitor: Monitor) -> Comparison:
     """Runs jobs that are already planned. `items` holds them by their value of `key`, the exact one first."""
     tasks = {value: item for value, item in items.items() if isinstance(item, Task)}
-    rows = {value: Row(value, item) for value, item in items.items() if isinstance(item, Result)}
+    rows = {value: ComparisonRow(value, item) for value, item in items.items() if isinstance(item, Result)}
     if not tasks:
         return Comparison(key, list(rows.values()), None)
     exact, first = next(iter(items)), next(iter(tasks.values()))
@@ -116,10 +116,10 @@ class _Clip:
 
 
 def _exact_precision(runner: Runner, job: Job) -> str:
-    return runner.prepare(job.model_copy(update={"precision": "auto", "quality": "exact"})).plan.choices.precision
+    return runner.prepare(job.model_copy(update={"precision": "auto", "quality": "exact"})).plan.backends.precision
 
 
-def _measure(runner: Runner, value: str, task: Task, clip: _Clip, monitor: Monitor) -> Row:
+def _measure(runner: Runner, value: str, task: Task, clip: _Clip, monitor: Monitor) -> ComparisonRow:
     process = psutil.Process()
     ram = process.memory_info().rss
 
@@ -131,11 +131,13 @@ def _measure(runner: Runner, value: str, task: Task, clip: _Clip, monitor: Monit
     own = replace(monitor, on_progress=on_progress, on_notice=monitor.notice, notices=[], seconds={})
     result = runner.attempt(task, own, clip.add)
     if result.status != "done":
-        return Row(value, result)
-    return Row(value, result, result.seconds.get("denoise"), result.peak_vram or ram)
+        return ComparisonRow(value, result)
+    return ComparisonRow(value, result, result.seconds.get("denoise"), result.peak_vram or ram)
 
 
-def _side_by_side(task: Task, key: str, runs: list[tuple[Row, _Clip]], exact: str, monitor: Monitor) -> Path | None:
+def _side_by_side(
+    task: Task, key: str, runs: list[tuple[ComparisonRow, _Clip]], exact: str, monitor: Monitor
+) -> Path | None:
     if not runs:
         return None
     height, width, _ = runs[0][1].shape
@@ -149,12 +151,12 @@ def _side_by_side(task: Task, key: str, runs: list[tuple[Row, _Clip]], exact: st
         return None
 
 
-def closeness(row: Row, exact: str) -> str:
+def closeness(row: ComparisonRow, exact: str) -> str:
     if row.psnr is None:
         return ""
     return "exact" if row.value == exact else "identical" if row.psnr == math.inf else f"{row.psnr:.1f} dB"
 
 
-def _label(row: Row, exact: str) -> str:
+def _label(row: ComparisonRow, exact: str) -> str:
     seconds = f"{row.seconds:.1f} s" if row.seconds is not None else ""
     return "   ".join(part for part in (row.value, seconds, closeness(row, exact)) if part)

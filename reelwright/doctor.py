@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from reelwright.choices import trials_of
-from reelwright.guard_errors import forget_errors
-from reelwright.machine import Machine
+from reelwright.plan.backends import trials_of
+from reelwright.plan.machine import Machine
+from reelwright.plan.measured_errors import forget_errors
 from reelwright.versions import versions
 from shared.attention.auto import fastest
 from shared.attention.modes import modes
@@ -18,7 +18,7 @@ HEADINGS = "Name", "Status", "Error", "Time", "Runs", "With a mask", "Note"
 
 
 @dataclass(frozen=True)
-class Row:
+class DiagnosisRow:
     name: str
     status: str  # usable, broken, not installed, unavailable or not measured
     reason: str | None = None
@@ -40,14 +40,14 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Report:
+class Diagnosis:
     device: str
     card: str
     auto: str
     auto_exact: str  # under quality "exact"
-    attention: list[Row]
-    kernels: list[Row]
-    speeds: list[Row]  # of a linear in each precision, and of `int8` attention in its fastest shape
+    attention: list[DiagnosisRow]
+    kernels: list[DiagnosisRow]
+    speeds: list[DiagnosisRow]  # of a linear in each precision, and of `int8` attention in its fastest shape
     versions: dict[str, str]
     missing: str | None  # what Triton needs and the system lacks
 
@@ -62,7 +62,7 @@ class Report:
         return [row.cells() for row in (*self.attention, *self.kernels, *self.speeds)]
 
 
-def read_report(machine: Machine) -> Report:
+def read_report(machine: Machine) -> Diagnosis:
     """From the saved trials, at once."""
     trials = trials_of(machine)
     attention, kernels = ([_row(trials, subject) for subject in subjects] for subjects in (modes(), KERNELS))
@@ -70,12 +70,12 @@ def read_report(machine: Machine) -> Report:
     kernels += [row for name in trials.with_follow_ups(usable) if (row := _row(trials, name)).status != "usable"]
     auto, auto_exact = fastest(trials, False), fastest(trials, True)
     missing = missing_for_triton() if machine.capability else None
-    return Report(
+    return Diagnosis(
         machine.device, machine.name, auto, auto_exact, attention, kernels, _speeds(trials), versions(), missing
     )
 
 
-def run_trials(machine: Machine, monitor: Monitor, again: bool = False) -> Report:
+def run_trials(machine: Machine, monitor: Monitor, again: bool = False) -> Diagnosis:
     """Tries whatever is not measured or failed last time; with `again`, everything that is installed.
 
     That includes the guard's checks, which need a checkpoint and so wait for its next job.
@@ -88,10 +88,10 @@ def run_trials(machine: Machine, monitor: Monitor, again: bool = False) -> Repor
     return read_report(machine)
 
 
-def _speeds(trials: Trials) -> list[Row]:
-    def row(name: str, timing: Timing, fields: tuple[str, ...]) -> Row:
+def _speeds(trials: Trials) -> list[DiagnosisRow]:
+    def row(name: str, timing: Timing, fields: tuple[str, ...]) -> DiagnosisRow:
         shape = dict(zip(fields, timing.shape, strict=True)) if timing.shape else None
-        return Row(name, "usable", milliseconds=timing.milliseconds, shape=shape)
+        return DiagnosisRow(name, "usable", milliseconds=timing.milliseconds, shape=shape)
 
     linears, attention = trials.timings(LINEAR_SPEED), trials.timings(ATTENTION_SHAPES)
     return [
@@ -100,13 +100,15 @@ def _speeds(trials: Trials) -> list[Row]:
     ]
 
 
-def _row(trials: Trials, subject: str) -> Row:
+def _row(trials: Trials, subject: str) -> DiagnosisRow:
     verdict = trials.verdict(subject)
     if verdict is None:
-        return Row(subject, "not measured")
+        return DiagnosisRow(subject, "not measured")
     if not verdict.fault:
-        return Row(subject, "usable", None, None, verdict.error, verdict.milliseconds, verdict.backend, verdict.masked)
+        return DiagnosisRow(
+            subject, "usable", None, None, verdict.error, verdict.milliseconds, verdict.backend, verdict.masked
+        )
     if verdict.fault != NOT_INSTALLED and trials.obstacle(subject):
-        return Row(subject, "unavailable", verdict.fault)
+        return DiagnosisRow(subject, "unavailable", verdict.fault)
     status = "not installed" if verdict.fault == NOT_INSTALLED else "broken"
-    return Row(subject, status, verdict.fault, modes()[subject].remedy if subject in modes() else None)
+    return DiagnosisRow(subject, status, verdict.fault, modes()[subject].remedy if subject in modes() else None)

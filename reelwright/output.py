@@ -12,12 +12,12 @@ import av
 import numpy as np
 from pydantic import Field
 
-from reelwright.documents import blaming, without_version
-from reelwright.folders import data_folder
-from reelwright.job import Job, ResolvedJob
-from reelwright.naming import output_name
+from reelwright.job.documents import blaming, without_version
+from reelwright.job.name_template import output_name
+from reelwright.job.options import Job, ResolvedJob
 from shared.errors import UserError
-from shared.media.atomic import move
+from shared.files import move
+from shared.folders import data_folder
 from shared.media.names import free_path, unique_name
 from shared.media.video import read_comment, write_mp4, write_pngs
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from reelwright.job import Job
+from reelwright.job.options import Job
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,18 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from reelwright.catalogue import Model, find_model
-from reelwright.choices import choose, subjects_for, trials_of
-from reelwright.folders import user_path
-from reelwright.job import Job, ResolvedJob
-from reelwright.machine import read_machine
-from reelwright.naming import output_name
-from reelwright.plan import Plan, make_plan
-from reelwright.resolve import resolve
+from reelwright.catalogue.model import Model, find_model
+from reelwright.job.name_template import output_name
+from reelwright.job.options import Job, ResolvedJob
+from reelwright.job.settings import Settings, load_settings
+from reelwright.plan.backends import choose, subjects_for, trials_of
+from reelwright.plan.machine import read_machine
+from reelwright.plan.planner import Plan, make_plan
+from reelwright.resolve.options import resolve
 from reelwright.result import Result
-from reelwright.settings import Settings, load_settings
 from shared.attention.shield import attention_packages_hidden
 from shared.errors import Cancelled, UserError
+from shared.folders import user_path
 from shared.memo import recall
 from shared.monitor import Monitor
 from shared.trial.run import measure_missing
@@ -26,7 +26,7 @@ from shared.trial.run import measure_missing
 if TYPE_CHECKING:
     import numpy as np
 
-    from reelwright.engine import Engine
+    from reelwright.render.engine import Engine
 
     OnFrame = Callable[[np.ndarray], None]
 
@@ -61,7 +61,7 @@ class Runner:
         resolved, model, notices = checked(job, self.settings, self.machine.device)
         key = resolved.model_dump_json(exclude=NO_PART_IN_A_PLAN), self.machine
         plan = recall(key, lambda: make_plan(resolved, model, self.machine))
-        model = model.for_precision(plan.choices.precision)
+        model = model.for_precision(plan.backends.precision)
         return Task(resolved, model, plan, [*notices, *plan.notices], user_path(self.settings.output_dir))
 
     def run(self, task: Task, monitor: Monitor, on_frame: "OnFrame | None" = None) -> Result:
@@ -113,17 +113,17 @@ class Runner:
         """Runs the trials that the plan only assumed, and plans again with what they found."""
         for card in self.machine.ranks or [self.machine]:
             measure_missing(trials_of(card), subjects_for(task.job, self.machine), monitor, lambda: self._engine)
-        if choose(task.job, self.machine) == task.plan.choices:
+        if choose(task.job, self.machine) == task.plan.backends:
             return task
         plan = make_plan(task.job, task.model, self.machine)
         kept = [notice for notice in task.notices if notice not in task.plan.notices]
-        model = task.model.for_precision(plan.choices.precision)
+        model = task.model.for_precision(plan.backends.precision)
         return replace(task, model=model, plan=plan, notices=[*kept, *plan.notices])
 
     @cached_property
     def _engine(self) -> "Engine":
         with attention_packages_hidden():
-            from reelwright.engine import Engine
+            from reelwright.render.engine import Engine
 
         return Engine()
 

@@ -1,9 +1,11 @@
-"""Where the user's state lives."""
+"""Where the application's own files and the user's state live."""
 
 import os
 from pathlib import Path
 
 import platformdirs
+
+DEFAULTS = Path(__file__).resolve().parents[1] / "defaults"
 
 
 def config_folder() -> Path:

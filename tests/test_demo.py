@@ -1,8 +1,8 @@
 import pytest
 
 from reelwright import Job
+from reelwright.job.settings import Settings
 from reelwright.runner import Runner
-from reelwright.settings import Settings
 from tests.measures import read_pngs
 from tools.demo.score import PROMPTS, score
 

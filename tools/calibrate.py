@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from reelwright import Job
-from reelwright.cache_constants import VERSION, MagConstants, calibration_file
-from reelwright.choices import subjects_for, trials_of
+from reelwright.catalogue.step_cache_constants import VERSION, MagConstants, calibration_file
+from reelwright.job.settings import load_settings
+from reelwright.plan.backends import subjects_for, trials_of
 from reelwright.runner import Runner
-from reelwright.settings import load_settings
 from shared.errors import UserError
-from shared.media.atomic import atomic
+from shared.files import atomic
 from shared.monitor import Monitor
 from shared.sampling.caches import MagCache, StepCache
 from shared.trial.run import measure_missing
@@ -35,10 +35,10 @@ def ratios_of(runner: Runner, job: Job) -> Tensor:
         both = residuals[0], residuals[-1]  # one pass stands for both
         norms[step] = torch.stack([torch.linalg.vector_norm(x, dim=1).float().cpu() for x in both])
 
-    steps, demand = task.job.steps, task.plan.demand
+    steps, workload = task.job.steps, task.plan.workload
     watching = StepCache(MagCache(0, 0, ()), frozenset(range(steps)), observe)
-    demand = replace(demand, shortcuts=replace(demand.shortcuts, cache=watching))
-    runner.run(replace(task, plan=replace(task.plan, demand=demand)), Monitor())
+    workload = replace(workload, approximations=replace(workload.approximations, cache=watching))
+    runner.run(replace(task, plan=replace(task.plan, workload=workload)), Monitor())
     if len(norms) < steps:
         raise UserError(f"Only {len(norms)} of {steps} steps ran, as the job resumed or leaves some out. Try again.")
     later = [(norms[step] / norms[step - 1]).nanmean(1) for step in range(1, steps)]

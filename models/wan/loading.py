@@ -26,7 +26,7 @@ from shared.weights.checkpoint import map_tensors, real_value, without_padding
 from shared.weights.conversion import as_stored, convert_block, converted_shapes
 from shared.weights.header import Shapes, identity
 from shared.weights.linear import Weights
-from shared.weights.lora import Lora, overlay
+from shared.weights.lora import LoraWeights, overlay
 from shared.weights.precision import Precision
 from shared.weights.stored import PLAIN, companions, is_packed
 from shared.weights.upload import Uploader
@@ -86,13 +86,13 @@ class LoadedTransformer:
         ]
         self.store = BlockStore(self.sources, link)
 
-    def with_blocks(self, blocks: Iterable[Block], loras: Sequence[Lora] = ()) -> WanTransformer:
+    def with_blocks(self, blocks: Iterable[Block], loras: Sequence[LoraWeights] = ()) -> WanTransformer:
         stem, exact = dict(self._stem), Precision(torch.float32, torch.float32)
         for name, tensor in overlay(loras, "", self._stem, exact, CPU).items():
             stem[name] = tensor if name.startswith(ONCE_A_JOB) else tensor.to(self._device)
         return WanTransformer(self._config, stem, blocks, self._precision.compute)
 
-    def block(self, index: int, device: torch.device, loras: Sequence[Lora] = ()) -> Block:
+    def block(self, index: int, device: torch.device, loras: Sequence[LoraWeights] = ()) -> Block:
         tensors = {name: tensor.to(device) for name, tensor in self.sources[index].load(device).items()}
         return build_block(tensors | self._overlay(loras, device, index), self._config.heads)
 
@@ -112,17 +112,17 @@ class LoadedTransformer:
         with moved_by_mmgp([self.block(index, CPU, opened) for index in range(len(self.sources))], profile) as blocks:
             yield self.with_blocks(blocks, opened)
 
-    def _open(self, loras: Loras, monitor: Monitor) -> list[Lora]:
+    def _open(self, loras: Loras, monitor: Monitor) -> list[LoraWeights]:
         opened = []
         for path, strength in loras:
             changes, notices = match_lora(path, self._config)
             for notice in notices:
                 monitor.notice(notice)
             if strength:
-                opened.append(Lora.open(path, changes, strength))
+                opened.append(LoraWeights.open(path, changes, strength))
         return opened
 
-    def _overlay(self, loras: Sequence[Lora], device: torch.device, index: int) -> dict[str, Tensor]:
+    def _overlay(self, loras: Sequence[LoraWeights], device: torch.device, index: int) -> dict[str, Tensor]:
         block = self._config.block_names()[index]
         return overlay(loras, f"{block}.", self.sources[index].weights, self._precision, device)
 

@@ -16,26 +16,26 @@ from torch import Tensor
 
 from models.wan.block import Block
 from models.wan.conditioning import KINDS
+from models.wan.denoise import Denoiser, Sampling
 from models.wan.loading import LoadedTransformer
 from models.wan.lora import match_lora
-from models.wan.phases import Phase
-from models.wan.pipeline import Denoiser, Sampling
 from models.wan.state import Execution, Pass
 from reelwright.bench.errors import BlockError, PathErrors, summarise
 from reelwright.bench.execution import REFERENCE, execution_of
-from reelwright.caches import block_cache
-from reelwright.choices import Choices
-from reelwright.footage import Footage
-from reelwright.loaded import Loaded
+from reelwright.plan.backends import Backends
+from reelwright.plan.schedule import EXPERTS, levels_of, phases_of, windows_of
+from reelwright.render.disk_caches import block_cache
+from reelwright.render.encoders import Workshop
+from reelwright.render.inputs import Footage
+from reelwright.render.model_cache import Loaded
 from reelwright.runner import Task
-from reelwright.timeline import EXPERTS, levels_of, phases_of, windows_of
-from reelwright.workshop import Workshop
 from shared.attention.registry import describe
 from shared.errors import UserError
 from shared.kernels.select import load_kernels
 from shared.memory.device import release
 from shared.monitor import Monitor
-from shared.weights.lora import Lora
+from shared.sampling.phases import Phase
+from shared.weights.lora import LoraWeights
 from shared.weights.precision import DTYPES, Precision
 
 STAGE = "checking blocks"
@@ -45,20 +45,20 @@ CHUNK = 2048
 
 @dataclass
 class _Path:
-    choices: Choices
+    backends: Backends
     run: Execution
     errors: list[BlockError] = field(default_factory=list)
     fault: str | None = None  # once there is one, the path is left out
 
 
 @torch.no_grad()
-def check_blocks(task: Task, clip: Path | None, choices: Sequence[Choices], monitor: Monitor) -> list[PathErrors]:
+def check_blocks(task: Task, clip: Path | None, backends: Sequence[Backends], monitor: Monitor) -> list[PathErrors]:
     """The model's input is `clip`, encoded and noised to each timestep. Without a clip it is noise alone."""
     device = torch.device(task.plan.machine.device)
     release(device)
     shop = Workshop(task.model.locations, task.plan, Loaded(device), monitor)
     inputs = _Inputs(task, clip, shop)
-    paths = [_Path(each, execution_of(each, CHUNK, monitor.notice)) for each in choices]
+    paths = [_Path(each, execution_of(each, CHUNK, monitor.notice)) for each in backends]
     passes = checked_steps(phases_of(task.job))
     total, done = len(passes) * len(task.model.config.block_names()), count(1)
     monitor.progress(STAGE, 0, total)
@@ -67,7 +67,7 @@ def check_blocks(task: Task, clip: Path | None, choices: Sequence[Choices], moni
         probe = _Probe(task, phase, timesteps, paths, device)
         with shop.within_budget():
             inputs.run_through(probe, steps, lambda: monitor.progress(STAGE, next(done), total))
-    return [summarise(path.choices, path.errors, path.fault) for path in paths]
+    return [summarise(path.backends, path.errors, path.fault) for path in paths]
 
 
 def checked_steps(phases: Sequence[Phase]) -> list[tuple[Phase, list[int]]]:
@@ -121,17 +121,17 @@ class _Probe:
     def __init__(
         self, task: Task, phase: Phase, timesteps: list[float], paths: list[_Path], device: torch.device
     ) -> None:
-        config, files, compute = task.model.config, task.model.locations, task.plan.choices.compute
+        config, files, compute = task.model.config, task.model.locations, task.plan.backends.compute
         file = files.transformer_low if phase.expert and files.transformer_low else files.transformer
-        kernels = load_kernels(task.plan.choices.fused)  # they round the weights to 8 bits, as in a job
+        kernels = load_kernels(task.plan.backends.fused)  # they round the weights to 8 bits, as in a job
 
         def opened(linears: str) -> LoadedTransformer:
             precision = Precision(DTYPES[linears], DTYPES[compute])
             return LoadedTransformer(file, config, precision, device, block_cache(), kernels)
 
-        self._transformers = {name: opened(name) for name in {compute, *(path.choices.precision for path in paths)}}
+        self._transformers = {name: opened(name) for name in {compute, *(path.backends.precision for path in paths)}}
         self.exact = self._transformers[compute]
-        self.loras = [Lora.open(lora, match_lora(lora, config)[0], strength) for lora, strength in phase.loras]
+        self.loras = [LoraWeights.open(lora, match_lora(lora, config)[0], strength) for lora, strength in phase.loras]
         self.timesteps = timesteps
         self._expert = EXPERTS[phase.expert] if files.transformer_low else None
         self._names, self._compute, self._paths, self._device = config.block_names(), compute, paths, device
@@ -165,7 +165,7 @@ class _Probe:
     def _error(self, path: _Path, before: Pass, expected: Pass) -> float:
         """Relative to what the exact block adds. A VACE block changes two streams, and the worse one counts."""
         actual = _copy(before)
-        self._block(path.choices.precision)([actual], path.run)
+        self._block(path.backends.precision)([actual], path.run)
         streams = zip(_streams(before), _streams(expected), _streams(actual), strict=True)
         errors = [
             torch.dist(got, wanted) / torch.dist(wanted, start).clamp(min=1e-20) for start, wanted, got in streams

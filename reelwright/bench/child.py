@@ -37,10 +37,10 @@ def measure(subject: str, device: torch.device, half: torch.dtype) -> Measuremen
 
 
 def _block(request: Request, device: torch.device) -> Measurement:
-    config, choices = request.config, request.choices
-    linears, compute = DTYPES[choices.precision], DTYPES[choices.compute]
+    config, backends = request.config, request.backends
+    linears, compute = DTYPES[backends.precision], DTYPES[backends.compute]
     expected = _expected_update(config, request.grid, compute, device)
-    run = execution_of(choices, request.chunk, _refuse)
+    run = execution_of(backends, request.chunk, _refuse)
     block = random_block(config, linears, compute, device)
     state = random_input(config, request.grid, compute, device)
 
@@ -72,7 +72,7 @@ def _expected_update(
 def _attention(request: Request, device: torch.device, half: torch.dtype) -> Measurement:
     """One call on all queries, with whatever quantisation the mode needs."""
     heads = request.config.heads
-    attention = execution_of(request.choices, request.chunk, _refuse).attention
+    attention = execution_of(request.backends, request.chunk, _refuse).attention
     torch.manual_seed(0)
     shape = 1, prod(request.grid), heads, request.config.dim // heads
     q, k, v = (torch.randn(shape, device=device, dtype=half) for _ in "qkv")

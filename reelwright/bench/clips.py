@@ -3,15 +3,15 @@
 from dataclasses import replace
 from math import sqrt
 
-from reelwright.catalogue import Model, default_model, find_model
+from reelwright.catalogue.model import Model, default_model, find_model
 from reelwright.compare import Comparison, compare_tasks
-from reelwright.folders import DEFAULTS
-from reelwright.job import Job, ResolvedJob
-from reelwright.job_files import read_preset
-from reelwright.plan import make_plan
+from reelwright.job.files import read_preset
+from reelwright.job.options import Job, ResolvedJob
+from reelwright.plan.planner import make_plan
 from reelwright.result import Result
 from reelwright.runner import Runner, Task, checked
 from shared.errors import UserError
+from shared.folders import DEFAULTS
 from shared.monitor import Monitor
 
 PROMPT = "A glossy red ball rolls to the left across a green lawn, under a blue sky with white clouds. Fixed camera."

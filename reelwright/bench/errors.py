@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from reelwright.bench.speed import Status, wrongness
-from reelwright.choices import Choices
+from reelwright.plan.backends import Backends
 
 LIMIT = 0.5  # unrelated output gives 1.4. Nobody knows yet what is usual for Wan, so only garbage counts as wrong
 
@@ -28,9 +28,9 @@ class PathErrors:
     blocks: list[BlockError]
 
 
-def summarise(choices: Choices, errors: list[BlockError], fault: str | None) -> PathErrors:
+def summarise(backends: Backends, errors: list[BlockError], fault: str | None) -> PathErrors:
     worst = max(errors, key=lambda each: each.error, default=None)
     middle = median(each.error for each in errors) if errors else None
     wrong = wrongness(worst.error, LIMIT) if worst else None
     status: Status = "failed" if fault else "wrong" if wrong else "ok"
-    return PathErrors(choices.attention, choices.precision, status, fault or wrong, middle, worst, errors)
+    return PathErrors(backends.attention, backends.precision, status, fault or wrong, middle, worst, errors)

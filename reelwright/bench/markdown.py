@@ -4,15 +4,15 @@ from collections.abc import Iterable, Sequence
 from math import isfinite
 
 from reelwright.bench.errors import BlockError, PathErrors
-from reelwright.bench.model import Clip, ModelCheck
+from reelwright.bench.model import BenchClip, ModelCheck
 from reelwright.bench.privacy import anonymous
-from reelwright.bench.report import Report
-from reelwright.bench.speed import Row, Speed
-from reelwright.choices import Choices
+from reelwright.bench.report import BenchReport
+from reelwright.bench.speed import Speed, SpeedRow
+from reelwright.plan.backends import Backends
 from shared.memory.plan import GIB
 
 
-def markdown(report: Report) -> str:
+def markdown(report: BenchReport) -> str:
     paragraphs = [*_heading(report), *_blocks(report.speed), *_attention(report.speed)]
     if report.weights:
         paragraphs += [*_block_errors(report.weights), *_clips(report.weights)]
@@ -21,7 +21,7 @@ def markdown(report: Report) -> str:
     return "\n\n".join(filter(None, paragraphs))
 
 
-def _heading(report: Report) -> list[str]:
+def _heading(report: BenchReport) -> list[str]:
     card, speed = report.card, report.speed
     architecture = " (kernels for sm{}{})".format(*card.capability) if card.capability else ""
     facts = [
@@ -39,20 +39,20 @@ def _heading(report: Report) -> list[str]:
     return [f"## Reelwright bench: {card.name}", "" if speed.real_shapes else no_card, _bullets(facts)]
 
 
-def _described(choices: Choices) -> str:
+def _described(backends: Backends) -> str:
     parts = [
-        f"attention `{choices.attention}`",
-        f"linears `{choices.precision}`" + (f" (`{choices.rival}` is as fast)" if choices.rival else ""),
-        "fused kernels" if choices.fused else "plain PyTorch",
-        *(f"`{shape}`" for shape in (choices.attention_shape, choices.matmul_shape) if shape),
+        f"attention `{backends.attention}`",
+        f"linears `{backends.precision}`" + (f" (`{backends.rival}` is as fast)" if backends.rival else ""),
+        "fused kernels" if backends.fused else "plain PyTorch",
+        *(f"`{shape}`" for shape in (backends.attention_shape, backends.matmul_shape) if shape),
     ]
-    if choices.unrecordable:
-        parts.append(f"no CUDA graphs, because {anonymous(choices.unrecordable)}")
+    if backends.unrecordable:
+        parts.append(f"no CUDA graphs, because {anonymous(backends.unrecordable)}")
     return ", ".join(parts)
 
 
 def _blocks(speed: Speed) -> list[str]:
-    def cells(row: Row) -> list[str]:
+    def cells(row: SpeedRow) -> list[str]:
         whole_pass = _number(row.calculated_pass_seconds, " s")
         return [row.attention, str(row.precision), *_figures(row), whole_pass, row.status]
 
@@ -78,7 +78,7 @@ def _attention(speed: Speed) -> list[str]:
     ]
 
 
-def _figures(row: Row) -> list[str]:
+def _figures(row: SpeedRow) -> list[str]:
     speedup = "" if row.speedup is None else f"{row.speedup:.2f}x"
     return [_number(row.milliseconds, " ms"), _number(row.tops), speedup, _error(row.error)]
 
@@ -107,7 +107,7 @@ def _place(error: BlockError) -> str:
 
 
 def _clips(check: ModelCheck) -> list[str]:
-    def cells(clip: Clip) -> list[str]:
+    def cells(clip: BenchClip) -> list[str]:
         ran = (clip.plan or "").partition("\n")[0].rpartition(": ")[2]
         memory = _number(clip.peak_vram / GIB, " GiB") if clip.peak_vram else ""
         return [clip.quality, ran, _number(clip.denoising_seconds, " s"), memory, clip.file.name if clip.file else ""]
@@ -123,7 +123,7 @@ def _clips(check: ModelCheck) -> list[str]:
     ]
 
 
-def _reasons(rows: Iterable[Row | PathErrors]) -> str:
+def _reasons(rows: Iterable[SpeedRow | PathErrors]) -> str:
     """A line for each reason, with the rows that share it."""
     names: dict[tuple[str, str], list[str]] = {}
     for row in rows:

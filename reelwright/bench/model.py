@@ -9,18 +9,18 @@ from reelwright import compare
 from reelwright.bench.clips import make_clips, prepare_clip
 from reelwright.bench.errors import PathErrors
 from reelwright.bench.speed import Speed
-from reelwright.job import Job
+from reelwright.job.options import Job
+from reelwright.job.settings import Settings
 from reelwright.runner import Runner, Task
-from reelwright.settings import Settings
 from shared.attention.shield import attention_packages_hidden
 from shared.errors import Cancelled
 from shared.monitor import Monitor
 from shared.weights.header import read_header
-from shared.weights.layouts import find_parts
+from shared.weights.quantised_formats import find_parts
 
 
 @dataclass(frozen=True)
-class Clip:
+class BenchClip:
     quality: str
     file: Path | None  # None if it failed
     fault: str | None
@@ -37,7 +37,7 @@ class ModelCheck:
     size: str
     frames: int
     steps: int
-    clips: list[Clip]  # exact, then fast
+    clips: list[BenchClip]  # exact, then fast
     psnr: float | None  # dB, before compression; None if a clip failed or the two are identical
     identical: bool
     side_by_side: Path | None
@@ -83,9 +83,9 @@ def _clips(settings: Settings, wanted: Job, monitor: Monitor) -> tuple[Task, com
     return task, make_clips(runner, task, monitor)
 
 
-def _clip(row: compare.Row) -> Clip:
+def _clip(row: compare.Row) -> BenchClip:
     result = row.result
-    return Clip(row.value, result.output, result.error, result.plan, row.seconds, result.peak_vram)
+    return BenchClip(row.value, result.output, result.error, result.plan, row.seconds, result.peak_vram)
 
 
 def _block_errors(task: Task, clip: Path | None, speed: Speed, monitor: Monitor) -> tuple[list[PathErrors], str | None]:
@@ -93,7 +93,7 @@ def _block_errors(task: Task, clip: Path | None, speed: Speed, monitor: Monitor)
         from reelwright.bench.blocks import check_blocks
         from shared.attention.registry import describe
 
-    passed = [row.choices for row in speed.paths if row.status == "ok" and row.choices]
+    passed = [row.backends for row in speed.paths if row.status == "ok" and row.backends]
     try:
         return check_blocks(task, clip, passed, monitor), None
     except Cancelled:

@@ -9,7 +9,7 @@ from typing import Any
 from reelwright.bench.model import ModelCheck
 from reelwright.bench.privacy import anonymous
 from reelwright.bench.speed import Speed
-from reelwright.machine import Machine
+from reelwright.plan.machine import Machine
 from reelwright.versions import versions
 from shared.memory.plan import GIB
 
@@ -18,7 +18,7 @@ FREE_TEXT = "reason", "fault", "notices", "model", "unrecordable"  # the fields 
 
 
 @dataclass(frozen=True)
-class Card:
+class TestedCard:
     name: str
     device: str
     capability: tuple[int, int] | None  # that the kernels are chosen for
@@ -26,9 +26,9 @@ class Card:
 
 
 @dataclass(frozen=True)
-class Report:
+class BenchReport:
     versions: dict[str, str]
-    card: Card
+    card: TestedCard
     speed: Speed
     model_wanted: bool  # if so and `weights` is None, that check was stopped
     weights: ModelCheck | None = None
@@ -52,9 +52,9 @@ class Report:
         return json.dumps({"version": VERSION, "passed": self.passed, **_shareable(fields)})
 
 
-def report_on(machine: Machine, speed: Speed, model_wanted: bool) -> Report:
-    card = Card(machine.name, machine.device, machine.capability, round(machine.budget.vram / GIB, 1))
-    return Report(versions(), card, speed, model_wanted)
+def report_on(machine: Machine, speed: Speed, model_wanted: bool) -> BenchReport:
+    card = TestedCard(machine.name, machine.device, machine.capability, round(machine.budget.vram / GIB, 1))
+    return BenchReport(versions(), card, speed, model_wanted)
 
 
 def _shareable(value: Any, key: str = "") -> Any:

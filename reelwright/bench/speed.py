@@ -13,9 +13,9 @@ from typing import Literal
 
 from pydantic import TypeAdapter
 
-from reelwright.bench.workload import Measurement, Request, Workload, request_for, workload_for
-from reelwright.choices import Choices, choose, subjects_for, trials_of
-from reelwright.machine import Machine
+from reelwright.bench.workload import BenchSize, Measurement, Request, request_for, workload_for
+from reelwright.plan.backends import Backends, choose, subjects_for, trials_of
+from reelwright.plan.machine import Machine
 from shared.attention.modes import SPARSE, modes
 from shared.errors import UserError
 from shared.monitor import Monitor
@@ -29,7 +29,7 @@ Status = Literal["ok", "wrong", "failed", "skipped"]
 
 
 @dataclass(frozen=True)
-class Row:
+class SpeedRow:
     """One path, or one attention mode alone."""
 
     attention: str
@@ -43,7 +43,7 @@ class Row:
     speedup: float | None = None  # over the first row of its table
     error: float | None = None  # relative L2
     calculated_pass_seconds: float | None = None  # a block's time, times the number of blocks
-    choices: Choices | None = None
+    backends: Backends | None = None
     chunk: int | None = None
 
 
@@ -55,10 +55,10 @@ class Speed:
     tokens: int
     layers: int
     real_shapes: bool  # False where there is no card
-    auto_fast: Choices
-    auto_exact: Choices
-    paths: list[Row]  # the exact one first
-    attention: list[Row]  # SDPA first
+    auto_fast: Backends
+    auto_exact: Backends
+    paths: list[SpeedRow]  # the exact one first
+    attention: list[SpeedRow]  # SDPA first
     not_installed: list[str]  # attention modes
 
 
@@ -79,8 +79,8 @@ def measure_speed(machine: Machine, monitor: Monitor) -> Speed:
 
     needs = workload.plan(quality="exact").needs
 
-    def table(items: list[Request | Row], operations: int) -> list[Row]:
-        rows = [item if isinstance(item, Row) else _row(item, answers[item], operations) for item in items]
+    def table(items: list[Request | SpeedRow], operations: int) -> list[SpeedRow]:
+        rows = [item if isinstance(item, SpeedRow) else _row(item, answers[item], operations) for item in items]
         return [_with_speedup(row, rows[0]) for row in rows]
 
     return Speed(
@@ -98,14 +98,14 @@ def measure_speed(machine: Machine, monitor: Monitor) -> Speed:
     )
 
 
-def _paths(exact: Choices, fast: Choices) -> list[tuple[str, str]]:
+def _paths(exact: Backends, fast: Backends) -> list[tuple[str, str]]:
     """Each 8-bit part alone and both together, so that an error can be traced to its part. Then what `auto` takes."""
     precisions = exact.precision, *MATMULS
     pairs = [(attention, precision) for attention in (exact.attention, "int8") for precision in precisions]
     return list(dict.fromkeys([*pairs, (fast.attention, fast.precision)]))
 
 
-def _prepare(workload: Workload, attention: str, precision: str | None) -> Request | Row:
+def _prepare(workload: BenchSize, attention: str, precision: str | None) -> Request | SpeedRow:
     """What to ask of a child process, or a finished row if this cannot run."""
     options = {"attention": attention, "precision": precision or "auto", "quality": "fast" if precision else "exact"}
     try:
@@ -114,7 +114,7 @@ def _prepare(workload: Workload, attention: str, precision: str | None) -> Reque
         trials = trials_of(workload.machine)
         faults = map(trials.fault, subjects_for(workload.job_with(**options), workload.machine))
         reason = next(filter(None, faults), str(error))
-        return Row(attention, precision, "wrong" if reason.startswith(WRONG_IN_A_TRIAL) else "skipped", reason)
+        return SpeedRow(attention, precision, "wrong" if reason.startswith(WRONG_IN_A_TRIAL) else "skipped", reason)
 
 
 def _answers(device: str, requests: list[Request], monitor: Monitor) -> dict[Request, Answer]:
@@ -122,7 +122,7 @@ def _answers(device: str, requests: list[Request], monitor: Monitor) -> dict[Req
     # Our own modes share a child, and no package meets another.
     groups: dict[str | None, list[str]] = {}
     for subject, request in subjects.items():
-        mode = request.choices.attention
+        mode = request.backends.attention
         groups.setdefault(mode if modes()[mode].found() else None, []).append(subject)
     answers: dict[Request, Answer] = {}
     done: set[str] = set()
@@ -143,17 +143,17 @@ def _answers(device: str, requests: list[Request], monitor: Monitor) -> dict[Req
     return answers
 
 
-def _row(request: Request, answer: Answer, operations: int) -> Row:
-    attention = request.choices.attention
-    precision = request.choices.precision if request.whole_block else None
+def _row(request: Request, answer: Answer, operations: int) -> SpeedRow:
+    attention = request.backends.attention
+    precision = request.backends.precision if request.whole_block else None
     if answer is None:
-        return Row(attention, precision, "skipped", "the card ran out of memory")
+        return SpeedRow(attention, precision, "skipped", "the card ran out of memory")
     if fault := answer.get("fault"):
-        return Row(attention, precision, "failed", fault)
+        return SpeedRow(attention, precision, "failed", fault)
     measured = Measurement(**answer)
     seconds = measured.milliseconds / 1000
     reason = wrongness(measured.error, measured.limit)
-    return Row(
+    return SpeedRow(
         attention,
         precision,
         "wrong" if reason else "ok",
@@ -164,7 +164,7 @@ def _row(request: Request, answer: Answer, operations: int) -> Row:
         tops=operations / seconds / 1e12,
         error=measured.error,
         calculated_pass_seconds=seconds * request.config.layers if request.whole_block else None,
-        choices=request.choices,
+        backends=request.backends,
         chunk=request.chunk if request.whole_block else None,
     )
 
@@ -176,7 +176,7 @@ def wrongness(error: float, limit: float) -> str | None:
     return f"its error is {error:.2g}, and the limit is {limit}" if error > limit else None
 
 
-def _with_speedup(row: Row, first: Row) -> Row:
+def _with_speedup(row: SpeedRow, first: SpeedRow) -> SpeedRow:
     if not (row.milliseconds and first.milliseconds):
         return row
     return replace(row, speedup=first.milliseconds / row.milliseconds)

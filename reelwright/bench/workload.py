@@ -4,13 +4,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from models.wan.config import PATCH, TransformerConfig
-from reelwright.catalogue import DEMO, Model
-from reelwright.choices import Choices
-from reelwright.job import Job, ResolvedJob
-from reelwright.machine import Machine
-from reelwright.plan import Plan, make_plan
+from reelwright.catalogue.model import DEMO, Model
+from reelwright.job.options import Job, ResolvedJob
+from reelwright.job.settings import Settings
+from reelwright.plan.backends import Backends
+from reelwright.plan.machine import Machine
+from reelwright.plan.planner import Plan, make_plan
 from reelwright.runner import checked
-from reelwright.settings import Settings
 from shared.errors import UserError
 from shared.memory.plan import GIB
 
@@ -20,7 +20,7 @@ AMPLE_RAM = 1024 * GIB
 
 
 @dataclass(frozen=True)
-class Workload:
+class BenchSize:
     job: ResolvedJob
     model: Model
     machine: Machine
@@ -37,7 +37,7 @@ class Request:
     """One measurement, as it is sent to a child process."""
 
     whole_block: bool  # or attention alone
-    choices: Choices
+    backends: Backends
     config: TransformerConfig
     grid: tuple[int, int, int]  # tokens along frames, rows and columns
     chunk: int
@@ -55,15 +55,15 @@ class Measurement:
     backend: str
 
 
-def workload_for(machine: Machine) -> Workload:
+def workload_for(machine: Machine) -> BenchSize:
     """Wan 14B's shapes on a card, and the demo's small ones elsewhere."""
     # One block is on the device and none in RAM, so RAM and the settings for offloading have no say.
     budget = replace(machine.budget, ram=AMPLE_RAM, pinnable=None)
     machine = replace(machine, budget=budget, offload="auto", graphs="off")
 
-    def workload(job: Job) -> Workload:
+    def workload(job: Job) -> BenchSize:
         resolved, model, _ = checked(job, Settings(), machine.device)
-        return Workload(resolved, model, machine)
+        return BenchSize(resolved, model, machine)
 
     if not machine.device.startswith("cuda"):
         return workload(Job(model=DEMO, prompt="a"))
@@ -83,7 +83,7 @@ def request_for(plan: Plan, whole_block: bool) -> Request:
     budget = plan.machine.budget
     return Request(
         whole_block,
-        replace(plan.choices, notices=()),
+        replace(plan.backends, notices=()),
         plan.needs.transformer,
         (frames, rows // PATCH, columns // PATCH),
         plan.memory.chunk,

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from reelwright.cli.flags import given, job_flags, machine_settings, settings_flags
-from reelwright.job import Job
+from reelwright.job.options import Job
 
 CLIP_KEYS = "model", "preset", "loras", "prompt", "image", "size", "frames", "steps"
 

@@ -9,8 +9,8 @@ import click
 from reelwright.cli.flags import given, machine_settings
 from reelwright.cli.jobs import refuse, report
 from reelwright.cli.progress import say, terminal_monitor
-from reelwright.compare import Comparison, Row, closeness, compare, prepare_comparison
-from reelwright.job import Job
+from reelwright.compare import Comparison, ComparisonRow, closeness, compare, prepare_comparison
+from reelwright.job.options import Job
 from reelwright.runner import Runner, Task
 from shared.errors import UserError
 
@@ -39,7 +39,7 @@ def run_comparison(key: str, flags: Mapping[str, Any], dry_run: bool, as_json: b
 
 
 def _json_lines(comparison: Comparison) -> list[str]:
-    def line(row: Row) -> str:
+    def line(row: ComparisonRow) -> str:
         identical = row.psnr == float("inf")  # which JSON cannot spell
         figures = {"psnr": None if identical else row.psnr, "identical": identical, "peak_memory": row.peak_memory}
         fields = {"value": row.value, **json.loads(row.result.to_json()), **figures, "side_by_side": comparison.video}
@@ -49,7 +49,7 @@ def _json_lines(comparison: Comparison) -> list[str]:
 
 
 def _table(comparison: Comparison) -> list[str]:
-    def cells(row: Row) -> tuple[str, ...]:
+    def cells(row: ComparisonRow) -> tuple[str, ...]:
         ran = row.result.attention
         name = (
             f"{row.value} (ran {ran})" if comparison.key == "attention" and ran not in (None, row.value) else row.value

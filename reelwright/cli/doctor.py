@@ -17,7 +17,7 @@ def doctor(again: bool, as_json: bool, **flags: Any) -> None:
     """Print the versions, and try each attention mode and kernel on this machine."""
     from reelwright.cli.progress import terminal_monitor
     from reelwright.doctor import HEADINGS, run_trials
-    from reelwright.machine import read_machine
+    from reelwright.plan.machine import read_machine
 
     with terminal_monitor() as monitor:
         report = run_trials(read_machine(machine_settings(flags)), monitor, again)

@@ -7,9 +7,9 @@ import click
 from pydantic.fields import FieldInfo
 
 from reelwright.cli.torchrun import TORCHRUN, launched_ranks
-from reelwright.job import Job
-from reelwright.schema import Schema
-from reelwright.settings import STRATEGIES, SYSTEMS, CardSettings, RankSettings, Settings, load_settings
+from reelwright.job.options import Job
+from reelwright.job.schema import Schema
+from reelwright.job.settings import STRATEGIES, SYSTEMS, CardSettings, RankSettings, Settings, load_settings
 from shared.errors import UserError
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]

@@ -11,15 +11,15 @@ from typing import Any, TextIO
 
 import click
 
-from reelwright.batch import in_running_order, prepare_batch
+from reelwright.batch.prepare import in_running_order, prepare_batch
+from reelwright.batch.read import BatchItem, read_source
 from reelwright.cli.flags import given, machine_settings
 from reelwright.cli.progress import say, terminal_monitor
 from reelwright.cli.ray_flags import open_cluster, run_on
-from reelwright.job import Job
-from reelwright.plan import PLANNED_FOR_A_CPU
+from reelwright.job.options import Job
+from reelwright.plan.planner import PLANNED_FOR_A_CPU
 from reelwright.result import Result
 from reelwright.runner import Runner, Task
-from reelwright.sources import Entry, read_source
 from shared.errors import UserError
 from shared.memo import remembering
 
@@ -34,7 +34,7 @@ def run_jobs(files: Sequence[Path], flags: Mapping[str, Any], dry_run: bool, as_
         except UserError as error:
             return refuse(error, as_json)
         with remembering():
-            entries = [entry for file in files for entry in _read(file, overrides)] or [Entry("", overrides)]
+            entries = [entry for file in files for entry in _read(file, overrides)] or [BatchItem("", overrides)]
             items = prepare_batch(runner, entries, again)
             items = [_planned(item) if isinstance(item, Task) else item for item in items] if dry_run else items
         for item in items:
@@ -74,11 +74,11 @@ def _planned(task: Task) -> Result:
     return replace(result, plan=f"{result.plan}\n{PLANNED_FOR_A_CPU}") if task.plan.machine.device == "cpu" else result
 
 
-def _read(file: Path, overrides: Job) -> list[Entry]:
+def _read(file: Path, overrides: Job) -> list[BatchItem]:
     try:
         return read_source(file, overrides)
     except UserError as error:
-        return [Entry("", error)]
+        return [BatchItem("", error)]
 
 
 def _one_by_one(runner: Runner, items: Sequence[Task | Result]) -> Iterator[Result]:

@@ -4,11 +4,11 @@ import json
 
 import click
 
-from reelwright.catalogue import find_model
-from reelwright.definition import definition_files
-from reelwright.job import Job
-from reelwright.job_files import preset_files, read_preset
-from reelwright.settings import load_settings
+from reelwright.catalogue.definition import definition_files
+from reelwright.catalogue.model import find_model
+from reelwright.job.files import preset_files, read_preset
+from reelwright.job.options import Job
+from reelwright.job.settings import load_settings
 from shared.errors import UserError
 from shared.weights.hub import readable_size
 

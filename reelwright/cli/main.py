@@ -23,7 +23,7 @@ from reelwright.cli.flags import (
 )
 from reelwright.cli.ray_flags import RayCommand, ray_flags
 from reelwright.cli.torchrun import INTERRUPTED, launched_ranks, run_as_a_rank
-from reelwright.settings import Settings, load_settings
+from reelwright.job.settings import Settings, load_settings
 from shared.errors import UserError
 
 ANY_PATH = click.Path(readable=False, path_type=Path)  # a bad file is a failed job, not a bad flag

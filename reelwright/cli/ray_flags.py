@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from reelwright.cluster.connection import AUTO, LOCAL, connected
-from reelwright.folders import user_path
+from reelwright.job.settings import Settings
 from reelwright.result import Result
-from reelwright.settings import Settings
 from shared.errors import UserError
+from shared.folders import user_path
 
 if TYPE_CHECKING:
     from reelwright.cluster.batch import Cluster
@@ -68,9 +68,9 @@ def open_cluster(settings: Settings, flags: Mapping[str, Any]) -> Iterator["Clus
         overrides["model_folders"] = [str(user_path(folder)) for folder in settings.model_folders]
     with connected(flags["ray"]) as own:
         from reelwright.cluster.batch import Cluster
-        from reelwright.cluster.crew import Crew
+        from reelwright.cluster.pool import WorkerPool
 
-        crew = Crew(flags["ray_workers"], overrides, own, say)
+        crew = WorkerPool(flags["ray_workers"], overrides, own, say)
         try:
             crew.assemble()
             yield Cluster(settings, crew, say)

@@ -21,7 +21,7 @@ def launched_ranks() -> int:
 
 def run_as_a_rank(command: Callable[[], object]) -> None:
     """`command` ends in SystemExit."""
-    from reelwright.machine import configure_cuda
+    from reelwright.plan.machine import configure_cuda
 
     rank = int(os.environ["RANK"])
     if os.environ["LOCAL_WORLD_SIZE"] != os.environ["WORLD_SIZE"]:
@@ -55,6 +55,6 @@ def _follow() -> None:
 
     world = joined_world()  # first, since rank 0 waits for it
     with attention_packages_hidden():
-        from reelwright.following import follow
+        from reelwright.render.distributed import follow
 
     follow(world)

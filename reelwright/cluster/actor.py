@@ -28,9 +28,9 @@ class Actor:
         return release()
 
     def open(self, *arguments: Any) -> Any:
-        from reelwright.cluster.worker import Worker
+        from reelwright.cluster.worker import ClusterWorker
 
-        self._worker = Worker(*arguments)
+        self._worker = ClusterWorker(*arguments)
         return self._worker.runner.machine
 
     def plan(self, order: Any) -> Any:

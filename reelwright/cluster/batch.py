@@ -9,17 +9,17 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from reelwright.catalogue import Model
-from reelwright.cluster.crew import NEWS, Crew, Seat, cause_of
-from reelwright.cluster.orders import Contents, Order, Packer, inputs_of, write
-from reelwright.folders import user_path
-from reelwright.job import Job, ResolvedJob
-from reelwright.naming import output_name
+from reelwright.catalogue.model import Model
+from reelwright.cluster.orders import Contents, Packer, RemoteJob, inputs_of, write
+from reelwright.cluster.pool import NEWS, Slot, WorkerPool, cause_of
+from reelwright.job.name_template import output_name
+from reelwright.job.options import Job, ResolvedJob
+from reelwright.job.settings import Settings
 from reelwright.output import check_writable, deliver
 from reelwright.result import Result
 from reelwright.runner import NO_PART_IN_A_PLAN, Task, checked
-from reelwright.settings import Settings
 from shared.errors import UserError
+from shared.folders import user_path
 from shared.memo import recall
 from shared.monitor import Monitor
 
@@ -50,9 +50,9 @@ class _Ticket:
 class Cluster:
     """Prepares jobs as a `Runner` does, and runs many at once."""
 
-    def __init__(self, settings: Settings, crew: Crew, say: Callable[[str], None]) -> None:
+    def __init__(self, settings: Settings, crew: WorkerPool, say: Callable[[str], None]) -> None:
         self.settings, self._crew, self._say, self._packer = settings, crew, say, Packer()
-        self._busy: dict[Seat, _Ticket] = {}
+        self._busy: dict[Slot, _Ticket] = {}
 
     def prepare(self, job: Job) -> Task:
         machine = self._crew.working[0].machine
@@ -114,7 +114,7 @@ class Cluster:
         else:
             self._crew.pool.submit(partial(self._hand_over, ticket), order)
 
-    def _hand_over(self, ticket: _Ticket, actor: Any, order: Order) -> Any:
+    def _hand_over(self, ticket: _Ticket, actor: Any, order: RemoteJob) -> Any:
         seat = next(seat for seat in self._crew.working if seat.actor is actor)
         self._busy[seat], ticket.tries, ticket.stage, ticket.asked = ticket, ticket.tries + 1, "", None
         self._say(f"Job {ticket.number}: {seat.name}")

@@ -15,8 +15,8 @@ from typing import Any
 
 from packaging.version import Version
 
-from reelwright.folders import DEFAULTS, data_folder
 from shared.errors import UserError, how_to_install
+from shared.folders import DEFAULTS, data_folder
 
 LOCAL, AUTO = "local", "auto"
 OLDEST_RAY = "2.61"  # whose shutdown can wait for its processes

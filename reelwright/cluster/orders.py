@@ -7,12 +7,12 @@ from pathlib import Path
 
 import ray
 
-from reelwright.candidates import Candidate, models_folder
-from reelwright.catalogue import Model
-from reelwright.job import ResolvedJob
+from reelwright.catalogue.model import Model
+from reelwright.catalogue.weight_sources import WeightSource, models_folder
+from reelwright.job.options import ResolvedJob
 from shared.errors import UserError
 from shared.memo import recall
-from shared.weights.hub import Source
+from shared.weights.hub import HubSource
 
 Contents = bytes | dict[str, "Contents"]  # of a file, or of a folder
 _PEFT_CONFIG = "adapter_config.json"  # beside a LoRA, it may set its scale
@@ -28,10 +28,10 @@ class Parcel:
 
 
 @dataclass(frozen=True)
-class Order:
+class RemoteJob:
     job: ResolvedJob  # to a worker its paths are only keys into the two tables, and text for the video's record
     parcels: Mapping[str, Parcel]
-    hub_loras: Mapping[str, Source]  # a worker downloads these itself
+    hub_loras: Mapping[str, HubSource]  # a worker downloads these itself
     fingerprint: str
     takes_coarser: bool
     mark: str | None
@@ -43,11 +43,11 @@ class Packer:
     def __init__(self) -> None:
         self._parcels: dict[str, Parcel] = {}
 
-    def order(self, job: ResolvedJob, model: Model, paths: Iterable[str], mark: str | None = None) -> Order:
+    def order(self, job: ResolvedJob, model: Model, paths: Iterable[str], mark: str | None = None) -> RemoteJob:
         hub = {str(source.location(models_folder())): source for source in model.loras}
         self._parcels = {path: self._parcels.get(path) or _parcel(Path(path)) for path in paths if path not in hub}
         known_by = recall((fingerprint, model.id), lambda: fingerprint(model))
-        return Order(job, self._parcels, hub, known_by, model.takes_coarser, mark)
+        return RemoteJob(job, self._parcels, hub, known_by, model.takes_coarser, mark)
 
 
 def inputs_of(job: ResolvedJob) -> set[str]:
@@ -84,7 +84,7 @@ def fingerprint(model: Model) -> str:
     return hashlib.sha256(described.encode()).hexdigest()
 
 
-def _described(candidate: Candidate) -> object:
+def _described(candidate: WeightSource) -> object:
     if not candidate.is_local:
         return candidate.model_dump_json()
     path = Path(str(candidate.path))

@@ -10,17 +10,17 @@ from typing import Any
 import psutil
 import ray
 
-from reelwright.candidates import models_folder
-from reelwright.catalogue import Model, find_model
-from reelwright.cluster.orders import Contents, Order, Parcel, fingerprint, read, write
-from reelwright.folders import data_folder
+from reelwright.catalogue.model import Model, find_model
+from reelwright.catalogue.weight_sources import models_folder
+from reelwright.cluster.orders import Contents, Parcel, RemoteJob, fingerprint, read, write
+from reelwright.job.settings import load_settings
 from reelwright.output import MovedJob
-from reelwright.plan import make_plan
+from reelwright.plan.planner import make_plan
 from reelwright.result import Result
 from reelwright.runner import Runner, Task
-from reelwright.settings import load_settings
 from shared.errors import UserError
-from shared.media.atomic import remove
+from shared.files import remove
+from shared.folders import data_folder
 from shared.memory.plan import GIB
 from shared.memory.system import free_ram
 from shared.monitor import Monitor
@@ -28,7 +28,7 @@ from shared.monitor import Monitor
 _PLANNED_RAM = 0.85  # of what is free. Ray needs some, and kills a worker once its host is 95 % full
 
 
-class Worker:
+class ClusterWorker:
     def __init__(self, flags: Mapping[str, Any], neighbours: int, ram: int | None) -> None:
         """`neighbours` counts this worker too. `ram` is the share that one of them found before any had loaded."""
         settings = load_settings().changed(**flags)
@@ -38,11 +38,11 @@ class Worker:
             raise UserError("Its torch cannot use the GPU that Ray gave it. Check the driver, or use --device cpu.")
         self._scratch, self._monitor, self._stage = _scratch(), Monitor(), ""
 
-    def plan(self, order: Order) -> tuple[Task, Result]:
+    def plan(self, order: RemoteJob) -> tuple[Task, Result]:
         task = self._task(order)
         return task, task.planned()
 
-    def make(self, order: Order) -> tuple[Result, Contents | None]:
+    def make(self, order: RemoteJob) -> tuple[Result, Contents | None]:
         self._monitor, self._stage = Monitor(on_progress=self._note_stage), ""
         try:
             result = self.runner.attempt(self._task(order), self._monitor)
@@ -63,7 +63,7 @@ class Worker:
     def _note_stage(self, stage: str, done: int, total: int) -> None:
         self._stage = f"{stage} {done}/{total}"
 
-    def _task(self, order: Order) -> Task:
+    def _task(self, order: RemoteJob) -> Task:
         model = self._model(order)
         places = self._unpack(order.parcels)
         places |= {path: source.location(models_folder()) for path, source in order.hub_loras.items()}
@@ -71,10 +71,10 @@ class Worker:
         copy = order.job.with_paths(lambda path: places.get(path, self._scratch / "absent"))
         job = MovedJob.model_construct(**dict(copy), original=order.job)
         plan = make_plan(job, model, self.runner.machine)
-        model = model.for_precision(plan.choices.precision)
+        model = model.for_precision(plan.backends.precision)
         return Task(job, model, plan, list(plan.notices), self._scratch / "out", order.mark)
 
-    def _model(self, order: Order) -> Model:
+    def _model(self, order: RemoteJob) -> Model:
         name, folders = order.job.model, self.runner.settings.model_folders
         way_out = "Models are not sent to workers: give every host a copy under the same path or id."
         try:

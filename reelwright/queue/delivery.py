@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 
 from shared.errors import UserError
-from shared.media.atomic import atomic
+from shared.files import atomic
 
 
 def deliver(source: Path, wanted: Path) -> Path:

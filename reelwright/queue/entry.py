@@ -32,7 +32,7 @@ class Made(BaseModel):
     table: list[list[str]] = []  # a comparison's figures, headings first
 
 
-class Entry(BaseModel):
+class QueueEntry(BaseModel):
     id: int
     status: Status
     job: Json[dict[str, Any]]  # parsed when it runs, so that one unreadable job spoils no other

@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from reelwright.folders import data_folder
-from reelwright.job import Job
+from reelwright.job.options import Job
 from reelwright.queue.database import Database
-from reelwright.queue.entry import Entry, Status, Variants
+from reelwright.queue.entry import QueueEntry, Status, Variants
 from shared.errors import UserError
-from shared.media.atomic import atomic, remove
+from shared.files import atomic, remove
+from shared.folders import data_folder
 
 LAST = "(SELECT coalesce(max(position), 0) + 1 FROM entries)"
 _AFRESH = "status = 'waiting', error = NULL, cancelling = 0, interrupted = 0"
@@ -93,18 +93,18 @@ class Queue:
     def is_paused(self) -> bool:
         return bool(self._read("SELECT paused FROM state")[0]["paused"])
 
-    def get(self, id: int) -> Entry:
+    def get(self, id: int) -> QueueEntry:
         with self.database.transaction(writes=False) as db:
             return _find(db, id)
 
-    def entries(self, *statuses: Status, limit: int = -1, last_first: bool = False) -> list[Entry]:
+    def entries(self, *statuses: Status, limit: int = -1, last_first: bool = False) -> list[QueueEntry]:
         marks, order = ", ".join("?" * len(statuses)), "DESC" if last_first else "ASC"
         query = f"SELECT * FROM entries WHERE status IN ({marks}) ORDER BY position {order} LIMIT ?"
-        return [Entry(**row) for row in self._read(query, *statuses, limit)]
+        return [QueueEntry(**row) for row in self._read(query, *statuses, limit)]
 
-    def last_comparison(self) -> Entry | None:
+    def last_comparison(self) -> QueueEntry | None:
         rows = self._read("SELECT * FROM entries WHERE variants IS NOT NULL ORDER BY id DESC LIMIT 1")
-        return Entry(**rows[0]) if rows else None
+        return QueueEntry(**rows[0]) if rows else None
 
     def counts(self) -> dict[str, int]:
         return {row[0]: row[1] for row in self._read("SELECT status, count() FROM entries GROUP BY status")}
@@ -135,10 +135,10 @@ class Queue:
             raise
 
 
-def _find(db: sqlite3.Connection, id: int, action: str = "", *statuses: Status) -> Entry:
+def _find(db: sqlite3.Connection, id: int, action: str = "", *statuses: Status) -> QueueEntry:
     row = db.execute("SELECT * FROM entries WHERE id = ?", (id,)).fetchone() if 0 < id < 2**63 else None
     if row is None:
         raise UserError(f"There is no job {id} in the queue. It may have been removed.")
     if statuses and row["status"] not in statuses:
         raise UserError(f"Job {id} is {row['status']}. Only a job that is {' or '.join(statuses)} can be {action}.")
-    return Entry(**row)
+    return QueueEntry(**row)

@@ -8,10 +8,10 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Self
 
-from reelwright.queue.shift import Shift
+from reelwright.job.settings import Settings
+from reelwright.queue.lease import Lease
 from reelwright.queue.store import Queue
 from reelwright.queue.worker import work
-from reelwright.settings import Settings
 from shared.errors import UserError
 
 POLL = 0.1
@@ -21,7 +21,7 @@ RESTART_DELAY = 0.5
 class Supervisor:
     """A context manager. Leaving it stops the worker, and its job goes on at the next start."""
 
-    def __init__(self, queue: Queue, settings: Settings, work: Callable[[Shift, Settings, Connection], None] = work):
+    def __init__(self, queue: Queue, settings: Settings, work: Callable[[Lease, Settings, Connection], None] = work):
         self._queue, self._settings, self._work = queue, settings, work
         self._stopping, self._changing = threading.Event(), threading.Lock()
         self._retirement: Connection | None = None
@@ -50,7 +50,7 @@ class Supervisor:
             self._stopping.wait(RESTART_DELAY)
 
     def _one_shift(self) -> None:
-        shift, context = Shift(self._queue), multiprocessing.get_context("spawn")
+        shift, context = Lease(self._queue), multiprocessing.get_context("spawn")
         with self._changing:
             retirement, self._retirement = context.Pipe(duplex=False)
             worker = context.Process(target=self._work, args=(shift, self._settings, retirement), daemon=True)

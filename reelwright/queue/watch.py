@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from reelwright.queue.entry import Progress
-from reelwright.queue.shift import Shift
+from reelwright.queue.lease import Lease
 from shared.errors import UserError
 from shared.monitor import Monitor
 
@@ -43,7 +43,7 @@ class _Tracker:
 
 
 @contextmanager
-def watched(shift: Shift, id: int) -> Iterator[Monitor]:
+def watched(shift: Lease, id: int) -> Iterator[Monitor]:
     tracker, cancelled, ended = _Tracker(), threading.Event(), threading.Event()
 
     def relay() -> None:

@@ -13,30 +13,30 @@ from pathlib import Path
 from filelock import FileLock
 
 from reelwright.compare import Comparison, closeness, compare
-from reelwright.folders import user_path
-from reelwright.job import Job
+from reelwright.job.options import Job
+from reelwright.job.settings import Settings
 from reelwright.output import check_writable
 from reelwright.queue.delivery import deliver
-from reelwright.queue.entry import Entry, Made
-from reelwright.queue.shift import Shift
+from reelwright.queue.entry import Made, QueueEntry
+from reelwright.queue.lease import Lease
 from reelwright.queue.watch import watched
 from reelwright.runner import Runner
-from reelwright.settings import Settings
 from shared.errors import Cancelled, UserError
-from shared.media.atomic import remove
+from shared.files import remove
+from shared.folders import user_path
 from shared.weights.hub import readable_size
 
 IDLE_POLL = 0.2
 
 
-def work(shift: Shift, settings: Settings, retirement: Connection) -> None:
+def work(shift: Lease, settings: Settings, retirement: Connection) -> None:
     """Ends with its app, after a fault, or between jobs once `retirement` has a message."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C is for the app, which knows that it is no crash
     threading.Thread(target=_exit_with_the_app, daemon=True).start()
     # The system frees the lock when its holder dies. A second app's worker waits here, with nothing loaded.
     with FileLock(shift.queue.folder / "worker.lock"):
         shift.recover()
-        worker = Worker(shift, settings)
+        worker = QueueWorker(shift, settings)
         while not retirement.poll():
             if not (entry := shift.claim()):
                 retirement.poll(IDLE_POLL)
@@ -51,11 +51,11 @@ def _exit_with_the_app() -> None:
         os._exit(1)
 
 
-class Worker:
-    def __init__(self, shift: Shift, settings: Settings) -> None:
+class QueueWorker:
+    def __init__(self, shift: Lease, settings: Settings) -> None:
         self._shift, self._settings = shift, settings
 
-    def run(self, entry: Entry) -> bool:
+    def run(self, entry: QueueEntry) -> bool:
         """Returns whether this process can still be trusted with the card."""
         shift, outputs = self._shift, user_path(self._settings.output_dir)
         staging = shift.queue.folder / entry.folder / "made"
@@ -84,7 +84,7 @@ class Worker:
     def _runner(self) -> Runner:
         return Runner(self._settings)
 
-    def _make(self, entry: Entry, staging: Path) -> Made:
+    def _make(self, entry: QueueEntry, staging: Path) -> Made:
         runner, job, start = self._runner, Job.parse(entry.job), time.monotonic()
         runner.settings = self._settings.changed(output_dir=str(staging))
         with watched(self._shift, entry.id) as monitor:

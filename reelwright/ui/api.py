@@ -6,13 +6,13 @@ from typing import Any
 
 import gradio as gr
 
-from reelwright.job import INPUTS, Job
+from reelwright.job.options import INPUTS, Job
+from reelwright.ui.app_state import AppState
 from reelwright.ui.files import is_within, served, served_folder
-from reelwright.ui.studio import Studio
 from shared.errors import UserError
 
 
-def build(studio: Studio) -> None:
+def build(studio: AppState) -> None:
     def submit(job: dict) -> int:
         """Checks and queues a job, and returns its id."""
         values = (

@@ -3,11 +3,11 @@
 import os
 import signal
 
-from reelwright.settings import Settings
+from reelwright.job.settings import Settings
 from reelwright.ui.access import Access
+from reelwright.ui.app_state import AppState
 from reelwright.ui.files import remove_leftovers, served_folder
 from reelwright.ui.page import build_page
-from reelwright.ui.studio import Studio
 from reelwright.ui.style import CSS, theme
 from shared.errors import UserError
 
@@ -27,7 +27,7 @@ def serve(
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     remove_leftovers()
     access = Access(host, share, password)
-    studio = Studio(settings, access.is_remote)
+    studio = AppState(settings, access.is_remote)
     page = build_page(studio)
     try:
         page.launch(

@@ -4,7 +4,7 @@ from typing import Any
 
 import gradio as gr
 
-from reelwright.job import CACHES, FORMATS, PRECISIONS, QUALITIES, SAMPLERS, Job
+from reelwright.job.options import CACHES, FORMATS, PRECISIONS, QUALITIES, SAMPLERS, Job
 from shared.attention.modes import mode_names
 
 LABELS = {

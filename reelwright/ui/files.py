@@ -11,8 +11,8 @@ from tempfile import mkdtemp
 
 from gradio.processing_utils import save_file_to_cache
 
-from reelwright.folders import data_folder
 from shared.errors import UserError
+from shared.folders import data_folder
 
 KEEP_SECONDS = 24 * 3600
 

@@ -8,17 +8,17 @@ from typing import Any
 
 import gradio as gr
 
-from reelwright.catalogue import DEMO, Model, default_model, find_model
-from reelwright.definition import read_definitions
-from reelwright.job import INPUTS, Job
-from reelwright.job_files import preset_files, read_preset
-from reelwright.library import loras_folder
+from reelwright.catalogue.definition import read_definitions
+from reelwright.catalogue.local_files import loras_folder
+from reelwright.catalogue.model import DEMO, Model, default_model, find_model
+from reelwright.job.files import preset_files, read_preset
+from reelwright.job.options import INPUTS, Job
+from reelwright.ui.app_state import AppState
 from reelwright.ui.events import on, panel
 from reelwright.ui.fields import as_text, as_value, label, media_field, option_field
 from reelwright.ui.files import served
 from reelwright.ui.lora_rows import LoraRows
 from reelwright.ui.markup import notes
-from reelwright.ui.studio import Studio
 from shared.errors import UserError
 
 EXAMPLE = "a red circle moving left"
@@ -38,7 +38,7 @@ Updates = dict[Any, Any]
 
 
 class Form:
-    def __init__(self, studio: Studio) -> None:
+    def __init__(self, studio: AppState) -> None:
         self._studio = studio
         self.fields: dict[str, Any] = {}
         self._lay_out_essentials()

@@ -2,12 +2,12 @@
 
 from contextlib import suppress
 
-from reelwright.candidates import models_folder
-from reelwright.definition import read_definitions
-from reelwright.job import Lora
-from reelwright.job_files import preset_files, read_preset
-from reelwright.library import list_loras
-from reelwright.settings import Settings
+from reelwright.catalogue.definition import read_definitions
+from reelwright.catalogue.local_files import list_loras
+from reelwright.catalogue.weight_sources import models_folder
+from reelwright.job.files import preset_files, read_preset
+from reelwright.job.options import Lora
+from reelwright.job.settings import Settings
 from shared.errors import UserError
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import gradio as gr
 
-from reelwright.job import Lora
+from reelwright.job.options import Lora
+from reelwright.ui.app_state import AppState
 from reelwright.ui.events import on
 from reelwright.ui.lora_list import listed_loras, listed_name
-from reelwright.ui.studio import Studio
 from shared.errors import UserError
 
 ROWS = 8
@@ -16,7 +16,7 @@ EXPERTS = [("Auto", ""), ("High noise", "high"), ("Low noise", "low")]
 
 
 class LoraRows:
-    def __init__(self, studio: Studio) -> None:
+    def __init__(self, studio: AppState) -> None:
         self._studio, self._rows = studio, []
         for number in range(1, ROWS + 1):
             with gr.Row(visible=number == 1) as row:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from reelwright.queue.entry import Entry
+from reelwright.queue.entry import QueueEntry
 
 
 class Markup(str):
@@ -59,7 +59,7 @@ def facts(job: dict[str, object]) -> str:
     return " · ".join(form.format(job[key]) for key, form in forms.items() if job.get(key) is not None)
 
 
-def progress_bar(entry: Entry) -> Markup:
+def progress_bar(entry: QueueEntry) -> Markup:
     progress = entry.progress
     if entry.cancelling or not progress or not progress.total:
         return tag(
@@ -70,7 +70,7 @@ def progress_bar(entry: Entry) -> Markup:
     return tag("div.rw-progress", tag("span", text), tag("progress", value=progress.done, max=progress.total))
 
 
-def job_card(entry: Entry, *buttons: Markup) -> Markup:
+def job_card(entry: QueueEntry, *buttons: Markup) -> Markup:
     kind = f"Compares {entry.variants.key}: {', '.join(entry.variants.values)} · " if entry.variants else ""
     made = entry.made if entry.status == "done" else None
     ran = f" · attention {made.attention}" if made and made.attention else ""

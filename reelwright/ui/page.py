@@ -3,15 +3,15 @@
 import gradio as gr
 
 from reelwright.ui import api, restore
+from reelwright.ui.app_state import AppState
 from reelwright.ui.files import KEEP_SECONDS
 from reelwright.ui.markup import tag
-from reelwright.ui.studio import Studio
 from reelwright.ui.tabs import compare, gallery, generate, queue, settings
 
 TICK = 1.0
 
 
-def build_page(studio: Studio) -> gr.Blocks:
+def build_page(studio: AppState) -> gr.Blocks:
     with gr.Blocks(
         title="Reelwright", analytics_enabled=False, fill_width=True, delete_cache=(3600, KEEP_SECONDS)
     ) as page:

@@ -4,11 +4,11 @@ import json
 import re
 from pathlib import Path
 
-from reelwright.folders import config_folder
-from reelwright.job import INPUTS, Job
-from reelwright.job_files import VERSION, read_preset
+from reelwright.job.files import VERSION, read_preset
+from reelwright.job.options import INPUTS, Job
 from shared.errors import UserError
-from shared.media.atomic import atomic
+from shared.files import atomic
+from shared.folders import config_folder
 from shared.media.names import safe_name
 
 

@@ -5,19 +5,19 @@ from typing import Any
 
 import gradio as gr
 
-from reelwright.documents import blaming, read_document
-from reelwright.folders import data_folder
-from reelwright.job import INPUTS, Job
-from reelwright.job_files import parse_entry
+from reelwright.job.documents import blaming, read_document
+from reelwright.job.files import parse_entry
+from reelwright.job.options import INPUTS, Job
 from reelwright.output import read_record, recorded_job
+from reelwright.ui.app_state import AppState
 from reelwright.ui.events import on
 from reelwright.ui.fields import label
 from reelwright.ui.files import is_within, naming_uploads, served_folder
 from reelwright.ui.form import Form
 from reelwright.ui.markup import join, tag
-from reelwright.ui.studio import Studio
 from reelwright.wangp import is_wangp, read_jobs
 from shared.errors import UserError
+from shared.folders import data_folder
 
 _DROPS = """
 const input = element.querySelector('input');
@@ -38,7 +38,7 @@ def opener() -> Any:
     return gr.HTML(controls, js_on_load=_DROPS, apply_default_css=False, elem_id="opener", scale=2)
 
 
-def connect(studio: Studio, opener: Any, form: Form, tabs: Any) -> None:
+def connect(studio: AppState, opener: Any, form: Form, tabs: Any) -> None:
     def restore(event: gr.EventData) -> dict[Any, Any]:
         if not is_within(event.path, served_folder()):
             raise UserError("The file was not uploaded. Drop it on the page again.")
@@ -55,7 +55,7 @@ def connect(studio: Studio, opener: Any, form: Form, tabs: Any) -> None:
     on(opener.upload, restore, None, [*form.outputs, tabs])
 
 
-def permitted(studio: Studio, job: Job) -> tuple[Job, list[str]]:
+def permitted(studio: AppState, job: Job) -> tuple[Job, list[str]]:
     """A file may name any path, and filling the form would show it. A shared page keeps only what was uploaded."""
     roots = served_folder(), studio.queue.folder / "jobs", data_folder() / "imported"
     refused = []

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from reelwright.wangp.options import Options
-from reelwright.wangp.report import Report
+from reelwright.wangp.options import WangpOptions
+from reelwright.wangp.report import ImportReport
 from shared.errors import UserError
 
 _NAG = {"NAG_tau": 2.5, "NAG_alpha": 0.25}
@@ -34,7 +34,7 @@ _DATE_PARTS = {
 }
 
 
-def guidance_keys(options: Options, report: Report) -> dict[str, Any]:
+def guidance_keys(options: WangpOptions, report: ImportReport) -> dict[str, Any]:
     keys: dict[str, Any] = {}
     if options.NAG_scale > 1:
         keys["nag_scale"] = options.NAG_scale

@@ -11,12 +11,12 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from zipfile import BadZipFile, ZipFile
 
-from reelwright.documents import MAX_BYTES, decode, parse, read_document, read_text
-from reelwright.folders import data_folder
-from reelwright.job import Job
+from reelwright.job.documents import MAX_BYTES, decode, parse, read_document, read_text
+from reelwright.job.options import Job
 from reelwright.wangp.places import Places
 from shared.errors import UserError
-from shared.media.atomic import atomic
+from shared.files import atomic
+from shared.folders import data_folder
 from shared.media.names import safe_name
 
 MAX_ARCHIVE_BYTES = 2 * 2**30  # unpacked

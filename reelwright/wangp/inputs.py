@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from reelwright.job import Job
+from reelwright.job.options import Job
 from reelwright.wangp.architectures import Architecture
-from reelwright.wangp.options import Options
-from reelwright.wangp.report import Report
+from reelwright.wangp.options import WangpOptions
+from reelwright.wangp.report import ImportReport
 from shared.errors import UserError
 
 # By job key: WanGP's key, and the words for it.
@@ -29,10 +29,10 @@ _EXTRACTED = {"P": "poses", "O": "poses", "D": "depth", "S": "scribbles", "E": "
 class Inputs:
     """Collects one task's media. What the user gave beside the file wins, since WanGP's exports name none."""
 
-    options: Options
+    options: WangpOptions
     attachment: Callable[[str], Path]
     given: Job
-    report: Report
+    report: ImportReport
     files: dict[str, list[str]] = field(default_factory=dict)  # by job key
     keys: dict[str, Any] = field(default_factory=dict)  # the job's other keys that go with them
     _shapes: list[str] = field(default_factory=list)  # the files whose shape the video takes, in order of rank

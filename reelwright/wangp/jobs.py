@@ -5,9 +5,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from reelwright.documents import TooManyJobs, blaming, check_count
-from reelwright.job import Job
-from reelwright.job_files import overrides_of
+from reelwright.job.documents import TooManyJobs, blaming, check_count
+from reelwright.job.files import overrides_of
+from reelwright.job.options import Job
 from reelwright.wangp.extras import guidance_keys, name_template
 from reelwright.wangp.files import opened
 from reelwright.wangp.inputs import Inputs
@@ -15,11 +15,11 @@ from reelwright.wangp.leftovers import report_leftovers
 from reelwright.wangp.length import length_keys
 from reelwright.wangp.loras import read_loras
 from reelwright.wangp.model import Choice, choose_model
-from reelwright.wangp.options import Options, from_lset, read_options, upgraded
+from reelwright.wangp.options import WangpOptions, from_lset, read_options, upgraded
 from reelwright.wangp.phases import read_phases, sampling_keys
 from reelwright.wangp.places import Places
 from reelwright.wangp.prompts import split_prompts
-from reelwright.wangp.report import Finding, Imported, Report
+from reelwright.wangp.report import Finding, Imported, ImportReport
 from reelwright.wangp.speed import speed_keys
 from shared.errors import UserError
 
@@ -67,7 +67,7 @@ class _Task:
             raise UserError('Expected an object of settings, like {"model_type": "t2v"}.')
         if task.get("mode"):
             raise UserError(f'It was skipped: "{task["mode"]}" is post-processing, which Reelwright does not do.')
-        self.given, self.report = given, Report()
+        self.given, self.report = given, ImportReport()
         task = from_lset(task) if "loras_mult" in task else task
         self.choice = choice = choose_model(task, places, given.model, self.report)
         self.stated = upgraded(task, choice.architecture)
@@ -129,7 +129,9 @@ def _swaying(given: Job) -> dict[str, Any]:
     return {key: value for key, value in keys.items() if value is not None}
 
 
-def _shared_keys(options: Options, choice: Choice, inputs: Inputs, places: Places, report: Report) -> dict[str, Any]:
+def _shared_keys(
+    options: WangpOptions, choice: Choice, inputs: Inputs, places: Places, report: ImportReport
+) -> dict[str, Any]:
     phases = read_phases(options, choice.architecture.experts)
     keys = {
         "model": choice.model,

@@ -4,8 +4,8 @@ import reprlib
 from difflib import get_close_matches
 from typing import Any
 
-from reelwright.wangp.options import Options
-from reelwright.wangp.report import Report
+from reelwright.wangp.options import WangpOptions
+from reelwright.wangp.report import ImportReport
 
 # By key: its neutral value beside the empty ones, and what happens instead.
 _UNSUPPORTED: dict[str, tuple[Any, str]] = {
@@ -45,10 +45,10 @@ _SILENT = """
     film_grain_saturation postprocess_audio_prompt postprocess_audio_neg_prompt
     image_guide image_mask video_guide2 audio_guide audio_guide2 custom_guide replace_voice_sample replace_voice_sample2
 """
-_KNOWN = {*_SILENT.split(), *_UNSUPPORTED, *_WITH_LETTER, *Options.model_fields}
+_KNOWN = {*_SILENT.split(), *_UNSUPPORTED, *_WITH_LETTER, *WangpOptions.model_fields}
 
 
-def report_leftovers(settings: dict[str, Any], options: Options, report: Report) -> None:
+def report_leftovers(settings: dict[str, Any], options: WangpOptions, report: ImportReport) -> None:
     rules = _UNSUPPORTED | {
         key: (neutral, instead)
         for key, (kind, letter, neutral, instead) in _WITH_LETTER.items()
@@ -68,7 +68,7 @@ def report_leftovers(settings: dict[str, Any], options: Options, report: Report)
     _report_unknown([key for key, value in settings.items() if key not in _KNOWN and value], report)
 
 
-def _report_unknown(keys: list[str], report: Report) -> None:
+def _report_unknown(keys: list[str], report: ImportReport) -> None:
     for number, key in enumerate(keys):
         close = get_close_matches(key[:100], sorted(_KNOWN), n=1) if number < 10 else []  # matching is slow
         report.unsupported(key, "it is not a known setting." + (f' Did you mean "{close[0]}"?' if close else ""))

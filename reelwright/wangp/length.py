@@ -6,15 +6,17 @@ import reprlib
 from typing import Any
 
 from reelwright.wangp.architectures import Architecture
-from reelwright.wangp.options import Options
-from reelwright.wangp.report import Report
+from reelwright.wangp.options import WangpOptions
+from reelwright.wangp.report import ImportReport
 from shared.errors import UserError
 
 _RIFLEX_SECONDS = 6
 _FEWEST_VACE_FRAMES = 17
 
 
-def length_keys(options: Options, architecture: Architecture, continues: bool, report: Report) -> dict[str, Any]:
+def length_keys(
+    options: WangpOptions, architecture: Architecture, continues: bool, report: ImportReport
+) -> dict[str, Any]:
     keys: dict[str, Any] = {}
     if re.fullmatch(r"[1-9][0-9]{0,3}", options.force_fps):
         keys["fps"] = int(options.force_fps)
@@ -38,7 +40,7 @@ def length_keys(options: Options, architecture: Architecture, continues: bool, r
     return keys
 
 
-def _frames(length: str, fps: int, architecture: Architecture, report: Report) -> int:
+def _frames(length: str, fps: int, architecture: Architecture, report: ImportReport) -> int:
     if not (match := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(s?)", length)):
         raise UserError(f'video_length {reprlib.repr(length)} is not a length. Write it like 81 or "5s".')
     number, in_seconds = float(match[1]), bool(match[2])
@@ -51,7 +53,7 @@ def _frames(length: str, fps: int, architecture: Architecture, report: Report) -
 
 
 def _windows(
-    options: Options, architecture: Architecture, frames: int, continues: bool, report: Report
+    options: WangpOptions, architecture: Architecture, frames: int, continues: bool, report: ImportReport
 ) -> dict[str, Any]:
     window = _rounded_down(options.sliding_window_size)
     overlap = 1 if architecture.starts_from_images else min(_rounded_down(options.sliding_window_overlap), window - 4)

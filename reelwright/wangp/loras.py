@@ -5,20 +5,20 @@ import reprlib
 from itertools import zip_longest
 from typing import Any
 
-from reelwright.documents import lines_of
-from reelwright.job import MAX_LORAS
+from reelwright.job.documents import lines_of
+from reelwright.job.options import MAX_LORAS
 from reelwright.wangp.model import Choice
-from reelwright.wangp.options import Options
+from reelwright.wangp.options import WangpOptions
 from reelwright.wangp.phases import Phases
 from reelwright.wangp.places import Places, is_url, local_name
-from reelwright.wangp.report import Report
+from reelwright.wangp.report import ImportReport
 from shared.errors import UserError
 
 _OLDER_FOLDERS = ("loras", "loras_i2v", "loras/1.3B", "loras/5B", "loras/14B")
 
 
 def read_loras(
-    options: Options, choice: Choice, phases: Phases, places: Places, report: Report
+    options: WangpOptions, choice: Choice, phases: Phases, places: Places, report: ImportReport
 ) -> list[dict[str, Any]]:
     if len(choice.loras) + len(options.activated_loras) > MAX_LORAS:
         raise UserError(f"There are more LoRAs than the limit of {MAX_LORAS}. Remove some.")
@@ -43,7 +43,7 @@ def _tokens(multipliers: Any) -> list[str]:
     return " ".join(line for line in lines_of(str(multipliers)) if not line.startswith("#")).replace("|", " ").split()
 
 
-def _uses(token: str, phases: Phases, options: Options) -> list[dict[str, Any]]:
+def _uses(token: str, phases: Phases, options: WangpOptions) -> list[dict[str, Any]]:
     """A strength for the whole run, one for each expert, or failing that one for each step."""
     parts = [_values(part, token) for part in token.split(";")]
     if len(parts) == 1:

@@ -4,10 +4,10 @@ import reprlib
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from reelwright.documents import blaming, read_document
+from reelwright.job.documents import blaming, read_document
 from reelwright.wangp.architectures import ARCHITECTURES, BY_FILE_NAME, COUNTERPARTS, VARIANTS, Architecture
 from reelwright.wangp.places import Places, local_name
-from reelwright.wangp.report import Report
+from reelwright.wangp.report import ImportReport
 from shared.errors import UserError
 
 _MOST_HOPS = 10
@@ -23,7 +23,7 @@ class Choice:
     multipliers: Any = ""
 
 
-def choose_model(settings: dict[str, Any], places: Places, asked: str | None, report: Report) -> Choice:
+def choose_model(settings: dict[str, Any], places: Places, asked: str | None, report: ImportReport) -> Choice:
     """`asked` is the model that the user named beside the file."""
     if isinstance(settings.get("model"), dict):
         return _finetune(settings, places, report)
@@ -71,7 +71,7 @@ def _stock(name: str) -> Choice:
     return Choice(architecture, architecture.model, architecture.defaults | architecture.stock)
 
 
-def _unnamed(settings: dict[str, Any], asked: str | None, report: Report) -> Choice:
+def _unnamed(settings: dict[str, Any], asked: str | None, report: ImportReport) -> Choice:
     has_phases = ";" in str(settings.get("loras_multipliers")) or settings.get("guidance_phases") in (2, 3)
     known = (id for id, architecture in ARCHITECTURES.items() if architecture.model == (asked or "").lower())
     if not asked:
@@ -87,7 +87,7 @@ def _definition(name: str, places: Places) -> dict[str, Any] | None:
     return document if isinstance(document, dict) and isinstance(document.get("model"), dict) else None
 
 
-def _finetune(definition: dict[str, Any], places: Places, report: Report) -> Choice:
+def _finetune(definition: dict[str, Any], places: Places, report: ImportReport) -> Choice:
     model = definition["model"]
     if not (name := _spelt(str(model.get("architecture")))):
         raise _not_wan(str(model.get("architecture")))
@@ -118,7 +118,9 @@ def _followed(model: dict[str, Any], key: str, places: Places) -> Any:
     return value
 
 
-def _weights(name: str, files: list[Any], architecture: Architecture, places: Places, key: str, report: Report) -> str:
+def _weights(
+    name: str, files: list[Any], architecture: Architecture, places: Places, key: str, report: ImportReport
+) -> str:
     """A job's `model` names one file, which serves neither two experts nor VACE's separate module."""
     found = next((path for file in files if file and (path := places.find(str(file), "ckpts"))), None)
     if found and architecture.experts == 1 and not architecture.is_vace:

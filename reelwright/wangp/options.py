@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from reelwright.job import MAX_STEPS, Size
-from reelwright.schema import Schema
+from reelwright.job.options import MAX_STEPS, Size
+from reelwright.job.schema import Schema
 from reelwright.wangp.architectures import Architecture
 from shared.errors import UserError
 
@@ -29,7 +29,7 @@ Word = Annotated[str, BeforeValidator(lambda value: str(value).lower())]
 Percent = Annotated[float, Field(ge=0, le=100)]
 
 
-class Options(Schema):
+class WangpOptions(Schema):
     """The keys that become part of a job, with the defaults that all models share."""
 
     prompt: str = ""
@@ -88,9 +88,9 @@ class Options(Schema):
     sliding_window_overlap_noise: float = 0
 
 
-def read_options(settings: dict[str, Any]) -> Options:
-    known = {key: value for key, value in settings.items() if key in Options.model_fields}
-    return Options.parse({key: int(value) if isinstance(value, bool) else value for key, value in known.items()})
+def read_options(settings: dict[str, Any]) -> WangpOptions:
+    known = {key: value for key, value in settings.items() if key in WangpOptions.model_fields}
+    return WangpOptions.parse({key: int(value) if isinstance(value, bool) else value for key, value in known.items()})
 
 
 def from_lset(preset: dict[str, Any]) -> dict[str, Any]:

@@ -4,8 +4,8 @@ import reprlib
 from dataclasses import dataclass
 from typing import Any
 
-from reelwright.wangp.options import Options
-from reelwright.wangp.report import Report
+from reelwright.wangp.options import WangpOptions
+from reelwright.wangp.report import ImportReport
 from shared.errors import UserError
 from shared.sampling.levels import noise_levels
 
@@ -33,7 +33,7 @@ def timesteps(solver: str, steps: int, shift: float) -> list[float]:
     return list(noise_levels("euler" if solver == "dpm++" else _SAMPLERS[solver], steps, shift).timesteps)
 
 
-def read_phases(options: Options, experts: int) -> Phases:
+def read_phases(options: WangpOptions, experts: int) -> Phases:
     if (solver := options.sample_solver) not in _SAMPLERS:
         raise UserError(
             f"sample_solver {reprlib.repr(solver)} is unknown. Choose from: {', '.join(filter(None, _SAMPLERS))}."
@@ -48,7 +48,7 @@ def read_phases(options: Options, experts: int) -> Phases:
     return Phases(count, [sum(time <= threshold for threshold in thresholds) for time in times], first_low)
 
 
-def sampling_keys(options: Options, phases: Phases, report: Report) -> dict[str, Any]:
+def sampling_keys(options: WangpOptions, phases: Phases, report: ImportReport) -> dict[str, Any]:
     solver, steps, high = options.sample_solver, len(phases.of_step), phases.high_steps
     keys: dict[str, Any] = {"sampler": _SAMPLERS[solver], "steps": steps, "shift": options.flow_shift}
     report.applied("num_inference_steps", "sample_solver", "flow_shift")
@@ -65,7 +65,7 @@ def sampling_keys(options: Options, phases: Phases, report: Report) -> dict[str,
     return keys
 
 
-def _guidance(options: Options, phases: list[int], report: Report) -> float:
+def _guidance(options: WangpOptions, phases: list[int], report: ImportReport) -> float:
     """An expert has one guidance here: that of its first phase."""
     first, *later = (_GUIDANCE_KEYS[phase] for phase in dict.fromkeys(phases))
     value: float = getattr(options, first)
@@ -76,7 +76,7 @@ def _guidance(options: Options, phases: list[int], report: Report) -> float:
     return value
 
 
-def _boundary(options: Options, phases: Phases, report: Report) -> float:
+def _boundary(options: WangpOptions, phases: Phases, report: ImportReport) -> float:
     """One that hands over at the same step as WanGP, whose noise levels and comparison differ from ours."""
     if phases.count == 1:
         return 0

@@ -3,8 +3,8 @@
 import re
 import reprlib
 
-from reelwright.documents import MAX_BYTES, MAX_JOBS, lines_of
-from reelwright.wangp.report import Report
+from reelwright.job.documents import MAX_BYTES, MAX_JOBS, lines_of
+from reelwright.wangp.report import ImportReport
 from shared.errors import UserError
 
 MODES = ("G", "PG", "W", "PW", "FG")
@@ -17,7 +17,7 @@ def has_macros(text: str) -> bool:
     return any(re.match(r"!\s*\{", line) for line in lines_of(text))
 
 
-def split_prompts(text: str, mode: str, report: Report) -> list[str]:
+def split_prompts(text: str, mode: str, report: ImportReport) -> list[str]:
     if mode not in MODES:
         raise UserError(f"multi_prompts_gen_type {reprlib.repr(mode)} is unknown. Choose from: {', '.join(MODES)}.")
     text = "\n".join(_expanded(text))

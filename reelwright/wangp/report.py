@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from reelwright.job import Job
+from reelwright.job.options import Job
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Imported:
 
 
 @dataclass
-class Report:
+class ImportReport:
     _findings: list[Finding] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # what stops the job from running
 

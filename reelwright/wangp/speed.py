@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from reelwright.cache_constants import bundled_constants
-from reelwright.wangp.report import Report
+from reelwright.catalogue.step_cache_constants import bundled_constants
+from reelwright.wangp.report import ImportReport
 
 _CACHES = {"tea": "TeaCache", "mag": "MagCache"}
 _WANGPS_RADIAL = {"attention": "radial", "radial_decay": 1, "dense_steps": 0, "dense_layers": 0}
 
 
-def speed_keys(settings: dict[str, Any], model: str | None, report: Report) -> dict[str, Any]:
+def speed_keys(settings: dict[str, Any], model: str | None, report: ImportReport) -> dict[str, Any]:
     """`model` is the id of the bundled model that will run, or whose finetune will."""
     keys: dict[str, Any] = {}
     if kind := str(settings.get("skip_steps_cache_type") or "").lower():

@@ -9,7 +9,7 @@ import numpy as np
 from av.video.reformatter import ColorRange, Colorspace, Interpolation
 from PIL import Image
 
-from shared.media.atomic import atomic
+from shared.files import atomic
 
 COMMENT_FILE = "record.json"
 # Without these flags FFmpeg truncates, and colours darken with every conversion.

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from shared.errors import UserError
-from shared.media.atomic import atomic
+from shared.files import atomic
 from shared.weights.mapping import map_as_stored
 
 

@@ -8,13 +8,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from shared.memory.buffer import BufferLayout
 from shared.memory.link import Link
-from shared.memory.parcel import Layout
 from shared.memory.pinning import ordinary_buffer
 from shared.monitor import Monitor
 
 
-class Source(Protocol):
+class BlockWeights(Protocol):
     """One block in a checkpoint."""
 
     def load(self, device: torch.device) -> Mapping[str, Tensor]:
@@ -34,7 +34,7 @@ class Place(IntEnum):
 @dataclass(frozen=True)
 class Stored:
     place: Place
-    layout: Layout
+    layout: BufferLayout
     tensors: Mapping[str, Tensor]
     buffer: Tensor | None = None  # what `tensors` are views of, unless they are in a file
 
@@ -50,7 +50,7 @@ def places(count: int, resident: int, pinned: int, pageable: int = 0) -> list[Pl
 
 
 class BlockStore:
-    def __init__(self, sources: Sequence[Source], link: Link) -> None:
+    def __init__(self, sources: Sequence[BlockWeights], link: Link) -> None:
         self.link, self._sources = link, sources
         self._blocks: dict[int, Stored] = {}
 
@@ -78,7 +78,7 @@ class BlockStore:
 
     def _move(self, index: int, place: Place) -> Stored:
         source, device, now = self._sources[index], self.link.device, self._blocks.get(index)
-        layout = now.layout if now else Layout.of(source.load(torch.device("meta")))
+        layout = now.layout if now else BufferLayout.of(source.load(torch.device("meta")))
         if place == Place.FILE:
             return Stored(place, layout, source.mapped(device))
         if place == Place.PINNED:

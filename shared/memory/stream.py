@@ -9,8 +9,8 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
+from shared.memory.buffer import BufferLayout
 from shared.memory.link import Link, Mark
-from shared.memory.parcel import Layout
 from shared.memory.plan import RING, SLOTS
 from shared.memory.store import Place, Stored
 
@@ -41,9 +41,9 @@ class BlockStream(Generic[Block]):
         self._extras_start = max((stored[index].layout.bytes for index in away), default=0)
         size = self._extras_start + max((layout.bytes for layout, _ in self._extras.values()), default=0)
         self._slots = [torch.empty(size, dtype=torch.uint8, device=link.device) for _ in range(SLOTS)]
-        self._slot_blocks: dict[tuple[int, Layout, Layout | None], Block] = {}
+        self._slot_blocks: dict[tuple[int, BufferLayout, BufferLayout | None], Block] = {}
         self._freed = [link.compute_mark()] * SLOTS
-        self._ring = Ring(unpinned, ring_buffers, link)
+        self._ring = StagingRing(unpinned, ring_buffers, link)
         self._coming = zip(cycle(away), cycle(range(SLOTS)))
         if away:
             self._send_next()
@@ -72,8 +72,8 @@ class BlockStream(Generic[Block]):
         self._extras.clear()
         self._stored = []
 
-    def _parcel(self, tensors: Mapping[str, Tensor]) -> tuple[Layout, Tensor]:
-        layout = Layout.of(tensors)
+    def _parcel(self, tensors: Mapping[str, Tensor]) -> tuple[BufferLayout, Tensor]:
+        layout = BufferLayout.of(tensors)
         buffer = self._link.host_buffer(layout.bytes)
         layout.fill(buffer, tensors)
         return layout, buffer
@@ -101,7 +101,7 @@ class BlockStream(Generic[Block]):
         return self._slot_blocks[slot, layout, extra]
 
 
-class Ring:
+class StagingRing:
     """A thread copies the unpinned blocks, round and round, into a few pinned buffers ahead of their turn."""
 
     def __init__(self, blocks: list[Stored], buffers: list[Tensor], link: Link) -> None:

@@ -27,7 +27,7 @@ class _Abandoned(Exception):
     """Another rank has failed."""
 
 
-class Crew:
+class RankGroups:
     def __init__(self, world: World, layout: Layout, own_cards: bool) -> None:
         """NCCL serves only ranks that each have a card of their own."""
         self._world, self.layout = world, layout

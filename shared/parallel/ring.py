@@ -12,7 +12,7 @@ from shared.parallel.group import Group
 
 
 @dataclass(kw_only=True)
-class Ring(Attention):
+class RingAttention(Attention):
     """For one sample. No rank keeps another's piece, so they go round once for each chunk of queries."""
 
     team: Group

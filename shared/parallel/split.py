@@ -5,17 +5,17 @@ from typing import TypeVar
 from torch import Tensor
 
 from shared.attention.router import Attention
-from shared.parallel.crew import Crew
+from shared.parallel.crew import RankGroups
 from shared.parallel.layout import spans
 from shared.parallel.portion import Portion
-from shared.parallel.ring import Ring
+from shared.parallel.ring import RingAttention
 from shared.parallel.ulysses import Ulysses
 
 T = TypeVar("T")
 
 
 class Split(Portion):
-    def __init__(self, crew: Crew, tokens: int) -> None:
+    def __init__(self, crew: RankGroups, tokens: int) -> None:
         self._crew, runs = crew, spans(tokens, crew.team.size)
         self._counts = [len(run) for run in runs]
         if crew.team.size > 1:
@@ -24,7 +24,7 @@ class Split(Portion):
     def attention(self, alone: Attention) -> Attention:
         if self._crew.team.size == 1:
             return alone
-        kind = Ring if self._crew.layout.ring else Ulysses
+        kind = RingAttention if self._crew.layout.ring else Ulysses
         return kind(alone.mode, alone.on_fallback, alone.ran, alone.shape, team=self._crew.team, counts=self._counts)
 
     def chunk(self, wanted: int) -> int:

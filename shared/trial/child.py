@@ -15,8 +15,8 @@ from shared.attention.card import capability_of
 from shared.attention.modes import SPARSE
 from shared.attention.registry import describe
 from shared.errors import UserError
+from shared.files import atomic
 from shared.kernels.target import AMPERE
-from shared.media.atomic import atomic
 from shared.toolchain import missing_for_triton
 from shared.trial.attention import try_attention, try_attention_recorded, try_attention_shapes
 from shared.trial.kernels import try_kernels, try_kernels_recorded

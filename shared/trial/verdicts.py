@@ -14,9 +14,9 @@ from pydantic import TypeAdapter
 
 from shared.attention.modes import SPARSE, is_importable, modes, version_of
 from shared.errors import UserError
+from shared.files import atomic
 from shared.folders import data_folder
 from shared.kernels.target import AMPERE, RTX_20, RTX_40, Capability, attention_shapes
-from shared.media.atomic import atomic
 
 VERSION = 1
 MARGIN = 1.05  # a rival must be this much faster than the favourite, so that noise does not flip the choice

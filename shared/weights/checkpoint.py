@@ -9,9 +9,9 @@ from torch import Tensor
 from shared.kernels.rotation import UNROTATED
 from shared.kernels.unpack.types import COMFY_PACKINGS
 from shared.weights.header import Shapes, read_header
-from shared.weights.layouts import find_parts
 from shared.weights.mapping import DTYPES, map_as_stored
 from shared.weights.parts import Parts
+from shared.weights.quantised_formats import find_parts
 from shared.weights.stored import StoredWeight, beside, is_companion, marker
 
 

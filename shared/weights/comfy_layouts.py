@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shared.errors import UserError
 from shared.kernels.unpack.types import COMFY_PACKINGS, ComfyPacking
-from shared.weights.containers import Entry
+from shared.weights.containers import TensorInfo
 from shared.weights.markers import Marker
 from shared.weights.parts import PaddedShape, Parts, unknown_layout
 
@@ -22,7 +22,7 @@ class MarkedLayer:
     path: Path
     module: str
     marker: Marker
-    entries: Mapping[str, Entry]  # of the whole file
+    entries: Mapping[str, TensorInfo]  # of the whole file
 
     def parts(self) -> Parts:
         weight = self.entries[f"{self.module}.weight"]
@@ -33,12 +33,12 @@ class MarkedLayer:
         packing = COMFY_PACKINGS[self.marker["format"]]
         return self._rotated_codes(weight, packing) if packing.is_int8 else self._small_floats(weight, packing)
 
-    def _int8(self, weight: Entry) -> Parts:
+    def _int8(self, weight: TensorInfo) -> Parts:
         data = self._require("weight", ["I8"], [weight.shape])
         rotation = self._rotation(weight.shape[1]) if self.marker.get("convrot") else 1
         return Parts(data, weight, {"scale": self._row_scales("weight_scale", weight.shape[0])}, rotation)
 
-    def _small_floats(self, weight: Entry, packing: ComfyPacking) -> Parts:
+    def _small_floats(self, weight: TensorInfo, packing: ComfyPacking) -> Parts:
         """mxfp8 and nvfp4, whose padding is also the number of inputs that share a scale."""
         is_nvfp4 = packing.name == "nvfp4"
         rows, width = weight.shape[0], weight.shape[1] * 8 // packing.bits
@@ -53,9 +53,9 @@ class MarkedLayer:
         bias = self.entries.get(f"{self.module}.bias")
         if bias and len(bias.shape) == 1 and _round_up(bias.shape[0], packing.padding) == rows:
             rows = bias.shape[0]
-        return Parts(data, Entry(packing.name, PaddedShape.of((rows, width), packing.padding)), companions)
+        return Parts(data, TensorInfo(packing.name, PaddedShape.of((rows, width), packing.padding)), companions)
 
-    def _rotated_codes(self, weight: Entry, packing: ComfyPacking) -> Parts:
+    def _rotated_codes(self, weight: TensorInfo, packing: ComfyPacking) -> Parts:
         data = self._require("weight", ["I8", "U8"], [weight.shape])
         rows, width = weight.shape[0], weight.shape[1] * 8 // packing.bits
         if packing.name == "convrot_w4a4":
@@ -67,9 +67,9 @@ class MarkedLayer:
             companions["codebook"] = self._require("weight_codebook", FLOATS, [(16,)])
         if width % 16:
             raise self._fault(f"its {width} inputs are not a multiple of 16")
-        return Parts(data, Entry(packing.name, (rows, width)), companions, self._rotation(width))
+        return Parts(data, TensorInfo(packing.name, (rows, width)), companions, self._rotation(width))
 
-    def _group_scales(self, weight: Entry, packing: ComfyPacking) -> str:
+    def _group_scales(self, weight: TensorInfo, packing: ComfyPacking) -> str:
         group, (rows, row_bytes) = self.marker.get("group_size", 16), weight.shape
         if not isinstance(group, int) or not (group in (4, 8) or (group > 0 and group % 16 == 0)):
             raise self._fault(f"its group_size is {group!r}")

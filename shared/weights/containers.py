@@ -42,7 +42,7 @@ class UnreadableFile(UserError):
         )
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     type: str  # as safetensors or GGUF names it
     shape: tuple[int, ...]
 
@@ -57,7 +57,7 @@ class Extent(NamedTuple):
 
 @dataclass
 class Header:
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, TensorInfo] = field(default_factory=dict)
     metadata: dict[str, str] = field(default_factory=dict)
     notes: dict[str, bytes] = field(default_factory=dict)  # tensors that hold a layer's description
     quantisation: list[str] = field(default_factory=list)  # each shard's description of its layers
@@ -100,7 +100,7 @@ def _safetensors(file: Path) -> Header:
         table = json.loads(stream.read(length))
         header = Header(metadata=dict(table.pop("__metadata__", None) or {}))
         for name, stated in sorted(table.items()):
-            entry = header.entries[name] = Entry(stated["dtype"], tuple(stated["shape"]))
+            entry = header.entries[name] = TensorInfo(stated["dtype"], tuple(stated["shape"]))
             if entry.type not in ITEM_BYTES:
                 raise UserError(f'"{file}" stores "{name}" as {entry.type}, which Reelwright does not read.')
             start, stop = (8 + length + offset for offset in stated["data_offsets"])
@@ -161,7 +161,7 @@ def _pytorch(file: Path) -> Header:
             )
         header = Header()
         for name, tensor in table.items():
-            header.entries[name] = Entry(tensor.type, tensor.shape)
+            header.entries[name] = TensorInfo(tensor.type, tensor.shape)
             header.extents[name] = _extent_in_zip(stream, archive.getinfo(f"{folder}/data/{tensor.record}"), tensor)
     return header
 

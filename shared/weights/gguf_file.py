@@ -9,7 +9,7 @@ from gguf import GGUFReader, GGUFValueType
 
 from shared.errors import UserError, how_to_install
 from shared.kernels.unpack.types import PACKINGS
-from shared.weights.containers import Entry
+from shared.weights.containers import TensorInfo
 
 _PLAIN = ("F32", "F16", "BF16")
 _LONGEST_ARRAY = 64
@@ -34,7 +34,7 @@ class _Reader(GGUFReader):
         return super()._get_field_parts(orig_offs, raw_type)
 
 
-def read_gguf(file: Path) -> dict[str, tuple[Entry, np.ndarray]]:
+def read_gguf(file: Path) -> dict[str, tuple[TensorInfo, np.ndarray]]:
     if missing := [name for name in _FIELDS_USED if not hasattr(GGUFReader, name)]:
         raise UserError(f"This version of gguf lacks GGUFReader.{missing[0]}. {how_to_install('gguf==0.19.0')}.")
     reader, tensors = _Reader(file, mode="r"), {}
@@ -48,5 +48,5 @@ def read_gguf(file: Path) -> dict[str, tuple[Entry, np.ndarray]]:
             )
         if np.prod(shape) != tensor.n_elements:
             raise ValueError(f'"{tensor.name}" does not have its stated shape')
-        tensors[tensor.name] = Entry(kind, shape), np.asarray(tensor.data).reshape(-1).view(np.uint8)
+        tensors[tensor.name] = TensorInfo(kind, shape), np.asarray(tensor.data).reshape(-1).view(np.uint8)
     return tensors

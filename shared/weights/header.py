@@ -12,8 +12,8 @@ from shared.errors import UserError
 from shared.kernels.unpack.types import COMFY_PACKINGS, PACKINGS
 from shared.memo import remembered
 from shared.weights.containers import ITEM_BYTES, Header, UnreadableFile, read_container
-from shared.weights.layouts import find_parts
 from shared.weights.parts import Parts, can_be
+from shared.weights.quantised_formats import find_parts
 
 Shapes = dict[str, tuple[int, ...]]
 _ALIGNMENT = 256  # bytes that a tensor may waste in its block, and the most that a marker takes

@@ -13,7 +13,7 @@ from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from shared.errors import Cancelled, UserError
-from shared.media.atomic import atomic
+from shared.files import atomic
 from shared.monitor import Monitor
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class HubError(UserError):
 
 
 @dataclass(frozen=True)
-class Source:
+class HubSource:
     repo: str
     path: str  # the file or folder to load, within the repo
     files: tuple[str, ...]  # glob patterns
@@ -53,7 +53,7 @@ class Source:
         return root / self.repo / ".receipts" / f"{key}.json"
 
 
-def download(sources: Sequence[Source], root: Path, monitor: Monitor) -> None:
+def download(sources: Sequence[HubSource], root: Path, monitor: Monitor) -> None:
     """Starts only if every file is on the hub and all fit the disk. Keeps those that an earlier attempt finished."""
     from huggingface_hub import HfApi
 
@@ -84,7 +84,7 @@ def readable_size(count: int) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / MB:.1f} MB"
 
 
-def _listing(api: "HfApi", source: Source) -> dict[str, int]:
+def _listing(api: "HfApi", source: HubSource) -> dict[str, int]:
     try:
         api.model_info(source.repo, revision=source.revision, timeout=20)  # fails at once, where the listing retries
         entries = list(api.list_repo_tree(source.repo, recursive=True, revision=source.revision))
@@ -99,7 +99,7 @@ def _listing(api: "HfApi", source: Source) -> dict[str, int]:
     return selected
 
 
-def _fetch(api: "HfApi", source: Source, name: str, folder: Path, counter: type) -> None:
+def _fetch(api: "HfApi", source: HubSource, name: str, folder: Path, counter: type) -> None:
     (folder / name).unlink(missing_ok=True)  # it has the wrong size, and the library would trust it
     try:
         api.hf_hub_download(source.repo, name, revision=source.revision, local_dir=folder, tqdm_class=counter)

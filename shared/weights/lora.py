@@ -18,13 +18,13 @@ from shared.weights.stored import moved
 
 
 @dataclass(frozen=True)
-class Lora:
+class LoraWeights:
     tensors: Weights
     changes: Mapping[str, Change]  # by the name of the model's tensor
     strength: float
 
     @classmethod
-    def open(cls, path: Path, changes: Mapping[str, Change], strength: float) -> "Lora":
+    def open(cls, path: Path, changes: Mapping[str, Change], strength: float) -> "LoraWeights":
         return cls(map_as_stored(path), changes, strength)
 
     def delta(self, name: str, device: torch.device) -> Tensor:
@@ -47,7 +47,7 @@ class Lora:
 
 
 def overlay(
-    loras: Sequence[Lora], prefix: str, base: Weights, precision: Precision, device: torch.device
+    loras: Sequence[LoraWeights], prefix: str, base: Weights, precision: Precision, device: torch.device
 ) -> dict[str, Tensor]:
     """For the tensors of `base`: one low-rank branch for all LoRAs of a matrix, and new values for the small ones."""
 

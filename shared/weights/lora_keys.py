@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shared.errors import UserError
-from shared.weights.containers import Entry, Header, UnreadableFile
+from shared.weights.containers import Header, TensorInfo, UnreadableFile
 
 RANK_MULTIPLE = 16  # what 8-bit matmuls need
 _ADAPTER = r"(\.(?!weight$|bias$)\w+)?"  # PEFT's name for it, mostly "default"
@@ -39,7 +39,7 @@ class Change:
     rank_power: float = 1.0
 
 
-def split_key(path: Path, key: str, stored: Entry) -> tuple[str, str | None]:
+def split_key(path: Path, key: str, stored: TensorInfo) -> tuple[str, str | None]:
     """The module, and the key's role if it has one."""
     kinds = [kind for mark, kind in _REFUSED.items() if mark in key]
     if len(stored.shape) > 1 and not stored.type.startswith(("F", "BF")):

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from shared.errors import UserError
-from shared.weights.containers import Entry
+from shared.weights.containers import TensorInfo
 
 
 @dataclass(frozen=True)
 class Parts:
     data: str
-    entry: Entry  # the type of its numbers or the name of its packing, and its shape when unpacked
+    entry: TensorInfo  # the type of its numbers or the name of its packing, and its shape when unpacked
     companions: dict[str, str] = field(default_factory=dict)  # by our name for each, the file's
     rotation: int = 1  # the size of the groups of inputs that are rotated
 

@@ -13,9 +13,9 @@ from click.testing import CliRunner
 from reelwright import Job
 from reelwright.cli.main import commands
 from reelwright.doctor import read_report, run_trials
-from reelwright.machine import read_machine
+from reelwright.job.settings import Settings
+from reelwright.plan.machine import read_machine
 from reelwright.runner import Runner
-from reelwright.settings import Settings
 from shared.attention.modes import SPARSE, modes
 from shared.attention.registry import load_backend
 from shared.errors import Cancelled, UserError
@@ -149,7 +149,7 @@ def test_doctor_lists_a_crash_and_an_added_mode_and_remembers(package, example_p
 
 def test_an_explicit_mode_that_fails_its_first_call_stops_the_job_before_any_weight(package, tiny_wan, monkeypatch):
     package("sageattention", "def sageattn(*arguments, **options): assert False, 'SM89 kernel is not available'")
-    monkeypatch.setattr("reelwright.catalogue.Model.files", lambda *arguments: pytest.fail("the job went on"))
+    monkeypatch.setattr("reelwright.catalogue.model.Model.files", lambda *arguments: pytest.fail("the job went on"))
     job = Job(model=str(tiny_wan), prompt="a cat", size="32x32", frames=1, attention="sage")
     with pytest.raises(UserError, match=r"SM89 kernel is not available. Run .* -m pip install sageattention"):
         Runner(Settings(device="cpu")).generate(job)

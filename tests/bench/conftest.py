@@ -9,8 +9,8 @@ from reelwright.bench import child, speed
 from reelwright.cli.main import commands
 from shared.attention.modes import modes
 from shared.attention.registry import load_backend
-from tests.app.conftest import isolated  # noqa: F401 (a temporary folder, and no hub)
-from tests.tasks.conftest import variant  # noqa: F401
+from tests.app_fixtures import isolated  # noqa: F401 (a temporary folder, and no hub)
+from tests.render.conftest import variant  # noqa: F401
 
 
 @pytest.fixture

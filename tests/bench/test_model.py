@@ -13,8 +13,8 @@ from models.wan.loading import LoadedTransformer
 from reelwright import Job
 from reelwright.bench import blocks, speed
 from reelwright.bench.clips import prepare_clip
+from reelwright.job.settings import Settings
 from reelwright.runner import Runner
-from reelwright.settings import Settings
 from shared.errors import UserError
 from tests.weights.test_whole_jobs import define
 from tests.weights.writers import WRITERS, random_weights
@@ -141,7 +141,7 @@ def test_a_failed_download_keeps_the_timings(bench, monkeypatch):
     def refuse(sources, monitor):
         raise UserError("The hub cannot be reached.")
 
-    monkeypatch.setattr("reelwright.catalogue._download", refuse)
+    monkeypatch.setattr("reelwright.catalogue.model._download", refuse)
     result = bench("--model", "wan2.1-t2v-1.3b", "--vram", 16)
     assert result.exit_code == 1 and "The hub cannot be reached." in result.stderr
     assert result.stderr.index("needs a download") < result.stderr.index(speed.STAGE)

@@ -15,9 +15,9 @@ from reelwright.bench.markdown import markdown
 from reelwright.bench.report import report_on
 from reelwright.bench.speed import measure_speed
 from reelwright.bench.workload import Request, workload_for
-from reelwright.choices import trials_of
-from reelwright.machine import Machine, read_machine
-from reelwright.settings import Settings
+from reelwright.job.settings import Settings
+from reelwright.plan.backends import trials_of
+from reelwright.plan.machine import Machine, read_machine
 from shared.attention.backends import int8
 from shared.attention.modes import modes
 from shared.attention.registry import load_backend
@@ -127,7 +127,7 @@ def test_a_failed_trial_is_quoted_and_only_a_wrong_result_fails_the_run(bench, a
     trials.record("flash", Verdict(str(wrong.value)))
     result = bench()
     assert result.exit_code == 1 and "`flash` wrong: its result on zeros" in result.stdout
-    assert "flash" not in {request["choices"]["attention"] for request in answering}
+    assert "flash" not in {request["backends"]["attention"] for request in answering}
 
 
 def test_a_6_gb_card_times_the_real_shapes_in_chunks(answering):
@@ -165,9 +165,9 @@ def test_the_launch_shapes_that_won_their_trials_are_timed_and_reported(answerin
     assert f"`{attention}`, `{matmul}`" in text
 
     requests = [TypeAdapter(Request).validate_json(json.dumps(request)) for request in answering]
-    (fast,) = (each for each in requests if (each.choices.attention, each.choices.precision) == ("int8", "int8"))
+    (fast,) = (each for each in requests if (each.backends.attention, each.backends.precision) == ("int8", "int8"))
     monkeypatch.setattr(execution, "load_kernels", lambda fused, shape: shape)
-    run = execution.execution_of(fast.choices, fast.chunk, pytest.fail)
+    run = execution.execution_of(fast.backends, fast.chunk, pytest.fail)
     assert (run.attention.shape._asdict(), run.kernels._asdict()) == (attention._asdict(), matmul._asdict())
 
 

@@ -22,7 +22,7 @@ from click.testing import CliRunner
 from PIL import Image
 from safetensors.torch import save_file
 
-from reelwright.catalogue import find_model
+from reelwright.catalogue.model import find_model
 from reelwright.cli.main import commands
 from reelwright.output import read_record
 from shared.media.video import write_mp4
@@ -324,7 +324,7 @@ def test_a_model_is_known_by_its_weights_wherever_they_lie():
     ],
 )
 def test_workers_are_spread_over_the_hosts_and_share_their_cores(monkeypatch, resource, count, expected):
-    from reelwright.cluster.crew import seats_on
+    from reelwright.cluster.pool import seats_on
 
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     hosts = {"a": {"CPU": 12.0, "GPU": 3.0}, "b": {"CPU": 8.0, "GPU": 1.0}, "c": {"CPU": 1.0}}

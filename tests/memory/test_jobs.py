@@ -14,9 +14,9 @@ from models.wan.text import TextEncoder
 from models.wan.transformer import WanTransformer
 from models.wan.vae import decode
 from reelwright import Job
-from reelwright.plan import Plan
+from reelwright.job.settings import Settings
+from reelwright.plan.planner import Plan
 from reelwright.runner import Runner
-from reelwright.settings import Settings
 from shared.errors import Cancelled, UserError
 from shared.memory.device import recognising_oom
 from shared.monitor import Monitor

@@ -13,9 +13,9 @@ from safetensors.torch import save_file
 
 from models.wan.footprint import Footprint
 from reelwright import Job
-from reelwright.machine import Machine
+from reelwright.job.settings import Settings
+from reelwright.plan.machine import Machine
 from reelwright.runner import Runner
-from reelwright.settings import Settings
 from shared.errors import UserError
 from shared.memory.link import Link
 from shared.memory.pinning import PinnedMemory, ordinary_buffer, pinned_memory

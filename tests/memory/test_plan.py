@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reelwright import Job
-from reelwright.machine import Machine, read_machine
+from reelwright.job.settings import Settings
+from reelwright.plan.machine import Machine, read_machine
 from reelwright.runner import Runner
-from reelwright.settings import Settings
 from shared.errors import UserError
 from shared.memory import system
 from shared.memory.plan import CUDA_CONTEXT, GIB

@@ -7,13 +7,13 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reelwright import Job, choices, machine
+from reelwright import Job, backends, machine
 from reelwright.cli.flags import machine_settings
 from reelwright.cli.main import commands
 from reelwright.cli.torchrun import run_as_a_rank
-from reelwright.machine import Card, read_machine
+from reelwright.job.settings import RankSettings, Settings
+from reelwright.plan.machine import Card, read_machine
 from reelwright.runner import Runner
-from reelwright.settings import RankSettings, Settings
 from shared.errors import UserError
 from shared.memory.plan import GIB
 from shared.parallel.layout import Layout, spans
@@ -58,7 +58,7 @@ def test_spans_cover_everything_once_and_evenly(count, parts):
 )
 def test_auto_divides_the_passes_where_it_can(runner_on, ranks, guidance, layout, tokens):
     plan = plan_of(runner_on([H100] * ranks), guidance=guidance)
-    assert (plan.demand.layout, plan.needs.tokens) == (layout, tokens)
+    assert (plan.workload.layout, plan.needs.tokens) == (layout, tokens)
     assert f"Ranks: {ranks} (cuda:0, cuda:1" in plan.describe()
     assert layout.describe() in plan.describe()
 
@@ -67,21 +67,21 @@ def test_auto_splits_the_tokens_of_a_clip_that_is_too_large_for_one_card(runner_
     large = {"size": "1280x720", "frames": 241}
     with pytest.raises(UserError, match="does not fit"):
         plan_of(runner_on([AMPERE] * 4, vram=9, parallel="guidance"), **large, attention="sdpa")
-    assert plan_of(runner_on([AMPERE] * 4, vram=9), **large, attention="sdpa").demand.layout == Layout(4)
+    assert plan_of(runner_on([AMPERE] * 4, vram=9), **large, attention="sdpa").workload.layout == Layout(4)
 
 
 def test_unlike_cards_get_one_plan_that_suits_the_weakest(runner_on):
     plan = plan_of(runner_on([H100, AMPERE]))
-    assert (plan.choices.precision, plan_of(runner_on([H100, H100])).choices.precision) == ("int8", "fp8")
+    assert (plan.backends.precision, plan_of(runner_on([H100, H100])).backends.precision) == ("int8", "fp8")
     assert plan.memory.vram < AMPERE.free
     assert plan.machine.budget.ram == 128 * GIB
 
 
 def test_a_mode_that_fails_on_one_card_runs_on_none(runner_on):
     runner = runner_on([H100, ADA])
-    choices.trials_of(runner.machine.ranks[0]).record("int8", Verdict(milliseconds=1, bits=8))
+    backends.trials_of(runner.machine.ranks[0]).record("int8", Verdict(milliseconds=1, bits=8))
     assert any("not measured yet" in notice and "int8" in notice for notice in plan_of(runner).notices)
-    choices.trials_of(runner.machine.ranks[1]).record("int8", Verdict("it gave noise"))
+    backends.trials_of(runner.machine.ranks[1]).record("int8", Verdict("it gave noise"))
     assert plan_of(runner).attention == "sdpa"
     with pytest.raises(UserError, match="it gave noise"):
         plan_of(runner, attention="int8")
@@ -114,13 +114,13 @@ def test_what_cannot_work_is_refused_before_it_starts(runner_on, settings, job, 
 def test_what_auto_would_have_picked_is_left_out_with_a_notice(runner_on, monkeypatch):
     passes, ring = runner_on([H100] * 2), runner_on([H100] * 2, parallel="ring")
     turbo, demo = plan_of(ring, quality="turbo"), plan_of(ring, model="demo", size="128x128")
-    assert plan_of(passes, quality="turbo").choices.sparse == "sol"
-    assert (turbo.choices.sparse, turbo.demand.shortcuts.cache.name) == (None, "magcache")
+    assert plan_of(passes, quality="turbo").backends.sparse == "sol"
+    assert (turbo.backends.sparse, turbo.workload.approximations.cache.name) == (None, "magcache")
     assert any("stays dense" in notice for notice in turbo.notices)
     assert plan_of(passes, model="demo", size="128x128").needs.graphs
     assert not demo.needs.graphs
     assert any("Graphs are off" in notice for notice in demo.notices)
-    monkeypatch.setattr(choices, "fastest", lambda trials, exact: "sage2")
+    monkeypatch.setattr(backends, "fastest", lambda trials, exact: "sage2")
     assert (plan_of(passes).attention, plan_of(ring).attention) == ("sage2", "int8")
     assert any('"sage2" gives way' in notice for notice in plan_of(ring).notices)
 

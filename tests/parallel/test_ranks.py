@@ -14,11 +14,11 @@ from safetensors.torch import save_file
 
 from models.wan.block import Block
 from reelwright import Job
-from reelwright import saved as saving
-from reelwright.cache_constants import calibration_file
+from reelwright.catalogue.step_cache_constants import calibration_file
+from reelwright.job.settings import RankSettings, Settings
+from reelwright.render import resume as saving
+from reelwright.render.encoders import Workshop
 from reelwright.runner import Runner
-from reelwright.settings import RankSettings, Settings
-from reelwright.workshop import Workshop
 from shared.errors import Cancelled
 from shared.monitor import Monitor
 from tests.measures import relative_error
@@ -79,7 +79,7 @@ def run(world, given, references, tmp_path, monkeypatch):
         yield from np.full((latents.shape[1] * 4 - 3, job.height, job.width, 3), 100, np.uint8)
 
     monkeypatch.setattr(Workshop, "decode", decode)
-    monkeypatch.setattr("reelwright.plan.Plan.record_times", lambda plan, seconds: None)
+    monkeypatch.setattr("reelwright.plan.planner.Plan.record_times", lambda plan, seconds: None)
 
     def run(strategy, model="t2v", memory=None, monitor=None, **options):
         options |= {key: str(given / options[key]) for key in ("image", "loras", "reference_images") if key in options}
@@ -164,7 +164,7 @@ def test_when_one_rank_runs_out_of_memory_all_go_on_with_less(run, world, monkey
     alone = run(None)
     monkeypatch.setattr(Block, "forward", fail_once_in_a_block(world.home / "fault-0"))
     monkeypatch.setattr(
-        "reelwright.plan.Plan.smaller", lambda plan: replace(plan, memory=replace(plan.memory, chunk=5))
+        "reelwright.plan.planner.Plan.smaller", lambda plan: replace(plan, memory=replace(plan.memory, chunk=5))
     )
     order.write_text(f"memory {4 if strategy == 'guidance' else 7}")  # in the second step
     split = run(strategy)

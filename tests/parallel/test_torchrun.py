@@ -13,11 +13,11 @@ import pytest
 import torch
 
 from reelwright import Job
+from reelwright.job.settings import RankSettings, Settings
 from reelwright.runner import Runner
-from reelwright.settings import RankSettings, Settings
 from shared.attention.router import Attention
 from shared.monitor import Monitor
-from shared.parallel.crew import Crew
+from shared.parallel.crew import RankGroups
 from shared.parallel.layout import Layout
 from shared.parallel.ulysses import Ulysses
 from tests.measures import psnr, read_pngs
@@ -114,7 +114,7 @@ def test_a_world_of_one_exchanges_with_itself(home, device):
     """All of NCCL that one card can show, since it refuses two ranks there."""
     q, k, v = torch.randn(3, 1, 333, 3, 128, device=device).bfloat16()
     with world_of(1, home) as world:
-        crew = Crew(world, Layout(), own_cards=device != "cpu")
+        crew = RankGroups(world, Layout(), own_cards=device != "cpu")
         assert (crew.team.cards is not None) == (device != "cpu")
         with crew.working(Monitor()):
             attended = Ulysses(team=crew.team, counts=[333]).prepare(k, v)(q, 0)

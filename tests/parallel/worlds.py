@@ -13,7 +13,7 @@ from torch import distributed as dist
 
 from models.wan import pipeline
 from models.wan.block import Block
-from reelwright.following import follow
+from reelwright.render.distributed import follow
 from shared.errors import UserError
 from shared.parallel.world import joined_world
 

@@ -6,10 +6,10 @@ from types import ModuleType
 import pytest
 
 from reelwright import Job
-from reelwright.choices import trials_of
-from reelwright.machine import Machine
+from reelwright.job.settings import Settings
+from reelwright.plan.backends import trials_of
+from reelwright.plan.machine import Machine
 from reelwright.runner import Runner
-from reelwright.settings import Settings
 from shared.errors import UserError
 from shared.memory.plan import GIB, Budget
 from shared.trial.verdicts import Verdict
@@ -45,7 +45,7 @@ def prepare(runner, **options):
 )
 def test_only_turbo_takes_a_shortcut_unasked(runner, options, attention, cache):
     plan = prepare(runner, **options).plan
-    assert (plan.attention, getattr(plan.demand.shortcuts.cache, "name", None)) == (attention, cache)
+    assert (plan.attention, getattr(plan.workload.approximations.cache, "name", None)) == (attention, cache)
 
 
 def test_a_failed_trial_leaves_turbo_dense_and_refuses_the_mode_by_name(runner):

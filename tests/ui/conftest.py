@@ -1,9 +1,9 @@
 import pytest
 
 from reelwright import Job
+from reelwright.job.settings import Settings
 from reelwright.queue.store import Queue
 from reelwright.runner import Runner
-from reelwright.settings import Settings
 
 
 @pytest.fixture(autouse=True)

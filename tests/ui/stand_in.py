@@ -14,12 +14,12 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from reelwright.folders import data_folder
+from reelwright.job.settings import Settings
 from reelwright.queue import delivery, worker
 from reelwright.queue.store import Queue
 from reelwright.queue.supervisor import Supervisor
 from reelwright.runner import Runner
-from reelwright.settings import Settings
+from shared.folders import data_folder
 
 STEP = 0.02
 

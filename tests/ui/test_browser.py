@@ -16,12 +16,12 @@ from safetensors.numpy import save_file
 from served import App
 
 from reelwright import Job
-from reelwright.catalogue import find_model
-from reelwright.library import loras_folder
+from reelwright.catalogue.local_files import loras_folder
+from reelwright.catalogue.model import find_model
+from reelwright.job.settings import Settings
 from reelwright.output import read_job
 from reelwright.queue.store import Queue
 from reelwright.runner import Runner
-from reelwright.settings import Settings
 from shared.media.video import write_mp4
 
 FLAGS = [

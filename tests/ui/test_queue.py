@@ -11,13 +11,13 @@ from PIL import Image
 from processes import until
 
 from reelwright import UserError
+from reelwright.job.settings import Settings
 from reelwright.output import read_job
 from reelwright.queue.delivery import deliver
 from reelwright.queue.entry import Made
-from reelwright.queue.shift import Shift
+from reelwright.queue.lease import Lease
 from reelwright.queue.store import Queue
 from reelwright.queue.supervisor import Supervisor
-from reelwright.settings import Settings
 
 
 def working(queue):
@@ -45,9 +45,9 @@ def test_jobs_are_moved_edited_cancelled_retried_and_paused(queue, resolved):
     assert (waiting(queue)[-1], queue.get(c).job["seed"]) == ("c", seed)
 
     queue.pause(True)
-    assert Shift(Queue()).claim() is None
+    assert Lease(Queue()).claim() is None
     queue.pause(False)
-    assert Shift(queue).claim().id == b
+    assert Lease(queue).claim().id == b
     for change in (queue.remove, queue.retry, lambda id: queue.move(id, 1), lambda id: queue.edit(id, resolved("x"))):
         with pytest.raises(UserError, match="is running"):
             change(b)
@@ -95,18 +95,18 @@ def test_a_job_outlives_one_crash_of_the_app_and_any_number_of_stops(queue, reso
     id = queue.add(resolved("a"))
 
     def interrupted(on_purpose=False):
-        (shift := Shift(queue)).claim()
+        (shift := Lease(queue)).claim()
         if on_purpose:
             shift.excuse()
-        Shift(queue).recover()
+        Lease(queue).recover()
         return queue.get(id).status
 
     assert [interrupted(), interrupted(True), interrupted(True), interrupted()] == [*["waiting"] * 3, "failed"]
     queue.retry(id)
-    (shift := Shift(queue)).claim()
+    (shift := Lease(queue)).claim()
     shift.keep(Made(files=["a.mp4"], seconds=1))
     shift.blame("killed")
-    Shift(queue).recover()
+    Lease(queue).recover()
     assert queue.get(id).status == "waiting"  # finished work is never thrown away
 
 

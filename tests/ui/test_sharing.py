@@ -20,15 +20,15 @@ from processes import until
 from served import App
 
 from reelwright import Job, UserError
-from reelwright.library import loras_folder
+from reelwright.catalogue.local_files import loras_folder
+from reelwright.job.settings import Settings
 from reelwright.output import read_job
-from reelwright.settings import Settings
 from reelwright.ui import app as ui
+from reelwright.ui.app_state import AppState
+from reelwright.ui.clips import Library
 from reelwright.ui.files import served_folder
-from reelwright.ui.library import Library
 from reelwright.ui.presets import save_preset
 from reelwright.ui.restore import permitted, read_dropped
-from reelwright.ui.studio import Studio
 
 LOGIN = "reelwright", "harbour"
 SMALL = {"prompt": "a red circle", "model": "demo", "size": "32x32", "frames": 5, "steps": 2}
@@ -50,7 +50,7 @@ def client(app):
 
 @pytest.fixture
 def shared(home):
-    return Studio(Settings(device="cpu"), is_remote=True)
+    return AppState(Settings(device="cpu"), is_remote=True)
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def launch(monkeypatch):
     """Serves with Gradio's launch and the worker mocked, and returns what the launch was given."""
     monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setattr(signal, "signal", MagicMock())
-    monkeypatch.setattr("reelwright.ui.studio.Supervisor", MagicMock())
+    monkeypatch.setattr("reelwright.ui.app_state.Supervisor", MagicMock())
     monkeypatch.setattr(ui, "build_page", lambda studio: page)
     page = MagicMock(local_url="here", share_url=None)
 
@@ -190,7 +190,7 @@ def test_a_dropped_file_learns_nothing_of_the_servers_files(shared, tmp_path):
 
 
 def test_a_queued_job_can_still_download_the_loras_of_its_preset(home):
-    studio, lora = Studio(Settings(device="cpu"), False), {"path": "a.safetensors", "repo": "some/one", "bytes": 1000}
+    studio, lora = AppState(Settings(device="cpu"), False), {"path": "a.safetensors", "repo": "some/one", "bytes": 1000}
     Path("preset.json").write_text(json.dumps({"loras": [lora]}))
     id = studio.submit(Job.parse(SMALL | {"preset": "preset.json"}))
     Path("preset.json").unlink()

@@ -8,8 +8,8 @@ from models.wan.text import clean
 from models.wan.transformer import WanTransformer
 from reelwright import Job
 from reelwright.cli.main import commands
+from reelwright.job.settings import Settings
 from reelwright.runner import Runner
-from reelwright.settings import Settings
 from shared.errors import UserError
 from tests.measures import psnr, read_pngs
 

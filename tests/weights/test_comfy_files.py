@@ -9,7 +9,7 @@ from models.wan.config import TransformerConfig
 from models.wan.loading import LoadedTransformer
 from models.wan.state import Execution
 from models.wan.transformer import WanTransformer
-from reelwright.caches import block_cache
+from reelwright.render.disk_caches import block_cache
 from shared.errors import UserError
 from shared.kernels.select import load_kernels
 from shared.monitor import Monitor

@@ -4,8 +4,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shared.kernels.plain import Encoding, Kernels, quantise
 from shared.kernels.select import load_kernels
+from shared.memory.buffer import BufferLayout
 from shared.memory.link import Link, link_to
-from shared.memory.parcel import Layout
 from shared.weights import upload
 from shared.weights.checkpoint import real_value
 from shared.weights.conversion import convert_block, converted_shapes
@@ -72,7 +72,7 @@ def test_a_blocks_layout_is_known_without_arithmetic(tmp_path, layout):
         with Operations() as operations:
             shapes = converted_shapes(weights, linears, torch.bfloat16)
         assert {function for function, _ in operations.on_meta} == {torch.ops.aten.empty.memory_format}
-        assert Layout.of(shapes) == Layout.of(convert_block(weights, linears, torch.bfloat16, CPU))
+        assert BufferLayout.of(shapes) == BufferLayout.of(convert_block(weights, linears, torch.bfloat16, CPU))
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])

@@ -13,7 +13,7 @@ from models.wan.loading import LoadedTransformer
 from models.wan.lora import inspect_lora
 from models.wan.names import official_name
 from models.wan.state import Execution
-from reelwright.caches import block_cache
+from reelwright.render.disk_caches import block_cache
 from shared.errors import UserError
 from shared.kernels.plain import FP8, Kernels, quantise
 from shared.kernels.rotation import group_for
@@ -22,7 +22,7 @@ from shared.memory.graphs import Graphs
 from shared.monitor import Monitor
 from shared.weights.conversion import convert_block
 from shared.weights.linear import Linear
-from shared.weights.lora import Lora, overlay
+from shared.weights.lora import LoraWeights, overlay
 from shared.weights.lora_keys import Change
 from shared.weights.precision import DTYPES, Precision
 from tests.measures import relative_error
@@ -155,7 +155,7 @@ def test_a_quantised_layer_gives_its_own_output_plus_a_lora_too_small_to_merge(d
         quantise(torch.randn(9, shape[1]), dtype, group_for(shape[1]) if dtype == torch.int8 else 1),
     )
     factors = {"down": torch.randn(4, shape[1]), "up": torch.randn(shape[0], 4)}
-    lora = Lora(factors, {"q.weight": Change({"down": "down", "up": "up"})}, 1e-4)
+    lora = LoraWeights(factors, {"q.weight": Change({"down": "down", "up": "up"})}, 1e-4)
     converted = convert_block(base, dtype, torch.float32, CPU)
     without, adapted = (
         Linear({name[2:]: tensor for name, tensor in (converted | extra).items()})(x, Kernels())

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from models.wan.config import TransformerConfig
-from reelwright.components import fits
+from reelwright.catalogue.checks import fits
 from shared.errors import UserError
 from shared.memory.disk_cache import DiskCache
 from shared.weights.checkpoint import map_tensors

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks import two_experts
 from reelwright import Job
+from reelwright.job.settings import Settings
 from reelwright.runner import Runner
-from reelwright.settings import Settings
 from shared.errors import UserError
 from shared.memory import system
 from tests.measures import manifest, psnr, read_pngs

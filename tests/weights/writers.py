@@ -12,7 +12,7 @@ from models.wan.config import TransformerConfig
 from models.wan.loading import LoadedTransformer
 from models.wan.state import Execution
 from models.wan.transformer import WanTransformer
-from reelwright.caches import block_cache
+from reelwright.render.disk_caches import block_cache
 from shared.kernels.plain import FP8, quantise
 from shared.kernels.rotation import group_for
 from shared.monitor import Monitor

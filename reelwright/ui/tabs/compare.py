@@ -6,18 +6,18 @@ import gradio as gr
 
 from reelwright.compare import KEYS
 from reelwright.doctor import read_report
-from reelwright.job import PRECISIONS
+from reelwright.job.options import PRECISIONS
 from reelwright.queue.entry import Variants
 from reelwright.ui import markup
+from reelwright.ui.app_state import AppState
 from reelwright.ui.events import follow, on, panel, toast, video_player
 from reelwright.ui.files import Playable
 from reelwright.ui.form import Form, Updates
 from reelwright.ui.markup import tag
-from reelwright.ui.studio import Studio
 from shared.errors import UserError
 
 
-def build(studio: Studio, form: Form, opened: Any, ticks: list[Any]) -> None:
+def build(studio: AppState, form: Form, opened: Any, ticks: list[Any]) -> None:
     with gr.Row():
         with gr.Column(min_width=340):
             subject = panel()
@@ -51,7 +51,7 @@ def build(studio: Studio, form: Form, opened: Any, ticks: list[Any]) -> None:
     follow(ticks, lambda: _view(studio), [player, player, result])
 
 
-def _choices(studio: Studio, key: str) -> list[str]:
+def _choices(studio: AppState, key: str) -> list[str]:
     if key == "precision":
         return [precision for precision in PRECISIONS if precision != "auto"]
     return [
@@ -59,7 +59,7 @@ def _choices(studio: Studio, key: str) -> list[str]:
     ]
 
 
-def _view(studio: Studio) -> list[Any]:
+def _view(studio: AppState) -> list[Any]:
     entry = studio.queue.last_comparison()
     if not entry:
         body = markup.empty("No comparison yet", "Videos play here side by side, with time, memory and PSNR.")

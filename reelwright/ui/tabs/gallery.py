@@ -6,24 +6,24 @@ from typing import Any
 import gradio as gr
 from PIL import Image
 
-from reelwright.job import INPUTS
+from reelwright.job.options import INPUTS
 from reelwright.output import read_job
 from reelwright.ui import markup
+from reelwright.ui.app_state import AppState
+from reelwright.ui.clips import Clip, Library
 from reelwright.ui.events import on, panel, video_player
 from reelwright.ui.fields import label
 from reelwright.ui.files import Playable, scratch_folder
 from reelwright.ui.form import Form, Updates
-from reelwright.ui.library import Clip, Library
 from reelwright.ui.markup import Markup, tag
 from reelwright.ui.restore import permitted
-from reelwright.ui.studio import Studio
 from shared.errors import UserError
 from shared.media.inputs import load_video
 
 PAGE = 12
 
 
-def build(studio: Studio, form: Form, tabs: Any, opened: Any) -> None:
+def build(studio: AppState, form: Form, tabs: Any, opened: Any) -> None:
     library, page, chosen = Library(), gr.State(0), gr.State(None)
     with gr.Row():
         with gr.Column(scale=3, min_width=480):

@@ -5,18 +5,18 @@ from typing import Any
 
 import gradio as gr
 
-from reelwright.queue.entry import Entry
+from reelwright.queue.entry import QueueEntry
 from reelwright.ui import markup
+from reelwright.ui.app_state import AppState
 from reelwright.ui.events import follow, on, panel, toast, video_player
 from reelwright.ui.files import Playable
 from reelwright.ui.form import Form, Updates
 from reelwright.ui.markup import tag
 from reelwright.ui.presets import save_preset
-from reelwright.ui.studio import Studio
 from shared.errors import UserError
 
 
-def build(studio: Studio, load: Any, ticks: list[Any]) -> Form:
+def build(studio: AppState, load: Any, ticks: list[Any]) -> Form:
     with gr.Row():
         with gr.Column(min_width=480):
             form = Form(studio)
@@ -70,7 +70,7 @@ def build(studio: Studio, load: Any, ticks: list[Any]) -> Form:
     return form
 
 
-def _view(studio: Studio) -> list[Any]:
+def _view(studio: AppState) -> list[Any]:
     queue = studio.queue
     active = queue.entries("running", limit=1) or queue.entries("waiting", limit=1)
     entry = next(iter(active or queue.entries("done", "failed", "cancelled", limit=1, last_first=True)), None)
@@ -79,7 +79,7 @@ def _view(studio: Studio) -> list[Any]:
     return ["" if plays else _stage(entry, queue.is_paused()), gr.update(visible=plays), video, _status(studio, entry)]
 
 
-def _stage(entry: Entry | None, is_paused: bool) -> str:
+def _stage(entry: QueueEntry | None, is_paused: bool) -> str:
     if entry and entry.progress and entry.progress.preview:
         content = markup.picture(entry.progress.preview, "Live preview")
     elif entry and entry.status == "waiting" and is_paused:
@@ -91,7 +91,7 @@ def _stage(entry: Entry | None, is_paused: bool) -> str:
     return tag("div.rw-stage", content)
 
 
-def _status(studio: Studio, entry: Entry | None) -> str:
+def _status(studio: AppState, entry: QueueEntry | None) -> str:
     if not entry:
         return ""
     if entry.is_active:

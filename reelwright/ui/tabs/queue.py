@@ -4,19 +4,19 @@ from typing import Any
 
 import gradio as gr
 
-from reelwright.job import Job
-from reelwright.queue.entry import Entry
+from reelwright.job.options import Job
+from reelwright.queue.entry import QueueEntry
 from reelwright.queue.store import Queue
 from reelwright.ui import markup
+from reelwright.ui.app_state import AppState
 from reelwright.ui.events import follow, on, panel
 from reelwright.ui.form import Form
 from reelwright.ui.markup import Markup, button, tag
-from reelwright.ui.studio import Studio
 
 MOST_ACTIVE, MOST_ENDED = 200, 50
 
 
-def build(studio: Studio, form: Form, tabs: Any, ticks: list[Any]) -> None:
+def build(studio: AppState, form: Form, tabs: Any, ticks: list[Any]) -> None:
     queue, clicks = studio.queue, gr.State(0)
     bar = panel(elem_id="queue-bar")
     # Apart, so that a progress bar's changes leave the other rows' buttons in place.
@@ -76,5 +76,5 @@ _BUTTONS = {
 }
 
 
-def _card(entry: Entry) -> Markup:
+def _card(entry: QueueEntry) -> Markup:
     return markup.job_card(entry, *(button(text, act, entry.id, hint) for text, act, hint in _BUTTONS[entry.status]))

@@ -5,18 +5,18 @@ from typing import Any
 import gradio as gr
 
 from reelwright.doctor import HEADINGS, read_report, run_trials
-from reelwright.folders import data_folder
-from reelwright.job import PRECISIONS
-from reelwright.settings import Settings
+from reelwright.job.options import PRECISIONS
+from reelwright.job.settings import Settings
 from reelwright.ui import markup
+from reelwright.ui.app_state import AppState
 from reelwright.ui.events import on, panel, toast
-from reelwright.ui.studio import Studio
 from shared.attention.modes import mode_names
 from shared.errors import UserError
+from shared.folders import data_folder
 from shared.monitor import Monitor
 
 
-def build(studio: Studio, opened: Any) -> None:
+def build(studio: AppState, opened: Any) -> None:
     with gr.Row():
         with gr.Column(scale=1, min_width=440):
             warning = panel(elem_id="warning")

@@ -65,7 +65,7 @@ def contents(path):
 sys.addaudithook(stay_on_this_host)
 mode = (STAGE / "mode").read_text()
 if mode != "real":
-    sys.modules["reelwright.engine"] = SimpleNamespace(Engine=Engine)
+    sys.modules["reelwright.render.engine"] = SimpleNamespace(Engine=Engine)
 if any(argument.endswith("default_worker.py") for argument in sys.orig_argv):
     if mode == "absent":
         sys.modules["reelwright"] = None
@@ -74,7 +74,9 @@ if any(argument.endswith("default_worker.py") for argument in sys.orig_argv):
         import reelwright
     if mode == "cards":
         sys.path.insert(0, str(Path(__file__).parents[3]))
-        import reelwright.machine
+        import reelwright.plan.machine
 
         CARDS = {"0": ("Large", 80 * 2**30, (9, 0)), "1": ("Small", 8 * 2**30, (8, 6))}
-        reelwright.machine._cards = lambda: [reelwright.machine.Card(*CARDS[os.environ["CUDA_VISIBLE_DEVICES"]])]
+        reelwright.plan.machine._cards = lambda: [
+            reelwright.plan.machine.Card(*CARDS[os.environ["CUDA_VISIBLE_DEVICES"]])
+        ]

@@ -1,0 +1,50 @@
+"""Output names from the job key `name`, a template such as `{model}_{seed}_{prompt:20}`."""
+
+import re
+from datetime import datetime
+from pathlib import PurePath
+from typing import Any
+
+from reelwright.job.options import ResolvedJob
+from reelwright.job.schema import suggest
+from shared.errors import UserError
+from shared.media.names import safe_name, unique_name
+
+_FIELD = re.compile(r"\{([^{}:]*)(?::([^{}]*))?\}")
+_TIMES = {"date": "%Y-%m-%d", "time": "%H%M%S"}
+_PROSE = ("prompt", "negative_prompt", "window_prompts")
+_PROSE_LENGTH = 50  # by default, so that a long prompt does not push out the fields after it
+
+
+def output_name(job: ResolvedJob) -> str:
+    """Without its extension."""
+    if not job.name:
+        return unique_name(job.prompt)
+    if re.search(r"[{}]", _FIELD.sub("", job.name)):
+        raise UserError(f'name "{job.name}" has an unmatched brace. Write a field like {{seed}} or {{prompt:20}}.')
+    template = re.sub(r"\.mp4$", "", job.name, flags=re.IGNORECASE)
+    return safe_name(_FIELD.sub(lambda field: _fill(job, field[1].strip().lower(), field[2]), template))
+
+
+def _fill(job: ResolvedJob, key: str, form: str | None) -> str:
+    if key in _TIMES:
+        try:
+            return datetime.now().strftime(form or _TIMES[key])
+        except ValueError as error:
+            raise UserError(f'name: "{form}" is not a date format. Write it like {{date:%Y%m%d}}.') from error
+    known = [field for field in ResolvedJob.model_fields if field != "name"]
+    if key not in known:
+        raise UserError(f"name: {{{key}}} is not a field. {suggest(key, [*known, *_TIMES])}")
+    if form is not None and not re.fullmatch(r"[0-9]{1,4}", form):
+        raise UserError(f'name: "{form}" is not a number of characters. Write it like {{{key}:20}}.')
+    length = int(form) if form else _PROSE_LENGTH if key in _PROSE else None
+    return _text(getattr(job, key), key in _PROSE)[:length]
+
+
+def _text(value: Any, is_prose: bool) -> str:
+    if isinstance(value, list | tuple):
+        return "+".join(_text(item, is_prose) for item in value)
+    if isinstance(value, float):
+        return f"{value:g}"
+    text = "" if value is None else str(getattr(value, "path", value))
+    return PurePath(text).stem if not is_prose and PurePath(text).is_absolute() else text

@@ -1,0 +1,263 @@
+"""One video's options. Flags, batch files, presets, the web form and a video's record are all this model."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from reelwright.job.schema import Schema, check_hub_file, listed, one_of
+from shared.attention.modes import mode_names, refusal
+
+MAX_SIDE = 4096
+MAX_PIXELS = 3840 * 2160
+MAX_FRAMES = 10_001
+MAX_WINDOW = 1025
+MAX_LORAS = 32
+MAX_REFERENCES = 8
+MAX_STEPS = 1000
+MAX_TEXT = 10_000
+MAX_SEED = 2**64 - 1
+
+SAMPLERS = ["unipc", "euler", "euler-full", "dpm++", "fastwan"]
+PRECISIONS = ["auto", "fp32", "bf16", "fp16", "fp8", "int8"]
+QUALITIES = ["exact", "fast", "turbo"]
+CACHES = ["auto", "none", "teacache", "magcache"]
+FORMATS = ["mp4", "png"]
+INPUTS = ("image", "end_image", "video", "continue_from", "control_video", "control_mask", "reference_images")
+
+
+def _size(text: str) -> str:
+    if not (match := re.fullmatch(r"(\d{1,9}) *[xX*\u00d7] *(\d{1,9})", text)):
+        raise ValueError(f"{text[:40]!r} is not a width and a height. Write it like 832x480.")
+    width, height = map(int, match.groups())
+    if not (0 < width <= MAX_SIDE and 0 < height <= MAX_SIDE and width * height <= MAX_PIXELS):
+        raise ValueError(f"{text} is out of range. Keep each side within 1 to {MAX_SIDE}, and {MAX_PIXELS:,} pixels.")
+    return f"{width}x{height}"
+
+
+def _attention(value: str) -> str:
+    if reason := refusal(value.lower()):
+        raise ValueError(reason)
+    return one_of(value, mode_names())
+
+
+def _numbers(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.replace(",", " ").split()
+    return [value] if isinstance(value, int | float) else value
+
+
+def _span(span: tuple[float, float]) -> tuple[float, float]:
+    if span[0] >= span[1]:
+        raise ValueError("It must start before it ends. Write it like 0.1,0.9.")
+    return span
+
+
+Text = Annotated[str, Field(max_length=MAX_TEXT)]
+Name = Annotated[str, Field(min_length=1, max_length=4096)]
+File = Annotated[Name, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Size = Annotated[str, AfterValidator(_size)]
+Sampler = Annotated[str, AfterValidator(lambda value: one_of(value, SAMPLERS))]
+Attention = Annotated[str, AfterValidator(_attention)]
+Precision = Annotated[str, AfterValidator(lambda value: one_of(value, PRECISIONS))]
+Quality = Annotated[str, AfterValidator(lambda value: one_of(value, QUALITIES))]
+Cache = Annotated[str, AfterValidator(lambda value: one_of(value, CACHES))]
+Format = Annotated[str, AfterValidator(lambda value: one_of(value, FORMATS))]
+Expert = Annotated[str, AfterValidator(lambda value: one_of(value, ["high", "low"]))]
+
+
+class Lora(Schema):
+    """Also written "file", "file:0.8" or "file:1,0.5"."""
+
+    path: File  # a file, or a name in the LoRA folders
+    strength: float | tuple[float, ...] = 1.0  # a list is spread evenly over the steps
+    expert: Expert | None = None  # None: both
+    # With these, `path` lies in a repo on the hub, and is about that large.
+    repo: Name | None = Field(default=None, exclude_if=lambda repo: repo is None)
+    bytes: int = Field(default=0, ge=0, exclude_if=lambda count: not count)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_short_form(cls, value: Any) -> Any:
+        if not isinstance(value, str | os.PathLike):
+            return value
+        path, _, strength = str(value).rpartition(":")
+        is_strength = path and re.fullmatch(r"[-+.,\deE ]+", strength)
+        return {"path": path, "strength": strength} if is_strength else {"path": value}
+
+    @field_validator("strength", mode="before")
+    @classmethod
+    def _read_strength(cls, value: Any) -> float | tuple[float, ...]:
+        try:
+            strengths = tuple(map(float, _numbers(value)))
+        except (TypeError, ValueError, OverflowError):
+            strengths = ()
+        if not 0 < len(strengths) <= MAX_STEPS or not all(abs(strength) <= 100 for strength in strengths):
+            raise ValueError(f"Give a number from -100 to 100, or a list of up to {MAX_STEPS}, like 0.8 or 1,0.5.")
+        return strengths if len(strengths) > 1 else strengths[0]
+
+    @model_validator(mode="after")
+    def _check_hub_file(self) -> Self:
+        if self.repo:
+            check_hub_file(self.repo, self.path, self.bytes)
+        return self
+
+    def strength_at(self, step: int, steps: int) -> float:
+        strengths = self.strength if isinstance(self.strength, tuple) else (self.strength,)
+        return strengths[step * len(strengths) // steps]
+
+
+Files = Annotated[tuple[File, ...], Field(max_length=MAX_REFERENCES), BeforeValidator(listed)]
+Loras = Annotated[tuple[Lora, ...], Field(max_length=MAX_LORAS), BeforeValidator(listed)]
+Prompts = Annotated[tuple[Annotated[Text, Field(min_length=1)], ...], Field(max_length=1000), BeforeValidator(listed)]
+Layers = Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(max_length=100), BeforeValidator(_numbers)]
+Span = Annotated[tuple[Share, Share], BeforeValidator(_numbers), AfterValidator(_span)]
+
+
+class Job(Schema):
+    """None leaves an option to the layers beneath: the preset, the saved settings, the model's definition."""
+
+    model: Name | None = Field(default=None, description="A model id, a folder, a transformer file or a JSON file.")
+    preset: Name | None = Field(default=None, description="A preset's name or file.")
+    prompt: Text | None = Field(default=None, description="What the video shows.")
+    negative_prompt: Text | None = Field(
+        default=None, description="What to avoid. Empty means the model's own default."
+    )
+    size: Size | None = Field(default=None, description="Width and height, like 832x480.")
+    frames: int | None = Field(default=None, ge=1, le=MAX_FRAMES, description="Length in frames, over all windows.")
+    steps: int | None = Field(default=None, ge=1, le=MAX_STEPS, description="Denoising steps.")
+    guidance: float | None = Field(
+        default=None, ge=0, le=100, description="How hard to follow the prompt. 1 runs one pass."
+    )
+    shift: float | None = Field(default=None, ge=0.01, le=100, description="Higher spends more steps at high noise.")
+    sampler: Sampler | None = Field(default=None, description=f"{', '.join(SAMPLERS)}.")
+    seed: int | None = Field(default=None, ge=0, le=MAX_SEED, description="Drawn and recorded if not given.")
+    image: File | None = Field(default=None, description="The image that the video starts from.")
+    end_image: File | None = Field(default=None, description="The image that the video ends on.")
+    video: File | None = Field(default=None, description="A video to restyle.")
+    strength: float | None = Field(
+        default=None, gt=0, le=1, description="The share of the steps run on that video: 1 keeps nothing of it."
+    )
+    continue_from: File | None = Field(default=None, description="A video to carry on from.")
+    control_video: File | None = Field(default=None, description="VACE: a video of poses, depth, edges or footage.")
+    control_mask: File | None = Field(
+        default=None, description="VACE: a video or an image, white where the control video is made anew."
+    )
+    control_scale: float | None = Field(default=None, ge=0, le=10, description="VACE: how hard the control steers.")
+    reference_images: Files | None = Field(default=None, description="VACE: images of people or things to show.")
+    loras: Loras | None = Field(default=None, description="LoRAs by path or name, each as FILE[:STRENGTH].")
+    guidance_low: float | None = Field(default=None, ge=0, le=100, description="Guidance of the low-noise expert.")
+    boundary: float | None = Field(
+        default=None, ge=0, le=1000, description="The low-noise expert runs below this timestep, 0 to 1000."
+    )
+    nag_scale: float | None = Field(
+        default=None, ge=1, le=100, description="Above 1, NAG makes the negative prompt work at guidance 1."
+    )
+    cfg_zero_star: bool | None = Field(default=None, description="Rescale the negative pass (CFG-Zero*).")
+    cfg_zero_steps: int | None = Field(
+        default=None, ge=0, le=MAX_STEPS, description="How many first steps predict zero (CFG-Zero*)."
+    )
+    skip_layers: Layers | None = Field(default=None, description="Blocks that the negative pass skips, like 9,10.")
+    skip_span: Span | None = Field(default=None, description="The share of the steps that skip them, like 0.1,0.9.")
+    riflex: bool | None = Field(default=None, description="RIFLEx, against repetition in a window past the usual.")
+    window: int | None = Field(default=None, ge=1, le=MAX_WINDOW, description="Frames made at once in a long video.")
+    overlap: int | None = Field(
+        default=None, ge=1, le=MAX_WINDOW, description="Frames that a window takes from the one before, 4n + 1."
+    )
+    window_prompts: Prompts | None = Field(
+        default=None, description="A prompt for each window, from the first. The last serves the rest."
+    )
+    colour_match: float | None = Field(
+        default=None, ge=0, le=1, description="How far a window's colours match the frames it continues, 0 to 1."
+    )
+    fps: int | None = Field(default=None, ge=1, le=120, description="Frames a second, of the output and input videos.")
+    attention: Attention | None = Field(default=None, description=f"{', '.join(mode_names())}.")
+    precision: Precision | None = Field(default=None, description=f"{', '.join(PRECISIONS)}.")
+    quality: Quality | None = Field(
+        default=None,
+        description="What auto may trade for speed: exact nothing, fast 8-bit maths, turbo sparsity and steps too.",
+    )
+    density: float | None = Field(default=None, gt=0, le=1, description="The share that sol, sparge or vsa computes.")
+    radial_decay: float | None = Field(default=None, gt=0, le=4, description="The width of radial's band, like 0.2.")
+    dense_steps: int | None = Field(default=None, ge=0, le=MAX_STEPS, description="First steps without sparsity.")
+    dense_layers: int | None = Field(default=None, ge=0, le=1000, description="First blocks without sparsity.")
+    cache: Cache | None = Field(default=None, description=f"The step cache: {', '.join(CACHES)}.")
+    cache_threshold: float | None = Field(default=None, gt=0, le=10, description="Higher skips more steps.")
+    format: Format | None = Field(default=None, description="mp4, or png for a folder of frames.")
+    name: Annotated[str, Field(min_length=1, max_length=255)] | None = Field(
+        default=None, description="The output's name, as a template like boat_{seed}."
+    )
+
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_none=True)
+
+    def with_paths(self, change: Callable[[str], str | os.PathLike[str]]) -> Self:
+        """Maps every input file: the media, and the LoRAs (which may be mere names) but those on the hub."""
+
+        def changed(path: str) -> str:
+            return os.fspath(change(path))
+
+        update: dict[str, Any] = {
+            key: changed(value) if isinstance(value, str) else tuple(map(changed, value))
+            for key in INPUTS
+            if (value := getattr(self, key))
+        }
+        if self.loras:
+            update["loras"] = tuple(
+                lora if lora.repo else lora.model_copy(update={"path": changed(lora.path)}) for lora in self.loras
+            )
+        return self.model_copy(update=update)
+
+    @property
+    def width(self) -> int:
+        return int(str(self.size).split("x")[0])
+
+    @property
+    def height(self) -> int:
+        return int(str(self.size).split("x")[1])
+
+
+class ResolvedJob(Job):
+    """A job with every choice made, and its files absolute and checked.
+
+    `strength` is set exactly when `video` is; `guidance_low` and `boundary` exactly when the model has two experts.
+    `window` may exceed `frames`: there are several windows only when `frames` exceeds it.
+    """
+
+    model: str
+    prompt: str
+    negative_prompt: str
+    size: str
+    frames: int
+    steps: int
+    guidance: float
+    shift: float
+    sampler: str
+    seed: int
+    attention: str
+    precision: str
+    quality: str
+    format: str
+    cache: str = "auto"
+    control_scale: float = 1.0
+    reference_images: Files = ()
+    loras: Loras = ()
+    nag_scale: float = 1.0
+    cfg_zero_star: bool = False
+    cfg_zero_steps: int = 0
+    skip_layers: Layers = ()
+    skip_span: Span = (0.1, 0.9)
+    riflex: bool = False
+    window: int = MAX_WINDOW
+    overlap: int = 1
+    window_prompts: Prompts = ()
+    colour_match: float = 1.0
+    fps: int = 16
+
+
+def layered(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
+    """Two layers of options as one. A layer that sets only `guidance` means it for both experts."""
+    return {key: value for key, value in lower.items() if key != "guidance_low" or "guidance" not in upper} | upper

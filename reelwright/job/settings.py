@@ -1,0 +1,84 @@
+"""Choices that belong to the machine rather than to a video."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from reelwright.job.documents import blaming, read_document, without_version
+from reelwright.job.options import Attention, File, Name, Precision
+from reelwright.job.schema import Schema, listed, one_of
+from shared.errors import UserError
+from shared.files import atomic
+from shared.folders import config_folder
+
+VERSION = 1
+STRATEGIES = ["auto", "ulysses", "ring", "guidance"]
+SYSTEMS = ["windows", "linux", "wsl"]  # that can have an NVIDIA card
+
+Offload = Annotated[str, AfterValidator(lambda value: one_of(value, ["auto", "off", "mmgp"]))]
+Graphs = Annotated[str, AfterValidator(lambda value: one_of(value, ["auto", "on", "off"]))]
+
+
+class Settings(Schema):
+    device: Annotated[str, AfterValidator(str.lower)] = Field(
+        default="auto", description="auto, cpu, mps, cuda or cuda:N."
+    )
+    output_dir: Name = Field(default="outputs", description="Where videos are saved.")
+    model_folders: Annotated[tuple[File, ...], BeforeValidator(listed)] = Field(
+        default=(), max_length=32, description="ComfyUI or WanGP installs, searched for models and LoRAs."
+    )
+    vram: float | None = Field(
+        default=None, gt=0, le=2**20, description="GiB of the card to use, if not all that is free."
+    )
+    ram: float | None = Field(default=None, gt=0, le=2**20, description="GiB of RAM to use, if not all that is free.")
+    offload: Offload = Field(
+        default="auto", description="auto streams blocks that do not fit; off refuses; mmgp uses that."
+    )
+    profile: int = Field(default=4, ge=1, le=5, description="mmgp's profile, 1 to 5, for --offload mmgp.")
+    graphs: Graphs = Field(default="auto", description="CUDA graphs: auto (where launches are the limit), on or off.")
+    attention: Attention = Field(default="auto", description="The attention mode of jobs that name none.")
+    precision: Precision = Field(default="auto", description="The precision of jobs that name none.")
+
+    def changed(self, **changes: Any) -> Self:
+        return self.parse(self.model_dump(exclude_unset=True) | changes)
+
+
+class RankSettings(Settings):
+    """Those of a command under torchrun. They belong to that one launch, and are never saved."""
+
+    ranks: int
+    parallel: Annotated[str, AfterValidator(lambda value: one_of(value, STRATEGIES))] = "auto"
+
+
+class CardSettings(Settings):
+    """Those of a dry run for a card that is not here. They belong to that one command, and are never saved."""
+
+    card: str
+    system: Annotated[str, AfterValidator(lambda value: one_of(value, SYSTEMS))] | None = None
+
+
+def settings_file() -> Path:
+    return config_folder() / "settings.json"
+
+
+def load_settings() -> Settings:
+    path = settings_file()
+    if not path.exists():
+        return Settings()
+    try:
+        with blaming(path):
+            return Settings.parse(without_version(read_document(path), VERSION))
+    except UserError as error:
+        raise UserError(f"{error} Deleting the file restores the default settings.") from error
+
+
+def save_settings(**changes: Any) -> None:
+    """Loads first, so a damaged or newer file is reported and never overwritten."""
+    values = {"version": VERSION} | load_settings().changed(**changes).model_dump(exclude_unset=True)
+    try:
+        with atomic(settings_file()) as partial:
+            partial.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"The settings cannot be saved: {error}. Set REELWRIGHT_HOME to a writable folder.") from error

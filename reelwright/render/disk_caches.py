@@ -1,0 +1,21 @@
+"""The tensors kept on disk between jobs. Raise a version whenever the contents of its entries change."""
+
+from shared.folders import data_folder
+from shared.memory.disk_cache import DiskCache
+from shared.memory.plan import GIB
+
+
+def block_cache() -> DiskCache:
+    return DiskCache(data_folder() / "cache" / "blocks", version=2, cap=40 * GIB, mapped=True)
+
+
+def prompt_cache() -> DiskCache:
+    return DiskCache(data_folder() / "cache" / "prompts", version=1, cap=GIB // 4)
+
+
+def latent_cache() -> DiskCache:
+    return DiskCache(data_folder() / "cache" / "latents", version=2, cap=2 * GIB)
+
+
+def preview_cache() -> DiskCache:
+    return DiskCache(data_folder() / "cache" / "previews", version=1, cap=GIB // 1024)

@@ -1,0 +1,43 @@
+"""Keeps the users of a shared page from naming paths on the server."""
+
+from dataclasses import dataclass
+
+from reelwright.catalogue.definition import definition_files
+from reelwright.job.files import preset_files
+from reelwright.job.options import Job
+from reelwright.job.settings import Settings
+from reelwright.ui.files import is_within, served_folder
+from reelwright.ui.lora_list import listed_loras, listed_name
+from shared.errors import UserError
+
+
+@dataclass(frozen=True)
+class PathPolicy:
+    is_remote: bool
+
+    def check(self, job: Job, settings: Settings) -> None:
+        """No message says whether the path exists. A `name` needs no check: it never leaves the output folder."""
+        if job.model and not self.allows_model(job.model):
+            raise _refusal("model", "Choose a listed model")
+        if job.preset and not self.allows_preset(job.preset):
+            raise _refusal("preset", "Choose a listed preset")
+        if job.loras and self.is_remote:
+            listed = listed_loras(settings)
+            if not all(listed_name(lora, listed) for lora in job.loras):
+                raise _refusal("LoRA", "Choose one from the LoRA folders")
+        job.model_copy(update={"loras": None}).with_paths(self._upload)
+
+    def _upload(self, path: str) -> str:
+        if self.is_remote and not is_within(path, served_folder()):
+            raise _refusal("input", "Upload the file")
+        return path
+
+    def allows_model(self, name: str) -> bool:
+        return not self.is_remote or name.lower() in definition_files()
+
+    def allows_preset(self, name: str) -> bool:
+        return not self.is_remote or name.lower() in preset_files()
+
+
+def _refusal(thing: str, way_out: str) -> UserError:
+    return UserError(f"The {thing} is refused: a shared page takes no paths on the server. {way_out}.")

@@ -1,0 +1,34 @@
+"""A block's tensors side by side in one buffer, so that it moves in a single copy."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+
+import torch
+from torch import Tensor
+
+ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class BufferLayout:
+    entries: tuple[tuple[str, torch.dtype, tuple[int, ...], int], ...]  # name, type, shape, offset
+    bytes: int
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor]) -> "BufferLayout":
+        entries, offset = [], 0
+        for name, tensor in sorted(tensors.items()):
+            entries.append((name, tensor.dtype, tuple(tensor.shape), offset))
+            offset += -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
+        return cls(tuple(entries), offset)
+
+    def views(self, buffer: Tensor) -> dict[str, Tensor]:
+        return {
+            name: buffer[offset : offset + prod(shape) * dtype.itemsize].view(dtype).view(shape)
+            for name, dtype, shape, offset in self.entries
+        }
+
+    def fill(self, buffer: Tensor, tensors: Mapping[str, Tensor]) -> None:
+        for name, view in self.views(buffer).items():
+            view.copy_(tensors[name])

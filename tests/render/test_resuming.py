@@ -1,0 +1,81 @@
+"""Jobs that are stopped, run out of memory or are watched."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from models.wan.transformer import WanTransformer
+from reelwright import Job, workshop
+from reelwright.render import resume as saving
+from reelwright.runner import Runner
+from shared.errors import Cancelled
+from shared.monitor import Monitor
+from tests.measures import psnr, read_pngs
+
+
+def stop(runner, job, after):
+    def on_progress(stage, done, total):
+        if (stage, done) == ("denoise", after):
+            raise Cancelled
+
+    with pytest.raises(Cancelled):
+        runner.generate(job, Monitor(on_progress))
+
+
+@pytest.fixture
+def saving_every_step(monkeypatch):
+    monkeypatch.setattr(saving, "SAVE_EVERY", 0)
+
+
+@pytest.mark.parametrize(("sampler", "after"), [("unipc", 8), ("unipc", 5), ("dpm++", 3), ("fastwan", 6), ("euler", 1)])
+def test_a_job_resumes_from_its_last_saved_step_to_the_same_bits(
+    runner, job_for, saved, clip, spy, home, saving_every_step, sampler, after
+):
+    job = job_for("i2v-experts", image=saved(clip[0]), sampler=sampler, steps=5, frames=9, window=5, overlap=1)
+    decoded = spy(workshop.Workshop, "decode")
+    expected = read_pngs(runner.generate(job).output)
+    stop(runner, job, after)
+    passes = spy(WanTransformer, "predict")
+    result = Runner(runner.settings).generate(job)
+    assert len(passes) == 10 - after
+    assert decoded[-1][1].equal(decoded[1][1])
+    assert np.array_equal(read_pngs(result.output), expected)
+    assert any("An earlier run" in notice for notice in result.notices)
+    assert not list(home.glob("cache/latents/*"))
+
+
+def test_nothing_is_resumed_once_an_input_file_has_changed(runner, job_for, saved, clip, spy, saving_every_step):
+    job = job_for("ti2v", image=saved(clip[0]))
+    stop(runner, job, 2)
+    Image.fromarray(clip[1]).save(job.image)
+    passes = spy(WanTransformer, "predict")
+    runner.generate(job)
+    assert len(passes) == 4
+
+
+def test_a_short_run_saves_no_step(runner, job_for, home):
+    stop(runner, job_for("t2v"), 2)
+    assert not list(home.glob("cache/latents/*"))
+
+
+def test_encoding_that_runs_out_of_memory_goes_on_in_strips(make, saved, clip, spy):
+    expected = make("i2v", image=saved(clip[0]))
+    calls = spy(workshop, "encode", fails=[1])
+    assert psnr(make("i2v", image=saved(clip[0])), expected) > 60
+    assert [call[3] for call in calls] == [1, 2]
+
+
+def test_previews_show_the_video_and_cost_nothing_unless_watched(runner, spy):
+    job = Job(model="demo", prompt="a red square moving left", steps=8, seed=2, format="png")
+    fits, previews = spy(workshop, "fit_colours"), []
+    brief, watching = job.model_copy(update={"steps": 3, "frames": 1}), Monitor(on_preview=previews.append)
+    unwatched = read_pngs(runner.generate(brief).output)
+    assert not fits
+    assert np.array_equal(read_pngs(runner.generate(brief, watching).output), unwatched)
+    expected = read_pngs(runner.generate(job, watching).output)
+    assert len(fits) == 1
+    assert [(image.shape, image.dtype) for image in previews] == [((16, 16, 3), np.uint8)] * 11
+    small = expected[7].reshape(16, 8, 16, 8, 3).mean((1, 3))
+    print(f"preview {psnr(previews[-1], small):.1f} dB")
+    assert np.corrcoef(previews[-1][..., 0].ravel(), small[..., 0].ravel())[0, 1] > 0.85
+    assert psnr(previews[-1], small) > 20

@@ -12,9 +12,9 @@ from torch import Tensor
 from benchmarks.timing import relative_error, report, seconds
 from models.wan.block import build_block
 from models.wan.config import TransformerConfig
-from models.wan.state import Execution
 from models.wan.transformer import WanTransformer
 from shared.attention.router import Attention
+from shared.execution import Execution
 from shared.kernels.select import load_kernels
 from shared.weights.checkpoint import real_values
 from shared.weights.conversion import convert_block

@@ -20,9 +20,9 @@ from benchmarks.timing import relative_error, report, timed
 from models.wan.block import build_block
 from models.wan.config import TEXT_ROWS, TransformerConfig
 from models.wan.names import with_official_names
-from models.wan.state import Execution
 from models.wan.transformer import WanTransformer
 from shared.attention.router import Attention
+from shared.execution import Execution
 from shared.kernels.select import load_kernels
 from shared.weights.conversion import convert_block
 from shared.weights.linear import within

@@ -17,13 +17,13 @@ from benchmarks.trained import CARDS, linear_on
 from benchmarks.trained_models import Trained, language_model, sample_photo, vision_model
 from models.wan.fidelity import BLOCKS, difference
 from models.wan.loading import LoadedTransformer
-from models.wan.state import Execution
 from models.wan.text import TextEncoder
 from reelwright.catalogue.model import find_model
 from reelwright.render.accuracy_check import LIMIT
 from reelwright.render.disk_caches import block_cache
 from shared.attention.api import pay_attention
 from shared.attention.router import Attention
+from shared.execution import Execution
 from shared.kernels.int8_attention import twin
 from shared.kernels.int8_attention.scheme import variant_for
 from shared.kernels.plain import Kernels, LowRank, Rows

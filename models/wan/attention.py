@@ -6,8 +6,9 @@ from functools import partial, reduce
 from torch import Tensor, nn
 
 from models.wan.config import TEXT_ROWS
-from models.wan.state import Chunk, Execution, Pass, context_shape
+from models.wan.state import Pass, context_shape
 from shared.attention.backend import Fusing
+from shared.execution import Chunk, Execution
 from shared.kernels.plain import Context, Encoding, Kernels, Rows
 from shared.sampling.guidance import guide_attention
 from shared.weights.linear import Affine, Linear, Weights, within

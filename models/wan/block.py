@@ -9,7 +9,8 @@ from functools import partial
 from torch import Tensor, nn
 
 from models.wan.attention import CrossAttention, SelfAttention
-from models.wan.state import Chunk, Execution, Pass, chunks_of
+from models.wan.state import Pass, chunks_of
+from shared.execution import Chunk, Execution
 from shared.kernels.plain import Kernels, Rows
 from shared.weights.linear import Affine, Linear, Weights, frozen, within
 

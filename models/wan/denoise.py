@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from models.wan.conditioning.base import Conditioning
-from models.wan.state import Adjustments, Execution
+from models.wan.state import Adjustments
 from models.wan.transformer import WanTransformer, grid_of
 from shared.attention.sparse.method import load_method
 from shared.attention.sparse.sparsity import Sparsity
 from shared.errors import UserError
+from shared.execution import Execution
 from shared.sampling.caches import StepCache
 from shared.sampling.guidance import guide
 from shared.sampling.levels import Levels

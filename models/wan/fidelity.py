@@ -5,7 +5,7 @@ from torch import Tensor
 
 from models.wan.footprint import GUARD_LATENT
 from models.wan.loading import LoadedTransformer
-from models.wan.state import Execution
+from shared.execution import Execution
 
 BLOCKS = 4
 TIMESTEP = 900.0

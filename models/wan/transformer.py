@@ -12,10 +12,11 @@ from models.wan.config import PATCH, TransformerConfig
 from models.wan.embeddings import ImageEmbedding, TextEmbedding, TimeEmbedding
 from models.wan.names import with_official_names
 from models.wan.rope import rope_table
-from models.wan.state import Adjustments, Execution, Pass, chunks_of, context_shape
+from models.wan.state import Adjustments, Pass, chunks_of, context_shape
 from shared.attention.sparse.method import load_method
 from shared.attention.sparse.sparsity import Grid, Sparsity
 from shared.errors import UserError
+from shared.execution import Execution
 from shared.kernels.plain import LARGEST, Encoding
 from shared.weights.linear import Dense, Weights, frozen, within
 

@@ -19,7 +19,7 @@ from models.wan.conditioning import KINDS
 from models.wan.denoise import Denoiser, Sampling
 from models.wan.loading import LoadedTransformer
 from models.wan.lora import match_lora
-from models.wan.state import Execution, Pass
+from models.wan.state import Pass
 from reelwright.bench.errors import BlockError, PathErrors, summarise
 from reelwright.bench.execution import REFERENCE, execution_of
 from reelwright.plan.backends import Backends
@@ -31,6 +31,7 @@ from reelwright.render.model_cache import Loaded
 from reelwright.runner import Task
 from shared.attention.registry import describe
 from shared.errors import UserError
+from shared.execution import Execution
 from shared.kernels.select import load_kernels
 from shared.memory.device import release
 from shared.monitor import Monitor

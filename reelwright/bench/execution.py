@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from models.wan.state import Execution
 from reelwright.plan.backends import Backends
 from shared.attention.router import Attention
+from shared.execution import Execution
 from shared.kernels.select import load_kernels
 
 REFERENCE = Execution(chunk=1024)  # plain PyTorch and SDPA; small chunks, because its temporaries are in fp32

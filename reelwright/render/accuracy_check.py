@@ -15,7 +15,6 @@ from torch import Tensor
 
 from models.wan.fidelity import difference
 from models.wan.loading import LoadedTransformer
-from models.wan.state import Execution
 from reelwright.catalogue.model import Model
 from reelwright.job.options import ResolvedJob
 from reelwright.plan.backends import Backends, trials_of
@@ -25,6 +24,7 @@ from reelwright.render.disk_caches import block_cache
 from shared.attention.auto import fastest
 from shared.attention.router import Attention
 from shared.errors import UserError
+from shared.execution import Execution
 from shared.kernels.plain import Kernels
 from shared.kernels.select import load_kernels
 from shared.monitor import Monitor

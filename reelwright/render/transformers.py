@@ -8,9 +8,9 @@ from torch import Tensor
 from models.wan.config import TransformerConfig
 from models.wan.denoise import Denoiser
 from models.wan.loading import LoadedTransformer
-from models.wan.state import Execution
 from reelwright.render.encoders import Workshop
 from shared.attention.router import Attention
+from shared.execution import Execution
 from shared.memory.device import paced
 from shared.memory.graphs import Eager, Graphs
 from shared.memory.read_ahead import reading_ahead

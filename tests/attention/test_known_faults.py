@@ -7,10 +7,10 @@ import torch
 from torch.nn import functional as F
 
 from models.wan.config import TransformerConfig
-from models.wan.state import Execution
 from models.wan.transformer import WanTransformer
 from shared.attention.api import pay_attention
 from shared.attention.router import Attention
+from shared.execution import Execution
 from tests.attention.reference import LIMITS, assert_near, reference
 from tests.measures import relative_error
 

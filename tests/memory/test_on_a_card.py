@@ -6,12 +6,12 @@ import torch
 
 from models.wan.config import TransformerConfig
 from models.wan.loading import LoadedTransformer
-from models.wan.state import Execution
 from reelwright import Job
 from reelwright.job.settings import Settings
 from reelwright.render.disk_caches import block_cache
 from reelwright.runner import Runner
 from shared.attention.router import Attention
+from shared.execution import Execution
 from shared.kernels.select import load_kernels
 from shared.memory.graphs import Eager, Graphs
 from shared.memory.link import CudaLink

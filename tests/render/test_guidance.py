@@ -8,8 +8,9 @@ from torch.nn import functional as F
 
 from models.wan.attention import CrossAttention
 from models.wan.rope import rope_table
-from models.wan.state import Adjustments, Execution
+from models.wan.state import Adjustments
 from models.wan.transformer import WanTransformer
+from shared.execution import Execution
 from shared.monitor import Monitor
 from shared.sampling.guidance import guide, guide_attention
 from shared.sampling.solver import Solver

@@ -8,7 +8,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from models.wan.state import Execution
 from models.wan.transformer import WanTransformer
 from reelwright import Job
 from reelwright.job.settings import Settings
@@ -19,6 +18,7 @@ from shared.attention.sparse.method import load_method
 from shared.attention.sparse.sparge import Sparge
 from shared.attention.sparse.sparsity import Sparsity
 from shared.errors import UserError
+from shared.execution import Execution
 from shared.memory.graphs import Eager
 from shared.monitor import Monitor
 from tests.measures import psnr, read_pngs, relative_error

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from models.wan.fidelity import difference
-from models.wan.state import Execution
 from reelwright import Job, guard, loaded, plan, runner
 from reelwright.doctor import run_trials
 from reelwright.job.settings import Settings
 from reelwright.plan.backends import choose
+from shared.execution import Execution
 from shared.kernels.int8_attention import twin
 from shared.kernels.plain import FP8, Kernels
 from shared.monitor import Monitor

@@ -6,9 +6,10 @@ from diffusers import WanTransformer3DModel, WanVACETransformer3DModel
 from torch.nn import functional as F
 
 from models.wan.attention import CrossAttention
-from models.wan.state import Adjustments, Execution
+from models.wan.state import Adjustments
 from models.wan.transformer import WanTransformer
 from shared.attention.router import Attention
+from shared.execution import Execution
 from tests.measures import relative_error
 from tests.wan.test_transformer import TINY, randomised
 

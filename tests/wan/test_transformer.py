@@ -5,9 +5,9 @@ import torch
 from diffusers import WanTransformer3DModel, WanVACETransformer3DModel
 from safetensors import safe_open
 
-from models.wan.state import Execution
 from reelwright import WanTransformer
 from shared.errors import UserError
+from shared.execution import Execution
 from shared.weights.linear import within
 from tests.measures import DATA, manifest, relative_error
 from tools.random_model import random_tensor

@@ -7,10 +7,10 @@ from safetensors.torch import load_file, save_file
 
 from models.wan.config import TransformerConfig
 from models.wan.loading import LoadedTransformer
-from models.wan.state import Execution
 from models.wan.transformer import WanTransformer
 from reelwright.render.disk_caches import block_cache
 from shared.errors import UserError
+from shared.execution import Execution
 from shared.kernels.select import load_kernels
 from shared.monitor import Monitor
 from shared.weights.checkpoint import map_tensors, real_values

@@ -12,9 +12,9 @@ from models.wan.config import TransformerConfig
 from models.wan.loading import LoadedTransformer
 from models.wan.lora import inspect_lora
 from models.wan.names import official_name
-from models.wan.state import Execution
 from reelwright.render.disk_caches import block_cache
 from shared.errors import UserError
+from shared.execution import Execution
 from shared.kernels.plain import FP8, Kernels, quantise
 from shared.kernels.rotation import group_for
 from shared.kernels.select import load_kernels

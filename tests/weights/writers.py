@@ -10,9 +10,9 @@ from safetensors.torch import save_file
 
 from models.wan.config import TransformerConfig
 from models.wan.loading import LoadedTransformer
-from models.wan.state import Execution
 from models.wan.transformer import WanTransformer
 from reelwright.render.disk_caches import block_cache
+from shared.execution import Execution
 from shared.kernels.plain import FP8, quantise
 from shared.kernels.rotation import group_for
 from shared.monitor import Monitor

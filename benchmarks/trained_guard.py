@@ -96,11 +96,11 @@ def measure_demo() -> None:
     """Conversion to int8 always rotates, so the plain paths have no part here."""
     model = find_model("demo")
     files = model.locations
-    text, _ = TextEncoder(files.text_encoder, files.tokenizer, CPU, torch.float32).encode(PROMPT, lambda *_: None)
+    text, _ = TextEncoder(files["text_encoder"], files["tokenizer"], CPU, torch.float32).encode(PROMPT, lambda *_: None)
 
     def opened(linears: str) -> LoadedTransformer:
         precision = Precision(DTYPES[linears], torch.bfloat16)
-        return LoadedTransformer(files.transformer, model.config, precision, CPU, block_cache())
+        return LoadedTransformer(files["transformer"], model.config, precision, CPU, block_cache())
 
     for path in PATHS:
         if path.outliers == 1 and path.linears != "plain int8":

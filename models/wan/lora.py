@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
+from models.family import LoraInfo
 from models.wan.config import TransformerConfig
 from models.wan.names import flat_name
 from shared.errors import UserError
@@ -18,12 +18,6 @@ _PREFIX = re.compile(
 )
 _LEAVES = {"diff_b": ("_bias",), "diff_m": ("_modulation",), "diff": ("_weight", "")}
 _IMAGE_BRANCH = re.compile(r"img_emb|[kv]_img")
-
-
-@dataclass(frozen=True)
-class LoraInfo:
-    notices: tuple[str, ...]
-    block_bytes: int  # the most that it adds to a block, in 16 bits
 
 
 @remembered

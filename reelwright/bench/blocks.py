@@ -123,7 +123,7 @@ class _Probe:
         self, task: Task, phase: Phase, timesteps: list[float], paths: list[_Path], device: torch.device
     ) -> None:
         config, files, compute = task.model.config, task.model.locations, task.plan.backends.compute
-        file = files.transformer_low if phase.expert and files.transformer_low else files.transformer
+        file = files["transformer_low"] if phase.expert and files.get("transformer_low") else files["transformer"]
         kernels = load_kernels(task.plan.backends.fused)  # they round the weights to 8 bits, as in a job
 
         def opened(linears: str) -> LoadedTransformer:
@@ -134,7 +134,7 @@ class _Probe:
         self.exact = self._transformers[compute]
         self.loras = [LoraWeights.open(lora, match_lora(lora, config)[0], strength) for lora, strength in phase.loras]
         self.timesteps = timesteps
-        self._expert = EXPERTS[phase.expert] if files.transformer_low else None
+        self._expert = EXPERTS[phase.expert] if files.get("transformer_low") else None
         self._names, self._compute, self._paths, self._device = config.block_names(), compute, paths, device
         self._index = 0
         self._samples = iter(timesteps)

@@ -61,7 +61,7 @@ def check_model(settings: Settings, wanted: Job, speed: Speed, monitor: Monitor)
     psnr = comparison.rows[-1].psnr
     return ModelCheck(
         model=Path(task.model.id).name,
-        stored_as=_stored_type(task.model.locations.transformer),
+        stored_as=_stored_type(task.model.locations["transformer"]),
         loras=len(task.job.loras),
         size=task.job.size,
         frames=task.job.frames,

@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
+from models.family import Spec
+from models.registry import FAMILIES
 from models.wan.config import TransformerConfig
-from models.wan.names import with_official_names
-from models.wan.text_config import TextConfig
-from models.wan.vae.config import WAN_2_2, VaeConfig
+from models.wan.vae.config import WAN_2_2
 from reelwright.catalogue.definition import Conditioning, Definition
 from shared.errors import UserError
 from shared.weights.containers import UnreadableFile
-from shared.weights.header import read_shapes
 
 MASK_CHANNELS = 4
 
@@ -35,8 +34,9 @@ def stated_config(definition: Definition) -> TransformerConfig:
             )
         return stated
     path = Path(str(first.path))
+    spec = FAMILIES[definition.family].spec(stated, definition.conditioning)
     return (
-        stated if stated and path.is_file() and fits("transformer", stated, path) else TransformerConfig.from_path(path)
+        stated if stated and path.is_file() and fits(spec, "transformer", path) else TransformerConfig.from_path(path)
     )
 
 
@@ -51,36 +51,12 @@ def check_kind(id: str, definition: Definition, config: TransformerConfig) -> No
         raise UserError(f"The transformer of {id} {has} CLIP tokens, unlike its base. Choose another base.")
 
 
-def fits(part: str, config: TransformerConfig, path: Path) -> bool:
+def fits(spec: Spec, part: str, path: Path) -> bool:
     """A file that the system refuses to read may well fit, so that is an error and not a no."""
     try:
-        check_part(part, path, config)
+        spec.check_part(part, path)
     except UnreadableFile:
         raise
     except UserError:
         return False
     return True
-
-
-def check_part(part: str, path: Path, config: TransformerConfig) -> None:
-    if part == "tokenizer":
-        if not (path / "tokenizer.json").is_file():
-            raise UserError(f'"{path}" lacks tokenizer.json. Download the model again.')
-    elif part == "text_encoder":
-        _require(part, path, f"has width {TextConfig.from_path(path).d_model}", f"has width {config.text_dim}")
-    elif part == "vae":
-        _require(
-            part, path, f"takes {VaeConfig.from_path(path).z_dim} channels", f"takes {config.out_channels} channels"
-        )
-    elif part == "image_encoder":
-        widths = [shape[0] for name, shape in read_shapes(path).items() if name.endswith("patch_embedding.weight")]
-        _require(part, path, f"has width {widths[0]}" if widths else "is not CLIP", f"has width {config.image_dim}")
-    elif with_official_names(read_shapes(path)) != config.shapes() and TransformerConfig.from_path(path) != config:
-        raise UserError(f'{part} "{path}" has other shapes than the rest of the model. Use the file made for it.')
-
-
-def _require(part: str, path: Path, found: str, needed: str) -> None:
-    if found != needed:
-        raise UserError(
-            f'{part} "{path}" {found}, but the transformer needs one that {needed}. Use the one it came with.'
-        )

@@ -6,14 +6,15 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
+from models.registry import DEFAULT_FAMILY, FAMILIES
 from models.wan.config import TransformerConfig
 from reelwright.catalogue.model_folders import folder_parts
 from reelwright.catalogue.weight_sources import WeightSource
 from reelwright.job.documents import blaming, read_document, without_version
 from reelwright.job.options import Job, layered
-from reelwright.job.schema import Schema, listed, suggest
+from reelwright.job.schema import Schema, listed, one_of, suggest
 from shared.errors import UserError
 from shared.folders import DEFAULTS, data_folder
 
@@ -23,18 +24,12 @@ Conditioning = Literal["text", "image", "first_frame", "vace"]
 Part = Literal["transformer", "transformer_low", "text_encoder", "tokenizer", "vae", "image_encoder"]
 Candidates = Annotated[tuple[WeightSource, ...], Field(min_length=1, max_length=32), BeforeValidator(listed)]
 
-_INPUTS = {
-    "text": ("video",),
-    "image": ("image", "end_image", "video", "continue_from"),
-    "first_frame": ("image", "video", "continue_from"),
-    "vace": ("image", "end_image", "video", "continue_from", "control_video", "control_mask", "reference_images"),
-}
-
 
 class Definition(Schema):
     """As read, with the file's `base` and `folder` already laid out into `defaults` and `sources`."""
 
     name: str
+    family: Annotated[str, AfterValidator(lambda name: one_of(name, list(FAMILIES)))] = DEFAULT_FAMILY
     defaults: Job  # its LoRAs are built in: a job's own come on top
     conditioning: Conditioning = "text"
     fps: int = Field(gt=0, le=120)
@@ -50,7 +45,7 @@ class Definition(Schema):
     @property
     def inputs(self) -> tuple[str, ...]:
         """The job keys of the media that the model takes."""
-        return _INPUTS[self.conditioning]
+        return FAMILIES[self.family].inputs(self.conditioning)
 
     @property
     def has_two_experts(self) -> bool:

@@ -4,11 +4,11 @@ import os
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+from models.family import Family, Files, Spec
+from models.registry import FAMILIES
 from models.wan.config import PATCH, TransformerConfig
-from models.wan.files import WanFiles
-from models.wan.lora import inspect_lora
 from models.wan.vae.config import VaeConfig
-from reelwright.catalogue.checks import check_kind, check_part, fits, stated_config
+from reelwright.catalogue.checks import check_kind, fits, stated_config
 from reelwright.catalogue.definition import Definition, definition_files, read_definition
 from reelwright.catalogue.identify import recognise
 from reelwright.catalogue.local_files import owned_weights
@@ -27,7 +27,7 @@ STANDARD = "wan2.1-t2v-1.3b"
 @dataclass(frozen=True)
 class Model:
     id: str  # a catalogue id, or an absolute path
-    config: TransformerConfig
+    spec: Spec
     definition: Definition
     notices: tuple[str, ...] = ()
     # What a job and the settings add:
@@ -35,6 +35,14 @@ class Model:
     precision: str | None = None
     takes_coarser: bool = True  # a quantised file on disk, rather than a download that suits the precision
     loras: tuple[HubSource, ...] = ()  # those on the hub
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.definition.family]
+
+    @property
+    def config(self) -> TransformerConfig:
+        return self.spec.config  # type: ignore[attr-defined, no-any-return]
 
     @property
     def fps(self) -> int:
@@ -45,9 +53,9 @@ class Model:
         return self.definition.vocabulary
 
     @property
-    def locations(self) -> WanFiles:
+    def locations(self) -> Files:
         """Where the components are, or will be once downloaded."""
-        return WanFiles(**{part: chosen.path for part, chosen in self._chosen.items()})
+        return {part: self._chosen[part].path for part in self.family.parts if part in self._chosen}
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -72,7 +80,7 @@ class Model:
             notices.insert(0, f'{self.id} needs a download of about {readable_size(size)} into "{models_folder()}".')
         return " ".join(notices) or None
 
-    def files(self, monitor: Monitor) -> WanFiles:
+    def files(self, monitor: Monitor) -> Files:
         """Downloads what is missing, after saying how much that is."""
         if notice := self.download_notice():
             monitor.notice(notice)
@@ -80,9 +88,9 @@ class Model:
             with monitor.timed("download"):
                 _download(missing, monitor)
         for part, chosen in self._chosen.items():
-            check_part(part, chosen.path, self.config)
+            self.spec.check_part(part, chosen.path)
         for lora in self.loras:
-            for notice in inspect_lora(lora.location(models_folder()), self.config).notices:
+            for notice in self.spec.inspect_lora(lora.location(models_folder())).notices:
                 monitor.notice(notice)
         return self.locations
 
@@ -99,7 +107,7 @@ class Model:
                 self.precision if part.startswith("transformer") else None,  # so one encoder serves every job
                 self.takes_coarser,
                 owned,
-                partial(fits, part, self.config),
+                partial(fits, self.spec, part),
             )
             for part, candidates in sources.items()
         }
@@ -123,13 +131,15 @@ def find_model(name: str, folders: tuple[str, ...] = ()) -> Model:
         id, (definition, notices) = str(path), recognise(path)
     config = stated_config(definition)
     check_kind(id, definition, config)
-    model = Model(id, config, definition, tuple(notices), folders)
+    model = Model(
+        id, FAMILIES[definition.family].spec(config, definition.conditioning), definition, tuple(notices), folders
+    )
     for part, candidates in definition.sources.items():
         if all(candidate.is_local for candidate in candidates):
-            check_part(part, model._chosen[part].path, config)
+            model.spec.check_part(part, model._chosen[part].path)
     if not definition.sources["vae"][0].is_local:
         return model
-    vae = VaeConfig.find(model.locations.vae, config.out_channels)
+    vae = VaeConfig.find(model.locations["vae"], config.out_channels)
     multiples = {"size_multiple": PATCH * vae.stride, "frame_multiple": vae.time_stride}
     return replace(model, definition=definition.model_copy(update=multiples))
 

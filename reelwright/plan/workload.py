@@ -41,8 +41,8 @@ def workload_of(job: ResolvedJob, model: Model, backends: Backends, machine: Mac
     passes = [step.passes for phase in phases for step in phase.steps]
     loras = {Path(lora.path): _lora_bytes(Path(lora.path), model) for lora in job.loras}
     lora_bytes = max(sum(loras[path] for path, _ in phase.loras) for phase in phases)
-    on_disk = [path for path in (files.transformer, files.transformer_low) if path and path.is_file()]
-    vae = VaeConfig.find(files.vae, model.config.out_channels)
+    on_disk = [path for path in (files["transformer"], files.get("transformer_low")) if path and path.is_file()]
+    vae = VaeConfig.find(files["vae"], model.config.out_channels)
     approximations, layout = approximations_of(job, model, backends), layout_of(job, machine)
     footprint = partial(SplitFootprint, layout=layout) if machine.ranks else Footprint
     needs = footprint(

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from models.family import Files
 from models.wan.config import TransformerConfig
 from models.wan.denoise import Denoiser
-from models.wan.files import WanFiles
 from reelwright.plan.planner import Plan
 from reelwright.render.encoders import Workshop
 from reelwright.render.model_cache import Loaded
@@ -26,7 +26,7 @@ from shared.sampling.phases import Phase
 
 @dataclass(frozen=True)
 class PhaseRequest:
-    files: WanFiles
+    files: Files
     plan: Plan
     config: TransformerConfig
     phases: Sequence[Phase]

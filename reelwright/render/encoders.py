@@ -11,7 +11,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from models.wan.files import WanFiles
+from models.family import Files
 from models.wan.preview import fit_colours
 from models.wan.vae.decode import decode
 from models.wan.vae.encode import encode
@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 
 class Workshop:
-    def __init__(self, files: WanFiles, plan: Plan, loaded: Loaded, monitor: Monitor) -> None:
+    def __init__(self, files: Files, plan: Plan, loaded: Loaded, monitor: Monitor) -> None:
         self.files, self.loaded, self.monitor = files, loaded, monitor
         self.plan = plan.pinning_at_most(pinned_memory.learned_limit)
         pinned_memory.planned_limit = plan.machine.budget.pinnable
@@ -68,7 +68,7 @@ class Workshop:
 
     def read(self, prompt: str) -> Tensor:
         files, backends = self.files, self.plan.backends
-        key = prompt, identity(files.text_encoder), str(files.tokenizer), backends.text, self.plan.machine.name
+        key = prompt, identity(files["text_encoder"]), str(files["tokenizer"]), backends.text, self.plan.machine.name
         with self.monitor.timed("text"), self.within_budget():
             if not (encoded := prompt_cache().get(key)):
                 encoder = self.loaded.text_encoder(files, backends)
@@ -111,7 +111,7 @@ class Workshop:
 
     def colour_map(self) -> Tensor:
         """For previews."""
-        key = identity(self.files.vae)
+        key = identity(self.files["vae"])
         if saved := preview_cache().get(key):
             return saved["map"]
         with self.monitor.timed("load"), self.within_budget():

@@ -2,7 +2,7 @@
 
 import torch
 
-from models.wan.files import WanFiles
+from models.family import Files
 from reelwright.catalogue.model import Model
 from reelwright.job.options import ResolvedJob
 from reelwright.plan.planner import Plan
@@ -15,6 +15,6 @@ class Engine:
     def __init__(self) -> None:
         self._loaded: Loaded | None = None
 
-    def render(self, job: ResolvedJob, model: Model, files: WanFiles, plan: Plan, monitor: Monitor) -> Rendering:
+    def render(self, job: ResolvedJob, model: Model, files: Files, plan: Plan, monitor: Monitor) -> Rendering:
         self._loaded = self._loaded or Loaded(torch.device(plan.machine.device))
         return Rendering(job, model, files, plan, self._loaded, monitor)

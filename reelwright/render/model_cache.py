@@ -7,9 +7,9 @@ from weakref import WeakSet
 
 import torch
 
+from models.family import Files
 from models.wan.clip import ImageEncoder
 from models.wan.config import TransformerConfig
-from models.wan.files import WanFiles
 from models.wan.loading import LoadedTransformer
 from models.wan.text import TextEncoder
 from models.wan.vae.model import Vae
@@ -52,21 +52,21 @@ class Loaded:
             transformer.store.evict()
         release(self.device)
 
-    def image_encoder(self, files: WanFiles) -> ImageEncoder:
-        path = files.image_encoder
+    def image_encoder(self, files: Files) -> ImageEncoder:
+        path = files.get("image_encoder")
         assert path is not None
         return self._keep("image", identity(path), lambda: ImageEncoder(path, self.device))
 
-    def text_encoder(self, files: WanFiles, backends: Backends) -> TextEncoder:
+    def text_encoder(self, files: Files, backends: Backends) -> TextEncoder:
         return self._keep(
             "text",
-            (identity(files.text_encoder), files.tokenizer, backends.text),
-            lambda: TextEncoder(files.text_encoder, files.tokenizer, self.device, DTYPES[backends.text]),
+            (identity(files["text_encoder"]), files["tokenizer"], backends.text),
+            lambda: TextEncoder(files["text_encoder"], files["tokenizer"], self.device, DTYPES[backends.text]),
         )
 
-    def vae(self, files: WanFiles, backends: Backends) -> Vae:
+    def vae(self, files: Files, backends: Backends) -> Vae:
         return self._keep(
-            "vae", (identity(files.vae), backends.vae), lambda: Vae(files.vae, self.device, DTYPES[backends.vae])
+            "vae", (identity(files["vae"]), backends.vae), lambda: Vae(files["vae"], self.device, DTYPES[backends.vae])
         )
 
     def _keep(self, kind: str, key: object, load: Callable[[], T]) -> T:

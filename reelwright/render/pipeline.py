@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from models.family import Files
 from models.wan.conditioning import KINDS
 from models.wan.denoise import Denoiser, Sampling
-from models.wan.files import WanFiles
 from models.wan.preview import picture
 from reelwright.catalogue.model import Model
 from reelwright.job.options import MAX_SEED, ResolvedJob
@@ -33,7 +33,7 @@ class Rendering:
     """Making one denoises the first window. Reading `frames` decodes it, and makes each later one in its turn."""
 
     def __init__(
-        self, job: ResolvedJob, model: Model, files: WanFiles, plan: Plan, loaded: Loaded, monitor: Monitor
+        self, job: ResolvedJob, model: Model, files: Files, plan: Plan, loaded: Loaded, monitor: Monitor
     ) -> None:
         self._job, self._model, self._device, self._monitor = job, model, loaded.device, monitor
         self._windows, self._phases = windows_of(job), phases_of(job)

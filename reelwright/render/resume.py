@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from models.wan.files import WanFiles
+from models.family import Files
 from reelwright.job.options import ResolvedJob
 from reelwright.plan.schedule import Window, windows_of
 from reelwright.render.disk_caches import latent_cache
@@ -19,11 +19,11 @@ SAVE_EVERY = 30.0  # seconds
 class ResumeStore:
     """An entry for each window: the denoiser's state, and in the end its `latents` alone."""
 
-    def __init__(self, job: ResolvedJob, files: WanFiles, monitor: Monitor) -> None:
+    def __init__(self, job: ResolvedJob, files: Files, monitor: Monitor) -> None:
         self._job, self._monitor, self._saved_at = job, monitor, time.monotonic()
         self._key = (
             job.with_paths(lambda path: _stamp(Path(path))).model_dump(exclude={"format", "preset", "name"}),
-            [_stamp(path) for path in vars(files).values() if path],
+            [_stamp(path) for path in files.values()],
         )
         self.used = False
 

@@ -22,7 +22,7 @@ from shared.weights.header import weight_files
 class Transformers:
     def __init__(self, shop: Workshop, config: TransformerConfig, phases: Sequence[Phase]) -> None:
         self._shop, self._config, self._phases = shop, config, phases
-        files = shop.files.transformer, shop.files.transformer_low or shop.files.transformer
+        files = shop.files["transformer"], shop.files.get("transformer_low") or shop.files["transformer"]
         self.paths: dict[int, Path] = {phase.expert: files[phase.expert] for phase in phases}
         self.ran: set[str] = set()  # attention modes
 

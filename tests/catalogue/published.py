@@ -33,7 +33,7 @@ def publish(server, id, tiny_wan, precision):
     config = replace(real.config, **sizes)
     finetunes_folder().mkdir(parents=True)
     (finetunes_folder() / f"{id}.json").write_text(json.dumps({"base": id, "transformer": asdict(config)}))
-    parts = {path: part for part, path in vars(real.locations).items()}
+    parts = {path: part for part, path in real.locations.items()}
     for source in real.missing_sources():
         part = next(part for path, part in parts.items() if path and path.match(f"{source.repo}/{source.path}"))
         files = server.repos.setdefault(source.repo, {"transformer_2/unwanted.safetensors": b"fp32"})

@@ -89,7 +89,7 @@ def test_every_manifest_has_a_definition_and_all_share_their_encoders():
     names = {path.name.removesuffix(".original.json.gz") for path in DATA.glob("manifests/wan*b*.original.json.gz")}
     assert names == OFFICIAL.keys() == bundled_files().keys() - {"demo", "wan2.2-fastwan-5b"}
     files = [find_model(id).locations for id in bundled_files() if id != "demo"]
-    counts = [len({getattr(one, part) for one in files}) for part in ("text_encoder", "tokenizer", "vae")]
+    counts = [len({one[part] for one in files}) for part in ("text_encoder", "tokenizer", "vae")]
     assert counts == [1, 1, 2]
 
 
@@ -108,7 +108,7 @@ def test_a_single_file_takes_the_rest_from_the_model_that_it_is_like(id, shapes,
     file = hollow(f"{name}.safetensors", shapes)
     model, official = find_model(file.name), find_model(id)
     assert (model.config, model.definition.defaults) == (official.config, official.definition.defaults)
-    assert vars(model.locations) == vars(official.locations) | {"transformer": file}
+    assert model.locations == official.locations | {"transformer": file}
     assert id in model.notices[-1]
 
 
@@ -123,19 +123,19 @@ def test_a_single_file_takes_the_rest_from_the_model_that_it_is_like(id, shapes,
 def test_either_expert_finds_the_other(high, low):
     files = hollow(high, "wan2.2-t2v-a14b"), hollow(low, "wan2.2-t2v-a14b")
     for model in (find_model(high), find_model(low)):
-        assert (model.locations.transformer, model.locations.transformer_low) == files
+        assert (model.locations["transformer"], model.locations.get("transformer_low")) == files
         assert (model.definition.defaults.boundary, model.definition.defaults.shift) == (875, 12)
 
 
 def test_an_expert_without_a_partner():
     low = hollow("mix_low_noise.safetensors", "wan2.2-i2v-a14b")
     model = find_model(str(low))
-    assert (model.locations.transformer_low, model.locations.transformer) == (
+    assert (model.locations.get("transformer_low"), model.locations["transformer"]) == (
         low,
-        find_model("wan2.2-i2v-a14b").locations.transformer,
+        find_model("wan2.2-i2v-a14b").locations["transformer"],
     )
     merged = find_model(str(low.rename("merged.safetensors")))
-    assert merged.locations.transformer_low is None
+    assert merged.locations.get("transformer_low") is None
     assert "runs every step alone" in merged.notices[0]
 
 
@@ -153,7 +153,7 @@ def test_a_folder_of_the_original_repos(tiny_wan):
     shutil.copytree(tiny_wan / "tokenizer", "repo/google/umt5-xxl")
     model = find_model("repo")
     assert (model.download_bytes(), model.definition.defaults.boundary) == (0, 900)
-    assert (model.locations.transformer_low.name, model.locations.vae) == ("low_noise_model", vae)
+    assert (model.locations["transformer_low"].name, model.locations["vae"]) == ("low_noise_model", vae)
     vae.unlink()
     assert find_model("repo").download_bytes() == 507_600_000
 
@@ -173,14 +173,17 @@ def test_a_diffusers_folder_says_what_it_is(folder):
     shutil.copytree(folder / "transformer", folder / "transformer_2")
     define(folder / "model_index.json", boundary_ratio=0.7)
     model = find_model("mine")
-    assert (model.locations.transformer_low, model.definition.defaults.boundary) == (folder / "transformer_2", 700)
+    assert (model.locations.get("transformer_low"), model.definition.defaults.boundary) == (
+        folder / "transformer_2",
+        700,
+    )
 
 
 def test_a_copy_of_the_demo_is_still_the_demo(root):
     shutil.copytree(root / "defaults/demo", "copy")
     copy, demo = find_model("copy"), find_model("demo")
     assert copy.definition.model_dump(exclude={"sources"}) == demo.definition.model_dump(exclude={"sources"})
-    assert copy.locations.vae == Path("copy/vae").absolute()
+    assert copy.locations["vae"] == Path("copy/vae").absolute()
 
 
 @pytest.mark.parametrize("part", ["transformer", "text_encoder", "vae"])
@@ -221,7 +224,7 @@ def test_a_text_encoder_with_a_tensor_missing_is_refused(folder):
 
 
 def test_the_download_is_the_smallest_that_serves_the_precision():
-    names = {kind: for_job(kind, ()).locations.transformer.stem for kind in ("fp8", "int8", "bf16", "fp32")}
+    names = {kind: for_job(kind, ()).locations["transformer"].stem for kind in ("fp8", "int8", "bf16", "fp32")}
     full, scaled = "wan2.1_t2v_14B_fp16", "wan2.1_t2v_14B_fp8_scaled"
     assert names == {"fp8": scaled, "int8": scaled, "bf16": full, "fp32": full}
     for id in OFFICIAL:
@@ -249,9 +252,9 @@ def test_rotated_int8_files_are_found_and_preferred_at_int8(task):
 
     def experts(precision):
         model = for_job(precision, "Comfy", model=id, **photo)
-        assert model.locations.text_encoder == text
+        assert model.locations["text_encoder"] == text
         assert "_14B_" not in model.download_notice()
-        return [model.locations.transformer, model.locations.transformer_low]
+        return [model.locations["transformer"], model.locations.get("transformer_low")]
 
     assert experts("fp8") == files["fp8_scaled"]
     for kind in ("int8_convrot", "fp16", "fp8_scaled", "plain"):
@@ -267,11 +270,11 @@ def test_a_better_file_in_a_comfyui_install_wins_over_a_download():
         hollow("Comfy/models/vae/wan_2.1_vae.safetensors", "wan2.1-vae"),
     ]
     model = for_job("fp8", "Comfy")
-    assert [model.locations.transformer, model.locations.text_encoder, model.locations.vae] == files
+    assert [model.locations["transformer"], model.locations["text_encoder"], model.locations["vae"]] == files
     assert [source.path for source in model.missing_sources()] == ["tokenizer"]
     with files[0].open("r+b") as file:
         file.truncate(10**6)
-    assert for_job("fp8", "Comfy").locations.transformer.stem == "wan2.1_t2v_14B_fp8_scaled"
+    assert for_job("fp8", "Comfy").locations["transformer"].stem == "wan2.1_t2v_14B_fp8_scaled"
 
 
 @pytest.mark.parametrize(("id", "version"), [("wan2.1-t2v-14b", "1"), ("wan2.2-ti2v-5b", "2")])
@@ -279,17 +282,17 @@ def test_kijais_encoder_and_vae_spare_a_download(id, version):
     text = hollow("Comfy/umt5-xxl-enc-bf16.safetensors", "umt5-xxl")
     vae = hollow(f"Comfy/Wan2_{version}_VAE_bf16.safetensors", f"wan2.{version}-vae")
     files = for_job("bf16", "Comfy", model=id).locations
-    assert (files.text_encoder, files.vae) == (text, vae)
+    assert (files["text_encoder"], files["vae"]) == (text, vae)
 
 
 def test_a_coarser_file_is_used_with_a_notice_unless_precision_was_asked_for():
     file = hollow("Wan2GP/ckpts/wan2.1_text2video_14B_quanto_mbf16_int8.safetensors", "wan2.1-t2v-14b")
     model = for_job("bf16", "Wan2GP")
-    assert model.locations.transformer == file
+    assert model.locations["transformer"] == file
     assert "quantised (int8)" in model.download_notice()
     assert "quantised" not in for_job("int8", "Wan2GP").download_notice()
     for options in ({"precision": "bf16"}, {"quality": "exact"}):
-        assert for_job("bf16", "Wan2GP", **options).locations.transformer.stem == "wan2.1_t2v_14B_fp16"
+        assert for_job("bf16", "Wan2GP", **options).locations["transformer"].stem == "wan2.1_t2v_14B_fp16"
 
 
 def test_a_finetune_overrides_its_base(cli):
@@ -300,7 +303,7 @@ def test_a_finetune_overrides_its_base(cli):
         finetunes_folder() / "Harbour.json", base="WAN2.2-t2v-a14b", sources=sources, defaults={"guidance": 1}
     )
     for model in (find_model("harbour"), find_model(path)):
-        assert (model.locations.transformer, model.locations.transformer_low.name) == (high, "low[1].safetensors")
+        assert (model.locations["transformer"], model.locations["transformer_low"].name) == (high, "low[1].safetensors")
         defaults = model.definition.defaults
         assert (defaults.guidance, defaults.guidance_low, defaults.shift) == (1, None, 12)
     assert [line["download_bytes"] for line in cli("models")[1] if line["id"] == "harbour"] == [12_924_437_459]

@@ -106,7 +106,7 @@ def test_an_interrupted_download_carries_on(hub):
     model = find_model(ID)
     with pytest.raises(UserError, match=r"vae/diffusion_pytorch_model\.safetensors.*Try again"):
         model.files(Monitor())
-    assert not (model.locations.vae / "diffusion_pytorch_model.safetensors").exists()
+    assert not (model.locations["vae"] / "diffusion_pytorch_model.safetensors").exists()
     hub.broken.clear()
     hub.requests.clear()
     model.files(Monitor())
@@ -115,10 +115,10 @@ def test_an_interrupted_download_carries_on(hub):
 
 
 def test_a_file_cut_short_on_disk_is_fetched_again(hub):
-    file = find_model(ID).files(Monitor()).transformer
+    file = find_model(ID).files(Monitor())["transformer"]
     whole = file.read_bytes()
     file.write_bytes(whole[:100])
-    assert find_model(ID).files(Monitor()).transformer.read_bytes() == whole
+    assert find_model(ID).files(Monitor())["transformer"].read_bytes() == whole
 
 
 def test_a_download_that_cannot_fit_whole_is_not_started(hub, monkeypatch):
@@ -143,7 +143,7 @@ def test_progress_counts_megabytes_and_cancel_stops_within_a_file(hub, monkeypat
     with pytest.raises(Cancelled):
         model.files(Monitor(on_progress=lambda *report: seen.append(report), is_cancelled=lambda: len(seen) == 3))
     assert [done for _, done, _ in seen] == [0, 17, 33]
-    assert not model.locations.transformer.exists()
+    assert not model.locations["transformer"].exists()
     model.files(Monitor(on_progress=lambda *report: seen.append(report)))
     counts = [done for _, done, _ in seen[3:]]
     assert (counts, counts[-1]) == (sorted(counts), seen[0][2])
@@ -159,7 +159,7 @@ def test_what_a_killed_download_left_is_removed(hub):
 
 def test_jobs_that_start_together_fetch_each_file_once(hub):
     with ThreadPoolExecutor(3) as pool:
-        assert len(set(pool.map(lambda _: find_model(ID).files(Monitor()), range(3)))) == 1
+        assert len(set(pool.map(lambda _: tuple(find_model(ID).files(Monitor()).items()), range(3)))) == 1
     paths = [path for method, path in hub.requests if method == "GET" and "/resolve/" in path]
     assert len(paths) == len(set(paths)) == 7
 

@@ -68,7 +68,7 @@ def test_each_phase_runs_with_its_own_expert_and_loras(make, spy, tmp_path):
 def test_experts_stay_loaded_between_jobs_or_take_turns_to_the_same_result(runner, job_for, spy):
     task, ahead = runner.prepare(job_for("t2v-experts")), spy(denoising, "reading_ahead")
     expected = read_pngs(runner.run(task, Monitor()).output)
-    low = task.model.locations.transformer_low
+    low = task.model.locations.get("transformer_low")
     assert [[file.parent for file in files] for files, _ in ahead] == [[low], []]
     loads = spy(BlockSource, "load")
     runner.run(task, Monitor())

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from models.wan.config import TransformerConfig
+from models.wan.family import WanSpec
 from reelwright.catalogue.checks import fits
 from shared.errors import UserError
 from shared.memory.disk_cache import DiskCache
@@ -62,7 +63,8 @@ def test_a_refusal_by_the_system_is_neither_damage_nor_another_model(tmp_path, m
             map_tensors(file)
     with monkeypatch.context() as patch:
         patch.setattr(Path, "open", refuse)
-        for read in (TransformerConfig.from_path, read_json, lambda path: fits("transformer", CONFIG, path)):
+        spec = WanSpec(CONFIG, "text")
+        for read in (TransformerConfig.from_path, read_json, lambda path: fits(spec, "transformer", path)):
             with pytest.raises(UserError, match=message):
                 read(file)
 

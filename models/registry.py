@@ -1,0 +1,7 @@
+"""The model families, by the name that a definition gives as its `family`."""
+
+from models.family import Family
+from models.wan.family import Wan
+
+DEFAULT_FAMILY = "wan"
+FAMILIES: dict[str, Family] = {"wan": Wan()}

@@ -1,4 +1,4 @@
-"""Writing so that nothing half made ever has its final name."""
+"""File helpers: noticing changes, testing paths that users type, and atomic writes."""
 
 import os
 import secrets
@@ -6,6 +6,31 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+
+def stamp(path: Path) -> list[tuple[str, int, int]]:
+    """The name, size and modification time of a file, or of each file directly in a folder.
+
+    It is part of keys that are stored on disk. Changing its form would orphan users' saved latents and caches, and
+    make finished batches run again.
+    """
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    return [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()]
+
+
+def is_file(path: str | Path) -> bool:
+    """Like `Path.is_file`, but False for a name that is too long, where pathlib raises."""
+    return os.path.isfile(path)  # noqa: PTH113
+
+
+def is_dir(path: str | Path) -> bool:
+    """Like `Path.is_dir`, but False for a name that is too long."""
+    return os.path.isdir(path)  # noqa: PTH112
+
+
+def exists(path: str | Path) -> bool:
+    """Like `Path.exists`, but False for a name that is too long."""
+    return os.path.exists(path)  # noqa: PTH110
 
 
 @contextmanager

@@ -1,18 +1,14 @@
-"""Many jobs: all validated before the first runs, none made twice, and in an order that keeps models loaded."""
+"""Prepares a batch: validates every job before the first runs, skips finished ones, and orders the rest."""
 
-import hashlib
-import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Protocol
 
+from reelwright.batch.finished import FinishedVideos, mark_of
 from reelwright.batch.read import BatchItem
-from reelwright.catalogue.weight_sources import models_folder
 from reelwright.job.files import read_preset
-from reelwright.job.options import Job, ResolvedJob
+from reelwright.job.options import Job
 from reelwright.job.settings import Settings
 from reelwright.result import Result
 from reelwright.runner import Task
@@ -21,7 +17,7 @@ from shared.folders import user_path
 
 
 class Preparer(Protocol):
-    """A runner, or a cluster."""
+    """Anything that can validate and plan a job: a `Runner` or a `Cluster`."""
 
     settings: Settings
 
@@ -29,11 +25,14 @@ class Preparer(Protocol):
 
 
 def prepare_batch(runner: Preparer, entries: Sequence[BatchItem], again: bool = False) -> list[Task | Result]:
-    """In the entries' order: a task, or the result of a job that is invalid or, unless `again`, already done."""
-    finished = {} if again else _finished(user_path(runner.settings.output_dir))
+    """Validates and plans each entry, in order.
+
+    An entry becomes a task, a failed result, or a skipped result if its video exists and `again` is false.
+    """
+    finished = None if again else FinishedVideos(user_path(runner.settings.output_dir))
     items: list[Task | Result] = []
-    seeds: dict[str, int] = {}  # by sweep
-    drawn: list[tuple[int, str]] = []
+    sweep_seeds: dict[str, int] = {}  # by the sweep's label
+    awaiting_seed: list[tuple[int, str]] = []  # the index in `items`, and the sweep's label
     for entry in entries:
         try:
             if isinstance(entry.job, UserError):
@@ -43,63 +42,49 @@ def prepare_batch(runner: Preparer, entries: Sequence[BatchItem], again: bool = 
             message = f"{entry.label}: {error}" if entry.label else str(error)
             items.append(Result("failed", notices=entry.notices, error=message))
             continue
-        is_drawn = entry.job.seed is None and not (
-            entry.job.preset and read_preset(entry.job.preset)[0].seed is not None
-        )
-        task = replace(task, notices=[*entry.notices, *task.notices], mark=_mark(task.job, is_drawn))
-        if not entry.is_remake and (videos := finished.get(str(task.mark))):
-            path, seed = videos.pop(0)  # so that a job given twice is made twice
-            items.append(Result("skipped", task.job.model_copy(update={"seed": seed}), path))
-            seeds |= {entry.label: seed} if is_drawn else {}
+        random_seed = _has_random_seed(entry.job)
+        task = replace(task, notices=[*entry.notices, *task.notices], mark=mark_of(task.job, random_seed))
+        video = finished.take(task.job, random_seed) if finished and not entry.is_remake else None
+        if video:
+            items.append(Result("skipped", task.job.model_copy(update={"seed": video.seed}), video.path))
+            if random_seed:
+                sweep_seeds[entry.label] = video.seed
         else:
-            drawn += [(len(items), entry.label)] * (is_drawn and entry.in_sweep)
+            if random_seed and entry.in_sweep:
+                awaiting_seed.append((len(items), entry.label))
             items.append(task)
-    for index, sweep in drawn:
-        items[index] = _with_sweeps_seed(items[index], sweep, seeds)
+    for index, sweep in awaiting_seed:
+        items[index] = _with_sweep_seed(items[index], sweep, sweep_seeds)
     return items
 
 
 def in_running_order(items: Iterable[Task | Result]) -> list[Task | Result]:
-    """Jobs that share weights come together, and otherwise keep their order."""
-    models: dict[object, dict[object, list[Task | Result]]] = defaultdict(lambda: defaultdict(list))
-    group: list[Task | Result] = []
-    leading = group
+    """Groups the tasks by model and precision, so that weights load once. Otherwise the order is kept.
+
+    A result, which needs no running, stays behind the task that came before it.
+    """
+    by_model: dict[object, dict[object, list[Task | Result]]] = defaultdict(lambda: defaultdict(list))
+    ordered: list[Task | Result] = []
+    group = ordered  # results that precede the first task stay at the front
     for item in items:
         if isinstance(item, Task):
-            group = models[item.model.id][item.plan.backends.precision]
+            group = by_model[item.model.id][item.plan.backends.precision]
         group.append(item)
-    return leading + [item for groups in models.values() for group in groups.values() for item in group]
+    for by_precision in by_model.values():
+        for group in by_precision.values():
+            ordered += group
+    return ordered
 
 
-def _with_sweeps_seed(task: Task | Result, sweep: str, seeds: dict[str, int]) -> Task:
-    """The videos of a sweep differ only in what is swept, even if some were made on an earlier run."""
+def _has_random_seed(job: Job) -> bool:
+    """Whether neither the job nor its preset states a seed."""
+    if job.seed is not None:
+        return False
+    return not job.preset or read_preset(job.preset)[0].seed is None
+
+
+def _with_sweep_seed(task: Task | Result, sweep: str, seeds: dict[str, int]) -> Task:
+    """Gives the task its sweep's one seed, so that the videos differ only in what is swept, even across runs."""
     assert isinstance(task, Task)
-    return replace(task, job=task.job.model_copy(update={"seed": seeds.setdefault(sweep, task.job.seed)}))
-
-
-def _mark(job: ResolvedJob, is_seed_drawn: bool) -> str:
-    """Changes with any option or input file. Defaults are left out, so that a new option keeps old marks."""
-
-    def with_identity(path: str) -> str:
-        if Path(path).is_relative_to(models_folder()):  # a download, which the first run may yet have to make
-            return path
-        stat = Path(path).stat()
-        return f"{path} {stat.st_size} {stat.st_mtime_ns}"
-
-    left_out = {"preset", "seed"} if is_seed_drawn else {"preset"}
-    options = job.with_paths(with_identity).model_dump(exclude=left_out, exclude_defaults=True)
-    return hashlib.sha256(json.dumps(options, sort_keys=True).encode()).hexdigest()[:32]
-
-
-def _finished(folder: Path) -> dict[str, list[tuple[Path, int]]]:
-    """By mark, the videos and their seeds. They are the only record, so a deleted one is made again."""
-    videos = defaultdict(list)
-    with suppress(OSError):  # a bad folder is reported when the first job starts
-        for path in sorted(folder.glob("[!.]*")):
-            if path.suffix.lower() == ".mp4" or path.is_dir():
-                from reelwright.output import read_record  # PyAV would slow a dry run that has no videos to read
-
-                match read_record(path):
-                    case {"mark": str(mark), "job": {"seed": int(seed)}}:
-                        videos[mark].append((path, seed))
-    return videos
+    seed = seeds.setdefault(sweep, task.job.seed)
+    return replace(task, job=task.job.model_copy(update={"seed": seed}))

@@ -1,7 +1,6 @@
 """What `batch` is given, as jobs: batch files, prompts, folders of images, our videos and WanGP's files."""
 
 import math
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import product
@@ -15,6 +14,7 @@ from reelwright.job.options import Job
 from reelwright.wangp.files import IMAGES, VIDEOS
 from reelwright.wangp.prompts import has_macros
 from shared.errors import UserError
+from shared.files import is_dir
 from shared.folders import user_path
 
 
@@ -37,7 +37,7 @@ def read_source(path: Path, flags: Job) -> list[BatchItem]:
 
 
 def _ours(path: Path, flags: Job) -> list[BatchItem] | None:
-    suffix, is_folder = path.suffix.lower(), os.path.isdir(path)  # noqa: PTH112 (pathlib raises on a long name)
+    suffix, is_folder = path.suffix.lower(), is_dir(path)
     if is_folder or suffix in VIDEOS:
         from reelwright.output import read_record, recorded_job  # PyAV would slow a dry run
 
@@ -124,7 +124,7 @@ def _per_image(label: str, job: Job, in_sweep: bool = False) -> list[BatchItem]:
 
 def _images_in(name: str | None) -> list[str]:
     """Empty if it is no folder."""
-    if not name or not os.path.isdir(folder := user_path(name)):  # noqa: PTH112
+    if not name or not is_dir(folder := user_path(name)):
         return []
     from shared.media.stills import SUFFIXES  # Pillow would slow a dry run
 

@@ -16,6 +16,7 @@ from reelwright.job.documents import blaming, read_document, without_version
 from reelwright.job.options import Job, layered
 from reelwright.job.schema import Schema, listed, one_of, suggest
 from shared.errors import UserError
+from shared.files import exists
 from shared.folders import DEFAULTS, data_folder
 
 VERSION = 1
@@ -138,7 +139,7 @@ def _local(folder: Path, name: str) -> Path:
 
 
 def _beside(folder: Path, name: str) -> str:
-    return str(path) if os.path.exists(path := _local(folder, name)) else name  # noqa: PTH110 (it may be too long)
+    return str(path) if exists(path := _local(folder, name)) else name
 
 
 def _complete(definition: Definition) -> Definition:

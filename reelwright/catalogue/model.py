@@ -1,6 +1,5 @@
 """From a job's `model` (an id, a folder, a transformer file or a definition) to its shapes, defaults and files."""
 
-import os
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -15,6 +14,7 @@ from reelwright.catalogue.local_files import owned_weights
 from reelwright.catalogue.weight_sources import Chosen, choose, models_folder
 from reelwright.job.schema import suggest
 from shared.errors import UserError
+from shared.files import exists
 from shared.folders import user_path
 from shared.memo import recall, remembered
 from shared.monitor import Monitor
@@ -123,7 +123,7 @@ def find_model(name: str, folders: tuple[str, ...] = ()) -> Model:
     known, path, notices = definition_files(), user_path(name), list[str]()
     if name.lower() in known:
         id, definition = name.lower(), read_definition(known[name.lower()])
-    elif not os.path.exists(path):  # noqa: PTH110 (pathlib raises on a name that is too long)
+    elif not exists(path):
         raise UserError(f'model "{name}" is not a known id, a folder or a file. {suggest(name, known)}')
     elif path.suffix.lower() == ".json":
         id, definition = str(path), read_definition(path)

@@ -1,12 +1,12 @@
 """Where a model's parts lie in a Diffusers folder, and in a folder laid out like the original repos."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from reelwright.catalogue.weight_sources import WeightSource
 from shared.errors import UserError
+from shared.files import is_dir
 
 _DIFFUSERS = {
     "transformer": "transformer",
@@ -53,6 +53,6 @@ def as_sources(parts: Mapping[str, Path]) -> dict[str, tuple[WeightSource, ...]]
 
 def folder_parts(folder: Path, fallbacks: Mapping[str, Any]) -> dict[str, Any]:
     """The folder's parts as sources, and from `fallbacks` those that it lacks."""
-    if not os.path.isdir(folder):  # noqa: PTH112 (pathlib raises on a name that is too long)
+    if not is_dir(folder):
         raise UserError(f'"{folder}" is not a folder. Check its path.')
     return dict(fallbacks) | as_sources(find_parts(folder))

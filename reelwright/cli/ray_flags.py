@@ -1,6 +1,5 @@
 """`batch --ray [ADDRESS]`: its flags, and the way from them to a running cluster."""
 
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from reelwright.cluster.connection import AUTO, LOCAL, connected
 from reelwright.job.settings import Settings
 from reelwright.result import Result
 from shared.errors import UserError
+from shared.files import exists
 from shared.folders import user_path
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class RayCommand(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         def stands_alone(following: str) -> bool:
-            return not _ADDRESS.fullmatch(following) and os.path.exists(following)  # noqa: PTH110 (it may be too long)
+            return not _ADDRESS.fullmatch(following) and exists(following)
 
         pairs = zip(args, [*args[1:], ""], strict=False)
         args = [f"--ray={LOCAL}" if word == "--ray" and stands_alone(after) else word for word, after in pairs]

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from reelwright.job.documents import blaming, check_count, read_document, without_version
-from reelwright.job.options import Job
+from reelwright.job.options import Job, layered
 from reelwright.job.schema import suggest
 from shared.errors import UserError
+from shared.files import exists, is_file
 from shared.folders import DEFAULTS, config_folder, user_path
 from shared.memo import remembered
 
@@ -28,7 +29,7 @@ def read_preset(name: str) -> tuple[Job, str]:
     """The preset's options and its description."""
     known = preset_files()
     path = known.get(name.lower()) or user_path(name)
-    if not os.path.isfile(path):  # noqa: PTH113 (pathlib raises on a name that is too long)
+    if not is_file(path):
         raise UserError(f'preset "{name}" is not a known name or a file. {suggest(name, known)}')
     with blaming(path):
         document = read_document(path)
@@ -39,9 +40,13 @@ def read_preset(name: str) -> tuple[Job, str]:
 
 
 def parse_entry(entry: Any, folder: Path, flags: Job | None = None) -> Job:
-    """Relative paths in the entry start at `folder`, where its file lies."""
-    overrides = overrides_of(flags or Job())
-    values = {key: value for key, value in without_version(entry, VERSION).items() if key not in overrides}
+    """Parses one job from a file, with the command line's `flags` layered over it.
+
+    The entry's relative paths start at `folder`, where its file lies. Those of the flags are left as they are.
+    """
+    overrides = {key: value for key, value in flags or Job() if value is not None}
+    merged = layered(without_version(entry, VERSION), overrides)
+    values = {key: value for key, value in merged.items() if key not in overrides}
     values.pop("description", None)
     if isinstance(model := values.get("model"), str):
         values["model"] = _beside(folder, model, _model_ids)
@@ -51,12 +56,6 @@ def parse_entry(entry: Any, folder: Path, flags: Job | None = None) -> Job:
     loras = {lora.path for lora in job.loras or ()}  # which may be names in the LoRA folders
     placed = job.with_paths(lambda name: _beside(folder, name, list) if name in loras else _under(folder, name))
     return placed.model_copy(update=overrides)
-
-
-def overrides_of(flags: Job) -> dict[str, Any]:
-    """As in every layer, `guidance` alone means it for both experts."""
-    reset = {} if flags.guidance is None else {"guidance_low": None}
-    return reset | {key: value for key, value in flags if value is not None}
 
 
 def jobs_in(document: Any) -> list[Any]:
@@ -94,5 +93,5 @@ def _under(folder: Path, name: str) -> Path:
 
 def _beside(folder: Path, name: str, known: Callable[[], Collection[str]]) -> str:
     path = _under(folder, name.strip())
-    is_path = name.strip() and os.path.exists(path) and name.strip().lower() not in known()  # noqa: PTH110
+    is_path = name.strip() and exists(path) and name.strip().lower() not in known()
     return str(path) if is_path else name

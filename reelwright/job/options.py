@@ -259,5 +259,11 @@ class ResolvedJob(Job):
 
 
 def layered(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
-    """Two layers of options as one. A layer that sets only `guidance` means it for both experts."""
-    return {key: value for key, value in lower.items() if key != "guidance_low" or "guidance" not in upper} | upper
+    """Merges two layers of options, of which `upper` wins.
+
+    A layer that sets `guidance` alone means it for both experts, so it also clears a `guidance_low` beneath it.
+    """
+    merged = dict(lower)
+    if "guidance" in upper:
+        merged.pop("guidance_low", None)
+    return merged | upper

@@ -11,6 +11,7 @@ from reelwright.job.options import ResolvedJob
 from reelwright.plan.schedule import Window, windows_of
 from reelwright.render.disk_caches import latent_cache
 from shared.errors import UserError
+from shared.files import stamp
 from shared.monitor import Monitor
 
 SAVE_EVERY = 30.0  # seconds
@@ -22,8 +23,8 @@ class ResumeStore:
     def __init__(self, job: ResolvedJob, files: Files, monitor: Monitor) -> None:
         self._job, self._monitor, self._saved_at = job, monitor, time.monotonic()
         self._key = (
-            job.with_paths(lambda path: _stamp(Path(path))).model_dump(exclude={"format", "preset", "name"}),
-            [_stamp(path) for path in files.values()],
+            job.with_paths(lambda path: repr(stamp(Path(path)))).model_dump(exclude={"format", "preset", "name"}),
+            [repr(stamp(path)) for path in files.values()],
         )
         self.used = False
 
@@ -46,9 +47,3 @@ class ResumeStore:
     def discard(self) -> None:
         for window in windows_of(self._job):
             latent_cache().discard((self._key, window.index))
-
-
-def _stamp(path: Path) -> str:
-    """Changes whenever a file does, or one in a folder."""
-    files = sorted(path.iterdir()) if path.is_dir() else [path]
-    return repr([(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()])

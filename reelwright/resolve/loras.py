@@ -1,6 +1,5 @@
 """From the LoRAs that a job names to files that fit its model, each with its expert."""
 
-import os
 from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path, PurePosixPath
@@ -13,6 +12,7 @@ from reelwright.catalogue.weight_sources import WeightSource, models_folder
 from reelwright.job.options import Lora
 from reelwright.job.settings import Settings
 from shared.errors import UserError
+from shared.files import is_file
 from shared.folders import user_path
 from shared.weights.hub import HubSource
 
@@ -50,7 +50,7 @@ def _found(lora: Lora, owned: dict[str, Path], hub: dict[str, HubSource]) -> Lor
         path = next(iter(_named(lora.path, owned)), source.location(models_folder()))
         if path == source.location(models_folder()):
             hub[str(path)] = source
-    elif lora.path in hub or os.path.isfile(user_path(lora.path)):  # noqa: PTH113 (the name may be too long)
+    elif lora.path in hub or is_file(user_path(lora.path)):
         path = user_path(lora.path)
     else:
         path = _by_name(lora.path, owned)

@@ -1,6 +1,5 @@
 """Makes every choice that a job left open."""
 
-import os
 import re
 import secrets
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from reelwright.job.settings import Settings
 from reelwright.resolve.loras import resolve_loras
 from reelwright.resolve.media import check_inputs, implied_by_inputs
 from shared.errors import UserError
+from shared.files import is_dir
 from shared.folders import user_path
 
 _BASE = {"negative_prompt": "", "sampler": "unipc", "quality": "fast", "format": "mp4"}
@@ -152,7 +152,7 @@ def _snap_notices(wanted: ResolvedJob, got: ResolvedJob, definition: Definition)
 
 
 def _folder_notices(settings: Settings) -> list[str]:
-    absent = [folder for folder in settings.model_folders if not os.path.isdir(user_path(folder))]  # noqa: PTH112
+    absent = [folder for folder in settings.model_folders if not is_dir(user_path(folder))]
     return [f'model_folders: "{folder}" is not a folder, so it was not searched.' for folder in absent]
 
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from reelwright.job.files import VERSION, read_preset
-from reelwright.job.options import INPUTS, Job
+from reelwright.job.options import INPUTS, Job, layered
 from shared.errors import UserError
 from shared.files import atomic
 from shared.folders import config_folder
@@ -20,7 +20,8 @@ def save_preset(name: str, job: Job) -> Path:
     path = config_folder() / "presets" / f"{name}.json"
     if path.exists() and (job.preset or "").lower() != name:
         raise UserError(f'The preset "{name}" exists. Choose another name, or choose that preset first to change it.')
-    options = (read_preset(job.preset)[0].given() if job.preset else {}) | job.given()
+    inherited = read_preset(job.preset)[0].given() if job.preset else {}
+    options = layered(inherited, job.given())
     kept = {key: value for key, value in options.items() if key not in (*INPUTS, "preset")}
     try:
         with atomic(path) as partial:

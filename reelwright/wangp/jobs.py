@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from reelwright.job.documents import TooManyJobs, blaming, check_count
-from reelwright.job.files import overrides_of
-from reelwright.job.options import Job
+from reelwright.job.options import Job, layered
 from reelwright.wangp.extras import guidance_keys, name_template
 from reelwright.wangp.files import opened
 from reelwright.wangp.inputs import Inputs
@@ -98,7 +97,7 @@ class _Task:
             for seed, times in [(options.seed if options.seed >= 0 else None, 1), (None, repeats - 1)][:repeats]:
                 keys = self.keys | prompt | {"image": image, "size": sizes[image], "seed": seed}
                 keys = {key: value for key, value in keys.items() if self._is_meant(_STATED_BY.get(key))}
-                items += [Imported(label, Job.parse(keys | overrides_of(self.given)), findings, error)] * times
+                items += [Imported(label, Job.parse(layered(keys, self.given.given())), findings, error)] * times
         return items
 
     def _is_meant(self, source: str | None) -> bool:

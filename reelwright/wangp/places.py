@@ -1,11 +1,11 @@
 """Where the files that settings name may lie."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
 from shared.errors import UserError
+from shared.files import is_file
 
 _LEVELS = 3  # from loras/wan/ up to the installation
 
@@ -22,7 +22,7 @@ class Places:
 
     def find(self, name: str, *subfolders: str) -> Path | None:
         paths = (root / folder / local_name(name) for root in self.roots for folder in ("", *subfolders))
-        return next((path for path in paths if os.path.isfile(path)), None)  # noqa: PTH113 (raises on a long name)
+        return next((path for path in paths if is_file(path)), None)
 
     def attachment(self, name: str) -> Path:
         if not (path := self.find(name)):

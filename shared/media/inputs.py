@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from shared.errors import UserError
+from shared.files import is_dir
 from shared.media import clips, stills
 from shared.memo import remembered
 
@@ -67,7 +68,7 @@ def _frames(path: Path, fps: float, last: int | None, start: int) -> Iterator[Im
 
 
 def _still_files(path: Path) -> list[Path]:
-    if not os.path.isdir(path):  # noqa: PTH112 (pathlib raises on a name that is too long)
+    if not is_dir(path):
         return [path] if stills.is_still(path) else []
     files = [file for file in path.glob("[!.]*") if file.suffix.lower() in stills.SUFFIXES]
     if not files:

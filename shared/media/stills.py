@@ -1,7 +1,6 @@
 """Image files, as phones and editors save them."""
 
 import io
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from shared.errors import UserError
+from shared.files import is_file
 
 MAX_PIXELS = 2**26  # a 64-megapixel photo fits
 BACKGROUND = "white"
@@ -71,7 +71,7 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
-    if not os.path.isfile(path):  # noqa: PTH113 (pathlib raises on a name that is too long)
+    if not is_file(path):
         raise UserError(f'"{path}" is not a file. Check its path.')
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shared.errors import UserError
+from shared.files import stamp
 from shared.kernels.unpack.types import COMFY_PACKINGS, PACKINGS
 from shared.memo import remembered
 from shared.weights.containers import ITEM_BYTES, Header, UnreadableFile, read_container
@@ -113,4 +114,4 @@ def differences(found: Mapping[str, tuple[int, ...]], expected: Shapes) -> str:
 
 def identity(path: Path) -> str:
     """Changes whenever the checkpoint does, for the keys of caches."""
-    return repr([(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in weight_files(path)])
+    return repr([entry for file in weight_files(path) for entry in stamp(file.resolve())])

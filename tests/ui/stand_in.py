@@ -70,9 +70,9 @@ def work(*arguments):
 if __name__ == "__main__":
     if "--server-port" in sys.argv:
         from reelwright.cli.main import main
-        from reelwright.ui import studio
+        from reelwright.ui import app_state
 
-        studio.Supervisor = partial(Supervisor, work=work)
+        app_state.Supervisor = partial(Supervisor, work=work)
         main()
     with Supervisor(Queue(), Settings(device="cpu"), worker.work if "--real" in sys.argv else work):
         time.sleep(600)

@@ -195,3 +195,9 @@ def test_a_queued_job_can_still_download_the_loras_of_its_preset(home):
     id = studio.submit(Job.parse(SMALL | {"preset": "preset.json"}))
     Path("preset.json").unlink()
     assert studio.runner.prepare(Job.parse(studio.queue.get(id).job)).model.download_bytes() == 1000
+
+
+def test_a_saved_preset_layers_its_options_as_the_job_did(home):
+    save_preset("experts", Job(guidance=4, guidance_low=3, steps=8))
+    saved = json.loads(save_preset("mine", Job(preset="experts", guidance=2)).read_text())
+    assert saved == {"version": 1, "guidance": 2, "steps": 8}

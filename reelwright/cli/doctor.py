@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from reelwright.cli.flags import machine_settings, settings_flags
+from reelwright.cli.tables import format_table
 
 
 @click.command()
@@ -25,7 +26,4 @@ def doctor(again: bool, as_json: bool, **flags: Any) -> None:
         click.echo(json.dumps(asdict(report)))
         return
     click.echo(f"{report.software()}\n\n{report.summary()}\n")
-    table = [list(HEADINGS), *report.table()]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for cells in table:
-        click.echo("  ".join(map(str.ljust, cells, widths)).rstrip())
+    click.echo(format_table([HEADINGS, *report.table()]))

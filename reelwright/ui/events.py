@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from functools import wraps
-from html import escape
 from typing import Any
 
 import gradio as gr
+from markupsafe import escape
 
 from shared.errors import UserError
 
@@ -32,7 +32,7 @@ def on(triggers: Any, handler: Callable[..., Any], inputs: Any = None, outputs: 
         try:
             return handler(*arguments)
         except UserError as error:
-            gr.Warning(escape(str(error)), duration=20)
+            gr.Warning(str(escape(error)), duration=20)
             return gr.skip()
 
     usual = {"api_visibility": "private", "show_progress": "hidden", "concurrency_limit": None}
@@ -58,4 +58,4 @@ def _called(value: Any) -> Any:
 
 
 def toast(text: str) -> None:
-    gr.Info(escape(text), duration=4)  # toasts render HTML
+    gr.Info(str(escape(text)), duration=4)  # toasts render HTML

@@ -1,32 +1,35 @@
-"""The page's own HTML. Text becomes markup only through `tag`, which escapes it."""
+"""The page's own HTML. A `Markup` is safe to show, and a plain string is escaped when it is joined to one."""
 
 from collections.abc import Iterable, Sequence
-from html import escape
+
+from markupsafe import Markup
 
 from reelwright.queue.entry import QueueEntry
 
 
-class Markup(str):
-    """Already safe."""
-
-
 def join(parts: Iterable[str | None]) -> Markup:
-    return Markup("".join(part if isinstance(part, Markup) else escape(part) for part in parts if part))
+    """Joins the parts, escaping those that are plain text and skipping None."""
+    return Markup().join(part for part in parts if part)
 
 
-def tag(name: str, *children: str | None, **attributes: object) -> Markup:
-    """`name` may carry classes, as in "div.card.wide". In attributes, _ stands for -."""
-    name, *classes = name.split(".")
-    attributes |= {"class": " ".join(classes)} if classes else {}
-    opening = "".join(f' {key.replace("_", "-")}="{escape(str(value))}"' for key, value in attributes.items())
-    return Markup(f"<{name}{opening}>" + ("" if name == "img" else f"{join(children)}</{name}>"))
+def tag(selector: str, *children: str | None, **attributes: object) -> Markup:
+    """An element, named with its classes as in "div.card.wide". In an attribute's name, _ stands for -."""
+    name, *classes = selector.split(".")
+    if classes:
+        attributes["class"] = " ".join(classes)
+    pairs = join(Markup(' {}="{}"').format(key.replace("_", "-"), str(value)) for key, value in attributes.items())
+    if name == "img":
+        return Markup("<img{}>").format(pairs)
+    return Markup("<{name}{pairs}>{content}</{name}>").format(name=name, pairs=pairs, content=join(children))
 
 
 def button(label: str, action: str, id: object, hint: str = "") -> Markup:
+    """A button whose click reaches Python with its `action` and `id`. It works inside an `events.panel`."""
     return tag("button.rw-button", label, data_action=action, data_id=id, title=hint or label, aria_label=hint or label)
 
 
 def picture(jpeg: str, description: str) -> Markup:
+    """An inline image, from a JPEG in base64."""
     return tag("img", src=f"data:image/jpeg;base64,{jpeg}", alt=description)
 
 
@@ -39,22 +42,31 @@ def error(text: str | None) -> Markup:
 
 
 def empty(title: str, hint: str) -> Markup:
+    """A placeholder for a list that has nothing to show."""
     return tag("div.rw-empty", tag("b", title), tag("p", hint))
 
 
 def table(rows: Sequence[Sequence[str]]) -> Markup:
-    """The first row holds the headings."""
-    lines = (tag("tr", *(tag("td" if number else "th", cell) for cell in row)) for number, row in enumerate(rows))
+    """A table, of which the first row holds the headings."""
+    lines = []
+    for index, row in enumerate(rows):
+        cell_tag = "th" if index == 0 else "td"
+        lines.append(tag("tr", *(tag(cell_tag, cell) for cell in row)))
     return tag("div.rw-scroll", tag("table.rw-table", *lines))
 
 
 def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
-    return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
+    if hours:
+        return f"{hours} h {minutes} min"
+    if minutes:
+        return f"{minutes} min {seconds} s"
+    return f"{seconds} s"
 
 
 def facts(job: dict[str, object]) -> str:
+    """A job's main options on one line."""
     forms = {"model": "{}", "size": "{}", "frames": "{} frames", "steps": "{} steps", "seed": "seed {}"}
     return " · ".join(form.format(job[key]) for key, form in forms.items() if job.get(key) is not None)
 
@@ -62,23 +74,27 @@ def facts(job: dict[str, object]) -> str:
 def progress_bar(entry: QueueEntry) -> Markup:
     progress = entry.progress
     if entry.cancelling or not progress or not progress.total:
-        return tag(
-            "div.rw-progress", tag("span", "Cancelling" if entry.cancelling else "Starting"), tag("progress", value=0)
-        )
+        text = "Cancelling" if entry.cancelling else "Starting"
+        return tag("div.rw-progress", tag("span", text), tag("progress", value=0))
     left = "" if progress.seconds_left is None else f", {duration(progress.seconds_left)} left"
     text = f"{progress.stage.capitalize()}: {progress.done:,} of {progress.total:,}{left}"
     return tag("div.rw-progress", tag("span", text), tag("progress", value=progress.done, max=progress.total))
 
 
 def job_card(entry: QueueEntry, *buttons: Markup) -> Markup:
-    kind = f"Compares {entry.variants.key}: {', '.join(entry.variants.values)} · " if entry.variants else ""
-    made = entry.made if entry.status == "done" else None
-    ran = f" · attention {made.attention}" if made and made.attention else ""
-    took = f" · took {duration(made.seconds)}" if made else ""
+    """A queued job's status, prompt, options and progress, with the given buttons."""
+    details = f"Job {entry.id} · "
+    if entry.variants:
+        details += f"Compares {entry.variants.key}: {', '.join(entry.variants.values)} · "
+    details += facts(entry.job)
+    if entry.status == "done" and entry.made:
+        if entry.made.attention:
+            details += f" · attention {entry.made.attention}"
+        details += f" · took {duration(entry.made.seconds)}"
     text = tag(
         "div.rw-text",
         tag("p.rw-prompt", str(entry.job.get("prompt", ""))),
-        tag("p.rw-note", f"Job {entry.id} · {kind}{facts(entry.job)}{ran}{took}"),
+        tag("p.rw-note", details),
         progress_bar(entry) if entry.status == "running" else None,
         error(entry.error) if entry.status == "failed" else None,
     )

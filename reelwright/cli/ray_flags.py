@@ -70,12 +70,12 @@ def open_cluster(settings: Settings, flags: Mapping[str, Any]) -> Iterator["Clus
         from reelwright.cluster.batch import Cluster
         from reelwright.cluster.pool import WorkerPool
 
-        crew = WorkerPool(flags["ray_workers"], overrides, own, say)
+        pool = WorkerPool(flags["ray_workers"], overrides, own, say)
         try:
-            crew.assemble()
-            yield Cluster(settings, crew, say)
+            pool.wait_for_workers()
+            yield Cluster(settings, pool, say)
         finally:
-            crew.dismiss()
+            pool.close()
 
 
 def run_on(cluster: "Cluster", items: "Sequence[Task | Result]") -> Iterator[Result]:

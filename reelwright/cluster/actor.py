@@ -33,14 +33,14 @@ class Actor:
         self._worker = ClusterWorker(*arguments)
         return self._worker.runner.machine
 
-    def plan(self, order: Any) -> Any:
-        return self._worker.plan(order)
+    def plan(self, remote_job: Any) -> Any:
+        return self._worker.plan(remote_job)
 
-    def make(self, number: int, order: Any) -> Any:
-        return number, self._worker.make(order)
+    def make(self, number: int, remote_job: Any) -> Any:
+        return number, self._worker.make(remote_job)
 
-    def news(self) -> Any:
-        return self._worker.news()
+    def status(self) -> Any:
+        return self._worker.status()
 
     def close(self) -> None:
         self._worker.close()

@@ -20,7 +20,7 @@ _SAMPLES, _SAMPLE_BYTES = 16, 2**14
 
 
 @dataclass(frozen=True)
-class Parcel:
+class SentInput:
     """A folder in Ray's object store, which holds an input of that name and whatever is read with it."""
 
     name: str
@@ -30,24 +30,24 @@ class Parcel:
 @dataclass(frozen=True)
 class RemoteJob:
     job: ResolvedJob  # to a worker its paths are only keys into the two tables, and text for the video's record
-    parcels: Mapping[str, Parcel]
+    inputs: Mapping[str, SentInput]
     hub_loras: Mapping[str, HubSource]  # a worker downloads these itself
     fingerprint: str
     takes_coarser: bool
     mark: str | None
 
 
-class Packer:
-    """Keeps the last order's parcels, so that a LoRA which many jobs share is stored and sent once."""
+class JobPacker:
+    """Keeps the last remote_job's inputs, so that a LoRA which many jobs share is stored and sent once."""
 
     def __init__(self) -> None:
-        self._parcels: dict[str, Parcel] = {}
+        self._inputs: dict[str, SentInput] = {}
 
-    def order(self, job: ResolvedJob, model: Model, paths: Iterable[str], mark: str | None = None) -> RemoteJob:
+    def pack(self, job: ResolvedJob, model: Model, paths: Iterable[str], mark: str | None = None) -> RemoteJob:
         hub = {str(source.location(models_folder())): source for source in model.loras}
-        self._parcels = {path: self._parcels.get(path) or _parcel(Path(path)) for path in paths if path not in hub}
+        self._inputs = {path: self._inputs.get(path) or _send(Path(path)) for path in paths if path not in hub}
         known_by = recall((fingerprint, model.id), lambda: fingerprint(model))
-        return RemoteJob(job, self._parcels, hub, known_by, model.takes_coarser, mark)
+        return RemoteJob(job, self._inputs, hub, known_by, model.takes_coarser, mark)
 
 
 def inputs_of(job: ResolvedJob) -> set[str]:
@@ -104,9 +104,9 @@ def _sampled(path: Path) -> str:
     return f"{size} {digest.hexdigest()}"
 
 
-def _parcel(path: Path) -> Parcel:
+def _send(path: Path) -> SentInput:
     try:
         files = [path, *path.parent.glob(_PEFT_CONFIG)]
-        return Parcel(path.name, ray.put({file.name: read(file) for file in files}))
+        return SentInput(path.name, ray.put({file.name: read(file) for file in files}))
     except (OSError, ray.exceptions.RayError) as error:
         raise UserError(f'"{path}" cannot be sent to the workers: {error}. Mend that, and run again.') from error

@@ -12,7 +12,7 @@ import ray
 
 from reelwright.catalogue.model import Model, find_model
 from reelwright.catalogue.weight_sources import models_folder
-from reelwright.cluster.orders import Contents, Parcel, RemoteJob, fingerprint, read, write
+from reelwright.cluster.transfer import Contents, RemoteJob, SentInput, fingerprint, read, write
 from reelwright.job.settings import load_settings
 from reelwright.output import MovedJob
 from reelwright.plan.planner import make_plan
@@ -29,23 +29,23 @@ _PLANNED_RAM = 0.85  # of what is free. Ray needs some, and kills a worker once 
 
 
 class ClusterWorker:
-    def __init__(self, flags: Mapping[str, Any], neighbours: int, ram: int | None) -> None:
-        """`neighbours` counts this worker too. `ram` is the share that one of them found before any had loaded."""
+    def __init__(self, flags: Mapping[str, Any], workers_on_host: int, ram: int | None) -> None:
+        """`workers_on_host` counts this worker too. `ram` is the share that one of them found before any had loaded."""
         settings = load_settings().changed(**flags)
         hosts_ram = settings.ram * GIB if settings.ram else free_ram() * _PLANNED_RAM
-        self.runner = Runner(settings.changed(ram=(ram or hosts_ram / neighbours) / GIB))
+        self.runner = Runner(settings.changed(ram=(ram or hosts_ram / workers_on_host) / GIB))
         if settings.device != "cpu" and self.runner.machine.device == "cpu":
             raise UserError("Its torch cannot use the GPU that Ray gave it. Check the driver, or use --device cpu.")
         self._scratch, self._monitor, self._stage = _scratch(), Monitor(), ""
 
-    def plan(self, order: RemoteJob) -> tuple[Task, Result]:
-        task = self._task(order)
+    def plan(self, remote_job: RemoteJob) -> tuple[Task, Result]:
+        task = self._task(remote_job)
         return task, task.planned()
 
-    def make(self, order: RemoteJob) -> tuple[Result, Contents | None]:
+    def make(self, remote_job: RemoteJob) -> tuple[Result, Contents | None]:
         self._monitor, self._stage = Monitor(on_progress=self._note_stage), ""
         try:
-            result = self.runner.attempt(self._task(order), self._monitor)
+            result = self.runner.attempt(self._task(remote_job), self._monitor)
             return result, read(result.output) if result.output else None
         except UserError as error:
             return Result("failed", error=str(error)), None
@@ -53,7 +53,7 @@ class ClusterWorker:
             self._monitor = Monitor()
             remove(self._scratch / "out")
 
-    def news(self) -> tuple[list[str], str]:
+    def status(self) -> tuple[list[str], str]:
         """Called on another thread, while `make` runs."""
         return list(self._monitor.notices), self._stage
 
@@ -63,38 +63,40 @@ class ClusterWorker:
     def _note_stage(self, stage: str, done: int, total: int) -> None:
         self._stage = f"{stage} {done}/{total}"
 
-    def _task(self, order: RemoteJob) -> Task:
-        model = self._model(order)
-        places = self._unpack(order.parcels)
-        places |= {path: source.location(models_folder()) for path, source in order.hub_loras.items()}
-        # An order to plan comes without its media, which a plan does not read.
-        copy = order.job.with_paths(lambda path: places.get(path, self._scratch / "absent"))
-        job = MovedJob.model_construct(**dict(copy), original=order.job)
+    def _task(self, remote_job: RemoteJob) -> Task:
+        model = self._model(remote_job)
+        places = self._unpack(remote_job.inputs)
+        places |= {path: source.location(models_folder()) for path, source in remote_job.hub_loras.items()}
+        # An remote_job to plan comes without its media, which a plan does not read.
+        copy = remote_job.job.with_paths(lambda path: places.get(path, self._scratch / "absent"))
+        job = MovedJob.model_construct(**dict(copy), original=remote_job.job)
         plan = make_plan(job, model, self.runner.machine)
         model = model.for_precision(plan.backends.precision)
-        return Task(job, model, plan, list(plan.notices), self._scratch / "out", order.mark)
+        return Task(job, model, plan, list(plan.notices), self._scratch / "out", remote_job.mark)
 
-    def _model(self, order: RemoteJob) -> Model:
-        name, folders = order.job.model, self.runner.settings.model_folders
+    def _model(self, remote_job: RemoteJob) -> Model:
+        name, folders = remote_job.job.model, self.runner.settings.model_folders
         way_out = "Models are not sent to workers: give every host a copy under the same path or id."
         try:
             model = find_model(name, folders)
         except UserError as error:
             raise UserError(f'model "{name}" is missing or damaged on that host. {way_out}') from error
-        if fingerprint(model) != order.fingerprint:
+        if fingerprint(model) != remote_job.fingerprint:
             raise UserError(f'model "{name}" is another model on that host. {way_out}')
-        return replace(model, folders=folders, takes_coarser=order.takes_coarser, loras=tuple(order.hub_loras.values()))
+        return replace(
+            model, folders=folders, takes_coarser=remote_job.takes_coarser, loras=tuple(remote_job.hub_loras.values())
+        )
 
-    def _unpack(self, parcels: Mapping[str, Parcel]) -> dict[str, Path]:
-        """Keeps the files that the last order shared with this one, and no others."""
+    def _unpack(self, inputs: Mapping[str, SentInput]) -> dict[str, Path]:
+        """Keeps the files that the last remote_job shared with this one, and no others."""
         folder = self._scratch / "in"
-        places = {path: folder / parcel.contents.hex() / parcel.name for path, parcel in parcels.items()}
+        places = {path: folder / sent.contents.hex() / sent.name for path, sent in inputs.items()}
         for stale in set(folder.glob("*")) - {place.parent for place in places.values()}:
             remove(stale)
         try:
             for path, place in places.items():
                 if not place.exists():
-                    write(ray.get(parcels[path].contents), place.parent)
+                    write(ray.get(inputs[path].contents), place.parent)
         except OSError as error:
             remove(folder)
             raise UserError(f'The inputs cannot be written in "{folder}": {error}. Free some space.') from error

@@ -49,11 +49,11 @@ class Lease:
         changes = f"status = ?, output = ?, error = ?, progress = NULL, position = {LAST}"
         self._update(changes, status, str(output) if output else None, error)
 
-    def blame(self, error: str) -> None:
+    def record_crash(self, error: str) -> None:
         """The worker died while its app lived, so the job is the suspect, and `recover` will fail it."""
         self._update("error = ?", error)
 
-    def excuse(self) -> None:
+    def record_shutdown(self) -> None:
         """The app was stopped on purpose, which does not count against the job."""
         self._update("interrupted = 0")
 

@@ -24,7 +24,7 @@ class Supervisor:
     def __init__(self, queue: Queue, settings: Settings, work: Callable[[Lease, Settings, Connection], None] = work):
         self._queue, self._settings, self._work = queue, settings, work
         self._stopping, self._changing = threading.Event(), threading.Lock()
-        self._retirement: Connection | None = None
+        self._stop_request: Connection | None = None
         self._thread = threading.Thread(target=self._supervise, daemon=True)
 
     def __enter__(self) -> Self:
@@ -40,31 +40,31 @@ class Supervisor:
         with self._changing:
             old, new = (each.model_dump(exclude={"attention", "precision"}) for each in (self._settings, settings))
             self._settings = settings
-            if old != new and self._retirement:
+            if old != new and self._stop_request:
                 with suppress(OSError):  # that worker is gone already
-                    self._retirement.send(None)
+                    self._stop_request.send(None)
 
     def _supervise(self) -> None:
         while not self._stopping.is_set():
-            self._one_shift()
+            self._run_one_worker()
             self._stopping.wait(RESTART_DELAY)
 
-    def _one_shift(self) -> None:
-        shift, context = Lease(self._queue), multiprocessing.get_context("spawn")
+    def _run_one_worker(self) -> None:
+        lease, context = Lease(self._queue), multiprocessing.get_context("spawn")
         with self._changing:
-            retirement, self._retirement = context.Pipe(duplex=False)
-            worker = context.Process(target=self._work, args=(shift, self._settings, retirement), daemon=True)
+            stop_request, self._stop_request = context.Pipe(duplex=False)
+            worker = context.Process(target=self._work, args=(lease, self._settings, stop_request), daemon=True)
             worker.start()
-            retirement.close()
+            stop_request.close()
         while worker.is_alive() and not self._stopping.is_set():
             worker.join(POLL)
         worker.kill()
         worker.join()
         with suppress(UserError):  # unrecorded, the death counts as a crash of the app
             if self._stopping.is_set():
-                shift.excuse()
+                lease.record_shutdown()
             else:
-                shift.blame(_cause(worker.exitcode or 0))
+                lease.record_crash(_cause(worker.exitcode or 0))
 
 
 def _cause(status: int) -> str:

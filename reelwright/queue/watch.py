@@ -43,18 +43,18 @@ class _Tracker:
 
 
 @contextmanager
-def watched(shift: Lease, id: int) -> Iterator[Monitor]:
+def watched(lease: Lease, id: int) -> Iterator[Monitor]:
     tracker, cancelled, ended = _Tracker(), threading.Event(), threading.Event()
 
     def relay() -> None:
         reported, due = None, 0.0
         while not cancelled.is_set() and not ended.wait(POLL):
             with suppress(UserError):  # a full disk may cost the progress bar, but not the job
-                if shift.queue.get(id).cancelling:
+                if lease.queue.get(id).cancelling:
                     cancelled.set()
                 elif tracker.progress is not reported and time.monotonic() > due:
                     reported, due = tracker.progress, time.monotonic() + REPORT_EVERY
-                    shift.report(reported)
+                    lease.report(reported)
         if not ended.wait(CANCEL_PATIENCE):
             os._exit(1)
 

@@ -29,17 +29,17 @@ from shared.weights.hub import readable_size
 IDLE_POLL = 0.2
 
 
-def work(shift: Lease, settings: Settings, retirement: Connection) -> None:
-    """Ends with its app, after a fault, or between jobs once `retirement` has a message."""
+def work(lease: Lease, settings: Settings, stop_request: Connection) -> None:
+    """Ends with its app, after a fault, or between jobs once `stop_request` has a message."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C is for the app, which knows that it is no crash
     threading.Thread(target=_exit_with_the_app, daemon=True).start()
     # The system frees the lock when its holder dies. A second app's worker waits here, with nothing loaded.
-    with FileLock(shift.queue.folder / "worker.lock"):
-        shift.recover()
-        worker = QueueWorker(shift, settings)
-        while not retirement.poll():
-            if not (entry := shift.claim()):
-                retirement.poll(IDLE_POLL)
+    with FileLock(lease.queue.folder / "worker.lock"):
+        lease.recover()
+        worker = QueueWorker(lease, settings)
+        while not stop_request.poll():
+            if not (entry := lease.claim()):
+                stop_request.poll(IDLE_POLL)
             elif not worker.run(entry):
                 break
         os._exit(0)  # unloading torch can hang after a CUDA fault, and the card must be free before the lock is
@@ -52,30 +52,30 @@ def _exit_with_the_app() -> None:
 
 
 class QueueWorker:
-    def __init__(self, shift: Lease, settings: Settings) -> None:
-        self._shift, self._settings = shift, settings
+    def __init__(self, lease: Lease, settings: Settings) -> None:
+        self._lease, self._settings = lease, settings
 
     def run(self, entry: QueueEntry) -> bool:
         """Returns whether this process can still be trusted with the card."""
-        shift, outputs = self._shift, user_path(self._settings.output_dir)
-        staging = shift.queue.folder / entry.folder / "made"
+        lease, outputs = self._lease, user_path(self._settings.output_dir)
+        staging = lease.queue.folder / entry.folder / "made"
         try:
             check_writable(outputs)
             made = entry.made
             if not made or not all((staging / file).exists() for file in made.files):
                 remove(staging)
                 made = self._make(entry, staging)
-                shift.keep(made)
+                lease.keep(made)
             saved = [deliver(staging / file, outputs / file) for file in made.files]
-            shift.finish("done", saved[0])
+            lease.finish("done", saved[0])
             remove(staging)
         except Cancelled:
-            shift.finish("cancelled")
+            lease.finish("cancelled")
         except UserError as error:
-            shift.finish("failed", error=str(error))
+            lease.finish("failed", error=str(error))
         except Exception as error:
             traceback.print_exc()
-            shift.finish("failed", error=f"{type(error).__name__}: {error}")
+            lease.finish("failed", error=f"{type(error).__name__}: {error}")
             return False
         # A comparison keeps a fault to one row, so the card may be in a bad state although the entry is done.
         return entry.variants is None
@@ -87,7 +87,7 @@ class QueueWorker:
     def _make(self, entry: QueueEntry, staging: Path) -> Made:
         runner, job, start = self._runner, Job.parse(entry.job), time.monotonic()
         runner.settings = self._settings.changed(output_dir=str(staging))
-        with watched(self._shift, entry.id) as monitor:
+        with watched(self._lease, entry.id) as monitor:
             if entry.variants:
                 comparison = compare(runner, job, entry.variants.key, entry.variants.values, monitor)
                 files = [comparison.video, *(row.result.output for row in comparison.rows)]

@@ -12,7 +12,7 @@ from reelwright.ui.files import is_within, served, served_folder
 from shared.errors import UserError
 
 
-def build(studio: AppState) -> None:
+def build(app: AppState) -> None:
     def submit(job: dict) -> int:
         """Checks and queues a job, and returns its id."""
         values = (
@@ -20,11 +20,11 @@ def build(studio: AppState) -> None:
             if isinstance(job, dict)
             else job
         )
-        return studio.submit(Job.parse(values))
+        return app.submit(Job.parse(values))
 
     def status(id: int) -> dict:
         """Where a job stands."""
-        entry = studio.queue.get(_id(id))
+        entry = app.queue.get(_id(id))
         progress = entry.progress.model_dump(exclude={"preview"}) if entry.progress else None
         error = entry.error if entry.status == "failed" else None
         return entry.model_dump(include={"id", "status", "job"}) | {
@@ -35,12 +35,12 @@ def build(studio: AppState) -> None:
 
     def cancel(id: int) -> dict:
         """Stops a waiting or running job, and returns its status."""
-        studio.queue.cancel(_id(id))
+        app.queue.cancel(_id(id))
         return status(id)
 
     def fetch(id: int) -> gr.FileData:
         """A finished job's video, or a zip of its frames."""
-        entry = studio.queue.get(_id(id))
+        entry = app.queue.get(_id(id))
         if not entry.output:
             raise UserError(f"Job {id} is {entry.status}, so it has no video. Ask for its status until it is done.")
         return gr.FileData(path=served(entry.output)).model_dump()

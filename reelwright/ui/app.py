@@ -27,8 +27,8 @@ def serve(
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     remove_leftovers()
     access = Access(host, share, password)
-    studio = AppState(settings, access.is_remote)
-    page = build_page(studio)
+    app = AppState(settings, access.is_remote)
+    page = build_page(app)
     try:
         page.launch(
             server_port=port,
@@ -51,5 +51,5 @@ def serve(
     if share and not page.share_url:
         print("The public link could not be opened. Check the connection, or use --listen.", flush=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a stop on purpose, like Ctrl+C
-    with studio.supervisor:
+    with app.supervisor:
         page.block_thread()

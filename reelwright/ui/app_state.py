@@ -27,7 +27,7 @@ class AppState:
         self.runner = Runner(settings)  # only plans: running is the worker's
         self.queue = Queue()
         self.supervisor = Supervisor(self.queue, settings)
-        self.guard = PathPolicy(is_remote)
+        self.path_policy = PathPolicy(is_remote)
         self._idle_machine = Runner(settings.changed(vram=None)).machine
 
     @property
@@ -39,7 +39,7 @@ class AppState:
         return user_path(self.settings.output_dir)
 
     def prepare(self, job: Job) -> Task:
-        self.guard.check(job, self.settings)
+        self.path_policy.check(job, self.settings)
         with naming_uploads():
             return self.runner.prepare(job)
 
@@ -62,7 +62,7 @@ class AppState:
         self.queue.edit(id, _self_contained(task), task.notices)
 
     def change_settings(self, **changes: Any) -> None:
-        if self.guard.is_remote and changes.keys() & FOLDER_SETTINGS:
+        if self.path_policy.is_remote and changes.keys() & FOLDER_SETTINGS:
             raise UserError("Folders cannot be changed while the page is shared. Give them as flags when starting it.")
         runner, idle = Runner(self.settings.changed(**changes)), self._idle_machine
         if "output_dir" in changes:

@@ -26,7 +26,7 @@ class Clip:
     job: dict[str, Any]
 
 
-class Library:
+class ClipIndex:
     def __init__(self) -> None:
         self._read = lru_cache(20_000)(_read)
         self._thumbnail = lru_cache(1000)(_thumbnail)

@@ -38,8 +38,8 @@ Updates = dict[Any, Any]
 
 
 class Form:
-    def __init__(self, studio: AppState) -> None:
-        self._studio = studio
+    def __init__(self, app: AppState) -> None:
+        self._app = app
         self.fields: dict[str, Any] = {}
         self._lay_out_essentials()
         self.editing = gr.State(None)  # the queued job that the form would replace
@@ -97,7 +97,7 @@ class Form:
         return {self.revision: secrets.token_hex(4), self.report: notes(report)}
 
     def _lay_out_essentials(self) -> None:
-        first = default_model(self._studio.runner.machine.device)
+        first = default_model(self._app.runner.machine.device)
         with gr.Row():
             self.fields["model"] = gr.Dropdown(_models(), value=first, label="Model", allow_custom_value=True, scale=3)
             self.fields["preset"] = gr.Dropdown(_presets(), value="", label="Preset", allow_custom_value=True)
@@ -113,7 +113,7 @@ class Form:
                 with gr.Row():
                     self.fields |= {key: option_field(key) for key in keys}
         with gr.Accordion("LoRAs", open=False):
-            self._loras = LoraRows(self._studio)
+            self._loras = LoraRows(self._app)
             panel(notes([f"Put LoRA files in {loras_folder()}, or name a model folder in Settings."]))
         with gr.Accordion("Advanced", open=False), gr.Row(elem_id="advanced"):
             self.fields |= {key: option_field(key) for key in Job.model_fields if key not in [*self.fields, "loras"]}
@@ -121,8 +121,8 @@ class Form:
     def _model(self, name: str | None) -> Model | None:
         """None for a bad name, which the plan explains."""
         with suppress(UserError):
-            if name and self._studio.guard.allows_model(name):
-                return find_model(name, self._studio.settings.model_folders)
+            if name and self._app.path_policy.allows_model(name):
+                return find_model(name, self._app.settings.model_folders)
         return None
 
     def hidden(self, name: str | None) -> set[str]:
@@ -133,7 +133,7 @@ class Form:
 
     def _preset(self, name: str | None) -> dict[str, Any]:
         with suppress(UserError):
-            if name and self._studio.guard.allows_preset(name):
+            if name and self._app.path_policy.allows_preset(name):
                 return read_preset(name)[0].given()
         return {}
 

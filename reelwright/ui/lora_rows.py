@@ -16,8 +16,8 @@ EXPERTS = [("Auto", ""), ("High noise", "high"), ("Low noise", "low")]
 
 
 class LoraRows:
-    def __init__(self, studio: AppState) -> None:
-        self._studio, self._rows = studio, []
+    def __init__(self, app: AppState) -> None:
+        self._app, self._rows = app, []
         for number in range(1, ROWS + 1):
             with gr.Row(visible=number == 1) as row:
                 name = gr.Dropdown([], value="", label=f"LoRA {number}", allow_custom_value=True, scale=3)
@@ -31,7 +31,7 @@ class LoraRows:
 
     def read(self, values: dict[Any, Any], has_experts: bool) -> list[dict[str, Any]]:
         any_chosen = any(values[name] for _, name, _, _ in self._rows)
-        listed, loras = listed_loras(self._studio.settings) if any_chosen else {}, []
+        listed, loras = listed_loras(self._app.settings) if any_chosen else {}, []
         for _, name, strength, expert in self._rows:
             if chosen := (values[name] or "").strip():
                 source = listed[chosen].model_dump() if chosen in listed else {"path": chosen}
@@ -42,7 +42,7 @@ class LoraRows:
     def fill(self, loras: Sequence[Lora]) -> dict[Any, Any]:
         if len(loras) > ROWS:
             raise UserError(f"The job has {len(loras)} LoRAs, and the page has room for {ROWS}. Run it with `batch`.")
-        updates, listed = {}, listed_loras(self._studio.settings)
+        updates, listed = {}, listed_loras(self._app.settings)
         for index, (row, name, strength, expert) in enumerate(self._rows):
             lora = loras[index] if index < len(loras) else None
             strengths = () if not lora else lora.strength if isinstance(lora.strength, tuple) else (lora.strength,)
@@ -53,7 +53,7 @@ class LoraRows:
         return updates
 
     def adapt(self, has_experts: bool) -> dict[Any, Any]:
-        choices = [("None", ""), *listed_loras(self._studio.settings)]
+        choices = [("None", ""), *listed_loras(self._app.settings)]
         names = {name: gr.update(choices=choices) for _, name, _, _ in self._rows}
         return names | {expert: gr.update(visible=has_experts) for *_, expert in self._rows}
 

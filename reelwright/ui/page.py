@@ -11,25 +11,25 @@ from reelwright.ui.tabs import compare, gallery, generate, queue, settings
 TICK = 1.0
 
 
-def build_page(studio: AppState) -> gr.Blocks:
+def build_page(app: AppState) -> gr.Blocks:
     with gr.Blocks(
         title="Reelwright", analytics_enabled=False, fill_width=True, delete_cache=(3600, KEEP_SECONDS)
     ) as page:
         with gr.Row(elem_id="header"):
-            gr.HTML(tag("div.rw-brand", tag("h1", "Reelwright"), tag("span", f"on {studio.runner.machine.name}")))
+            gr.HTML(tag("div.rw-brand", tag("h1", "Reelwright"), tag("span", f"on {app.runner.machine.name}")))
             opener = restore.opener()
         ticks = [page.load, gr.Timer(TICK).tick]
         with gr.Tabs() as tabs:
             with gr.Tab("Generate", id="generate"):
-                form = generate.build(studio, page.load, ticks)
+                form = generate.build(app, page.load, ticks)
             with gr.Tab("Queue"):
-                queue.build(studio, form, tabs, ticks)
+                queue.build(app, form, tabs, ticks)
             with gr.Tab("Gallery") as tab:
-                gallery.build(studio, form, tabs, tab.select)
+                gallery.build(app, form, tabs, tab.select)
             with gr.Tab("Compare") as tab:
-                compare.build(studio, form, tab.select, ticks)
+                compare.build(app, form, tab.select, ticks)
             with gr.Tab("Settings") as tab:
-                settings.build(studio, tab.select)
-        restore.connect(studio, opener, form, tabs)
-        api.build(studio)
+                settings.build(app, tab.select)
+        restore.connect(app, opener, form, tabs)
+        api.build(app)
     return page

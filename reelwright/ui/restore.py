@@ -38,14 +38,14 @@ def opener() -> Any:
     return gr.HTML(controls, js_on_load=_DROPS, apply_default_css=False, elem_id="opener", scale=2)
 
 
-def connect(studio: AppState, opener: Any, form: Form, tabs: Any) -> None:
+def connect(app: AppState, opener: Any, form: Form, tabs: Any) -> None:
     def restore(event: gr.EventData) -> dict[Any, Any]:
         if not is_within(event.path, served_folder()):
             raise UserError("The file was not uploaded. Drop it on the page again.")
         path = Path(event.path)
         with naming_uploads():
-            job, notices = read_dropped(path, studio.guard.is_remote)
-        job, omissions = permitted(studio, job)
+            job, notices = read_dropped(path, app.path_policy.is_remote)
+        job, omissions = permitted(app, job)
         report = [f'Restored from "{path.name}".', *omissions, *notices]
         updates = form.fill(job, report)
         if not job.prompt:  # a preset or a set of LoRAs, meant for the prompt that is there
@@ -55,12 +55,12 @@ def connect(studio: AppState, opener: Any, form: Form, tabs: Any) -> None:
     on(opener.upload, restore, None, [*form.outputs, tabs])
 
 
-def permitted(studio: AppState, job: Job) -> tuple[Job, list[str]]:
+def permitted(app: AppState, job: Job) -> tuple[Job, list[str]]:
     """A file may name any path, and filling the form would show it. A shared page keeps only what was uploaded."""
-    roots = served_folder(), studio.queue.folder / "jobs", data_folder() / "imported"
+    roots = served_folder(), app.queue.folder / "jobs", data_folder() / "imported"
     refused = []
     for key, value in job.given().items():
-        if studio.guard.is_remote and key in INPUTS:
+        if app.path_policy.is_remote and key in INPUTS:
             paths = [value] if isinstance(value, str) else value
             refused += [key] * (not all(any(is_within(path, root) for root in roots) for path in paths))
     notices = [f"{label(key)} is left empty: a shared page takes no paths on the server." for key in refused]

@@ -303,7 +303,7 @@ def test_an_installed_copy_runs_a_model_from_a_folder(local, tmp_path):
 
 
 def test_a_model_is_known_by_its_weights_wherever_they_lie():
-    from reelwright.cluster.orders import fingerprint
+    from reelwright.cluster.transfer import fingerprint
 
     for folder in ("a/mine", "b/mine", "c/mine"):
         shutil.copytree(ROOT / "defaults" / "demo", folder)
@@ -324,14 +324,14 @@ def test_a_model_is_known_by_its_weights_wherever_they_lie():
     ],
 )
 def test_workers_are_spread_over_the_hosts_and_share_their_cores(monkeypatch, resource, count, expected):
-    from reelwright.cluster.pool import seats_on
+    from reelwright.cluster.pool import slots_on
 
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     hosts = {"a": {"CPU": 12.0, "GPU": 3.0}, "b": {"CPU": 8.0, "GPU": 1.0}, "c": {"CPU": 1.0}}
     nodes = [{"NodeID": name, "NodeManagerHostname": name, "Resources": has} for name, has in hosts.items()]
-    assert [(seat.node, seat.neighbours, seat.threads) for seat in seats_on(nodes, resource, count)] == expected
+    assert [(slot.node, slot.workers_on_host, slot.threads) for slot in slots_on(nodes, resource, count)] == expected
     with pytest.raises(ValueError, match="Lower --ray-workers"):
-        seats_on(nodes, resource, 22)
+        slots_on(nodes, resource, 22)
 
 
 @pytest.mark.parametrize(

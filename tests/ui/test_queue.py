@@ -95,17 +95,17 @@ def test_a_job_outlives_one_crash_of_the_app_and_any_number_of_stops(queue, reso
     id = queue.add(resolved("a"))
 
     def interrupted(on_purpose=False):
-        (shift := Lease(queue)).claim()
+        (lease := Lease(queue)).claim()
         if on_purpose:
-            shift.excuse()
+            lease.record_shutdown()
         Lease(queue).recover()
         return queue.get(id).status
 
     assert [interrupted(), interrupted(True), interrupted(True), interrupted()] == [*["waiting"] * 3, "failed"]
     queue.retry(id)
-    (shift := Lease(queue)).claim()
-    shift.keep(Made(files=["a.mp4"], seconds=1))
-    shift.blame("killed")
+    (lease := Lease(queue)).claim()
+    lease.keep(Made(files=["a.mp4"], seconds=1))
+    lease.record_crash("killed")
     Lease(queue).recover()
     assert queue.get(id).status == "waiting"  # finished work is never thrown away
 

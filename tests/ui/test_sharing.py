@@ -25,7 +25,7 @@ from reelwright.job.settings import Settings
 from reelwright.output import read_job
 from reelwright.ui import app as ui
 from reelwright.ui.app_state import AppState
-from reelwright.ui.clips import Library
+from reelwright.ui.clips import ClipIndex
 from reelwright.ui.files import served_folder
 from reelwright.ui.presets import save_preset
 from reelwright.ui.restore import permitted, read_dropped
@@ -59,7 +59,7 @@ def launch(monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setattr(signal, "signal", MagicMock())
     monkeypatch.setattr("reelwright.ui.app_state.Supervisor", MagicMock())
-    monkeypatch.setattr(ui, "build_page", lambda studio: page)
+    monkeypatch.setattr(ui, "build_page", lambda app: page)
     page = MagicMock(local_url="here", share_url=None)
 
     def launch(*arguments):
@@ -165,7 +165,7 @@ def test_a_shared_page_refuses_a_path_whether_or_not_it_exists(shared, home, key
 def test_a_shared_page_takes_listed_loras_but_no_repo_folder_or_outside_name(shared):
     loras_folder().mkdir(parents=True)
     (loras_folder() / "mine.safetensors").touch()
-    shared.guard.check(Job.parse({"loras": "mine.safetensors:0.5"}), shared.settings)
+    shared.path_policy.check(Job.parse({"loras": "mine.safetensors:0.5"}), shared.settings)
     with pytest.raises(UserError, match="LoRA is refused"):
         shared.submit(Job.parse(SMALL | {"loras": {"path": "mine.safetensors", "repo": "some/one", "bytes": 1}}))
     for key in ("output_dir", "model_folders"):
@@ -174,7 +174,7 @@ def test_a_shared_page_takes_listed_loras_but_no_repo_folder_or_outside_name(sha
     with pytest.raises(UserError, match="needs a name"):
         save_preset("../settings", Job())
     with pytest.raises(UserError, match="no longer in the output folder"):
-        Library().find(shared.outputs, "../other.mp4")
+        ClipIndex().find(shared.outputs, "../other.mp4")
 
 
 def test_a_dropped_file_learns_nothing_of_the_servers_files(shared, tmp_path):
@@ -190,11 +190,11 @@ def test_a_dropped_file_learns_nothing_of_the_servers_files(shared, tmp_path):
 
 
 def test_a_queued_job_can_still_download_the_loras_of_its_preset(home):
-    studio, lora = AppState(Settings(device="cpu"), False), {"path": "a.safetensors", "repo": "some/one", "bytes": 1000}
+    app, lora = AppState(Settings(device="cpu"), False), {"path": "a.safetensors", "repo": "some/one", "bytes": 1000}
     Path("preset.json").write_text(json.dumps({"loras": [lora]}))
-    id = studio.submit(Job.parse(SMALL | {"preset": "preset.json"}))
+    id = app.submit(Job.parse(SMALL | {"preset": "preset.json"}))
     Path("preset.json").unlink()
-    assert studio.runner.prepare(Job.parse(studio.queue.get(id).job)).model.download_bytes() == 1000
+    assert app.runner.prepare(Job.parse(app.queue.get(id).job)).model.download_bytes() == 1000
 
 
 def test_a_saved_preset_layers_its_options_as_the_job_did(home):

@@ -17,12 +17,12 @@ from reelwright.ui.markup import tag
 from shared.errors import UserError
 
 
-def build(studio: AppState, form: Form, opened: Any, ticks: list[Any]) -> None:
+def build(app: AppState, form: Form, opened: Any, ticks: list[Any]) -> None:
     with gr.Row():
         with gr.Column(min_width=340):
             subject = panel()
             key = gr.Radio([(key.capitalize(), key) for key in KEYS], value=KEYS[0], label="Vary")
-            picks = gr.CheckboxGroup(_choices(studio, KEYS[0]), label="Try", info="The exact one always runs too.")
+            picks = gr.CheckboxGroup(_choices(app, KEYS[0]), label="Try", info="The exact one always runs too.")
             start = gr.Button("Run the comparison", variant="primary")
         with gr.Column(scale=2, min_width=480):
             player = video_player("sheet", 320)
@@ -31,36 +31,34 @@ def build(studio: AppState, form: Form, opened: Any, ticks: list[Any]) -> None:
     def describe(values: Updates) -> str:
         try:
             job = form.read(values)
-            facts = markup.facts(studio.prepare(job).job.given() | {"seed": job.seed})
+            facts = markup.facts(app.prepare(job).job.given() | {"seed": job.seed})
             body = markup.join([tag("p.rw-prompt", job.prompt), markup.notes([facts])])
         except UserError as error:
             body = markup.error(str(error))
         return tag("div.rw-card", markup.notes(["The job on the Generate tab, with one seed for all runs:"]), body)
 
     def submit(values: Updates) -> None:
-        id = studio.submit(form.read(values), Variants(key=values[key], values=values[picks]))
+        id = app.submit(form.read(values), Variants(key=values[key], values=values[picks]))
         toast(f"The comparison is job {id} in the queue.")
 
     def cancel(event: gr.EventData) -> None:
-        studio.queue.cancel(int(event.id))
+        app.queue.cancel(int(event.id))
 
     on(opened, describe, form.inputs, subject)
-    on(key.input, lambda key: gr.update(choices=_choices(studio, key), value=[]), key, picks)
+    on(key.input, lambda key: gr.update(choices=_choices(app, key), value=[]), key, picks)
     on(start.click, submit, {*form.inputs, key, picks})
     on(result.click, cancel)
-    follow(ticks, lambda: _view(studio), [player, player, result])
+    follow(ticks, lambda: _view(app), [player, player, result])
 
 
-def _choices(studio: AppState, key: str) -> list[str]:
+def _choices(app: AppState, key: str) -> list[str]:
     if key == "precision":
         return [precision for precision in PRECISIONS if precision != "auto"]
-    return [
-        row.name for row in read_report(studio.runner.machine).attention if row.status in ("usable", "not measured")
-    ]
+    return [row.name for row in read_report(app.runner.machine).attention if row.status in ("usable", "not measured")]
 
 
-def _view(studio: AppState) -> list[Any]:
-    entry = studio.queue.last_comparison()
+def _view(app: AppState) -> list[Any]:
+    entry = app.queue.last_comparison()
     if not entry:
         body = markup.empty("No comparison yet", "Videos play here side by side, with time, memory and PSNR.")
     elif entry.status == "done" and entry.made:

@@ -4,18 +4,19 @@ from itertools import islice
 from typing import Any
 
 import gradio as gr
+from markupsafe import Markup
 from PIL import Image
 
 from reelwright.job.options import INPUTS
 from reelwright.output import read_job
 from reelwright.ui import markup
 from reelwright.ui.app_state import AppState
-from reelwright.ui.clips import Clip, Library
+from reelwright.ui.clips import Clip, ClipIndex
 from reelwright.ui.events import on, panel, video_player
 from reelwright.ui.fields import label
 from reelwright.ui.files import Playable, scratch_folder
 from reelwright.ui.form import Form, Updates
-from reelwright.ui.markup import Markup, tag
+from reelwright.ui.markup import tag
 from reelwright.ui.restore import permitted
 from shared.errors import UserError
 from shared.media.inputs import load_video
@@ -23,8 +24,8 @@ from shared.media.inputs import load_video
 PAGE = 12
 
 
-def build(studio: AppState, form: Form, tabs: Any, opened: Any) -> None:
-    library, page, chosen = Library(), gr.State(0), gr.State(None)
+def build(app: AppState, form: Form, tabs: Any, opened: Any) -> None:
+    index, page, chosen = ClipIndex(), gr.State(0), gr.State(None)
     with gr.Row():
         with gr.Column(scale=3, min_width=480):
             with gr.Row(equal_height=True):
@@ -41,13 +42,13 @@ def build(studio: AppState, form: Form, tabs: Any, opened: Any) -> None:
 
     def show(words: str, number: int, name: str | None = None) -> Updates:
         number = max(number, 0)
-        clips = list(islice(library.clips(studio.outputs, words or ""), number * PAGE, (number + 1) * PAGE + 1))
+        clips = list(islice(index.clips(app.outputs, words or ""), number * PAGE, (number + 1) * PAGE + 1))
         if number and not clips:
             return show(words, 0)
         has_older, clips = len(clips) > PAGE, clips[:PAGE]
         clip = next((clip for clip in clips if clip.path.name == name), clips[0] if clips else None)
-        tiles = tag("div.rw-grid", *(_tile(each, library.thumbnail(each), each is clip) for each in clips))
-        nothing = markup.empty("No videos match" if words else "No videos yet", f"They show from {studio.outputs}.")
+        tiles = tag("div.rw-grid", *(_tile(each, index.thumbnail(each), each is clip) for each in clips))
+        nothing = markup.empty("No videos match" if words else "No videos yet", f"They show from {app.outputs}.")
         return {
             page: number,
             grid: tiles if clips else nothing,
@@ -64,11 +65,11 @@ def build(studio: AppState, form: Form, tabs: Any, opened: Any) -> None:
 
     def restore(name: str | None, key: str | None = None) -> Updates:
         """With a `key`, the video or its last frame becomes that input of a new job."""
-        clip = library.find(studio.outputs, name)
+        clip = index.find(app.outputs, name)
         job = read_job(clip.path)
         if key:
             job = job.model_copy(update=dict.fromkeys([*INPUTS, "seed", "strength"]))
-        job, notices = permitted(studio, job)
+        job, notices = permitted(app, job)
         if key == "continue_from" and clip.path.is_dir():
             raise UserError("The page cannot continue a folder of frames. Take its last frame, or use --continue-from.")
         if key:

@@ -16,10 +16,10 @@ from reelwright.ui.presets import save_preset
 from shared.errors import UserError
 
 
-def build(studio: AppState, load: Any, ticks: list[Any]) -> Form:
+def build(app: AppState, load: Any, ticks: list[Any]) -> Form:
     with gr.Row():
         with gr.Column(min_width=480):
-            form = Form(studio)
+            form = Form(app)
             with gr.Accordion("Save as a preset", open=False), gr.Row(equal_height=True):
                 name = gr.Textbox(label="Preset name", placeholder="Name", max_lines=1, container=False, scale=3)
                 save = gr.Button("Save preset", min_width=120)
@@ -31,7 +31,7 @@ def build(studio: AppState, load: Any, ticks: list[Any]) -> Form:
     def plan(values: Updates) -> str:
         try:
             job = form.read(values)
-            task = studio.prepare(job if job.prompt else job.model_copy(update={"prompt": "a"}))
+            task = app.prepare(job if job.prompt else job.model_copy(update={"prompt": "a"}))
         except UserError as error:
             return markup.error(str(error))
         planned = task.planned()
@@ -46,37 +46,37 @@ def build(studio: AppState, load: Any, ticks: list[Any]) -> Form:
 
     def submit(values: Updates) -> Updates:
         if editing := values[form.editing]:
-            studio.edit(editing, form.read(values))
+            app.edit(editing, form.read(values))
             toast(f"Job {editing} is changed.")
         else:
-            toast(f"Job {studio.submit(form.read(values))} is in the queue.")
+            toast(f"Job {app.submit(form.read(values))} is in the queue.")
         return form.mode(None)
 
     def keep(values: Updates) -> Updates:
         job = form.read(values)
-        studio.guard.check(job, studio.settings)
+        app.path_policy.check(job, app.settings)
         saved = save_preset(values[name], job).stem
         toast(f'The preset "{saved}" is saved.')
         return form.revised([f'Saved as the preset "{saved}", without any images or videos. --preset finds it too.'])
 
     def cancel(event: gr.EventData) -> None:
-        studio.queue.cancel(int(event.id))
+        app.queue.cancel(int(event.id))
 
     form.connect(load, plan, also_replan=player.change)  # a finished job improves the time estimate
     on(form.submit.click, submit, {*form.inputs, form.editing}, list(form.mode(None)))
     on([save.click, name.submit], keep, {*form.inputs, name}, [form.revision, form.report])
     on(status.click, cancel)
-    follow(ticks, lambda: _view(studio), [stage, player, player, status])
+    follow(ticks, lambda: _view(app), [stage, player, player, status])
     return form
 
 
-def _view(studio: AppState) -> list[Any]:
-    queue = studio.queue
+def _view(app: AppState) -> list[Any]:
+    queue = app.queue
     active = queue.entries("running", limit=1) or queue.entries("waiting", limit=1)
     entry = next(iter(active or queue.entries("done", "failed", "cancelled", limit=1, last_first=True)), None)
     plays = bool(entry and entry.status == "done" and Path(entry.output or "").is_file())
     video = Playable(entry.output if entry and plays else None)
-    return ["" if plays else _stage(entry, queue.is_paused()), gr.update(visible=plays), video, _status(studio, entry)]
+    return ["" if plays else _stage(entry, queue.is_paused()), gr.update(visible=plays), video, _status(app, entry)]
 
 
 def _stage(entry: QueueEntry | None, is_paused: bool) -> str:
@@ -91,11 +91,11 @@ def _stage(entry: QueueEntry | None, is_paused: bool) -> str:
     return tag("div.rw-stage", content)
 
 
-def _status(studio: AppState, entry: QueueEntry | None) -> str:
+def _status(app: AppState, entry: QueueEntry | None) -> str:
     if not entry:
         return ""
     if entry.is_active:
-        others = studio.queue.counts().get("waiting", 0) - (entry.status == "waiting")
+        others = app.queue.counts().get("waiting", 0) - (entry.status == "waiting")
         card = markup.job_card(entry, markup.button("Cancel", "cancel", entry.id))
         return markup.join([card, markup.notes([f"{others} more waiting."] if others > 0 else [])])
     saved = [f"Saved as {Path(entry.output).name}"] if entry.output else []

@@ -3,6 +3,7 @@
 from typing import Any
 
 import gradio as gr
+from markupsafe import Markup
 
 from reelwright.job.options import Job
 from reelwright.queue.entry import QueueEntry
@@ -11,13 +12,13 @@ from reelwright.ui import markup
 from reelwright.ui.app_state import AppState
 from reelwright.ui.events import follow, on, panel
 from reelwright.ui.form import Form
-from reelwright.ui.markup import Markup, button, tag
+from reelwright.ui.markup import button, tag
 
 MOST_ACTIVE, MOST_ENDED = 200, 50
 
 
-def build(studio: AppState, form: Form, tabs: Any, ticks: list[Any]) -> None:
-    queue, clicks = studio.queue, gr.State(0)
+def build(app: AppState, form: Form, tabs: Any, ticks: list[Any]) -> None:
+    queue, clicks = app.queue, gr.State(0)
     bar = panel(elem_id="queue-bar")
     # Apart, so that a progress bar's changes leave the other rows' buttons in place.
     running, rest = (panel(elem_classes="rw-jobs") for _ in range(2))

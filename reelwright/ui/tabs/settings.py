@@ -16,42 +16,42 @@ from shared.folders import data_folder
 from shared.monitor import Monitor
 
 
-def build(studio: AppState, opened: Any) -> None:
+def build(app: AppState, opened: Any) -> None:
     with gr.Row():
         with gr.Column(scale=1, min_width=440):
             warning = panel(elem_id="warning")
-            fields = _fields(may_name_folders=not studio.guard.is_remote)
+            fields = _fields(may_name_folders=not app.path_policy.is_remote)
             panel(markup.notes([f"Changes are saved at once. Models, caches and the queue are in {data_folder()}."]))
         with gr.Column(scale=2, min_width=480):
             measure = gr.Button("Measure the attention modes on this machine", size="md")
             doctor = panel(elem_id="doctor")
 
     def table() -> str:
-        report = read_report(studio.runner.machine)
+        report = read_report(app.runner.machine)
         rows = markup.table([HEADINGS, *report.table()])
         return markup.join([markup.tag("p", report.summary()), rows, markup.notes([report.software()])])
 
     def verdicts() -> dict[Any, Any]:
-        return {doctor: table(), warning: markup.error(studio.obstacle())}
+        return {doctor: table(), warning: markup.error(app.obstacle())}
 
     def show() -> dict[Any, Any]:
-        return {field: _text(studio.settings, key) for key, field in fields.items()} | verdicts()
+        return {field: _text(app.settings, key) for key, field in fields.items()} | verdicts()
 
     def try_again(progress: gr.Progress = gr.Progress()) -> dict[Any, Any]:  # noqa: B008
-        if studio.queue.entries("running"):
+        if app.queue.entries("running"):
             raise UserError("A job is using the card, which would spoil the figures. Pause the queue and let it end.")
         monitor = Monitor(on_progress=lambda stage, done, total: progress((done, total), stage), on_notice=toast)
-        run_trials(studio.runner.machine, monitor, again=True)
+        run_trials(app.runner.machine, monitor, again=True)
         return verdicts()
 
     for key, field in fields.items():
 
         def save(text: str, key: str = key) -> Any:
-            if text.strip() == _text(studio.settings, key):
+            if text.strip() == _text(app.settings, key):
                 return gr.skip()
             value = [line for line in text.splitlines() if line.strip()] if key == "model_folders" else text.strip()
-            studio.change_settings(**{key: value or Settings.model_fields[key].get_default()})
-            toast(f"Saved. {fields[key].label}: {_text(studio.settings, key) or 'the default'}")
+            app.change_settings(**{key: value or Settings.model_fields[key].get_default()})
+            toast(f"Saved. {fields[key].label}: {_text(app.settings, key) or 'the default'}")
             return verdicts()
 
         edited = [field.blur, field.submit] if isinstance(field, gr.Textbox) else field.input

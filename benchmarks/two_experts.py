@@ -28,6 +28,7 @@ from benchmarks.timing import report
 from models.wan.config import TransformerConfig
 from reelwright import Job
 from reelwright.job.settings import Settings
+from reelwright.plan.describe import describe
 from reelwright.runner import Runner
 from shared.memory import system
 from shared.memory.pinning import pinned_memory
@@ -113,7 +114,7 @@ def run_case(name: str, work: Path, encoders: Path) -> None:
                 vram=peaks["vram"] / GIB,
                 ram=peaks["ram"] / GIB,
                 pinned_gb=pinned_memory.peak_bytes / 1e9,
-                plan=task.plan.describe(),
+                plan=describe(task.plan).text(),
                 notices=result.notices,
             )
 

@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass
 
-from reelwright.plan.backends import trials_of
 from reelwright.plan.machine import Machine
-from reelwright.plan.measured_errors import forget_errors
+from reelwright.plan.trials import read_trials
 from reelwright.versions import versions
 from shared.attention.auto import fastest
 from shared.attention.modes import modes
 from shared.kernels.target import AttentionShape, MatmulShape
+from shared.measurements import Timing, forget
 from shared.monitor import Monitor
 from shared.toolchain import missing_for_triton
 from shared.trial.run import measure
-from shared.trial.verdicts import ATTENTION_SHAPES, KERNELS, LINEAR_SPEED, NOT_INSTALLED, Timing, Trials
+from shared.trial.verdicts import ATTENTION_SHAPES, KERNELS, LINEAR_SPEED, NOT_INSTALLED, Trials
 
 HEADINGS = "Name", "Status", "Error", "Time", "Runs", "With a mask", "Note"
 
@@ -64,7 +64,7 @@ class Diagnosis:
 
 def read_report(machine: Machine) -> Diagnosis:
     """From the saved trials, at once."""
-    trials = trials_of(machine)
+    trials = read_trials(machine)
     attention, kernels = ([_row(trials, subject) for subject in subjects] for subjects in (modes(), KERNELS))
     usable = [row.name for row in (*attention, *kernels) if row.status == "usable"]
     kernels += [row for name in trials.with_follow_ups(usable) if (row := _row(trials, name)).status != "usable"]
@@ -81,10 +81,10 @@ def run_trials(machine: Machine, monitor: Monitor, again: bool = False) -> Diagn
     That includes the guard's checks, which need a checkpoint and so wait for its next job.
     """
     if again:
-        forget_errors()
+        forget("errors")
     before, statuses = read_report(machine), ["not measured", "broken", *["usable"] * again]
     subjects = [row.name for row in (*before.attention, *before.kernels) if row.status in statuses]
-    measure(trials_of(machine), subjects, monitor)
+    measure(read_trials(machine), subjects, monitor)
     return read_report(machine)
 
 

@@ -11,14 +11,17 @@ from reelwright.catalogue.model import Model, find_model
 from reelwright.job.name_template import output_name
 from reelwright.job.options import Job, ResolvedJob
 from reelwright.job.settings import Settings, load_settings
-from reelwright.plan.backends import choose, subjects_for, trials_of
+from reelwright.plan.backends import choose, subjects_for
+from reelwright.plan.describe import describe
 from reelwright.plan.machine import read_machine
 from reelwright.plan.planner import Plan, make_plan
+from reelwright.plan.trials import read_trials
 from reelwright.resolve.options import resolve
 from reelwright.result import Result
 from shared.attention.shield import attention_packages_hidden
 from shared.errors import Cancelled, UserError
 from shared.folders import user_path
+from shared.measurements import read_measurements
 from shared.memo import recall
 from shared.monitor import Monitor
 from shared.trial.run import measure_missing
@@ -47,7 +50,8 @@ class Task:
     def planned(self) -> Result:
         download = recall((self.model.identity, self.model.loras), self.model.download_notice)
         notices = [notice for notice in (*self.notices, download) if notice]
-        return Result("planned", self.job, attention=self.plan.attention, notices=notices, plan=self.plan.describe())
+        plan = describe(self.plan).text()
+        return Result("planned", self.job, attention=self.plan.attention, notices=notices, plan=plan)
 
 
 class Runner:
@@ -60,7 +64,7 @@ class Runner:
     def prepare(self, job: Job) -> Task:
         resolved, model, notices = checked(job, self.settings, self.machine.device)
         key = resolved.model_dump_json(exclude=NO_PART_IN_A_PLAN), self.machine
-        plan = recall(key, lambda: make_plan(resolved, model, self.machine))
+        plan = recall(key, lambda: make_plan(resolved, model, self.machine, read_measurements()))
         model = model.for_precision(plan.backends.precision)
         return Task(resolved, model, plan, [*notices, *plan.notices], user_path(self.settings.output_dir))
 
@@ -88,7 +92,7 @@ class Runner:
             monitor.notices,
             seconds=monitor.seconds,
             peak_vram=rendering.peak_vram(),
-            plan=rendering.plan.describe(),
+            plan=describe(replace(rendering.plan, measurements=read_measurements())).text(),  # with this job's time
             density=rendering.density,
             skipped_steps=rendering.skipped_steps,
         )
@@ -111,11 +115,13 @@ class Runner:
 
     def _tried(self, task: Task, monitor: Monitor) -> Task:
         """Runs the trials that the plan only assumed, and plans again with what they found."""
+        subjects = subjects_for(task.job, self.machine, read_measurements())
         for card in self.machine.ranks or [self.machine]:
-            measure_missing(trials_of(card), subjects_for(task.job, self.machine), monitor, lambda: self._engine)
-        if choose(task.job, self.machine) == task.plan.backends:
+            measure_missing(read_trials(card), subjects, monitor, lambda: self._engine)
+        measurements = read_measurements()
+        if choose(task.job, self.machine, measurements) == task.plan.backends:
             return task
-        plan = make_plan(task.job, task.model, self.machine)
+        plan = make_plan(task.job, task.model, self.machine, measurements)
         kept = [notice for notice in task.notices if notice not in task.plan.notices]
         model = task.model.for_precision(plan.backends.precision)
         return replace(task, model=model, plan=plan, notices=[*kept, *plan.notices])

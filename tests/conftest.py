@@ -6,6 +6,8 @@ import torch
 from hypothesis import settings
 from hypothesis.internal.conjecture import providers
 
+from shared.measurements import forget
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 # Hypothesis also draws on the constants of whatever modules are imported, which would change with the tests selected.
@@ -33,11 +35,14 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def trials_shared_between_tests_on_a_card(request, home, tmp_path_factory):
     """Or every job in a new home would first try the kernels again."""
-    kept, own = tmp_path_factory.getbasetemp() / "trials.json", home / "cache" / "trials.json"
+    kept = tmp_path_factory.getbasetemp() / "measurements.json"
+    own = home / "cache" / "measurements.json"
     on_card = request.node.get_closest_marker("gpu") and request.path.parent.name != "attention"
     if on_card and kept.exists():
         own.parent.mkdir(parents=True)
         shutil.copy(kept, own)
+        forget("durations")
+        forget("errors")
     yield
     if on_card and own.exists():
         shutil.copy(own, kept)

@@ -17,10 +17,12 @@ from torch import Tensor
 from reelwright import Job
 from reelwright.catalogue.step_cache_constants import VERSION, MagConstants, calibration_file
 from reelwright.job.settings import load_settings
-from reelwright.plan.backends import subjects_for, trials_of
+from reelwright.plan.backends import subjects_for
+from reelwright.plan.trials import read_trials
 from reelwright.runner import Runner
 from shared.errors import UserError
 from shared.files import atomic
+from shared.measurements import read_measurements
 from shared.monitor import Monitor
 from shared.sampling.caches import MagCache, StepCache
 from shared.trial.run import measure_missing
@@ -28,7 +30,8 @@ from shared.trial.run import measure_missing
 
 def ratios_of(runner: Runner, job: Job) -> Tensor:
     """[2, steps]: by pass, the mean over tokens of a residual's norm over that of the step before."""
-    measure_missing(trials_of(runner.machine), subjects_for(runner.prepare(job).job, runner.machine), Monitor())
+    subjects = subjects_for(runner.prepare(job).job, runner.machine, read_measurements())
+    measure_missing(read_trials(runner.machine), subjects, Monitor())
     task, norms = runner.prepare(job), {}
 
     def observe(step: int, residuals: list[Tensor]) -> None:

@@ -12,6 +12,7 @@ from reelwright.result import Result
 from reelwright.runner import Runner, Task, checked
 from shared.errors import UserError
 from shared.folders import DEFAULTS
+from shared.measurements import read_measurements
 from shared.monitor import Monitor
 
 PROMPT = "A glossy red ball rolls to the left across a green lawn, under a blue sky with white clouds. Fixed camera."
@@ -47,7 +48,7 @@ def make_clips(runner: Runner, fast: Task, monitor: Monitor) -> Comparison:
     job = fast.job.model_copy(update=changes)
     exact: Task | Result
     try:
-        exact = replace(fast, job=job, plan=make_plan(job, fast.model, runner.machine))
+        exact = replace(fast, job=job, plan=make_plan(job, fast.model, runner.machine, read_measurements()))
     except UserError as error:
         exact = Result("failed", error=str(error))
     return compare_tasks(runner, "quality", {"exact": exact, "fast": fast}, monitor)

@@ -14,10 +14,12 @@ from typing import Literal
 from pydantic import TypeAdapter
 
 from reelwright.bench.workload import BenchSize, Measurement, Request, request_for, workload_for
-from reelwright.plan.backends import Backends, choose, subjects_for, trials_of
+from reelwright.plan.backends import Backends, choose, subjects_for
 from reelwright.plan.machine import Machine
+from reelwright.plan.trials import read_trials
 from shared.attention.modes import SPARSE, modes
 from shared.errors import UserError
+from shared.measurements import read_measurements
 from shared.monitor import Monitor
 from shared.trial.run import POLL, Answer, in_a_child, measure_missing
 from shared.trial.verdicts import MATMULS
@@ -67,11 +69,11 @@ def measure_speed(machine: Machine, monitor: Monitor) -> Speed:
     dense = [name for name in modes() if name not in SPARSE]
     installed = [name for name in dense if modes()[name].installed()]
     # The trials settle what `auto` takes and the launch shapes, and keep broken packages out of what follows.
-    subjects = [*installed, *subjects_for(workload.job, workload.machine)]
-    measure_missing(trials_of(machine), dict.fromkeys(subjects), monitor)
+    subjects = [*installed, *subjects_for(workload.job, workload.machine, read_measurements())]
+    measure_missing(read_trials(machine), dict.fromkeys(subjects), monitor)
 
-    fast = choose(workload.job, workload.machine)
-    exact = choose(workload.job_with(quality="exact"), workload.machine)
+    fast = choose(workload.job, workload.machine, read_measurements())
+    exact = choose(workload.job_with(quality="exact"), workload.machine, read_measurements())
     paths = [_prepare(workload, attention, precision) for attention, precision in _paths(exact, fast)]
     alone = [_prepare(workload, attention, None) for attention in installed]
     requests = [item for item in (*paths, *alone) if isinstance(item, Request)]
@@ -111,8 +113,8 @@ def _prepare(workload: BenchSize, attention: str, precision: str | None) -> Requ
     try:
         return request_for(workload.plan(**options), whole_block=precision is not None)
     except UserError as error:
-        trials = trials_of(workload.machine)
-        faults = map(trials.fault, subjects_for(workload.job_with(**options), workload.machine))
+        trials = read_trials(workload.machine)
+        faults = map(trials.fault, subjects_for(workload.job_with(**options), workload.machine, read_measurements()))
         reason = next(filter(None, faults), str(error))
         return SpeedRow(attention, precision, "wrong" if reason.startswith(WRONG_IN_A_TRIAL) else "skipped", reason)
 

@@ -12,6 +12,7 @@ from reelwright.plan.machine import Machine
 from reelwright.plan.planner import Plan, make_plan
 from reelwright.runner import checked
 from shared.errors import UserError
+from shared.measurements import read_measurements
 from shared.memory.plan import GIB
 
 REAL_MODEL, REAL_SIZE = "wan2.1-t2v-14b", "832x480"
@@ -29,7 +30,7 @@ class BenchSize:
         return self.job.model_copy(update=options)
 
     def plan(self, **options: str) -> Plan:
-        return make_plan(self.job_with(**options), self.model, self.machine)
+        return make_plan(self.job_with(**options), self.model, self.machine, read_measurements())
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from reelwright.cli.flags import given, machine_settings
 from reelwright.cli.progress import say, terminal_monitor
 from reelwright.cli.ray_flags import open_cluster, run_on
 from reelwright.job.options import Job
-from reelwright.plan.planner import PLANNED_FOR_A_CPU
+from reelwright.plan.fitting import PLANNED_FOR_A_CPU
 from reelwright.result import Result
 from reelwright.runner import Runner, Task
 from shared.errors import UserError

@@ -21,6 +21,7 @@ from reelwright.runner import Runner, Task
 from shared.errors import UserError
 from shared.files import remove
 from shared.folders import data_folder
+from shared.measurements import read_measurements
 from shared.memory.plan import GIB
 from shared.memory.system import free_ram
 from shared.monitor import Monitor
@@ -70,7 +71,7 @@ class ClusterWorker:
         # An remote_job to plan comes without its media, which a plan does not read.
         copy = remote_job.job.with_paths(lambda path: places.get(path, self._scratch / "absent"))
         job = MovedJob.model_construct(**dict(copy), original=remote_job.job)
-        plan = make_plan(job, model, self.runner.machine)
+        plan = make_plan(job, model, self.runner.machine, read_measurements())
         model = model.for_precision(plan.backends.precision)
         return Task(job, model, plan, list(plan.notices), self._scratch / "out", remote_job.mark)
 

@@ -1,144 +1,144 @@
 """What `auto` means on this machine: the attention mode, the number types and the kernels."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from reelwright.job.options import ResolvedJob
 from reelwright.plan.machine import Machine
 from reelwright.plan.parallel import layout_of
 from reelwright.plan.precisions import by_preference, fastest_matmul_shape, fastest_precisions, fault_at_full_size
+from reelwright.plan.trials import trials_of
 from shared.attention.auto import candidates, fastest, fastest_shape
 from shared.attention.modes import SPARSE, cannot_run
 from shared.errors import UserError
 from shared.kernels.target import AttentionShape, MatmulShape
+from shared.measurements import Measurements
 from shared.parallel.layout import RING_MODES
-from shared.trial.verdicts import FUSED, MATMULS, RECORDED, TWINNED, Timing, Trials, Verdict
+from shared.trial.verdicts import FUSED, MATMULS, RECORDED, TWINNED, Trials
 
 RETRY = 'Once that is mended, run "doctor" to try it again.'
-TURBO_MODE = "sol"
+TURBO_MODE = "sol"  # the sparse attention of quality "turbo"
 SPARSE_FROM = 2**22  # pixels in a window, some 4,000 tokens: a smaller one gains no time and has no blocks to spare
-FEW_STEPS = 9  # up to here there is no room for a warm-up, and no two steps are alike
+FEW_STEPS = 9  # so few steps leave no room for a dense warm-up, and no two are alike enough for a step cache
+
+Faults = dict[str, str]  # why a subject of the trials is not usable, by subject
 
 
 @dataclass(frozen=True)
 class Backends:
+    """The kernels and number types that a job runs with."""
+
     attention: str  # a dense mode, which also serves the warm-up of a sparse one
     precision: str  # of the blocks' linears
-    compute: str  # of their outputs, and of attention
-    text: str
-    vae: str
+    compute: str  # the type of their outputs, and of attention
+    text: str  # the text encoder's type
+    vae: str  # the VAE's type
     fused: bool  # our Triton kernels, not their PyTorch twins
     notices: tuple[str, ...] = ()
-    sparse: str | None = None
+    sparse: str | None = None  # the sparse attention mode
     attention_shape: AttentionShape | None = None  # launch shapes; None stands for the default
     matmul_shape: MatmulShape | None = None
-    rival: str | None = None  # a precision as fast as `precision`: the guard keeps the more accurate of the two
+    rival: str | None = None  # a precision as fast as `precision`: the accuracy check keeps the better of the two
     unrecordable: str | None = None  # why these kernels must stay out of CUDA graphs
 
 
-@dataclass(frozen=True)
-class _CommonTrials(Trials):
-    """Those of several cards, of which the worst speaks for all."""
-
-    each: tuple[Trials, ...] = ()
-
-    def obstacle(self, subject: str) -> str | None:
-        return next(filter(None, (trials.obstacle(subject) for trials in self.each)), None)
-
-    def verdict(self, subject: str) -> Verdict | None:
-        verdicts = [verdict for trials in self.each if (verdict := trials.verdict(subject))]
-        worst = max(verdicts, key=lambda verdict: (bool(verdict.fault), verdict.milliseconds or 0), default=None)
-        return worst if worst and (worst.fault or len(verdicts) == len(self.each)) else None
-
-    def timings(self, subject: str) -> dict[str, Timing]:
-        """The slowest card's times. A shape counts only if it won on every card."""
-        first, *others = (trials.timings(subject) for trials in self.each)
-        common = {}
-        for name, timing in first.items():
-            if all(name in other for other in others):
-                each = [timing, *(other[name] for other in others)]
-                shape = timing.shape if len({one.shape for one in each}) == 1 else None
-                common[name] = Timing(max(one.milliseconds for one in each), shape)
-        return common
+class _AttentionChoice(NamedTuple):
+    dense: str
+    sparse: str | None
+    notices: list[str]
 
 
-def trials_of(machine: Machine) -> Trials:
-    if machine.ranks:
-        each = tuple(map(trials_of, machine.ranks))
-        return _CommonTrials(machine.device, machine.name, machine.capability, machine.described, each)
-    return Trials(machine.device, machine.name, machine.capability, machine.described)
+class _PrecisionChoice(NamedTuple):
+    precision: str
+    rival: str | None
+    notices: list[str]
 
 
 def is_few_step(job: ResolvedJob) -> bool:
     return job.steps <= FEW_STEPS or job.sampler == "fastwan"
 
 
-def subjects_for(job: ResolvedJob, machine: Machine) -> list[str]:
-    """The trials that this job's choices depend on."""
-    attention = candidates(trials_of(machine), exact=job.quality == "exact") if _picks_dense_mode(job) else []
+def subjects_for(job: ResolvedJob, machine: Machine, measurements: Measurements) -> list[str]:
+    """The trials that this job's backends depend on."""
+    subjects = []
+    if _picks_dense_mode(job):
+        subjects += candidates(trials_of(machine, measurements), exact=job.quality == "exact")
     named = _sparse_mode(job) or job.attention
-    if named not in ("auto", "sdpa") and not (named in TWINNED and machine.device == "cpu"):
-        attention.append(named)
-    return [*attention, FUSED, *(MATMULS[precision] for precision in _eight_bit_precisions(job, machine))]
+    runs_on_a_twin = named in TWINNED and machine.device == "cpu"
+    if named not in ("auto", "sdpa") and not runs_on_a_twin:
+        subjects.append(named)
+    subjects.append(FUSED)
+    subjects += [MATMULS[precision] for precision in _eight_bit_precisions(job, machine)]
+    return subjects
 
 
-def choose(job: ResolvedJob, machine: Machine) -> Backends:
-    """Reads the saved trials and runs none: whatever has not been measured is assumed to work."""
-    trials, native, fast = trials_of(machine), _native_type(machine), job.quality != "exact"
-    verdicts = {subject: trials.verdict(subject) for subject in subjects_for(job, machine)}
+def choose(job: ResolvedJob, machine: Machine, measurements: Measurements) -> Backends:
+    """The job's backends. This runs no trial: whatever has not been measured is assumed to work."""
+    trials = trials_of(machine, measurements)
+    verdicts = {subject: trials.verdict(subject) for subject in subjects_for(job, machine, measurements)}
     faults = {subject: verdict.fault for subject, verdict in verdicts.items() if verdict and verdict.fault}
-    notices, layout = [], layout_of(job, machine)
+    unmeasured = [subject for subject, verdict in verdicts.items() if verdict is None]
 
-    attention = fastest(trials, exact=not fast) if _picks_dense_mode(job) else job.attention
+    attention, sparse, notices = _choose_attention(job, machine, trials, faults)
+    fused = FUSED not in faults
+    if not fused and trials.could_run(FUSED):
+        notices.append(f"The fused kernels and 8-bit linears give way to plain PyTorch: {faults[FUSED]}. {RETRY}")
+    precision, rival, precision_notices = _choose_precision(job, machine, trials, faults)
+    notices += precision_notices
+    if unmeasured:
+        notices.append(f"The plan assumes that these work, but they are not measured yet: {', '.join(unmeasured)}.")
+
+    native = _native_type(machine)
+    compute = native if precision in MATMULS else precision
+    subjects_in_use = [attention, sparse, FUSED if fused else None, MATMULS.get(precision)]
+    return Backends(
+        attention=attention,
+        precision=precision,
+        compute=compute,
+        text="bf16" if native == "bf16" and compute != "fp32" else "fp32",  # the encoder overflows in fp16
+        vae=native if job.quality != "exact" and compute != "fp32" else "fp32",  # the official VAE runs in fp32
+        fused=fused,
+        notices=tuple(notices),
+        sparse=sparse,
+        attention_shape=fastest_shape(trials) if attention == "int8" else None,
+        matmul_shape=fastest_matmul_shape(trials, precision),
+        rival=rival,
+        unrecordable=_fault_in_a_graph(trials, [subject for subject in subjects_in_use if subject]),
+    )
+
+
+def _choose_attention(job: ResolvedJob, machine: Machine, trials: Trials, faults: Faults) -> _AttentionChoice:
+    """The dense and the sparse mode. A mode that the job names and that cannot run is an error, not a fallback."""
+    layout = layout_of(job, machine)
+    exact = job.quality == "exact"
+    notices = []
+
     if job.attention != "sdpa" and job.attention in faults:
         retry = "" if trials.obstacle(job.attention) else f" {RETRY}"
         raise UserError(cannot_run(job.attention, faults[job.attention]) + retry)
-    if layout.ring and attention not in RING_MODES:
-        slower = "int8" if fast and "int8" not in faults else "sdpa"
-        notices.append(f'Attention "{attention}" gives way to "{slower}": a ring needs the log-sum-exp.')
-        attention = slower
+    dense = fastest(trials, exact) if _picks_dense_mode(job) else job.attention
+    if layout.ring and dense not in RING_MODES:
+        fallback = "sdpa" if exact or "int8" in faults else "int8"
+        notices.append(f'Attention "{dense}" gives way to "{fallback}": a ring needs the log-sum-exp.')
+        dense = fallback
+
     sparse = _sparse_mode(job)
     if sparse and layout.splits_tokens:
         notices.append(f'Attention stays dense, without "{sparse}": that needs all tokens on one rank.')
         sparse = None
     if sparse and job.attention == "auto" and (sparse in faults or machine.device == "cpu"):
-        notices.append(f'Attention stays dense, without "{sparse}": {faults.get(sparse, "it saves a CPU no time")}.')
+        reason = faults.get(sparse, "it saves a CPU no time")
+        notices.append(f'Attention stays dense, without "{sparse}": {reason}.')
         sparse = None
+
     if _picks_dense_mode(job) and "int8" in faults:
-        notices.append(f'Attention "int8" gives way to "{attention}": {faults["int8"]}. {RETRY}')
-    if FUSED in faults and trials.could_run(FUSED):
-        notices.append(f"The fused kernels and 8-bit linears give way to plain PyTorch: {faults[FUSED]}. {RETRY}")
-
-    precision, rival, precision_notices = _precision(job, machine, faults)
-    notices += precision_notices
-    if unmeasured := [subject for subject, verdict in verdicts.items() if verdict is None]:
-        notices.append(f"The plan assumes that these work, but they are not measured yet: {', '.join(unmeasured)}.")
-
-    compute = native if precision in MATMULS else precision
-    # UMT5 overflows in fp16, and the official VAE runs in fp32.
-    text = "bf16" if native == "bf16" and compute != "fp32" else "fp32"
-    vae = native if fast and compute != "fp32" else "fp32"
-    fused = FUSED not in faults
-    in_use = attention, sparse, FUSED if fused else None, MATMULS.get(precision)
-    return Backends(
-        attention,
-        precision,
-        compute,
-        text,
-        vae,
-        fused,
-        tuple(notices),
-        sparse,
-        attention_shape=fastest_shape(trials) if attention == "int8" else None,
-        matmul_shape=fastest_matmul_shape(trials, precision),
-        rival=rival,
-        unrecordable=_unrecordable(trials, filter(None, in_use)),
-    )
+        notices.append(f'Attention "int8" gives way to "{dense}": {faults["int8"]}. {RETRY}')
+    return _AttentionChoice(dense, sparse, notices)
 
 
-def _precision(job: ResolvedJob, machine: Machine, faults: dict[str, str]) -> tuple[str, str | None, list[str]]:
-    """The precision, another that is as fast, and notices."""
-    trials, native = trials_of(machine), _native_type(machine)
+def _choose_precision(job: ResolvedJob, machine: Machine, trials: Trials, faults: Faults) -> _PrecisionChoice:
+    """The precision of the linears, and another that is as fast if there is one."""
+    native = _native_type(machine)
     usable: list[str] = []
     notices = []
     for wanted in _eight_bit_precisions(job, machine):
@@ -150,14 +150,16 @@ def _precision(job: ResolvedJob, machine: Machine, faults: dict[str, str]) -> tu
         elif not usable and FUSED not in faults and trials.could_run(MATMULS[wanted]):
             notices.append(f'Precision "{wanted}" is left out: {fault}. {RETRY}')
     if job.precision != "auto":
-        return job.precision, None, notices
+        return _PrecisionChoice(job.precision, None, notices)
+
     precision, *rivals = fastest_precisions(trials, usable, native)
     if usable and precision == native:
         notices.append(f'Precision "{native}" is faster than 8 bits on this card. To save memory, name "{usable[0]}".')
-    return precision, next(iter(rivals), None), notices
+    return _PrecisionChoice(precision, rivals[0] if rivals else None, notices)
 
 
-def _unrecordable(trials: Trials, subjects: Iterable[str]) -> str | None:
+def _fault_in_a_graph(trials: Trials, subjects: list[str]) -> str | None:
+    """Why one of these subjects cannot be recorded in a CUDA graph."""
     for subject in subjects:
         if fault := trials.fault(subject + RECORDED):
             return f'the trial of "{subject}{RECORDED}" failed: {fault}'
@@ -165,17 +167,23 @@ def _unrecordable(trials: Trials, subjects: Iterable[str]) -> str | None:
 
 
 def _picks_dense_mode(job: ResolvedJob) -> bool:
+    """Whether the dense mode is ours to choose. A sparse mode needs one too, for its warm-up."""
     return job.attention in ("auto", *SPARSE)
 
 
 def _sparse_mode(job: ResolvedJob) -> str | None:
+    """The sparse mode that the job names, or that quality "turbo" adds."""
+    if job.attention in SPARSE:
+        return job.attention
     if job.attention == "auto" and job.quality == "turbo" and not is_few_step(job):
-        return TURBO_MODE if job.width * job.height * min(job.frames, job.window) >= SPARSE_FROM else None
-    return job.attention if job.attention in SPARSE else None
+        pixels_in_a_window = job.width * job.height * min(job.frames, job.window)
+        if pixels_in_a_window >= SPARSE_FROM:
+            return TURBO_MODE
+    return None
 
 
 def _eight_bit_precisions(job: ResolvedJob, machine: Machine) -> list[str]:
-    """Those that the job would run on kernels, best first. The CPU has twins instead."""
+    """The 8-bit precisions that the job might run on kernels, best first. The CPU runs their twins instead."""
     if machine.device == "cpu":
         return []
     if job.precision == "auto" and job.quality != "exact" and machine.offload != "mmgp":
@@ -184,6 +192,7 @@ def _eight_bit_precisions(job: ResolvedJob, machine: Machine) -> list[str]:
 
 
 def _native_type(machine: Machine) -> str:
+    """The floating-point type that the device computes in. NVIDIA cards before Ampere have no bf16."""
     if machine.device == "cpu":
         return "fp32"
     return "fp16" if machine.capability and not machine.at_least(8, 0) else "bf16"

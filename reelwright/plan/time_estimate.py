@@ -1,41 +1,90 @@
-"""How long work took on this machine before, from which a plan estimates its own time."""
+"""How long a plan will take, scaled from the durations of earlier jobs on this machine."""
 
-import json
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from math import log
-from pathlib import Path
+from typing import NamedTuple
 
-from shared.files import atomic
-from shared.folders import data_folder
+from reelwright.plan.calculated_time import calculated_seconds
+from reelwright.plan.cards import find_card
+from reelwright.plan.parallel import describe_ranks
+from reelwright.plan.planner import Plan
+from shared.errors import UserError
+from shared.measurements import Duration, save_duration
 
-VERSION = 1
-FURTHEST = log(30)  # work this much larger or smaller says nothing
-
-
-def estimate(kind: str, operations: int) -> float | None:
-    """Seconds, scaled from the timed work of that kind that is nearest in size."""
-    timed = [(int(size), seconds) for size, seconds in _read().get(kind, {}).items()]
-    size, seconds = min(timed, key=lambda pair: abs(log(pair[0] / operations)), default=(0, 0.0))
-    return seconds * operations / size if size and abs(log(size / operations)) <= FURTHEST else None
+FURTHEST = log(30)  # work that is 30 times larger or smaller says nothing
 
 
-def record(kind: str, operations: int, seconds: float) -> None:
-    """Keeps the best time, since a first run also compiles."""
-    timings = _read()
-    sizes = timings.setdefault(kind, {})
-    if seconds < sizes.get(str(operations), float("inf")):
-        sizes[str(operations)] = seconds
-        with suppress(OSError), atomic(_file()) as partial:
-            partial.write_text(json.dumps(timings), encoding="utf-8")
+class _Stage(NamedTuple):
+    """A timed stage of a job, as a piece of work that is repeated."""
+
+    name: str  # as the monitor calls it
+    work: str  # only durations of the same work are compared
+    operations: int
+    repeats: float
+    attention: str | None
 
 
-def _file() -> Path:
-    return data_folder() / "cache" / f"timings-v{VERSION}.json"
+def estimate_seconds(plan: Plan) -> float | None:
+    """The time to denoise and decode. None until this card has done similar work; calculated for a described card."""
+    if plan.machine.described:
+        card = find_card(plan.machine.name)
+        return calculated_seconds(card, plan.workload, plan.backends, plan.needs, plan.memory)
+    total = 0.0
+    for stage in _stages(plan):
+        seconds = _scaled_from_nearest(stage, plan.measurements.durations)
+        if seconds is None:
+            return None
+        total += seconds * stage.repeats
+    return total
 
 
-def _read() -> dict[str, dict[str, float]]:
-    try:
-        timings: dict[str, dict[str, float]] = json.loads(_file().read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return timings
+def record_times(plan: Plan, seconds: Mapping[str, float]) -> None:
+    """Saves how long a finished job's stages took, for later estimates."""
+    for stage in _stages(plan):
+        if stage.repeats:
+            duration = Duration(stage.work, stage.operations, seconds[stage.name] / stage.repeats)
+            with suppress(UserError):  # a store that cannot be written must not fail a finished job
+                save_duration(duration, stage.attention)
+
+
+def _stages(plan: Plan) -> list[_Stage]:
+    """Denoising, in passes of the transformer, and decoding, in windows."""
+    needs = plan.needs
+    backends = plan.backends
+    workload = plan.workload
+
+    conditions = [plan.machine.name, backends.attention, backends.precision]
+    if plan.memory.mapped:
+        conditions.append("from disk")
+    conditions += workload.approximations.describe()
+    if plan.machine.ranks:
+        conditions.append(describe_ranks(plan.machine, workload.layout))
+    denoise = _Stage(
+        name="denoise",
+        work=", ".join(conditions),
+        operations=needs.blocks // needs.experts * needs.block_operations,
+        repeats=workload.windows * workload.passes,
+        attention=backends.attention,
+    )
+    decode = _Stage(
+        name="decode",
+        work=f"{plan.machine.name}, decode, {backends.vae}",
+        operations=needs.decode_operations,
+        repeats=workload.windows,
+        attention=None,
+    )
+    return [denoise, decode]
+
+
+def _scaled_from_nearest(stage: _Stage, durations: Iterable[Duration]) -> float | None:
+    """The seconds for one repeat, in proportion to the duration of the same work that is nearest in size."""
+
+    def distance(duration: Duration) -> float:
+        return abs(log(duration.operations / stage.operations))
+
+    similar = [duration for duration in durations if duration.work == stage.work and distance(duration) <= FURTHEST]
+    if not similar:
+        return None
+    nearest = min(similar, key=distance)
+    return nearest.seconds * stage.operations / nearest.operations

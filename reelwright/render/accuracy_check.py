@@ -17,9 +17,9 @@ from models.wan.fidelity import difference
 from models.wan.loading import LoadedTransformer
 from reelwright.catalogue.model import Model
 from reelwright.job.options import ResolvedJob
-from reelwright.plan.backends import Backends, trials_of
-from reelwright.plan.measured_errors import save_error, saved_error
+from reelwright.plan.backends import Backends
 from reelwright.plan.planner import Plan, make_plan
+from reelwright.plan.trials import read_trials
 from reelwright.render.disk_caches import block_cache
 from shared.attention.auto import fastest
 from shared.attention.router import Attention
@@ -27,6 +27,7 @@ from shared.errors import UserError
 from shared.execution import Execution
 from shared.kernels.plain import Kernels
 from shared.kernels.select import load_kernels
+from shared.measurements import read_measurements, save_error
 from shared.monitor import Monitor
 from shared.trial.verdicts import MATMULS
 from shared.weights.header import identity
@@ -97,7 +98,7 @@ class AccuracyCheck:
         """Fastest first: the other 8-bit precision, then 16-bit linears, then the same with exact attention."""
         backends, attentions, precisions = plan.backends, [plan.backends.attention], [plan.backends.precision]
         if self._job.attention == "auto":
-            attentions += [fastest(trials_of(plan.machine), exact=True), "sdpa"]
+            attentions += [fastest(read_trials(plan.machine), exact=True), "sdpa"]
         if self._job.precision == "auto" and backends.precision in MATMULS:
             precisions += [*MATMULS, backends.compute]
         _, *others = product(dict.fromkeys(attentions), dict.fromkeys(precisions))
@@ -110,7 +111,7 @@ class AccuracyCheck:
         if attention != plan.backends.attention:  # naming it would also turn off the sparsity of `turbo`
             changes["attention"] = attention
         with suppress(UserError):
-            return [make_plan(self._job.model_copy(update=changes), self._model, plan.machine)]
+            return [make_plan(self._job.model_copy(update=changes), self._model, plan.machine, read_measurements())]
         return []
 
     def _error(self, text: Tensor | None, plan: Plan) -> float:
@@ -119,15 +120,14 @@ class AccuracyCheck:
             return 0.0  # this is the reference
         path = backends.attention, backends.precision, backends.compute, backends.fused
         shapes = backends.attention_shape, backends.matmul_shape
-        software = trials_of(plan.machine).software(backends.attention)
         errors = []
         for checkpoint in self._checkpoints:
-            key = identity(checkpoint), path, shapes, plan.machine.name, software
-            if (error := saved_error(key)) is None:
+            key = repr((identity(checkpoint), path, shapes, plan.machine.name, plan.machine.capability))
+            if (error := read_measurements().errors.get(key)) is None:
                 if text is None:
                     raise _NotMeasured
                 error = self._measure(plan, checkpoint, text)
-                save_error(key, error)
+                save_error(key, error, backends.attention)
                 self._monitor.notice(
                     f"On this checkpoint, {_describe(backends)} differs by {error:.1%} from the exact path."
                 )

@@ -17,6 +17,7 @@ from reelwright.catalogue.model import Model
 from reelwright.job.options import MAX_SEED, ResolvedJob
 from reelwright.plan.planner import Plan
 from reelwright.plan.schedule import Window, levels_of, phases_of, windows_of
+from reelwright.plan.time_estimate import record_times
 from reelwright.render.accuracy_check import AccuracyCheck
 from reelwright.render.distributed import LeadingExperts
 from reelwright.render.encoders import Workshop
@@ -75,7 +76,7 @@ class Rendering:
         """For when the video is safely on disk."""
         self._saved.discard()
         if not self._saved.used:
-            self.plan.record_times(self._monitor.seconds)
+            record_times(self.plan, self._monitor.seconds)
 
     def _frames(self, latents: Tensor) -> Iterator[np.ndarray]:
         recent = deque(() if self._footage.lead is None else self._footage.lead, self._job.overlap)

@@ -12,6 +12,7 @@ from shared.attention.card import capability_of
 from shared.attention.modes import SPARSE, cannot_run, mode_names, modes, refusal
 from shared.errors import UserError
 from shared.kernels.target import AttentionShape
+from shared.measurements import read_measurements
 from shared.monitor import Monitor
 from shared.trial.run import measure_missing
 from shared.trial.verdicts import NOT_INSTALLED, Trials
@@ -52,6 +53,7 @@ def describe(error: Exception) -> str:
 def _fastest(device: torch.device) -> Backend:
     if device.type != "cuda":
         return load_backend("sdpa", device)
-    trials = Trials(str(device), torch.cuda.get_device_name(device), capability_of(device))
+    trials = Trials(str(device), torch.cuda.get_device_name(device), capability_of(device), read_measurements())
     measure_missing(trials, candidates(trials, exact=False), Monitor())
+    trials = replace(trials, measurements=read_measurements())
     return load_backend(fastest(trials, exact=False), device, fastest_shape(trials))

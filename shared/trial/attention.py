@@ -13,10 +13,10 @@ from shared.attention.registry import import_backend
 from shared.errors import UserError
 from shared.kernels.plain import FP8, Kernels
 from shared.kernels.target import RTX_40, AttentionShape, attention_shapes
+from shared.measurements import Timing, Verdict
 from shared.trial.judging import checked_error
 from shared.trial.recording import check_recorded
 from shared.trial.timing import Wait, Work, compile_each, median_milliseconds, no_wait, race, winner
-from shared.trial.verdicts import Timing, Verdict
 
 WIDTH = 128
 OPTIONS = Options(WIDTH**-0.5)

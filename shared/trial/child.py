@@ -17,13 +17,14 @@ from shared.attention.registry import describe
 from shared.errors import UserError
 from shared.files import atomic
 from shared.kernels.target import AMPERE
+from shared.measurements import Verdict
 from shared.toolchain import missing_for_triton
 from shared.trial.attention import try_attention, try_attention_recorded, try_attention_shapes
 from shared.trial.kernels import try_kernels, try_kernels_recorded
 from shared.trial.linear_speed import try_linear_speed
 from shared.trial.sparse import try_sparse, try_sparse_recorded
 from shared.trial.timing import Wait, no_wait
-from shared.trial.verdicts import ATTENTION_SHAPES, KERNELS, LINEAR_SPEED, RECORDED, Verdict
+from shared.trial.verdicts import ATTENTION_SHAPES, KERNELS, LINEAR_SPEED, RECORDED
 
 Check = Callable[[str, torch.device, torch.dtype], Any]  # from a subject to a dataclass
 

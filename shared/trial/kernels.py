@@ -6,10 +6,11 @@ from torch import Tensor
 from shared.kernels.plain import FP8, Context, Encoding, Kernels, LowRank, quantise
 from shared.kernels.rotation import group_for
 from shared.kernels.select import load_kernels
+from shared.measurements import Verdict
 from shared.trial.judging import checked_error
 from shared.trial.packed import packed_matrices
 from shared.trial.recording import check_recorded
-from shared.trial.verdicts import FP8_MATMUL, FUSED, Verdict
+from shared.trial.verdicts import FP8_MATMUL, FUSED
 
 ROWS, WIDTH = 259, 1536  # some faults of FP8 matmuls show only from 256 rows on
 OUTPUTS, RANK = 256, 64

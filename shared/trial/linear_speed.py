@@ -11,10 +11,11 @@ from shared.kernels.plain import FP8, Encoding, LowRank, quantise
 from shared.kernels.rotation import group_for
 from shared.kernels.select import load_kernels
 from shared.kernels.target import MatmulShape, matmul_shapes
+from shared.measurements import Timing, Verdict
 from shared.trial.judging import checked_error
 from shared.trial.recording import check_recorded
 from shared.trial.timing import Wait, Work, compile_each, no_wait, race, winner
-from shared.trial.verdicts import MATMULS, OLDEST_CARD, SIXTEEN_BITS, Timing, Verdict
+from shared.trial.verdicts import MATMULS, OLDEST_CARD, SIXTEEN_BITS
 
 ROWS, WIDTH, RANK = 8190, 5120, 64
 CALLS = 4  # in one timed run, so that the first launch's delay counts for little

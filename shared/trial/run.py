@@ -13,9 +13,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from shared.attention.modes import modes
+from shared.measurements import Verdict
 from shared.monitor import Monitor
-from shared.trial.verdicts import KERNELS, RECORDED, Trials, read_verdict
+from shared.trial.verdicts import KERNELS, RECORDED, Trials
 
 STAGE = "trying kernels"
 PATIENCE = 180.0  # seconds for one subject, which may have to compile its kernels
@@ -128,6 +131,11 @@ def in_a_child(
         if not answers or (status != 0 and len(answers) < len(subjects)):
             answers.append({"fault": _cause(status, (folder / "log").read_text("utf-8", "replace"))})
         return answers
+
+
+def read_verdict(fields: dict[str, Any]) -> Verdict:
+    """The verdict in a child's answer."""
+    return TypeAdapter(Verdict).validate_python(fields)
 
 
 def _finished(folder: Path) -> int:

@@ -8,11 +8,11 @@ from torch import Tensor
 from shared.attention.sparse.method import Method, load_method
 from shared.attention.sparse.sparsity import Grid, Sparsity, slots
 from shared.kernels.int8_attention import twin
+from shared.measurements import Verdict
 from shared.trial.attention import LIMITS, WIDTH, reference
 from shared.trial.judging import checked_error
 from shared.trial.recording import check_recorded
 from shared.trial.timing import Wait, median_milliseconds, no_wait
-from shared.trial.verdicts import Verdict
 
 TWO_FRAMES = 2, 9, 21  # radial keeps all of them
 ON_A_CARD, ELSEWHERE = ((21, 30, 52), 12), ((5, 12, 17), 2)  # the grid and heads that are timed

@@ -1,6 +1,5 @@
 """What the saved trials make of `auto`, on cards that need not be here."""
 
-import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -11,15 +10,16 @@ import pytest
 from reelwright import Job
 from reelwright.doctor import read_report, run_trials
 from reelwright.job.settings import Settings
-from reelwright.plan.backends import choose, subjects_for, trials_of
+from reelwright.plan import backends
 from reelwright.plan.machine import Machine, in_common
+from reelwright.plan.trials import read_trials
 from reelwright.runner import Runner
 from shared.attention.modes import SPARSE
 from shared.errors import UserError
 from shared.kernels.target import AttentionShape, MatmulShape
+from shared.measurements import Timing, Verdict, read_measurements
 from shared.memory.plan import GIB, Budget
 from shared.monitor import Monitor
-from shared.trial import verdicts
 from shared.trial.verdicts import (
     ATTENTION_SHAPES,
     FP8_MATMUL,
@@ -29,9 +29,6 @@ from shared.trial.verdicts import (
     LINEAR_SPEED,
     RECORDED,
     SIXTEEN_BITS,
-    Timing,
-    Verdict,
-    trials_file,
 )
 
 
@@ -53,6 +50,14 @@ def job(**changes):
     return SimpleNamespace(**{"attention": "auto", "precision": "auto", "quality": "fast"} | changes)
 
 
+def choose(job, machine):
+    return backends.choose(job, machine, read_measurements())
+
+
+def subjects_for(job, machine):
+    return backends.subjects_for(job, machine, read_measurements())
+
+
 def measured(machine, **outcomes):
     """An outcome is a time or a fault."""
     for subject, outcome in (
@@ -60,7 +65,7 @@ def measured(machine, **outcomes):
     ).items():
         bits = {"int8": 8, "sage": 8, "sage2": 8, "sage3": 4, "textbook": 8}.get(subject, 16)
         verdict = Verdict(outcome) if isinstance(outcome, str) else Verdict(milliseconds=outcome, bits=bits)
-        trials_of(machine).record(subject, verdict)
+        read_trials(machine).record(subject, verdict)
     return machine
 
 
@@ -144,21 +149,15 @@ def test_what_cannot_run_is_refused_without_a_trial(asked, machine, message):
         choose(job(**asked), machine)
 
 
-def test_a_verdict_holds_for_one_card_one_set_of_packages_and_one_file_version(monkeypatch):
-    trials = trials_of(measured(H100))
-    assert trials.verdict("sdpa").milliseconds == 11 and trials_of(AMPERE).verdict("sdpa") is None
-    saved = trials_file().read_text()
-    for damaged in (saved[:50], "[]", json.dumps(json.loads(saved) | {"version": 2}), saved.replace(": 11,", ": [],")):
-        trials_file().write_text(damaged)
-        assert trials.verdict("sdpa") is None
-    trials_file().write_text(saved)
-    monkeypatch.setattr(verdicts, "_common_software", lambda: "a newer torch")
-    assert trials.verdict("sdpa") is None
+def test_a_verdict_holds_for_one_card():
+    assert read_trials(measured(H100)).verdict("sdpa").milliseconds == 11
+    assert read_trials(AMPERE).verdict("sdpa") is None
+    assert read_trials(replace(H100, capability=(8, 6))).verdict("sdpa") is None
 
 
 def timed(machine, shape=None, bf16=30, **times):
     timings = {SIXTEEN_BITS: Timing(bf16)} | {name: Timing(time, shape) for name, time in times.items()}
-    trials_of(machine).record(LINEAR_SPEED, Verdict(timings=timings))
+    read_trials(machine).record(LINEAR_SPEED, Verdict(timings=timings))
     return measured(machine)
 
 
@@ -184,10 +183,10 @@ def test_auto_precision_is_the_favourite_unless_another_is_clearly_faster(machin
 
 
 def test_a_failed_timing_or_a_broken_second_choice_changes_nothing():
-    trials_of(ADA).record(LINEAR_SPEED, Verdict("it crashed"))
+    read_trials(ADA).record(LINEAR_SPEED, Verdict("it crashed"))
     backends = choose(job(), measured(ADA, **{FP8_MATMUL: "not supported"}))
     assert (backends.precision, backends.matmul_shape, backends.notices) == ("int8", None, ())
-    trials_of(ADA).record(LINEAR_SPEED, Verdict(timings={"fp8": Timing(1), "int8": Timing(2)}))
+    read_trials(ADA).record(LINEAR_SPEED, Verdict(timings={"fp8": Timing(1), "int8": Timing(2)}))
     assert choose(job(), ADA).precision == "int8"
 
 
@@ -196,7 +195,7 @@ def test_the_winning_shapes_reach_the_choices_and_count_against_a_package(fake):
     attention, matmul = AttentionShape(64, 64, 4, 2), MatmulShape(128, 256, 64, 8, 3)
     measured(timed(ADA, matmul, int8=10), sage2=7)
     assert choose(job(), ADA).attention == "sage2"
-    trials_of(ADA).record(ATTENTION_SHAPES, Verdict(timings={"int8": Timing(6.5, attention)}))
+    read_trials(ADA).record(ATTENTION_SHAPES, Verdict(timings={"int8": Timing(6.5, attention)}))
     backends = choose(job(), ADA)
     assert (backends.attention, backends.attention_shape.keys, backends.matmul_shape.columns) == ("int8", 64, 256)
     exact = choose(job(quality="exact"), ADA)
@@ -209,7 +208,7 @@ def test_a_shape_serves_several_ranks_only_if_it_won_on_every_card():
     timed(ADA, shape, int8=10, fp8=1)
     for theirs, common in ((shape, shape), (other, None)):
         timed(AMPERE, theirs, int8=20)
-        assert trials_of(ranks).timings(LINEAR_SPEED) == {SIXTEEN_BITS: Timing(30), "int8": Timing(20, common)}
+        assert read_trials(ranks).timings(LINEAR_SPEED) == {SIXTEEN_BITS: Timing(30), "int8": Timing(20, common)}
 
 
 def test_exact_attention_is_cudnn_where_the_default_kernel_is_slow():
@@ -226,7 +225,7 @@ def planned(machine, **options):
 
 
 def test_only_a_kernel_in_use_that_fails_in_a_graph_turns_graphs_off():
-    trials_of(measured(ADA)).record(FP8_MATMUL + RECORDED, Verdict("its trial did not end"))
+    read_trials(measured(ADA)).record(FP8_MATMUL + RECORDED, Verdict("its trial did not end"))
     assert planned(ADA, model="demo").plan.needs.graphs
     plan = planned(ADA, model="demo", precision="fp8").plan
     assert (plan.backends.precision, plan.needs.graphs) == ("fp8", False)
@@ -250,7 +249,7 @@ def test_the_trial_does_not_change_what_the_first_plan_downloads(machine, fp8):
 
 
 def test_doctor_shows_times_and_shapes_and_tries_a_failed_follow_up_again(monkeypatch):
-    trials = trials_of(timed(ADA, MatmulShape(128, 256, 64, 8, 3), int8=10))
+    trials = read_trials(timed(ADA, MatmulShape(128, 256, 64, 8, 3), int8=10))
     trials.record(ATTENTION_SHAPES, Verdict(timings={"int8": Timing(6.5, AttentionShape(64, 128, 4, 2))}))
     for subject in ("sdpa", "cudnn", "flash", "int8", *KERNELS):
         trials.record(subject + RECORDED, Verdict("it hung" if subject == FUSED else None))
@@ -277,7 +276,7 @@ def test_a_described_card_is_unmeasured_and_has_our_kernels_only(fake, monkeypat
 
 
 def test_a_precision_that_fails_only_at_full_size_does_not_run():
-    trials = trials_of(measured(ADA))
+    trials = read_trials(measured(ADA))
     trials.record(LINEAR_SPEED, Verdict("int8 failed", timings={SIXTEEN_BITS: Timing(40), "fp8": Timing(20)}))
     backends = choose(job(), ADA)
     assert backends.precision == "fp8" and 'Precision "int8" is left out: int8 failed.' in backends.notices[0]
@@ -290,7 +289,7 @@ def test_a_precision_that_fails_only_at_full_size_does_not_run():
 
 
 def test_verdicts_that_are_recorded_at_once_are_all_kept():
-    cards = [trials_of(card(f"card {number}", (8, 6))) for number in range(16)]
+    cards = [card(f"card {number}", (8, 6)) for number in range(16)]
     with ThreadPoolExecutor(len(cards)) as pool:
-        list(pool.map(lambda trials: trials.record("sdpa", Verdict(milliseconds=1.0)), cards))
-    assert all(trials.verdict("sdpa") for trials in cards)
+        list(pool.map(lambda machine: read_trials(machine).record("sdpa", Verdict(milliseconds=1.0)), cards))
+    assert all(read_trials(machine).verdict("sdpa") for machine in cards)

@@ -11,6 +11,7 @@ import torch
 from shared.attention.registry import import_backend
 from shared.kernels.plain import Kernels
 from shared.kernels.target import AttentionShape, MatmulShape
+from shared.measurements import Measurements, read_measurements
 from shared.monitor import Monitor
 from shared.trial import attention, child, kernels, linear_speed, recording, run, timing
 from shared.trial.verdicts import (
@@ -23,10 +24,9 @@ from shared.trial.verdicts import (
     RECORDED,
     SIXTEEN_BITS,
     Trials,
-    read_verdict,
 )
 
-ADA = Trials("cuda:0", "RTX 4070", (8, 9))
+ADA = "cuda:0", "RTX 4070", (8, 9)
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def tried(tmp_path):
     def tried(subject, **options):
         child.main(str(tmp_path), "cpu", subject, **options)
         answer = json.loads((tmp_path / "0.json").read_text())
-        return answer and read_verdict(answer)
+        return answer and run.read_verdict(answer)
 
     return tried
 
@@ -204,11 +204,11 @@ def order_of_trials(tmp_path, monkeypatch):
             return popen([sys.executable, "-c", CHILD, log, failing, *command[4:]], **options)
 
         monkeypatch.setattr(subprocess, "Popen", start)
-        run.measure_missing(ADA, subjects, Monitor())
+        run.measure_missing(Trials(*ADA, read_measurements()), subjects, Monitor())
         return log.read_text().splitlines()
 
     popen = subprocess.Popen
-    monkeypatch.setattr("shared.trial.verdicts.is_importable", lambda name: True)
+    monkeypatch.setattr("shared.measurements.is_importable", lambda name: True)
     return order_of_trials
 
 
@@ -226,5 +226,5 @@ def test_a_failed_kernel_gets_no_follow_up(order_of_trials):
 
 
 def test_hopper_has_no_attention_shapes_to_try_and_a_cpu_no_follow_ups():
-    assert Trials("cuda:0", "H100", (9, 0)).follow_ups("int8") == ["int8" + RECORDED]
-    assert Trials("cpu", "CPU").follow_ups("int8") == []
+    assert Trials("cuda:0", "H100", (9, 0), Measurements()).follow_ups("int8") == ["int8" + RECORDED]
+    assert Trials("cpu", "CPU", None, Measurements()).follow_ups("int8") == []

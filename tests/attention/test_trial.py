@@ -20,13 +20,18 @@ from shared.attention.modes import SPARSE, modes
 from shared.attention.registry import load_backend
 from shared.errors import Cancelled, UserError
 from shared.kernels.plain import Encoding, Kernels
+from shared.measurements import read_measurements
 from shared.monitor import Monitor
 from shared.trial import child, kernels, run
 from shared.trial.attention import try_attention
 from shared.trial.verdicts import FUSED, INT8_MATMUL, KERNELS, Trials
 from tests.attention.conftest import PACKAGES
 
-CPU = Trials("cpu", "CPU")
+
+def on_cpu():
+    return Trials("cpu", "CPU", None, read_measurements())
+
+
 ABORT = "import os, sys; print('operator registered twice', file=sys.stderr, flush=True); os.abort()"
 
 
@@ -144,7 +149,7 @@ def test_doctor_lists_a_crash_and_an_added_mode_and_remembers(package, example_p
     run_trials(machine, Monitor(), again=True)
     assert asked == [["xformers"], ["sdpa", "int8", "flash", "xformers", *SPARSE, example_plugin]]
     package("xformers", "mended = True")
-    assert CPU.verdict("xformers") is None and CPU.verdict("sdpa")
+    assert on_cpu().verdict("xformers") is None and on_cpu().verdict("sdpa")
 
 
 def test_an_explicit_mode_that_fails_its_first_call_stops_the_job_before_any_weight(package, tiny_wan, monkeypatch):
@@ -153,7 +158,7 @@ def test_an_explicit_mode_that_fails_its_first_call_stops_the_job_before_any_wei
     job = Job(model=str(tiny_wan), prompt="a cat", size="32x32", frames=1, attention="sage")
     with pytest.raises(UserError, match=r"SM89 kernel is not available. Run .* -m pip install sageattention"):
         Runner(Settings(device="cpu")).generate(job)
-    assert CPU.verdict("sdpa") is None
+    assert on_cpu().verdict("sdpa") is None
 
 
 def test_a_job_runs_its_trial_and_names_what_ran(package, tiny_wan, tmp_path):
@@ -168,16 +173,16 @@ def test_a_job_runs_its_trial_and_names_what_ran(package, tiny_wan, tmp_path):
 def test_a_hang_is_ended_by_cancelling_or_by_the_timeout(package, monkeypatch):
     package("xformers", "import time; time.sleep(60)")
     with pytest.raises(Cancelled):
-        run.measure(CPU, ["xformers"], Monitor(is_cancelled=lambda: True))
-    assert CPU.verdict("xformers") is None
+        run.measure(on_cpu(), ["xformers"], Monitor(is_cancelled=lambda: True))
+    assert on_cpu().verdict("xformers") is None
     monkeypatch.setattr(run, "PATIENCE", 0.5)
-    run.measure(CPU, ["xformers"], Monitor())
-    assert "did not end" in CPU.fault("xformers")
+    run.measure(on_cpu(), ["xformers"], Monitor())
+    assert "did not end" in on_cpu().fault("xformers")
 
 
 def test_subjects_after_a_failure_get_a_fresh_process():
-    run.measure(CPU, ["no such mode", "sdpa"], Monitor())
-    assert CPU.fault("no such mode") and CPU.verdict("sdpa").milliseconds > 0
+    run.measure(on_cpu(), ["no such mode", "sdpa"], Monitor())
+    assert on_cpu().fault("no such mode") and on_cpu().verdict("sdpa").milliseconds > 0
 
 
 def test_kernels_are_tried_beside_the_timed_modes_which_take_turns(package, monkeypatch):
@@ -190,7 +195,7 @@ def test_kernels_are_tried_beside_the_timed_modes_which_take_turns(package, monk
 
     popen, monitor = subprocess.Popen, Monitor(on_progress=lambda stage, done, total: counts.append(done))
     monkeypatch.setattr(subprocess, "Popen", start)
-    run.measure(CPU, ["xformers", FUSED, "sdpa"], monitor, meanwhile=lambda: at_first.extend(started))
+    run.measure(on_cpu(), ["xformers", FUSED, "sdpa"], monitor, meanwhile=lambda: at_first.extend(started))
     assert at_first == [["sdpa"], [FUSED]] and started[2:] == [["xformers"]]
     assert counts == sorted(counts) and (counts[0], counts[-1]) == (0, 3)
 

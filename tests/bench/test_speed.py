@@ -16,18 +16,19 @@ from reelwright.bench.report import report_on
 from reelwright.bench.speed import measure_speed
 from reelwright.bench.workload import Request, workload_for
 from reelwright.job.settings import Settings
-from reelwright.plan.backends import trials_of
 from reelwright.plan.machine import Machine, read_machine
+from reelwright.plan.trials import read_trials
 from shared.attention.backends import int8
 from shared.attention.modes import modes
 from shared.attention.registry import load_backend
 from shared.errors import UserError
 from shared.kernels.plain import Kernels
 from shared.kernels.target import attention_shapes, matmul_shapes
+from shared.measurements import Timing, Verdict, read_measurements
 from shared.memory.plan import CUDA_CONTEXT, GIB, Budget
 from shared.monitor import Monitor
 from shared.trial.judging import checked_error
-from shared.trial.verdicts import ATTENTION_SHAPES, LINEAR_SPEED, SIXTEEN_BITS, Timing, Trials, Verdict
+from shared.trial.verdicts import ATTENTION_SHAPES, LINEAR_SPEED, SIXTEEN_BITS, Trials
 
 ABORT = "import os, sys; print('cannot load', __file__, file=sys.stderr, flush=True); os.abort()"
 
@@ -117,7 +118,7 @@ def test_attention_that_only_averages_shows_in_a_block(bench, in_this_process, m
 
 
 def test_a_failed_trial_is_quoted_and_only_a_wrong_result_fails_the_run(bench, answering):
-    trials = Trials("cpu", "CPU")
+    trials = Trials("cpu", "CPU", None, read_measurements())
     trials.record("flash", Verdict("ImportError: undefined symbol"))
     result = bench()
     assert result.exit_code == 0 and "`flash` skipped: ImportError: undefined symbol." in result.stdout
@@ -150,7 +151,7 @@ def test_what_auto_takes_is_timed_too(answering, package):
     package("sageattention", "")
     machine = card(11)
     for mode, milliseconds in {"sdpa": 300, "int8": 200, "sage2": 100}.items():
-        trials_of(machine).record(mode, Verdict(milliseconds=milliseconds, bits=16 if mode == "sdpa" else 8))
+        read_trials(machine).record(mode, Verdict(milliseconds=milliseconds, bits=16 if mode == "sdpa" else 8))
     found = measure_speed(machine, Monitor())
     assert found.auto_fast.attention == "sage2"
     assert (found.paths[-1].attention, found.paths[-1].precision) == ("sage2", found.auto_fast.precision)
@@ -159,8 +160,8 @@ def test_what_auto_takes_is_timed_too(answering, package):
 def test_the_launch_shapes_that_won_their_trials_are_timed_and_reported(answering, monkeypatch):
     machine = card(11)
     attention, matmul = attention_shapes((8, 6))[-1], matmul_shapes((8, 6))[-1]
-    trials_of(machine).record(ATTENTION_SHAPES, Verdict(timings={"int8": Timing(100, attention)}))
-    trials_of(machine).record(LINEAR_SPEED, Verdict(timings={"int8": Timing(1, matmul), SIXTEEN_BITS: Timing(3)}))
+    read_trials(machine).record(ATTENTION_SHAPES, Verdict(timings={"int8": Timing(100, attention)}))
+    read_trials(machine).record(LINEAR_SPEED, Verdict(timings={"int8": Timing(1, matmul), SIXTEEN_BITS: Timing(3)}))
     text = markdown(report_on(machine, measure_speed(machine, Monitor()), model_wanted=False))
     assert f"`{attention}`, `{matmul}`" in text
 

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from models.wan.footprint import Footprint
 from reelwright import Job
 from reelwright.job.settings import Settings
+from reelwright.plan.describe import describe
 from reelwright.plan.machine import Machine
 from reelwright.runner import Runner
 from shared.errors import UserError
@@ -73,7 +74,7 @@ def test_a_windows_pc_holds_both_experts_with_40_percent_of_its_ram_pinned(photo
     plan = lightning_plan(photo, 11, Host("windows", 32 * GIB, 26 * GIB))
     assert (plan.needs.experts, plan.memory.mapped) == (2, 0)
     assert 12.4 * GIB < plan.memory.pinned_bytes <= 12.8 * GIB
-    assert f"{plan.memory.pinned_bytes / GIB:.1f} GiB pinned" in plan.describe()
+    assert f"{plan.memory.pinned_bytes / GIB:.1f} GiB pinned" in describe(plan).text()
     assert plan.smaller().memory.pinned_bytes < 11 * GIB
     assert lightning_plan(photo, 11, Host("linux", 32 * GIB, 26 * GIB)).memory.pageable == 0
 

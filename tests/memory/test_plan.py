@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 
 from reelwright import Job
 from reelwright.job.settings import Settings
+from reelwright.plan.describe import describe
 from reelwright.plan.machine import Machine, read_machine
+from reelwright.plan.time_estimate import estimate_seconds, record_times
 from reelwright.runner import Runner
 from shared.errors import UserError
 from shared.memory import system
@@ -85,13 +87,13 @@ def test_graphs_are_chosen_only_where_launches_are_the_limit():
 
 def test_the_time_estimate_scales_from_what_this_card_has_done():
     plan = plan_for(24, steps=10)
-    assert "Time: not measured yet" in plan.describe()
-    plan.record_times({"denoise": 100.0, "decode": 5.0})
-    plan.record_times({"denoise": 300.0, "decode": 9.0})
-    assert plan_for(24, steps=20).seconds() == pytest.approx(205)
-    assert "Time: about 0:00:55" in plan_for(24, steps=10, guidance=1).describe()
-    assert plan_for(24, steps=10, size="1280x720").seconds() > 300
-    assert plan_for(24, model="demo", size="128x128").seconds() is None
+    assert "Time: not measured yet" in describe(plan).text()
+    record_times(plan, {"denoise": 100.0, "decode": 5.0})
+    record_times(plan, {"denoise": 300.0, "decode": 9.0})
+    assert estimate_seconds(plan_for(24, steps=20)) == pytest.approx(205)
+    assert "Time: about 0:00:55" in describe(plan_for(24, steps=10, guidance=1)).text()
+    assert estimate_seconds(plan_for(24, steps=10, size="1280x720")) > 300
+    assert estimate_seconds(plan_for(24, model="demo", size="128x128")) is None
 
 
 @pytest.mark.parametrize(

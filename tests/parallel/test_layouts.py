@@ -1,23 +1,28 @@
 """What is planned, left out and refused for several ranks, on cards that are only described."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reelwright import Job, backends, machine
+from reelwright import Job
 from reelwright.cli.flags import machine_settings
 from reelwright.cli.main import commands
 from reelwright.cli.torchrun import run_as_a_rank
 from reelwright.job.settings import RankSettings, Settings
+from reelwright.plan import machine
+from reelwright.plan.describe import describe
 from reelwright.plan.machine import Card, read_machine
+from reelwright.plan.time_estimate import estimate_seconds, record_times
+from reelwright.plan.trials import read_trials
 from reelwright.runner import Runner
 from shared.errors import UserError
+from shared.measurements import Verdict, read_measurements
 from shared.memory.plan import GIB
 from shared.parallel.layout import Layout, spans
-from shared.trial.verdicts import Verdict
 
 H100, ADA, AMPERE = Card("H100", 80 * GIB, (9, 0)), Card("4090", 24 * GIB, (8, 9)), Card("3060", 12 * GIB, (8, 6))
 SMALL = ["a red circle", "--model", "demo", "--device", "cpu", "--dry-run", "--json"]
@@ -59,8 +64,8 @@ def test_spans_cover_everything_once_and_evenly(count, parts):
 def test_auto_divides_the_passes_where_it_can(runner_on, ranks, guidance, layout, tokens):
     plan = plan_of(runner_on([H100] * ranks), guidance=guidance)
     assert (plan.workload.layout, plan.needs.tokens) == (layout, tokens)
-    assert f"Ranks: {ranks} (cuda:0, cuda:1" in plan.describe()
-    assert layout.describe() in plan.describe()
+    assert f"Ranks: {ranks} (cuda:0, cuda:1" in describe(plan).text()
+    assert layout.describe() in describe(plan).text()
 
 
 def test_auto_splits_the_tokens_of_a_clip_that_is_too_large_for_one_card(runner_on):
@@ -79,9 +84,9 @@ def test_unlike_cards_get_one_plan_that_suits_the_weakest(runner_on):
 
 def test_a_mode_that_fails_on_one_card_runs_on_none(runner_on):
     runner = runner_on([H100, ADA])
-    backends.trials_of(runner.machine.ranks[0]).record("int8", Verdict(milliseconds=1, bits=8))
+    read_trials(runner.machine.ranks[0]).record("int8", Verdict(milliseconds=1, bits=8))
     assert any("not measured yet" in notice and "int8" in notice for notice in plan_of(runner).notices)
-    backends.trials_of(runner.machine.ranks[1]).record("int8", Verdict("it gave noise"))
+    read_trials(runner.machine.ranks[1]).record("int8", Verdict("it gave noise"))
     assert plan_of(runner).attention == "sdpa"
     with pytest.raises(UserError, match="it gave noise"):
         plan_of(runner, attention="int8")
@@ -127,9 +132,9 @@ def test_what_auto_would_have_picked_is_left_out_with_a_notice(runner_on, monkey
 
 def test_times_of_several_ranks_do_not_stand_for_one(runner_on):
     plan = plan_of(runner_on([H100] * 2))
-    plan.record_times({"denoise": 100, "decode": 1})
-    assert plan.seconds() == pytest.approx(101)
-    assert plan_of(runner_on([H100])).seconds() is None
+    record_times(plan, {"denoise": 100, "decode": 1})
+    assert estimate_seconds(replace(plan, measurements=read_measurements())) == pytest.approx(101)
+    assert estimate_seconds(plan_of(runner_on([H100]))) is None
 
 
 def test_parallel_without_torchrun_says_how_to_start(monkeypatch):

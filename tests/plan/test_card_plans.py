@@ -13,11 +13,13 @@ from reelwright.cli.main import commands
 from reelwright.job.settings import CardSettings, Settings, save_settings, settings_file
 from reelwright.plan.cards import find_card, known_cards
 from reelwright.plan.machine import read_machine
+from reelwright.plan.time_estimate import estimate_seconds
 from reelwright.runner import Runner
 from shared.errors import UserError
+from shared.measurements import Verdict, read_measurements
 from shared.memory import system
 from shared.memory.plan import GIB
-from shared.trial.verdicts import FUSED, Trials, Verdict
+from shared.trial.verdicts import FUSED, Trials
 
 LIGHTNING = "--model", "wan2.2-i2v-a14b", "--preset", "lightning-i2v", "--image", "boat.png", "--size", "832x480"
 
@@ -76,7 +78,7 @@ def test_the_figures_give_the_published_int8_peaks(name, tops):
 def test_every_card_can_be_planned_for():
     for card in known_cards():
         assert find_card(card.full_name) is card
-        assert plan_for(card.full_name).seconds() > 60
+        assert estimate_seconds(plan_for(card.full_name)) > 60
 
 
 def test_a_dry_run_gives_memory_download_and_a_calculated_time():
@@ -100,7 +102,7 @@ def test_a_dry_run_gives_memory_download_and_a_calculated_time():
 def test_the_choices_are_the_cards_own_whatever_is_installed_or_measured_here(monkeypatch, card, backends):
     expected, spec = planned("--card", card), find_card(card)
     assert backends in expected["plan"]
-    Trials("cuda:0", spec.full_name, spec.capability).record(FUSED, Verdict("it crashed"))
+    Trials("cuda:0", spec.full_name, spec.capability, read_measurements()).record(FUSED, Verdict("it crashed"))
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.setitem(sys.modules, "xformers", sys)
     monkeypatch.setenv("DISABLE_MMA_V3", "1")
@@ -159,12 +161,12 @@ def test_a_plan_or_refusal_for_a_cpu_says_so():
 @pytest.mark.parametrize(("quality", "measured"), [("fast", 30.2 + 0.7), ("exact", 50.4)])
 def test_the_calculation_meets_what_an_h100_took_for_a_model_that_it_was_not_fitted_to(quality, measured):
     plan = plan_for("h100", model="wan2.1-t2v-1.3b", steps=50, quality=quality)
-    assert plan.seconds() == pytest.approx(measured, rel=0.2)
+    assert estimate_seconds(plan) == pytest.approx(measured, rel=0.2)
 
 
 def test_a_calculated_pass_is_slower_than_the_cards_peak_allows():
     def one_pass(card):
-        one, two = (plan_for(card, steps=steps, guidance=1, precision="int8").seconds() for steps in (1, 2))
+        one, two = (estimate_seconds(plan_for(card, steps=steps, guidance=1, precision="int8")) for steps in (1, 2))
         return two - one
 
     assert 5.8 < one_pass("3090") < 2 * 5.8
@@ -174,7 +176,7 @@ def test_a_calculated_pass_is_slower_than_the_cards_peak_allows():
 def test_streaming_costs_time_only_where_a_block_computes_faster_than_it_arrives():
     def slowdown(**job):
         resident, streamed = (plan_for("4060 Ti", {"vram": vram}, precision="int8", **job) for vram in (24, 6))
-        return streamed.seconds() / resident.seconds()
+        return estimate_seconds(streamed) / estimate_seconds(resident)
 
     assert slowdown() == pytest.approx(1, rel=0.01)
     assert slowdown(frames=1, guidance=1) > 1.5

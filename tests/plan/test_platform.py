@@ -16,15 +16,16 @@ from reelwright.cli.main import commands
 from reelwright.cluster.connection import connected
 from reelwright.doctor import read_report
 from reelwright.job.settings import Settings
-from reelwright.plan.backends import trials_of
 from reelwright.plan.machine import Machine
+from reelwright.plan.trials import read_trials
 from reelwright.runner import Runner
 from reelwright.versions import versions
 from shared import toolchain
 from shared.errors import UserError
+from shared.measurements import Verdict
 from shared.memory.plan import GIB, Budget
 from shared.trial.child import fault_of
-from shared.trial.verdicts import FUSED, Verdict
+from shared.trial.verdicts import FUSED
 
 
 def test_the_version_flag():
@@ -82,7 +83,7 @@ def test_a_job_whose_kernels_could_not_be_built_names_the_package(header):
     error = RuntimeError("Command '['/usr/bin/gcc', '/tmp/main.c', '-O3']' returned non-zero exit status 1.")
     runner = Runner(Settings(device="cpu"))
     runner.machine = Machine("cuda:0", "A card", Budget(12 * GIB, 32 * GIB), (8, 6))
-    trials_of(runner.machine).record(FUSED, Verdict(fault_of(error, "cuda:0")))
+    read_trials(runner.machine).record(FUSED, Verdict(fault_of(error, "cuda:0")))
     assert "give way to plain PyTorch: Triton needs " in " ".join(runner.prepare(Job(prompt="a boat")).notices)
     assert "Triton needs" not in fault_of(error, "cpu") + fault_of(UserError("it is wrong"), "cuda:0")
 

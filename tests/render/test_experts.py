@@ -15,10 +15,13 @@ from safetensors.torch import save_file
 from models.wan.loading import BlockSource, LoadedTransformer
 from reelwright import Job, denoising
 from reelwright.job.settings import Settings
+from reelwright.plan.describe import describe
 from reelwright.plan.machine import Machine
 from reelwright.plan.schedule import phases_of
+from reelwright.plan.time_estimate import estimate_seconds, record_times
 from reelwright.runner import Runner
 from shared.errors import UserError
+from shared.measurements import read_measurements
 from shared.memory.plan import CUDA_CONTEXT, GIB, MIB, Budget
 from shared.memory.read_ahead import read_through
 from shared.monitor import Monitor
@@ -124,7 +127,7 @@ def test_i2v_a14b_with_a_lora_pair_fits_8_and_24_gib(image, tmp_path):
     ]
     plain = task_for(8, 24, image=image, steps=4, sampler="euler", guidance=1, guidance_low=1).plan
     plan = task_for(8, 24, image=image, steps=4, sampler="euler", guidance=1, guidance_low=1, loras=loras).plan
-    print(plan.describe())
+    print(describe(plan).text())
     assert plan.needs.block_bytes - plain.needs.block_bytes == pytest.approx(4 * 2 * 64 * 5120 * 2, rel=0.01)
     assert (plan.backends.precision, plan.needs.experts, plan.memory.strips) == ("fp8", 2, 1)
     assert plan.memory.mapped < 10
@@ -156,5 +159,5 @@ def test_memory_follows_the_window_and_its_references_and_time_the_whole_video(i
     assert plan(frames=801, control_video=saved(clip)).memory.ram - short.memory.ram < 256 * MIB
     assert plan(frames=81, reference_images=[image] * 2).needs.tokens == 23 * 30 * 52
     assert plan(frames=25, control_video=saved(clip)).memory.ram - plan(frames=25).memory.ram > 28 * MIB
-    short.record_times({"denoise": 100.0, "decode": 5.0})
-    assert long.seconds() == pytest.approx(1050)
+    record_times(short, {"denoise": 100.0, "decode": 5.0})
+    assert estimate_seconds(replace(long, measurements=read_measurements())) == pytest.approx(1050)

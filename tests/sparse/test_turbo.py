@@ -7,12 +7,12 @@ import pytest
 
 from reelwright import Job
 from reelwright.job.settings import Settings
-from reelwright.plan.backends import trials_of
 from reelwright.plan.machine import Machine
+from reelwright.plan.trials import read_trials
 from reelwright.runner import Runner
 from shared.errors import UserError
+from shared.measurements import Verdict
 from shared.memory.plan import GIB, Budget
-from shared.trial.verdicts import Verdict
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def test_only_turbo_takes_a_shortcut_unasked(runner, options, attention, cache):
 
 
 def test_a_failed_trial_leaves_turbo_dense_and_refuses_the_mode_by_name(runner):
-    trials_of(runner.machine).record("sol", Verdict("it crashed"))
+    read_trials(runner.machine).record("sol", Verdict("it crashed"))
     task = prepare(runner, quality="turbo")
     assert task.plan.attention == "int8" and 'without "sol": it crashed' in " ".join(task.notices)
     with pytest.raises(UserError, match='"sol" cannot run: it crashed'):

@@ -15,7 +15,6 @@ from shared.execution import Execution
 from shared.kernels.int8_attention import twin
 from shared.kernels.plain import FP8, Kernels
 from shared.monitor import Monitor
-from shared.trial import verdicts
 from tests.weights import writers
 
 
@@ -23,8 +22,8 @@ from tests.weights import writers
 def auto(monkeypatch):
     meaning = {"attention": "sdpa", "precision": "fp8", "rival": None}
 
-    def as_on_a_card(job, machine):
-        backends = choose(job, machine)
+    def as_on_a_card(job, machine, measurements):
+        backends = choose(job, machine, measurements)
         if job.attention == "auto":
             backends = replace(backends, attention=meaning["attention"])
         if job.precision == "auto":
@@ -72,7 +71,7 @@ def test_a_path_is_measured_once_and_again_after_an_upgrade_or_doctor(run, machi
     assert 1 < percent < 10
     again = run()
     assert "precision fp8" in again.plan and not percentages(again)
-    monkeypatch.setattr(verdicts, "_common_software", lambda: "a newer Triton")
+    monkeypatch.setattr("shared.measurements._common_software", lambda: "a newer Triton")
     assert percentages(run())
     monkeypatch.setattr("reelwright.doctor.measure", lambda *arguments: None)
     run_trials(machine_runner.machine, Monitor())

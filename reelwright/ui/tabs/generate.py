@@ -5,6 +5,7 @@ from typing import Any
 
 import gradio as gr
 
+from reelwright.plan.describe import describe
 from reelwright.queue.entry import QueueEntry
 from reelwright.ui import markup
 from reelwright.ui.app_state import AppState
@@ -36,9 +37,9 @@ def build(app: AppState, load: Any, ticks: list[Any]) -> Form:
             return markup.error(str(error))
         planned = task.planned()
         facts = markup.facts(task.job.given() | {"model": None, "seed": job.seed})
-        lines = str(planned.plan).splitlines()
-        shown = [line for line in lines if line.startswith(("Memory", "Time"))]
-        details = tag("details", tag("summary", " · ".join(shown)), markup.notes(x for x in lines if x not in shown))
+        description = describe(task.plan)
+        summary = tag("summary", f"{description.memory} · {description.time}")
+        details = tag("details", summary, markup.notes(description.details))
         download = "" if task.model.download_bytes() else " · nothing to download"
         return markup.join(
             [tag("p", tag("b.rw-fits", "Fits. "), facts, download), details, markup.notes(planned.notices)]

@@ -1,12 +1,14 @@
 """What the application asks of a family of models, such as Wan. Nothing here imports torch, so a dry run can use it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 # Where each part of a model is, such as "transformer" or "vae". The keys follow the order of `Family.parts`.
 Files = Mapping[str, Path]
+# A transformer's dimensions, as a frozen dataclass of the family's own. The application only compares these.
+Config = Any
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Traits:
     needs_last_frame: bool
     can_continue: bool  # it can start from given frames, so a long video can be made window by window
     has_control: bool  # it has a control branch, which runs even when the job gives no control video
+    may_be_expert: bool  # a transformer of this shape can be one of two experts
     layers: int
     heads: int
     head_width: int
@@ -37,7 +40,22 @@ class Spec(Protocol):
     """One model of a family, as far as its definition and its files' headers describe it. It can be pickled."""
 
     @property
+    def config(self) -> Config: ...
+
+    @property
     def traits(self) -> Traits: ...
+
+    def multiples(self, vae: Path) -> tuple[int, int]:
+        """With this VAE, what a video's sides must be a multiple of, and what its frames less one must be."""
+
+    def same_task(self, other: Self) -> tuple[bool, ...]:
+        """Whether the other model takes the same inputs: one answer for each aspect, the most important first."""
+
+    def can_use_parts_of(self, other: Self) -> bool:
+        """Whether the other model's text encoder and VAE would fit this one."""
+
+    def check_definition(self, id: str, parts: Collection[str]) -> None:
+        """Raises `UserError` if the transformer contradicts the conditioning or the parts that its definition names."""
 
     def check_part(self, part: str, path: Path) -> None:
         """Raises `UserError` unless the file or folder is whole, and fits the model as that part."""
@@ -46,13 +64,35 @@ class Spec(Protocol):
         """Raises `UserError` if the LoRA was made for another model."""
 
 
+@dataclass(frozen=True)
+class Match:
+    """What a family recognised in a user's folder or transformer file."""
+
+    spec: Spec
+    parts: dict[str, Path]  # those that the folder holds, or the one file as "transformer"
+    boundary: float | None  # the timestep at which the experts switch, if the folder states it
+
+
 class Family(Protocol):
     """Models that share their code. `models/registry.py` lists the families."""
 
     parts: tuple[str, ...]  # saved latents are keyed by the files in this order, so it must not change
+    required_parts: tuple[str, ...]
+    conditionings: tuple[str, ...]  # the values that a definition's "conditioning" can have
+    config_type: type[Config]  # what a definition's "transformer" is read as
+    default_boundary: float  # the timestep at which two experts switch, where nothing else states it
+
+    def identify(self, path: Path) -> Match:
+        """Reads a user's folder or transformer file. Raises `UserError` if it is no model of this family."""
+
+    def find_parts(self, folder: Path) -> dict[str, Path]:
+        """The path of each part that a model's folder holds. Raises `UserError` if it is no such folder."""
+
+    def read_config(self, transformer: Path) -> Config:
+        """A transformer's dimensions, from the headers of its file or folder."""
 
     def inputs(self, conditioning: str) -> tuple[str, ...]:
         """The job keys of the images and videos that a model with this conditioning takes."""
 
-    def spec(self, config: Any, conditioning: str) -> Spec:
+    def spec(self, config: Config, conditioning: str) -> Spec:
         """The model whose transformer has these dimensions."""

@@ -1,13 +1,39 @@
 """Checks that a Wan model's parts are whole and fit together. Only configs and headers are read."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from models.wan.config import TransformerConfig
 from models.wan.names import with_official_names
 from models.wan.text_config import TextConfig
-from models.wan.vae.config import VaeConfig
+from models.wan.vae.config import WAN_2_2, VaeConfig
 from shared.errors import UserError
 from shared.weights.header import read_shapes
+
+_MASK_CHANNELS = 4
+
+
+def conditionings(config: TransformerConfig) -> list[str]:
+    """The kinds of conditioning that a transformer's shapes allow, the likeliest first."""
+    # An image-to-video model takes the noisy latents, a mask and the image's latents.
+    if config.in_channels == 2 * config.out_channels + _MASK_CHANNELS and not config.vace_layers:
+        return ["image"]
+    if config.in_channels != config.out_channels or config.image_dim:
+        return []
+    if config.vace_layers:
+        return ["vace"]
+    return ["first_frame", "text"] if config.out_channels == WAN_2_2.z_dim else ["text", "first_frame"]
+
+
+def check_definition(id: str, conditioning: str, parts: Collection[str], config: TransformerConfig) -> None:
+    """Raises `UserError` if a transformer of this config cannot have that conditioning, or those parts."""
+    possible = conditionings(config)
+    if conditioning not in possible:
+        made_for = f'is made for "{possible[0]}"' if possible else "is of no kind that Reelwright knows"
+        raise UserError(f'{id} has conditioning "{conditioning}", but its transformer {made_for}. Choose another base.')
+    if bool(config.image_dim) != ("image_encoder" in parts):
+        takes = "takes" if config.image_dim else "takes no"
+        raise UserError(f"The transformer of {id} {takes} CLIP tokens, unlike its base. Choose another base.")
 
 
 def check_part(part: str, path: Path, config: TransformerConfig) -> None:

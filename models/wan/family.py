@@ -1,12 +1,18 @@
 """Wan 2.1 and 2.2 as a model family. The application reaches all other files of `models/wan` through this one."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
-from models.family import LoraInfo, Traits
-from models.wan.checks import check_part
-from models.wan.config import TransformerConfig
+from models.family import LoraInfo, Match, Traits
+from models.wan.checks import check_definition, check_part, conditionings
+from models.wan.config import PATCH, TransformerConfig
+from models.wan.folders import REQUIRED_PARTS, find_parts
 from models.wan.lora import inspect_lora
+from models.wan.vae.config import VaeConfig
+from shared.errors import UserError
+from shared.weights.header import read_json
 
 # For each kind of conditioning, the job keys of the images and videos that it takes.
 _INPUTS = {
@@ -33,12 +39,28 @@ class WanSpec:
             needs_last_frame=bool(config.image_positions),
             can_continue=self.conditioning != "text",
             has_control=self.conditioning == "vace",
+            may_be_expert=not config.image_dim and not config.vace_layers,
             layers=config.layers,
             heads=config.heads,
             head_width=config.dim // config.heads,
             trained_attention="vsa" if config.gated else None,
             vsa_density=config.vsa_density,
         )
+
+    def multiples(self, vae: Path) -> tuple[int, int]:
+        vae_config = VaeConfig.find(vae, self.config.out_channels)
+        return PATCH * vae_config.stride, vae_config.time_stride
+
+    def same_task(self, other: Self) -> tuple[bool, ...]:
+        same_clip = bool(self.config.image_dim) == bool(other.config.image_dim)
+        same_last_frame = bool(self.config.image_positions) == bool(other.config.image_positions)
+        return self.conditioning == other.conditioning, same_clip and same_last_frame
+
+    def can_use_parts_of(self, other: Self) -> bool:
+        return self.config.text_dim == other.config.text_dim and self.config.out_channels == other.config.out_channels
+
+    def check_definition(self, id: str, parts: Collection[str]) -> None:
+        check_definition(id, self.conditioning, parts, self.config)
 
     def check_part(self, part: str, path: Path) -> None:
         check_part(part, path, self.config)
@@ -51,9 +73,46 @@ class Wan:
     """The Wan family. See `models.family.Family`."""
 
     parts: tuple[str, ...] = ("transformer", "text_encoder", "tokenizer", "vae", "transformer_low", "image_encoder")
+    required_parts: tuple[str, ...] = REQUIRED_PARTS
+    conditionings: tuple[str, ...] = tuple(_INPUTS)
+    config_type: type[Any] = TransformerConfig
+    default_boundary = 875.0
+
+    def identify(self, path: Path) -> Match:
+        parts = find_parts(path) if path.is_dir() else {"transformer": path}
+        config = TransformerConfig.from_path(parts["transformer"])
+        possible = conditionings(config)
+        if not possible:
+            raise UserError(
+                f'"{path}" takes {config.in_channels} channels and makes {config.out_channels}, which no Wan model '
+                "that Reelwright knows does (Wan-Fun Control is not supported). Choose another model."
+            )
+        if not config.image_dim:
+            parts.pop("image_encoder", None)
+        index = _model_index(path)
+        # Diffusers' `expand_timesteps` marks a model that takes its first frame as a clean latent.
+        conditioning = "first_frame" if index.get("expand_timesteps") and "first_frame" in possible else possible[0]
+        ratio = index.get("boundary_ratio")
+        boundary = round(ratio * 1000, 6) if isinstance(ratio, int | float) else None
+        return Match(WanSpec(config, conditioning), parts, boundary)
+
+    def find_parts(self, folder: Path) -> dict[str, Path]:
+        return find_parts(folder)
+
+    def read_config(self, transformer: Path) -> TransformerConfig:
+        return TransformerConfig.from_path(transformer)
 
     def inputs(self, conditioning: str) -> tuple[str, ...]:
         return _INPUTS[conditioning]
 
     def spec(self, config: TransformerConfig, conditioning: str) -> WanSpec:
         return WanSpec(config, conditioning)
+
+
+def _model_index(path: Path) -> dict[str, Any]:
+    """The contents of a Diffusers folder's model_index.json, or nothing for any other path."""
+    file = path / "model_index.json"
+    index = read_json(file) if file.is_file() else {}
+    if not isinstance(index, dict):
+        raise UserError(f'"{file}" is damaged. Download the model again.')
+    return index

@@ -1,51 +1,53 @@
-"""What a model's JSON file says: a bundled one in `defaults/models`, or a user's own."""
+"""A model's definition: a JSON file that is bundled in `defaults/models`, or is the user's own."""
 
 import os
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationInfo, field_validator
 
+from models.family import Config
 from models.registry import DEFAULT_FAMILY, FAMILIES
-from models.wan.config import TransformerConfig
-from reelwright.catalogue.model_folders import folder_parts
-from reelwright.catalogue.weight_sources import WeightSource
+from reelwright.catalogue.weight_sources import WeightSource, local_sources
 from reelwright.job.documents import blaming, read_document, without_version
 from reelwright.job.options import Job, layered
-from reelwright.job.schema import Schema, listed, one_of, suggest
+from reelwright.job.schema import Schema, listed, suggest
 from shared.errors import UserError
-from shared.files import exists
+from shared.files import exists, is_dir
 from shared.folders import DEFAULTS, data_folder
 
 VERSION = 1
 
-Conditioning = Literal["text", "image", "first_frame", "vace"]
-Part = Literal["transformer", "transformer_low", "text_encoder", "tokenizer", "vae", "image_encoder"]
-Candidates = Annotated[tuple[WeightSource, ...], Field(min_length=1, max_length=32), BeforeValidator(listed)]
+Sources = Annotated[tuple[WeightSource, ...], Field(min_length=1, max_length=32), BeforeValidator(listed)]
 
 
 class Definition(Schema):
-    """As read, with the file's `base` and `folder` already laid out into `defaults` and `sources`."""
+    """A definition once read. The file's `base` and `folder` keys are already merged into the others."""
 
     name: str
-    family: Annotated[str, AfterValidator(lambda name: one_of(name, list(FAMILIES)))] = DEFAULT_FAMILY
+    family: str = DEFAULT_FAMILY  # a key of `models.registry.FAMILIES`
     defaults: Job  # its LoRAs are built in: a job's own come on top
-    conditioning: Conditioning = "text"
+    conditioning: str = "text"
     fps: int = Field(gt=0, le=120)
     size_multiple: int = Field(default=16, gt=0, le=256)
     frame_multiple: int = Field(default=4, gt=0, le=16)  # a clip has a multiple of this many frames, plus one
-    transformer: TransformerConfig | None = None  # for a transformer that is not on disk yet
-    sources: dict[Part, Candidates]  # the best first
+    transformer: Config | None = None  # the dimensions, so that a job can be planned before the download
+    sources: dict[str, Sources]  # for each part, where its weights can come from, the best first
     caches: str | None = None  # the file in `defaults/caches` that holds its step caches' constants
-    hint: str | None = None  # a word in a file's name that tells this model from others of its shapes
+    hint: str | None = None  # a word in a file's name that tells this model from others of the same shape
     notice: str | None = None  # shown with every job, and recorded in its video
-    vocabulary: tuple[str, ...] | None = None
+    vocabulary: tuple[str, ...] | None = None  # the only words that it knows; set for the demo
+
+    @field_validator("transformer")
+    @classmethod
+    def _read_dimensions(cls, value: Any, info: ValidationInfo) -> Config | None:
+        return _config_reader(info.data["family"]).validate_python(value)
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        """The job keys of the media that the model takes."""
+        """The job keys of the images and videos that the model takes."""
         return FAMILIES[self.family].inputs(self.conditioning)
 
     @property
@@ -54,20 +56,22 @@ class Definition(Schema):
 
 
 def finetunes_folder() -> Path:
+    """Where the user's own definitions are."""
     return data_folder() / "finetunes"
 
 
 def bundled_files() -> dict[str, Path]:
+    """The bundled definitions' files, by id."""
     return _files_in(DEFAULTS / "models")
 
 
 def definition_files() -> dict[str, Path]:
-    """By id. The user's own win over the bundled ones."""
+    """All definitions' files, by id. The user's own win over the bundled ones."""
     return bundled_files() | _files_in(finetunes_folder())
 
 
 def read_definitions() -> dict[str, Definition]:
-    """Leaves out any that is damaged. The `models` command, or a job that names it, says why."""
+    """All definitions, by id. A damaged one is left out; the `models` command, or a job that names it, says why."""
     definitions = {}
     for id, path in definition_files().items():
         with suppress(UserError):
@@ -75,8 +79,9 @@ def read_definitions() -> dict[str, Definition]:
     return definitions
 
 
-def read_definition(path: Path, heirs: tuple[Path, ...] = ()) -> Definition:
-    return _read_bundled(path) if path.parent == DEFAULTS / "models" else _read(path, heirs)
+def read_definition(path: Path, children: tuple[Path, ...] = ()) -> Definition:
+    """Reads one file. `children` are the files being read that inherit from it, so that a loop can be refused."""
+    return _read_bundled(path) if path.parent == DEFAULTS / "models" else _read(path, children)
 
 
 @cache
@@ -84,70 +89,114 @@ def _read_bundled(path: Path) -> Definition:
     return _read(path, ())
 
 
-def _read(path: Path, heirs: tuple[Path, ...]) -> Definition:
+def _read(path: Path, children: tuple[Path, ...]) -> Definition:
     with blaming(path):
         values = without_version(read_document(path), VERSION)
-        base = _base(str(values.pop("base")), (*heirs, path)) if "base" in values else {}
+        base = _read_base(str(values.pop("base")), (*children, path)) if "base" in values else {}
+        family = str(values.get("family", base.get("family", DEFAULT_FAMILY)))
+        if family not in FAMILIES:
+            raise UserError(f'family "{family}" is unknown. {suggest(family, FAMILIES)}')
+        sources = dict(base.get("sources", {}))
         if "folder" in values:
-            base["sources"] = folder_parts(_local(path.parent, str(values.pop("folder"))), base.get("sources", {}))
-        sources = base.get("sources", {}) | {
-            part: value and [_anchored(path.parent, candidate) for candidate in _items(value)]
-            for part, value in _table(values, "sources").items()
-        }
-        own = Job.parse(_table(values, "defaults")).with_paths(lambda name: _beside(path.parent, name))
-        inherited = base.get("defaults", {})
-        loras = [*inherited.get("loras", ()), *(own.loras or ())]
+            sources |= _folder_sources(family, _absolute(path.parent, str(values.pop("folder"))))
         merged = {
-            "defaults": layered(inherited, own.given()) | ({"loras": loras} if loras else {}),
-            "sources": {part: value for part, value in sources.items() if value is not None},
+            "sources": _merged_sources(sources, _object(values, "sources"), path.parent),
+            "defaults": _merged_defaults(base.get("defaults", {}), _object(values, "defaults"), path.parent),
         }
-        return _complete(Definition.parse(base | {"name": path.stem, "hint": None} | values | merged))
+        never_inherited = {"name": path.stem, "hint": None}
+        definition = Definition.parse(base | never_inherited | values | merged)
+        _check_against_family(definition)
+        _check_complete(definition)
+        return definition
+
+
+def _read_base(id: str, children: tuple[Path, ...]) -> dict[str, Any]:
+    """The values of the model that the last of `children` names as its base."""
+    # A user's file that takes a bundled model's id may have that same bundled model as its base.
+    known = bundled_files() | {id: path for id, path in definition_files().items() if path not in children}
+    is_bundled = children[-1].is_relative_to(DEFAULTS)
+    path = (bundled_files() if is_bundled else known).get(id.lower())
+    if path is None or path in children:
+        raise UserError(f'base "{id}" is not the id of another model. {suggest(id, known)}')
+    definition = read_definition(path, children)
+    return dict(definition) | {"defaults": definition.defaults.given()}
+
+
+def _folder_sources(family: str, folder: Path) -> dict[str, tuple[WeightSource, ...]]:
+    if not is_dir(folder):
+        raise UserError(f'"{folder}" is not a folder. Check its path.')
+    return local_sources(FAMILIES[family].find_parts(folder))
+
+
+def _merged_sources(inherited: dict[str, Any], own: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A file's own sources replace the inherited ones part by part, and null removes a part."""
+    sources = dict(inherited)
+    for part, value in own.items():
+        entries = value if isinstance(value, list) else [value]
+        sources[part] = [_read_source(folder, entry) for entry in entries] if value else value
+    return {part: value for part, value in sources.items() if value is not None}
+
+
+def _read_source(folder: Path, entry: Any) -> WeightSource:
+    """One entry of `sources`. A local path is taken relative to the definition's folder."""
+    source = WeightSource.parse({"path": entry} if isinstance(entry, str) else entry)
+    if not source.is_local:
+        return source
+    return source.model_copy(update={"path": str(_absolute(folder, str(source.path)))})
+
+
+def _merged_defaults(inherited: dict[str, Any], own: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A file's own defaults replace the inherited ones, except that their LoRAs add up."""
+    job = Job.parse(own).with_paths(lambda name: _beside(folder, name))
+    defaults = layered(inherited, job.given())
+    loras = [*inherited.get("loras", ()), *(job.loras or ())]
+    return defaults | {"loras": loras} if loras else defaults
+
+
+def _check_against_family(definition: Definition) -> None:
+    family = FAMILIES[definition.family]
+    if (conditioning := definition.conditioning) not in family.conditionings:
+        raise UserError(f'conditioning "{conditioning}" is unknown. {suggest(conditioning, family.conditionings)}')
+    for part in definition.sources:
+        if part not in family.parts:
+            raise UserError(f"sources.{part} is not a part of the model. {suggest(part, family.parts)}")
+
+
+def _check_complete(definition: Definition) -> None:
+    needed = ["size", "frames", "steps", "guidance", "shift"]
+    if definition.has_two_experts:
+        needed.append("boundary")
+    missing = [f"defaults.{key}" for key in needed if getattr(definition.defaults, key) is None]
+    for part in (*FAMILIES[definition.family].required_parts, *definition.sources):
+        if not any(source.path for source in definition.sources.get(part, ())):
+            missing.append(f"a path in sources.{part}")
+    if missing:
+        raise UserError(f'It lacks {missing[0]}. State it, or name a "base" model that does.')
+
+
+@cache
+def _config_reader(family: str) -> TypeAdapter[Config]:
+    """Validates a definition's `transformer` as that family's dataclass."""
+    return TypeAdapter(FAMILIES[family].config_type | None, config=Schema.model_config)
 
 
 def _files_in(folder: Path) -> dict[str, Path]:
     return {path.stem.lower(): path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() == ".json"}
 
 
-def _base(id: str, heirs: tuple[Path, ...]) -> dict[str, Any]:
-    """A file that takes a bundled model's id may have that model as its base."""
-    known = bundled_files() | {id: path for id, path in definition_files().items() if path not in heirs}
-    path = (bundled_files() if heirs[-1].is_relative_to(DEFAULTS) else known).get(id.lower())
-    if path is None or path in heirs:
-        raise UserError(f'base "{id}" is not the id of another model. {suggest(id, known)}')
-    definition = read_definition(path, heirs)
-    return dict(definition) | {"defaults": definition.defaults.given()}
-
-
-def _table(values: dict[str, Any], key: str) -> dict[str, Any]:
-    if not isinstance(table := values.get(key, {}), dict):
+def _object(values: dict[str, Any], key: str) -> dict[str, Any]:
+    """The JSON object under a key, or an empty one."""
+    value = values.get(key, {})
+    if not isinstance(value, dict):
         raise UserError(f'"{key}" must be an object of keys and values.')
-    return table
+    return value
 
 
-def _items(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def _anchored(folder: Path, candidate: Any) -> WeightSource:
-    parsed = WeightSource.parse({"path": candidate} if isinstance(candidate, str) else candidate)
-    is_local = parsed.path and not parsed.repo
-    return parsed.model_copy(update={"path": str(_local(folder, str(parsed.path)))}) if is_local else parsed
-
-
-def _local(folder: Path, name: str) -> Path:
+def _absolute(folder: Path, name: str) -> Path:
     return Path(os.path.normpath(folder.absolute() / os.path.expanduser(name)))  # noqa: PTH111 (see `user_path`)
 
 
 def _beside(folder: Path, name: str) -> str:
-    return str(path) if exists(path := _local(folder, name)) else name
-
-
-def _complete(definition: Definition) -> Definition:
-    needed = ["size", "frames", "steps", "guidance", "shift", *(["boundary"] * definition.has_two_experts)]
-    missing = [f"defaults.{key}" for key in needed if getattr(definition.defaults, key) is None]
-    for part in ("transformer", "text_encoder", "tokenizer", "vae", *definition.sources):
-        if not any(candidate.path for candidate in definition.sources.get(part, ())):  # type: ignore[call-overload]
-            missing.append(f"a path in sources.{part}")
-    if missing:
-        raise UserError(f'It lacks {missing[0]}. State it, or name a "base" model that does.')
-    return definition
+    """The path of the file of that name in the folder, if there is one. Otherwise the name as it is."""
+    path = _absolute(folder, name)
+    return str(path) if exists(path) else name

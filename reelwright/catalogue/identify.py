@@ -1,95 +1,100 @@
-"""Which bundled model a user's folder or transformer file is a version of, by its shapes and then its name."""
+"""Makes a definition for a user's folder or transformer file, from the bundled model that it resembles most."""
 
 from pathlib import Path
 
-from models.wan.config import TransformerConfig
-from reelwright.catalogue.checks import conditionings, stated_config
+from models.family import Match, Spec
+from models.registry import FAMILIES
 from reelwright.catalogue.definition import Definition, bundled_files, read_definition
-from reelwright.catalogue.expert_files import OTHER, named_expert, names_noise, partner
-from reelwright.catalogue.model_folders import as_sources, find_parts
+from reelwright.catalogue.expert_files import OTHER_EXPERT, mentions_noise, named_expert, partner
+from reelwright.catalogue.spec import spec_of
+from reelwright.catalogue.weight_sources import local_sources
 from shared.errors import UserError
-from shared.weights.header import read_json
 
-_PARTS = {"high": "transformer", "low": "transformer_low"}
+_PART_OF_EXPERT = {"high": "transformer", "low": "transformer_low"}
 
 
-def recognise(path: Path) -> tuple[Definition, list[str]]:
-    """That model's definition with the user's files as its sources, and notices about what was assumed."""
-    parts = find_parts(path) if path.is_dir() else {"transformer": path}
-    config = TransformerConfig.from_path(parts["transformer"])
-    if not (kinds := conditionings(config)):
-        raise UserError(
-            f'"{path}" takes {config.in_channels} channels and makes {config.out_channels}, which no Wan model that '
-            "Reelwright knows does (Wan-Fun Control is not supported). Choose another model."
-        )
-    index = read_json(path / "model_index.json") if (path / "model_index.json").is_file() else {}
-    if not isinstance(index, dict):
-        raise UserError(f'"{path / "model_index.json"}" is damaged. Download the model again.')
-    if not path.is_dir() and not config.image_dim and not config.vace_layers:
-        parts = _experts(path)
-    candidates = {id: read_definition(file) for id, file in bundled_files().items()}
-    wanted = "first_frame" if index.get("expand_timesteps") and "first_frame" in kinds else kinds[0]
-    id = max(candidates, key=lambda id: _likeness(candidates[id], config, wanted, "transformer_low" in parts, path))
-    base, notices = candidates[id], []
-    known = stated_config(base)
-    if not {"text_encoder", "vae"} <= parts.keys() and _interface(config) != _interface(known):
+def identify(path: Path) -> tuple[Definition, list[str]]:
+    """The closest bundled definition with the user's files as its sources, and notices about what was assumed."""
+    family, match = _match(path)
+    parts = _expert_files(path) if match.spec.traits.may_be_expert and not path.is_dir() else match.parts
+    base_id, base = _closest_bundled(family, match.spec, path, has_low="transformer_low" in parts)
+    base_spec = spec_of(base)
+    has_same_shape = base_spec.config == match.spec.config
+    if not {"text_encoder", "vae"} <= parts.keys() and not match.spec.can_use_parts_of(base_spec):
         raise UserError(
             f'"{path}" does not fit the text encoder and VAE of any known model. Give its whole Diffusers folder.'
         )
+
+    notices = []
     sources = dict(base.sources)
-    has_both = set(_PARTS.values()) <= parts.keys()
-    if has_both and not path.is_dir():
-        notices.append(
-            f'By their names, the experts are "{parts["transformer"].name}" and "{parts[_PARTS["low"]].name}".'
-        )
-    elif not has_both and base.has_two_experts and known == config and names_noise(path) and not path.is_dir():
-        expert = OTHER[str(named_expert(path))]
-        notices.append(f'No {expert}-noise file lies beside "{path.name}", so that expert is {id}\'s own.')
-    elif not has_both:
-        parts = parts if path.is_dir() else {"transformer": path}
+    if "transformer" in parts and "transformer_low" in parts:
+        if not path.is_dir():
+            high, low = parts["transformer"].name, parts["transformer_low"].name
+            notices.append(f'By their names, the experts are "{high}" and "{low}".')
+    elif base.has_two_experts and has_same_shape and mentions_noise(path) and not path.is_dir():
+        missing = OTHER_EXPERT[str(named_expert(path))]
+        notices.append(f'No {missing}-noise file lies beside "{path.name}", so that expert is {base_id}\'s own.')
+    else:
+        parts = match.parts  # whatever its name says, it is the only transformer
         if sources.pop("transformer_low", None):
             notices.append(f'"{path.name}" has no second expert, so it runs every step alone.')
-    if not config.image_dim:
-        parts.pop("image_encoder", None)
+    sources |= local_sources(parts)
+
+    has_two_experts = "transformer_low" in sources
     defaults = base.defaults
-    if "transformer_low" in sources | parts:
-        ratio = index.get("boundary_ratio")
-        boundary = round(ratio * 1000, 6) if isinstance(ratio, int | float) else defaults.boundary or 875.0
-        defaults = defaults.model_copy(update={"boundary": boundary})
-    if known == config and not base.notice:
-        notices.append(f'"{path.name}" is taken for a version of {id}, and gets its defaults.')
-    is_alike = known == config and base.has_two_experts == ("transformer_low" in sources | parts)
-    changes = {
-        "sources": sources | as_sources(parts),
-        "defaults": defaults,
-        "caches": base.caches if is_alike else None,
-    }
-    return base.model_copy(update=changes), notices
+    if has_two_experts:
+        usual = defaults.boundary or FAMILIES[family].default_boundary
+        defaults = defaults.model_copy(update={"boundary": usual if match.boundary is None else match.boundary})
+    if has_same_shape and not base.notice:
+        notices.append(f'"{path.name}" is taken for a version of {base_id}, and gets its defaults.')
+    caches = base.caches if has_same_shape and has_two_experts == base.has_two_experts else None
+    return base.model_copy(update={"sources": sources, "defaults": defaults, "caches": caches}), notices
 
 
-def _experts(file: Path) -> dict[str, Path]:
-    expert, other = named_expert(file), partner(file)
-    if expert and other:
-        return {_PARTS[expert]: file, _PARTS[OTHER[expert]]: other}
-    return {_PARTS[str(expert)] if names_noise(file) else "transformer": file}
+def _match(path: Path) -> tuple[str, Match]:
+    """The first family that recognises the path, and what it found."""
+    refusals = []
+    for name, family in FAMILIES.items():
+        try:
+            return name, family.identify(path)
+        except UserError as error:
+            refusals.append(error)
+    raise refusals[0]
 
 
-def _likeness(
-    definition: Definition, config: TransformerConfig, conditioning: str, has_low: bool, path: Path
-) -> tuple[bool, ...]:
-    known, name = stated_config(definition), path.name.lower()
-    is_hinted = bool(definition.hint and definition.hint in name)
-    is_miniature = definition.transformer is None  # which only a copy of itself is like
-    return (
-        known == config if is_miniature else is_hinted or not definition.hint,
-        known == config and is_miniature,
-        definition.conditioning == conditioning,
-        (bool(known.image_dim), bool(known.image_positions)) == (bool(config.image_dim), bool(config.image_positions)),
-        definition.has_two_experts == (has_low or (names_noise(path) and not path.is_dir())),
-        known == config,
-        is_hinted,
-    )
+def _expert_files(file: Path) -> dict[str, Path]:
+    """A transformer file by the part that its name suggests, with the other expert's file if that is beside it."""
+    expert = named_expert(file)
+    other_file = partner(file)
+    if expert and other_file:
+        return {_PART_OF_EXPERT[expert]: file, _PART_OF_EXPERT[OTHER_EXPERT[expert]]: other_file}
+    if expert and mentions_noise(file):
+        return {_PART_OF_EXPERT[expert]: file}
+    return {"transformer": file}
 
 
-def _interface(config: TransformerConfig) -> tuple[int, int]:
-    return config.text_dim, config.out_channels
+def _closest_bundled(family: str, spec: Spec, path: Path, has_low: bool) -> tuple[str, Definition]:
+    """The id and definition of the family's bundled model that is most like the user's."""
+    is_expert = has_low or (mentions_noise(path) and not path.is_dir())
+
+    def likeness(definition: Definition) -> tuple[bool, ...]:
+        """The criteria, the most important first."""
+        bundled = spec_of(definition)
+        has_same_shape = bundled.config == spec.config
+        has_hint = bool(definition.hint and definition.hint in path.name.lower())
+        is_demo = definition.transformer is None
+        # The demo matches only an identical config, and a model with a hint only a name that contains it.
+        is_eligible = has_same_shape if is_demo else has_hint or not definition.hint
+        return (
+            is_eligible,
+            is_demo and has_same_shape,
+            *spec.same_task(bundled),
+            definition.has_two_experts == is_expert,
+            has_same_shape,
+            has_hint,
+        )
+
+    definitions = {id: read_definition(file) for id, file in bundled_files().items()}
+    ids = [id for id, definition in definitions.items() if definition.family == family]
+    closest = max(ids, key=lambda id: likeness(definitions[id]))
+    return closest, definitions[closest]

@@ -10,7 +10,9 @@ from shared.folders import data_folder, user_path
 from shared.memo import remembered
 
 MAX_DEPTH = 6
-_NOT_WEIGHTS = {"venv", "env", "site-packages", "python_embeded", "custom_nodes", "node_modules", "output", "outputs"}
+_SKIPPED_FOLDERS = {
+    "venv", "env", "site-packages", "python_embeded", "custom_nodes", "node_modules", "output", "outputs",
+}  # fmt: skip
 
 
 def loras_folder() -> Path:
@@ -19,7 +21,9 @@ def loras_folder() -> Path:
 
 @remembered
 def owned_weights(folders: tuple[str, ...]) -> list[Path]:
-    return [file for root in (*map(user_path, folders), models_folder()) for file in _weights_under(root)]
+    """The weights files in the user's model folders, and then in our own."""
+    roots = [*map(user_path, folders), models_folder()]
+    return [file for root in roots for file in _weights_under(root)]
 
 
 @remembered
@@ -29,18 +33,21 @@ def list_loras(settings: Settings) -> dict[str, Path]:
     for root in (loras_folder(), *map(user_path, settings.model_folders)):
         for file in _weights_under(root):
             parts = (root.name, *file.relative_to(root).parts)
-            starts = [index for index, part in enumerate(parts[:-1]) if part.lower().startswith("lora")]
-            if starts and file.suffix.lower() in (".safetensors", ".sft"):
-                name = "/".join(parts[starts[0] + 1 :])
-                if found.setdefault(name, file) != file:
+            lora_folders = [index for index, part in enumerate(parts[:-1]) if part.lower().startswith("lora")]
+            if lora_folders and file.suffix.lower() in (".safetensors", ".sft"):
+                name = "/".join(parts[lora_folders[0] + 1 :])
+                if found.setdefault(name, file) != file:  # the name is taken, so list it by its full path
                     found[str(file)] = file
     return found
 
 
 def _weights_under(root: Path) -> Iterator[Path]:
-    # Users link their large folders in from other disks. The depth limit ends any loop.
-    for folder, folders, names in os.walk(root, followlinks=True):
-        is_deep = len(Path(folder).relative_to(root).parts) >= MAX_DEPTH
-        folders[:] = [] if is_deep else sorted(one for one in folders if one[0] != "." and one not in _NOT_WEIGHTS)
-        files = (Path(folder, name) for name in sorted(names) if is_weights(name) and name[0] != ".")
-        yield from filter(Path.is_file, files)
+    """The weights files in a folder and its subfolders, in a fixed order. Hidden ones are skipped."""
+    # Users link large folders in from other disks, so links are followed. The depth limit ends any loop.
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        if len(Path(folder).relative_to(root).parts) >= MAX_DEPTH:
+            subfolders.clear()
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and name not in _SKIPPED_FOLDERS)
+        for name in sorted(names):
+            if is_weights(name) and not name.startswith(".") and Path(folder, name).is_file():
+                yield Path(folder, name)

@@ -1,16 +1,14 @@
-"""From a job's `model` (an id, a folder, a transformer file or a definition) to its shapes, defaults and files."""
+"""Finds the model that a job names: by its id, or as a folder, a transformer file or a definition's file."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from models.family import Family, Files, Spec
+from models.family import Config, Family, Files, Spec
 from models.registry import FAMILIES
-from models.wan.config import PATCH, TransformerConfig
-from models.wan.vae.config import VaeConfig
-from reelwright.catalogue.checks import check_kind, fits, stated_config
 from reelwright.catalogue.definition import Definition, definition_files, read_definition
-from reelwright.catalogue.identify import recognise
+from reelwright.catalogue.identify import identify
 from reelwright.catalogue.local_files import owned_weights
+from reelwright.catalogue.spec import fits, spec_of
 from reelwright.catalogue.weight_sources import Chosen, choose, models_folder
 from reelwright.job.schema import suggest
 from shared.errors import UserError
@@ -26,23 +24,25 @@ STANDARD = "wan2.1-t2v-1.3b"
 
 @dataclass(frozen=True)
 class Model:
+    """A model's shape, its defaults and its files, some of which may still have to be downloaded."""
+
     id: str  # a catalogue id, or an absolute path
     spec: Spec
     definition: Definition
-    notices: tuple[str, ...] = ()
+    notices: tuple[str, ...] = ()  # what was assumed about a user's folder or file
     # What a job and the settings add:
     folders: tuple[str, ...] = ()  # searched before anything is downloaded
     precision: str | None = None
-    takes_coarser: bool = True  # a quantised file on disk, rather than a download that suits the precision
-    loras: tuple[HubSource, ...] = ()  # those on the hub
+    accepts_quantised: bool = True  # use a quantised file on disk, rather than download a finer one
+    loras: tuple[HubSource, ...] = ()  # the job's LoRAs that come from the hub
 
     @property
     def family(self) -> Family:
         return FAMILIES[self.definition.family]
 
     @property
-    def config(self) -> TransformerConfig:
-        return self.spec.config  # type: ignore[attr-defined, no-any-return]
+    def config(self) -> Config:
+        return self.spec.config
 
     @property
     def fps(self) -> int:
@@ -54,19 +54,20 @@ class Model:
 
     @property
     def locations(self) -> Files:
-        """Where the components are, or will be once downloaded."""
+        """Where each part is, or will be once downloaded."""
         return {part: self._chosen[part].path for part in self.family.parts if part in self._chosen}
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """All that decides which files it uses."""
-        return self.id, self.folders, self.precision, self.takes_coarser
+        """Everything that decides which files it uses, as a cache key."""
+        return self.id, self.folders, self.precision, self.accepts_quantised
 
     def for_precision(self, precision: str) -> "Model":
-        """With the files that serve the precision at the least download."""
+        """The same model, with the files that suit this precision and need the smallest download."""
         return replace(self, precision=precision)
 
     def missing_sources(self) -> list[HubSource]:
+        """The parts and LoRAs that are still to be downloaded."""
         sources = [*(chosen.source for chosen in self._chosen.values()), *self.loras]
         return [source for source in dict.fromkeys(sources) if source and not source.is_on_disk(models_folder())]
 
@@ -81,7 +82,7 @@ class Model:
         return " ".join(notices) or None
 
     def files(self, monitor: Monitor) -> Files:
-        """Downloads what is missing, after saying how much that is."""
+        """Downloads what is missing, after saying how much that is. Then checks every part, and returns their paths."""
         if notice := self.download_notice():
             monitor.notice(notice)
         if missing := self.missing_sources():
@@ -99,48 +100,50 @@ class Model:
         return recall(self.identity, self._choose)
 
     def _choose(self) -> dict[str, Chosen]:
-        sources = self.definition.sources
-        owned = owned_weights(self.folders) if any(one.pattern for some in sources.values() for one in some) else []
-        return {
-            part: choose(
-                candidates,
-                self.precision if part.startswith("transformer") else None,  # so one encoder serves every job
-                self.takes_coarser,
-                owned,
-                partial(fits, self.spec, part),
-            )
-            for part, candidates in sources.items()
-        }
+        """Picks one file or folder for each part."""
+        by_part = self.definition.sources
+        is_searchable = any(source.pattern for sources in by_part.values() for source in sources)
+        owned = owned_weights(self.folders) if is_searchable else []
+        chosen = {}
+        for part, sources in by_part.items():
+            # Only the transformers follow the job's precision, so that one download of an encoder serves every job.
+            precision = self.precision if part.startswith("transformer") else None
+            chosen[part] = choose(sources, precision, self.accepts_quantised, owned, partial(fits, self.spec, part))
+        return chosen
 
 
 def default_model(device: str) -> str:
+    """The id of the model for a job that names none."""
     return DEMO if device == "cpu" else STANDARD
 
 
 @remembered
 def find_model(name: str, folders: tuple[str, ...] = ()) -> Model:
-    """`folders` is the setting `model_folders`."""
-    known, path, notices = definition_files(), user_path(name), list[str]()
+    """The model with this id or path, with its local files checked. `folders` is the setting `model_folders`."""
+    known = definition_files()
+    path = user_path(name)
+    id = str(path)
+    notices: list[str] = []
     if name.lower() in known:
-        id, definition = name.lower(), read_definition(known[name.lower()])
+        id = name.lower()
+        definition = read_definition(known[id])
     elif not exists(path):
         raise UserError(f'model "{name}" is not a known id, a folder or a file. {suggest(name, known)}')
     elif path.suffix.lower() == ".json":
-        id, definition = str(path), read_definition(path)
+        definition = read_definition(path)
     else:
-        id, (definition, notices) = str(path), recognise(path)
-    config = stated_config(definition)
-    check_kind(id, definition, config)
-    model = Model(
-        id, FAMILIES[definition.family].spec(config, definition.conditioning), definition, tuple(notices), folders
-    )
-    for part, candidates in definition.sources.items():
-        if all(candidate.is_local for candidate in candidates):
-            model.spec.check_part(part, model._chosen[part].path)
+        definition, notices = identify(path)
+    spec = spec_of(definition)
+    spec.check_definition(id, definition.sources)
+    model = Model(id, spec, definition, tuple(notices), folders)
+    for part, sources in definition.sources.items():
+        if all(source.is_local for source in sources):
+            spec.check_part(part, model.locations[part])
     if not definition.sources["vae"][0].is_local:
         return model
-    vae = VaeConfig.find(model.locations["vae"], config.out_channels)
-    multiples = {"size_multiple": PATCH * vae.stride, "frame_multiple": vae.time_stride}
+    # The user's own VAE may have other strides than the definition assumes.
+    size_multiple, frame_multiple = spec.multiples(model.locations["vae"])
+    multiples = {"size_multiple": size_multiple, "frame_multiple": frame_multiple}
     return replace(model, definition=definition.model_copy(update=multiples))
 
 

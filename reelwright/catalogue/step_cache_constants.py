@@ -19,41 +19,49 @@ Ratios = Annotated[tuple[Annotated[float, Field(gt=0)], ...], Field(min_length=1
 
 
 class TeaConstants(Schema):
+    """TeaCache's constants. The coefficients are those of its polynomial, which estimates the output's change."""
+
     threshold: float = Field(gt=0)
-    first_steps: int = Field(ge=0)  # always computed
+    first_steps: int = Field(ge=0)  # this many steps at the start are never skipped
     coefficients: tuple[float, ...] = Field(min_length=1, max_length=8)
 
 
 class MagConstants(Schema):
+    """MagCache's constants. The ratios compare the size of each step's residual with that of the step before."""
+
     threshold: float = Field(gt=0)
-    most_skips: int = Field(ge=1)
-    retention: Share  # of each expert's steps, always computed
-    computes_high_noise: bool = False  # every step of the first expert
+    most_skips: int = Field(ge=1)  # in a row
+    retention: Share  # the share of each expert's first steps that is never skipped
+    computes_high_noise: bool = False  # never skip a step of the high-noise expert
     conditional: Ratios
     unconditional: Ratios
 
 
 class Constants(Schema):
-    origin: str
+    """The contents of one file in `defaults/caches`, or of a user's calibration."""
+
+    origin: str  # where the numbers come from
     teacache: TeaConstants | None = None
     magcache: MagConstants | None = None
-    magcache_from_image: MagConstants | None = None  # where that differs
+    magcache_from_image: MagConstants | None = None  # for a job with a start image, where that differs
 
 
 def calibration_file(model: Model) -> Path:
-    """An id may be a path."""
+    """Where the user's own constants for a model are. The name is a hash, because an id may be a path."""
     return data_folder() / "calibrations" / f"{sha256(model.id.encode(errors='replace')).hexdigest()[:16]}.json"
 
 
 def bundled_constants(name: str) -> Constants | None:
+    """The constants of the bundled model with this id, if it has any."""
     files = {path.stem: path for path in (DEFAULTS / "caches").glob("*.json")}
     return _read(files[name.lower()]) if name.lower() in files else None
 
 
 def constants_of(model: Model) -> Constants:
-    """The user's own ratios win over the bundled ones."""
+    """A model's constants. The user's own MagCache calibration wins over the bundled one."""
     name = model.definition.caches
-    if not (constants := bundled_constants(name) if name else Constants(origin="")):
+    constants = bundled_constants(name) if name else Constants(origin="")
+    if not constants:
         raise UserError(f'{model.id}: caches "{name}" is no bundled model with such constants. Name one, or null.')
     if (own := calibration_file(model)).is_file():
         return _read(own).model_copy(update={"teacache": constants.teacache})

@@ -1,7 +1,7 @@
-"""Which of the files that could serve as a model's part is used: one on disk if it will do, else the least download."""
+"""Chooses among the files that could serve as a model's part: a suitable one on disk, else the smallest download."""
 
 import glob
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
@@ -13,10 +13,16 @@ from reelwright.job.schema import Schema, check_hub_file
 from shared.folders import data_folder
 from shared.weights.hub import HubSource
 
-# The kinds of file that serve an 8-bit precision, the best first. fp8 converts to int8, and is half the download.
-# Plain int8 runs unrotated, which makes it the least accurate on inputs with outliers.
-_ON_DISK: dict[str | None, list[str]] = {"fp8": ["fp8", "full"], "int8": ["rotated int8", "full", "fp8", "int8"]}
-_DOWNLOADED: dict[str | None, list[str]] = {"fp8": ["fp8", "full"], "int8": ["rotated int8", "int8", "fp8", "full"]}
+# For each 8-bit precision, the file formats that suit it, the best first. Every other precision wants "full".
+# An fp8 file converts to int8, and is half the download. Plain int8 runs unrotated, so outliers hurt it most.
+_PREFERRED_ON_DISK: dict[str | None, list[str]] = {
+    "fp8": ["fp8", "full"],
+    "int8": ["rotated int8", "full", "fp8", "int8"],
+}
+_PREFERRED_DOWNLOADS: dict[str | None, list[str]] = {
+    "fp8": ["fp8", "full"],
+    "int8": ["rotated int8", "int8", "fp8", "full"],
+}
 
 
 class WeightSource(Schema):
@@ -44,6 +50,7 @@ class WeightSource(Schema):
 
     @property
     def source(self) -> HubSource | None:
+        """What to download, or None if it is not on the hub."""
         if not self.repo or not self.path:
             return None
         whole = glob.escape(self.path) + ("" if is_weights(self.path) else "/*")
@@ -51,61 +58,78 @@ class WeightSource(Schema):
 
     @property
     def pattern(self) -> str | None:
-        """What a copy elsewhere would be called. Not for names that every repo uses."""
+        """A glob pattern for a copy in the user's folders. None for a generic name like model.safetensors."""
         name = PurePosixPath(self.path or "").name
-        is_telling = self.repo and is_weights(name) and not name.split(".")[0].endswith("model")
-        return self.name or (glob.escape(name) if is_telling else None)
+        is_distinctive = self.repo and is_weights(name) and not name.split(".")[0].endswith("model")
+        return self.name or (glob.escape(name) if is_distinctive else None)
 
 
 @dataclass(frozen=True)
 class Chosen:
+    """The file or folder that a part will be loaded from."""
+
     path: Path
     source: HubSource | None = None  # if it comes, or came, from the hub
     notice: str | None = None
 
 
 def models_folder() -> Path:
+    """Where downloads go."""
     return data_folder() / "models"
 
 
 def is_weights(name: str) -> bool:
+    """Whether the name is that of a weights file, by its suffix."""
     return name.lower().endswith((".safetensors", ".sft", ".gguf", ".pth"))
 
 
+def local_sources(parts: Mapping[str, Path]) -> dict[str, tuple[WeightSource, ...]]:
+    """Paths on this machine, in the form of a definition's `sources`."""
+    return {part: (WeightSource(path=str(path)),) for part, path in parts.items()}
+
+
 def choose(
-    candidates: Sequence[WeightSource],
+    sources: Sequence[WeightSource],
     precision: str | None,
-    takes_coarser: bool,
+    accepts_quantised: bool,
     owned: Sequence[Path],
     fits: Callable[[Path], bool],
 ) -> Chosen:
-    """`owned` are the files in the user's model folders, and `fits` checks one's header."""
+    """Picks the file for one part. `owned` are the files in the user's model folders; `fits` checks a file's header."""
 
-    def stored_as(kinds: Sequence[str]) -> list[WeightSource]:
-        return [one for kind in kinds for one in candidates if one.stored == kind]
+    def stored_as(formats: Sequence[str]) -> list[WeightSource]:
+        return [source for stored in formats for source in sources if source.stored == stored]
 
-    serving = stored_as(_ON_DISK.get(precision, ["full"]))
-    coarser = [one for one in candidates if one not in serving]
-    for candidate in (*serving, *coarser) if takes_coarser else serving:
-        for chosen in _on_disk(candidate, owned, fits):
-            if candidate in serving or candidate.is_local:
+    suitable = stored_as(_PREFERRED_ON_DISK.get(precision, ["full"]))
+    quantised = [source for source in sources if source not in suitable]
+    acceptable = suitable + quantised if accepts_quantised else suitable
+    for source in acceptable:
+        for chosen in _copies_on_disk(source, owned, fits):
+            if source in suitable or source.is_local:
                 return chosen
             notice = (
-                f'"{chosen.path}" is on disk, so it is used, although it is quantised ({candidate.stored}). '
+                f'"{chosen.path}" is on disk, so it is used, although it is quantised ({source.stored}). '
                 "To download finer weights, use precision bf16 or quality exact."
             )
             return Chosen(chosen.path, chosen.source, notice)
-    best = next(one for one in (*stored_as(_DOWNLOADED.get(precision, ["full"])), *coarser) if one.path)
-    source = best.source
-    return Chosen(source.location(models_folder()) if source else Path(str(best.path)), source)
+
+    downloads = stored_as(_PREFERRED_DOWNLOADS.get(precision, ["full"])) + quantised
+    best = next(source for source in downloads if source.path)
+    if on_hub := best.source:
+        return Chosen(on_hub.location(models_folder()), on_hub)
+    return Chosen(Path(str(best.path)))
 
 
-def _on_disk(candidate: WeightSource, owned: Sequence[Path], fits: Callable[[Path], bool]) -> Iterator[Chosen]:
-    if candidate.is_local and Path(str(candidate.path)).exists():
-        yield Chosen(Path(str(candidate.path)))
-    if (source := candidate.source) and source.is_on_disk(models_folder()):
-        yield Chosen(source.location(models_folder()), source)
-    if pattern := candidate.pattern:
-        named = [file for file in owned if fnmatchcase(file.name.lower(), pattern.lower())]
-        # Of a GGUF's several sizes, the largest is the finest.
-        yield from map(Chosen, filter(fits, sorted(named, key=lambda file: -file.stat().st_size)))
+def _copies_on_disk(source: WeightSource, owned: Sequence[Path], fits: Callable[[Path], bool]) -> Iterator[Chosen]:
+    """The source's own path, an earlier download of it, and then the user's files of the same name."""
+    if source.is_local and Path(str(source.path)).exists():
+        yield Chosen(Path(str(source.path)))
+    on_hub = source.source
+    if on_hub and on_hub.is_on_disk(models_folder()):
+        yield Chosen(on_hub.location(models_folder()), on_hub)
+    if pattern := source.pattern:
+        matches = [file for file in owned if fnmatchcase(file.name.lower(), pattern.lower())]
+        # A GGUF comes in several sizes, and the largest is the most accurate.
+        for file in sorted(matches, key=lambda file: -file.stat().st_size):
+            if fits(file):
+                yield Chosen(file)

@@ -33,7 +33,7 @@ class RemoteJob:
     inputs: Mapping[str, SentInput]
     hub_loras: Mapping[str, HubSource]  # a worker downloads these itself
     fingerprint: str
-    takes_coarser: bool
+    accepts_quantised: bool
     mark: str | None
 
 
@@ -47,7 +47,7 @@ class JobPacker:
         hub = {str(source.location(models_folder())): source for source in model.loras}
         self._inputs = {path: self._inputs.get(path) or _send(Path(path)) for path in paths if path not in hub}
         known_by = recall((fingerprint, model.id), lambda: fingerprint(model))
-        return RemoteJob(job, self._inputs, hub, known_by, model.takes_coarser, mark)
+        return RemoteJob(job, self._inputs, hub, known_by, model.accepts_quantised, mark)
 
 
 def inputs_of(job: ResolvedJob) -> set[str]:

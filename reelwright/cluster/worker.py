@@ -85,7 +85,10 @@ class ClusterWorker:
         if fingerprint(model) != remote_job.fingerprint:
             raise UserError(f'model "{name}" is another model on that host. {way_out}')
         return replace(
-            model, folders=folders, takes_coarser=remote_job.takes_coarser, loras=tuple(remote_job.hub_loras.values())
+            model,
+            folders=folders,
+            accepts_quantised=remote_job.accepts_quantised,
+            loras=tuple(remote_job.hub_loras.values()),
         )
 
     def _unpack(self, inputs: Mapping[str, SentInput]) -> dict[str, Path]:

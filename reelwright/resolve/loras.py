@@ -1,11 +1,10 @@
-"""From the LoRAs that a job names to files that fit its model, each with its expert."""
+"""Finds the files of the LoRAs that a job names, checks that they fit its model, and gives each its expert."""
 
 from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path, PurePosixPath
 
-from models.wan.lora import inspect_lora
-from reelwright.catalogue.expert_files import are_pair, named_expert, names_noise, partner
+from reelwright.catalogue.expert_files import are_pair, mentions_noise, named_expert, partner
 from reelwright.catalogue.local_files import list_loras, loras_folder
 from reelwright.catalogue.model import Model
 from reelwright.catalogue.weight_sources import WeightSource, models_folder
@@ -20,18 +19,19 @@ from shared.weights.hub import HubSource
 def resolve_loras(
     layers: Sequence[Sequence[Lora]], model: Model, settings: Settings
 ) -> tuple[list[Lora], tuple[HubSource, ...], list[str]]:
-    """The layers add up, and a later one's entries for a file replace an earlier one's.
+    """Returns the LoRAs with full paths, the hub sources among them, and notices.
 
-    Also returns the sources of those that come from the hub, and notices.
+    The layers (definition, preset, job) add up. If a later layer names a file again, it replaces the earlier entries.
     """
     owned = list_loras(settings) if any(layers) else {}
     loras: list[Lora] = []
-    hub: dict[str, HubSource] = {}
+    from_hub: dict[str, HubSource] = {}
     for layer in layers:
-        found = [_found(lora, owned, hub) for lora in layer]
-        loras = [lora for lora in loras if lora.path not in {later.path for later in found}] + found
+        located = [_locate(lora, owned, from_hub) for lora in layer]
+        replaced = {lora.path for lora in located}
+        loras = [lora for lora in loras if lora.path not in replaced] + located
     if model.definition.has_two_experts:
-        loras, notices = _with_experts(loras)
+        loras, notices = _assign_experts(loras)
     else:
         notices = [
             f'{model.id} has one expert, so lora "{Path(lora.path).name}" serves every step.'
@@ -40,65 +40,72 @@ def resolve_loras(
         ]
         loras = [lora.model_copy(update={"expert": None}) for lora in loras]
     for path in dict.fromkeys(lora.path for lora in loras):
-        if path not in hub or hub[path].is_on_disk(models_folder()):
-            notices += inspect_lora(Path(path), model.config).notices
-    return loras, tuple(hub.values()), notices
+        if path not in from_hub or from_hub[path].is_on_disk(models_folder()):
+            notices += model.spec.inspect_lora(Path(path)).notices
+    return loras, tuple(from_hub.values()), notices
 
 
-def _found(lora: Lora, owned: dict[str, Path], hub: dict[str, HubSource]) -> Lora:
-    if source := lora.repo and WeightSource(repo=lora.repo, path=lora.path, bytes=lora.bytes).source:
-        path = next(iter(_named(lora.path, owned)), source.location(models_folder()))
-        if path == source.location(models_folder()):
-            hub[str(path)] = source
-    elif lora.path in hub or is_file(user_path(lora.path)):
+def _locate(lora: Lora, owned: dict[str, Path], from_hub: dict[str, HubSource]) -> Lora:
+    """The LoRA with its full path. If it comes from the hub, its source is added to `from_hub`."""
+    source = WeightSource(repo=lora.repo, path=lora.path, bytes=lora.bytes).source if lora.repo else None
+    if source:
+        download = source.location(models_folder())
+        copies = _ending_in(lora.path, owned)
+        path = copies[0] if copies else download
+        if path == download:
+            from_hub[str(path)] = source
+    elif lora.path in from_hub or is_file(user_path(lora.path)):
         path = user_path(lora.path)
     else:
-        path = _by_name(lora.path, owned)
+        path = _find_by_name(lora.path, owned)
     return Lora(path=str(path), strength=lora.strength, expert=lora.expert)
 
 
-def _named(name: str, owned: dict[str, Path]) -> list[Path]:
-    """The files whose paths end in the name, with or without its suffix."""
-    tail = "/" + name.replace("\\", "/").lower()
-    paths = [
-        path for path in owned.values() if any(_lowered(one).endswith(tail) for one in (path, path.with_suffix("")))
-    ]
-    return list({path.resolve(): path for path in paths}.values())
+def _ending_in(name: str, owned: dict[str, Path]) -> list[Path]:
+    """The files whose paths end in the name, with or without their suffix. Links to one file count once."""
+    ending = "/" + name.replace("\\", "/").lower()
+    matches = {}
+    for path in owned.values():
+        if any(spelling.as_posix().lower().endswith(ending) for spelling in (path, path.with_suffix(""))):
+            matches[path.resolve()] = path
+    return list(matches.values())
 
 
-def _lowered(path: Path) -> str:
-    return path.as_posix().lower()
-
-
-def _by_name(name: str, owned: dict[str, Path]) -> Path:
-    matches = [owned[name]] if name in owned else _named(name, owned)
+def _find_by_name(name: str, owned: dict[str, Path]) -> Path:
+    """The one file in the LoRA folders that a name means."""
+    matches = [owned[name]] if name in owned else _ending_in(name, owned)
     if len(matches) > 1:
         raise UserError(f'lora "{name}" could be "{matches[0]}" or "{matches[1]}". Give more of its path.')
     if not matches:
-        stems = {path.stem: known for known, path in owned.items()}
-        close = get_close_matches(PurePosixPath(name[:200]).stem, stems, n=1)
-        way_out = f'Put it in "{loras_folder()}", or name its ComfyUI or WanGP install with --model-folder.'
-        way_out = f'Did you mean "{stems[close[0]]}"?' if close else way_out
-        raise UserError(f'lora "{name}" is not a file, nor in a LoRA folder. {way_out}')
+        names_by_stem = {path.stem: known for known, path in owned.items()}
+        if close := get_close_matches(PurePosixPath(name[:200]).stem, names_by_stem, n=1):
+            advice = f'Did you mean "{names_by_stem[close[0]]}"?'
+        else:
+            advice = f'Put it in "{loras_folder()}", or name its ComfyUI or WanGP install with --model-folder.'
+        raise UserError(f'lora "{name}" is not a file, nor in a LoRA folder. {advice}')
     return matches[0]
 
 
-def _with_experts(loras: list[Lora]) -> tuple[list[Lora], list[str]]:
-    given, placed, notices = [Path(lora.path) for lora in loras], [], []
+def _assign_experts(loras: list[Lora]) -> tuple[list[Lora], list[str]]:
+    """Gives each LoRA the expert that its name suggests, and adds a partner file beside it. Also returns notices."""
+    given = [Path(lora.path) for lora in loras]
+    assigned = []
+    notices = []
     for lora in loras:
         path = Path(lora.path)
-        if lora.expert or not (expert := named_expert(path)):
-            placed.append(lora)
+        expert = named_expert(path)
+        if lora.expert or not expert:
+            assigned.append(lora)
             continue
         is_paired = any(are_pair(path, other) for other in given)
-        other = None if is_paired else partner(path)
-        if not (is_paired or other or names_noise(path)):
-            placed.append(lora)
+        added = None if is_paired else partner(path)
+        if not (is_paired or added or mentions_noise(path)):
+            assigned.append(lora)
             notices.append(f'lora "{path.name}" has no partner, so it serves both experts. To change that, set expert.')
             continue
-        placed.append(lora.model_copy(update={"expert": expert}))
+        assigned.append(lora.model_copy(update={"expert": expert}))
         notices.append(f'lora "{path.name}" serves the {expert}-noise expert, as its name says.')
-        if other:
-            placed.append(Lora(path=str(other), strength=lora.strength, expert=named_expert(other)))
-            notices.append(f'Its partner "{other.name}" was added for the {named_expert(other)}-noise expert.')
-    return placed, notices
+        if added:
+            assigned.append(Lora(path=str(added), strength=lora.strength, expert=named_expert(added)))
+            notices.append(f'Its partner "{added.name}" was added for the {named_expert(added)}-noise expert.')
+    return assigned, notices

@@ -327,6 +327,10 @@ def test_a_finetune_overrides_its_base(cli):
         ({"sources": {"transformer_low": "x"}}, "lacks defaults.boundary"),
         ({"defaults": {"steps": 0}}, "steps"),
         ({"conditioning": "vace"}, 'made for "text"'),
+        ({"conditioning": "vase"}, 'Did you mean "vace"'),
+        ({"family": "wann"}, 'family "wann" is unknown. Did you mean "wan"'),
+        ({"transformer": {"dim": 1536}}, "transformer.ffn_dim is missing"),
+        ({"transformer": {"dim": 128, "ffn_dim": 8, "heads": 1, "layers": 1, "blocks": 1}}, "transformer.blocks"),
         ({"folder": "nowhere"}, "not a folder"),
     ],
 )

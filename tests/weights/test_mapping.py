@@ -8,7 +8,7 @@ import torch
 
 from models.wan.config import TransformerConfig
 from models.wan.family import WanSpec
-from reelwright.catalogue.checks import fits
+from reelwright.catalogue.spec import fits
 from shared.errors import UserError
 from shared.memory.disk_cache import DiskCache
 from shared.weights.checkpoint import map_tensors

@@ -13,7 +13,7 @@ from reelwright.cli.flags import machine_settings
 from reelwright.cli.main import commands
 from reelwright.cli.torchrun import run_as_a_rank
 from reelwright.job.settings import RankSettings, Settings
-from reelwright.plan import machine
+from reelwright.plan import backends, machine
 from reelwright.plan.describe import describe
 from reelwright.plan.machine import Card, read_machine
 from reelwright.plan.time_estimate import estimate_seconds, record_times

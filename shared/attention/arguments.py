@@ -1,4 +1,4 @@
-"""Checks the arguments of an attention call, and brings each to one form."""
+"""Validates and normalises the arguments of an attention call."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -18,13 +18,16 @@ Window = tuple[int | None, int | None]
 
 
 def check_axes(q: Tensor, k: Tensor, v: Tensor, axes: tuple[str, ...]) -> None:
+    """Checks that Q, K and V are tensors with these axes."""
     for name, x in (("q", q), ("k", k), ("v", v)):
         if not isinstance(x, Tensor) or x.ndim != len(axes):
             raise UserError(f"{name} must be a tensor of ({', '.join(axes)}), not {_described(x)}.")
 
 
 def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
-    (batch, _, heads, width), (k_batch, _, k_heads, k_width) = q.shape, k.shape
+    """Checks that Q, K and V agree in shape, dtype and device."""
+    batch, _, heads, width = q.shape
+    k_batch, _, k_heads, k_width = k.shape
     if k.shape != v.shape:
         raise UserError(f"k and v must have one shape, not {list(k.shape)} and {list(v.shape)}.")
     if width != k_width or not width:
@@ -47,32 +50,37 @@ def check_numbers(scale: float | None, dropout: float) -> None:
 
 
 def over_logits(name: str, x: Tensor, q: Tensor, k: Tensor) -> Tensor:
-    """A mask or a bias with four axes, of which those that only repeat have size 1, except the keys'."""
+    """Validates a mask or a bias, and returns it as [batch or 1, heads or 1, queries or 1, keys] on Q's device."""
     if name == "mask" and not (isinstance(x, Tensor) and x.dtype == torch.bool):
         raise UserError(f"mask must be a boolean tensor, not {_described(x)}. Pass numbers to add as bias.")
     if name == "bias" and not (isinstance(x, Tensor) and x.dtype in FLOATS):
         raise UserError(f"bias must be a floating-point tensor, not {_described(x)}. Pass booleans as mask.")
     full = [len(q), q.shape[2], q.shape[1], k.shape[1]]
-    if x.ndim > 4 or any(size not in (1, wanted) for size, wanted in zip(x.shape[::-1], full[::-1], strict=False)):
+    trailing_sizes = zip(x.shape[::-1], full[::-1], strict=False)
+    if x.ndim > 4 or any(size not in (1, wanted) for size, wanted in trailing_sizes):
         raise UserError(f"{name} of shape {list(x.shape)} must broadcast to (batch, heads, queries, keys): {full}.")
-    x = x[(None,) * (4 - x.ndim)]
+    x = x[(None,) * (4 - x.ndim)]  # adds the missing leading axes
     if not x.requires_grad:
+        # An axis of stride 0 only repeats its first element, so it shrinks to size 1.
         x = x[tuple(slice(None if stride else 1) for stride in x.stride())]
     return x.to(q.device).expand(-1, -1, -1, full[3])
 
 
 def window_sides(window: Window, causal: bool, queries: int, keys: int) -> tuple[int, int]:
+    """How many keys a query sees to its left and to its right, clamped to the sequence."""
     try:
         left, right = (max(queries, keys) if side is None else index(side) for side in window)
     except (TypeError, ValueError):
         left = right = -1
     if left < 0 or right < 0:
         raise UserError(f"window must be (left, right), each a whole number from 0 or None for no limit, not {window}.")
-    return min(left, queries), 0 if causal else min(right, keys)
+    if causal:
+        right = 0
+    return min(left, queries), min(right, keys)
 
 
 def lengths(name: str, given: Counts | None, batch: int, tokens: int, shared: bool = False) -> list[int]:
-    """A `shared` tensor serves the whole batch, so one length may too."""
+    """One validated length for each sequence. If the whole batch shares one tensor (`shared`), one length is enough."""
     if given is None:
         return [tokens] * batch
     counts = _whole_numbers(name, given)
@@ -84,6 +92,7 @@ def lengths(name: str, given: Counts | None, batch: int, tokens: int, shared: bo
 
 
 def spans(name: str, given: Counts, tokens: int) -> list[slice]:
+    """The slice of each packed sequence, from the cumulative lengths."""
     offsets = _whole_numbers(name, given)
     if not offsets or offsets[0] or offsets[-1] > tokens or offsets != sorted(offsets):
         raise UserError(f"{name} must rise from 0 to at most the {tokens} tokens given, not {offsets}.")

@@ -1,4 +1,8 @@
-"""What an attention mode provides and declares. Tensors are [batch, tokens, heads, width]."""
+"""The interface of an attention backend. Tensors are [batch, tokens, heads, width].
+
+Attention runs in two stages: `Backend.prepare` takes K and V once, and the function that it returns takes the queries
+chunk by chunk.
+"""
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass
@@ -13,13 +17,16 @@ Output = TypeVar("Output")
 
 HALVES = (torch.float16, torch.bfloat16)
 
+# What a backend can declare. "gqa" is grouped-query attention; the others are fields of `Options`.
 Feature = Literal["mask", "bias", "causal", "window", "dropout", "lse", "gradients", "gqa", "k_lens", "seen"]
 
 
 class Options(NamedTuple):
-    """A backend receives only what it declared, at least one query and one key, and a positive scale.
+    """The options of one call, as a backend receives them.
 
-    `causal` and `window` come alone, with as many queries as keys. The router clears rows that see no key.
+    A backend gets only the features that it declared, at least one query and one key, and a positive scale. `causal`
+    and `window` are never combined with each other, a mask or a bias, and come with as many queries as keys. The
+    caller zeroes the rows that see no key.
     """
 
     scale: float
@@ -28,8 +35,8 @@ class Options(NamedTuple):
     causal: bool = False
     window: tuple[int, int] | None = None
     dropout: float = 0.0
-    lse: bool = False
-    gradients: bool = False
+    lse: bool = False  # also return the log-sum-exp of each query's logits
+    gradients: bool = False  # autograd is recording the call
     k_lens: Tensor | None = None  # int32 [batch], on the device
     seen: Tensor | None = None  # boolean [batch or 1, key heads or 1, keys]; the other keys may hold anything
 
@@ -40,10 +47,10 @@ Attend = Callable[[Tensor, int], Attended]  # takes a chunk of queries and the p
 
 @dataclass(frozen=True)
 class Fusing(Generic[Output]):
-    """Attends like any other, and offers a model `raw`, which takes on the work just before and after attention.
+    """An attention function that also has a fused form, `raw`, which includes the work just before and after it.
 
-    That takes queries before their RMS norm, its weight, the rotary table and the type that the next linear takes. It
-    returns FP8 if so asked, and otherwise the queries' type.
+    `raw` takes the queries before their RMS norm, that norm's weight, the rotary table, and the input dtype of the
+    next linear. It returns FP8 if that dtype is FP8, and otherwise the queries' dtype.
     """
 
     attend: Callable[[Tensor, int], Output]
@@ -55,17 +62,19 @@ class Fusing(Generic[Output]):
 
 @dataclass(frozen=True)
 class Backend:
+    """An attention implementation, with the calls that it supports. Any other call falls back to `sdpa`."""
+
     name: str
     prepare: Callable[[Tensor, Tensor, Options], Attend]  # the work on K and V that all chunks of queries share
     features: Container[Feature] = ()
     dtypes: Container[torch.dtype] = HALVES
-    widths: Container[int] = range(1, 2**31)
-    bits: int = 16  # of its coarsest operand; 16 counts as exact
-    graph_safe: bool = True
-    objection: Callable[[Tensor], str | None] | None = None  # names anything else about K that it cannot take
+    widths: Container[int] = range(1, 2**31)  # of a head
+    bits: int = 16  # of its least precise operand; 16 counts as exact
+    graph_safe: bool = True  # whether a CUDA graph can capture it
+    objection: Callable[[Tensor], str | None] | None = None  # given K, names anything else that it does not support
 
     def cannot_take(self, k: Tensor, options: Options) -> str | None:
-        """What in this call it could not honour."""
+        """The first unsupported thing in this call, worded to follow "cannot take". None if all is supported."""
         if k.dtype not in self.dtypes:
             return f"{k.dtype} tensors"
         if k.shape[3] not in self.widths:

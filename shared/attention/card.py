@@ -1,4 +1,4 @@
-"""Which NVIDIA card a torch device is."""
+"""The compute capability of a torch device."""
 
 import torch
 
@@ -6,13 +6,13 @@ from shared.kernels.target import Capability, target_capability
 
 
 def own_capability(device: torch.device) -> Capability | None:
-    """The card's compute capability, which is what other people's kernels go by. None for any other device."""
+    """The GPU's real compute capability, which third-party kernels go by. None unless it is an NVIDIA GPU."""
     if device.type != "cuda" or torch.version.hip:
         return None
     return torch.cuda.get_device_capability(device)
 
 
 def capability_of(device: torch.device) -> Capability | None:
-    """The capability that our own kernels are chosen for."""
-    own = own_capability(device)
-    return own and target_capability(own)
+    """The capability that our own kernels are chosen for: see `target_capability`."""
+    real = own_capability(device)
+    return None if real is None else target_capability(real)

@@ -1,11 +1,11 @@
-"""Brings K and V into the range that other people's low-bit kernels are safe in."""
+"""Brings K and V into the range in which third-party low-bit kernels are safe."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-_FLAT = 1e-30
+_FLAT = 1e-30  # a channel with a smaller spread counts as constant
 
 
 def centred(k: Tensor) -> Tensor:
@@ -23,16 +23,20 @@ def normalised(v: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     mean = v.mean(1, keepdim=True, dtype=torch.float32)
     spread = torch.maximum(high - mean, mean - low)
     flat = (low == high) | (spread < _FLAT)
-    gain, shrink = spread.masked_fill(flat, 0), spread.reciprocal().masked_fill(flat, 0)
+    gain = spread.masked_fill(flat, 0)
+    inverse_gain = spread.reciprocal().masked_fill(flat, 0)
 
     def restore(out: Tensor) -> Tensor:
-        restored, by_key_head = out.new_empty(out.shape), (mean.shape[2], -1)
+        restored = out.new_empty(out.shape)
+        by_key_head = mean.shape[2], -1  # groups the query heads that share a head of V
         offset, factor = mean[:, :, :, None], gain[:, :, :, None]
         torch.addcmul(offset, out.unflatten(2, by_key_head), factor, out=restored.unflatten(2, by_key_head))
         return restored
 
-    return torch.addcmul(flat.float() - mean * shrink, v, shrink, out=v.new_empty(v.shape)), restore
+    scaled = torch.addcmul(flat.float() - mean * inverse_gain, v, inverse_gain, out=v.new_empty(v.shape))
+    return scaled, restore
 
 
 def beyond_32_bits(k: Tensor) -> str | None:
+    """A `Backend.objection` for kernels that index with 32-bit integers."""
     return "2^31 elements or more" if k.numel() >= 2**31 else None

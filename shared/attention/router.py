@@ -1,4 +1,4 @@
-"""Hands each call to the chosen backend or, if that cannot honour it, to one that can."""
+"""Routes each call to the chosen backend, or falls back to `sdpa` if that backend does not support the call."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,15 +14,16 @@ from shared.kernels.target import AttentionShape
 
 @dataclass
 class Attention:
-    """A model's way to attend: K and V are prepared once, then queries come in chunks."""
+    """The attention that a model calls: K and V are prepared once, then queries come in chunks."""
 
     mode: str = "sdpa"
-    on_fallback: Callable[[str], None] | None = None
-    ran: set[str] = field(default_factory=set)
+    on_fallback: Callable[[str], None] | None = None  # is told each reason for a fallback, once
+    ran: set[str] = field(default_factory=set)  # the names of the backends that have run
     shape: AttentionShape | None = None  # how `int8` is launched, if not in its default shape
-    _told: set[str] = field(default_factory=set, init=False, repr=False)
+    _reported: set[str] = field(default_factory=set, init=False, repr=False)
 
     def prepare(self, k: Tensor, v: Tensor) -> Callable[[Tensor, int], Tensor]:
+        """Prepares K and V for attention without options. The result takes a chunk of queries and its offset."""
         attend = self.route(k, v, Options(k.shape[3] ** -0.5))
 
         def output(q: Tensor, offset: int) -> Tensor:
@@ -37,10 +38,10 @@ class Attention:
         return load_backend(self.mode, device, self.shape)
 
     def route(self, k: Tensor, v: Tensor, options: Options, group: int = 1) -> Attend:
-        """`group` query heads share each head of K and V."""
+        """Picks the backend, adapts K and V to it, and prepares them. `group` query heads share each key head."""
         backend = self.chosen(k.device)
-        if obstacle := backend.cannot_take(k, options):
-            self._tell(f'Attention "{backend.name}" cannot take {obstacle}, so "sdpa" ran.')
+        if unsupported := backend.cannot_take(k, options):
+            self._report_fallback(f'Attention "{backend.name}" cannot take {unsupported}, so "sdpa" ran.')
             backend = load_backend("sdpa", k.device)
         self.ran.add(backend.name)
         if options.mask is not None:
@@ -53,7 +54,7 @@ class Attention:
             k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
         return backend.prepare(k, v, options)
 
-    def _tell(self, reason: str) -> None:
-        if self.on_fallback and reason not in self._told:
-            self._told.add(reason)
+    def _report_fallback(self, reason: str) -> None:
+        if self.on_fallback and reason not in self._reported:
+            self._reported.add(reason)
             self.on_fallback(reason)

@@ -9,9 +9,13 @@ from shared.attention.modes import modes
 
 @contextmanager
 def attention_packages_hidden() -> Iterator[None]:
-    """diffusers looks for them once, as it is imported, and imports every one that it finds."""
-    hidden = {name for mode in modes().values() for name in mode.packages} - sys.modules.keys()
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    """Makes the attention packages that are not yet imported look absent.
+
+    Import diffusers inside this: it looks for them once, as it is imported, and imports every one that it finds.
+    """
+    packages = {name for mode in modes().values() for name in mode.packages}
+    hidden = packages - sys.modules.keys()
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None blocks an import
     try:
         yield
     finally:

@@ -1,6 +1,6 @@
-"""cuDNN's exact kernel, which comes with torch. SDPA picks it unasked only on Hopper and B200.
+"""cuDNN's exact kernel, which comes with torch. SDPA picks it by default only on Hopper and B200.
 
-Torch for Windows has no flash kernel, so there `sdpa` is a much slower one, and this is the alternative.
+Torch for Windows has no flash kernel, so `sdpa` is much slower there, and this mode is the alternative.
 """
 
 import torch
@@ -30,7 +30,7 @@ def _objection(k: Tensor) -> str | None:
 
 
 def load(device: torch.device) -> Backend:
-    x = torch.empty(1, 1, 128, 128, dtype=torch.float16, device=device)
+    x = torch.empty(1, 1, 128, 128, dtype=torch.float16, device=device)  # a typical input
     if not can_use_cudnn_attention(SDPAParams(x, x, x, None, 0.0, False, False)):
         raise UserError("this torch has no cuDNN attention for the device")
     return Backend("cudnn", prepare, ("causal",), widths=range(8, 129, 8), objection=_objection)

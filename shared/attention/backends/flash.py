@@ -1,4 +1,4 @@
-"""The newest flash-attn that is installed and imports, or without any, the flash kernel inside torch."""
+"""FlashAttention: the newest flash-attn package that imports or, if none is installed, the kernel inside torch."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,10 +18,13 @@ Kernel = Callable[[Tensor, Tensor, Tensor, Options], Any]
 
 
 def _backend(source: str, kernel: Kernel, *features: Feature) -> Backend:
+    """Wraps a flash kernel as a backend. `features` are those beyond what every version has."""
+
     def prepare(k: Tensor, v: Tensor, options: Options) -> Attend:
         def attend(q: Tensor, offset: int) -> Attended:
             result = kernel(q, k, v, options)
-            if isinstance(result, Tensor):  # or a tuple, depending on the version and the day it was built
+            # Some builds return the output alone, and others a tuple.
+            if isinstance(result, Tensor):
                 return result, None
             return result[0], result[1] if options.lse else None
 
@@ -31,6 +34,7 @@ def _backend(source: str, kernel: Kernel, *features: Feature) -> Backend:
 
 
 def _keywords(options: Options, no_window: tuple[int | None, int | None] = (-1, -1)) -> dict[str, Any]:
+    """The keyword arguments that all versions share. They differ in how they spell "no window"."""
     return {"softmax_scale": options.scale, "causal": options.causal, "window_size": options.window or no_window}
 
 
@@ -42,7 +46,7 @@ def _version_4(module: str) -> Backend:
     def kernel(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
         return function(q, k, v, return_lse=options.lse, **_keywords(options, (None, None)))
 
-    widths = *range(8, 129, 8), 256  # it asserts on the others on a B200
+    widths = *range(8, 129, 8), 256  # other widths fail an assertion on a B200
     return replace(_backend("flash-attn 4", kernel, "window", "lse"), widths=widths)
 
 
@@ -50,7 +54,9 @@ def _version_3(module: str) -> Backend:
     function = import_module(module).flash_attn_func
 
     def kernel(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
-        return function(q, k, v, **_keywords(options), **({"return_attn_probs": True} if options.lse else {}))
+        if options.lse:
+            return function(q, k, v, **_keywords(options), return_attn_probs=True)
+        return function(q, k, v, **_keywords(options))
 
     if "return_attn_probs" in signature(function).parameters:
         return _backend("flash-attn 3", kernel, "window", "lse")
@@ -75,6 +81,7 @@ def _torch_kernel(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
 
 
 def _inside_torch(device: torch.device) -> Backend:
+    """The backend on torch's own flash kernel."""
     if device.type == "cpu":  # where SDPA runs its flash kernel for all of these
         return Backend("flash (torch)", sdpa.prepare, ("causal", "gqa", "lse"), sdpa.load(device).dtypes)
     built = device.type == "cuda" and torch.backends.cuda.is_flash_attention_available()
@@ -86,18 +93,20 @@ def _inside_torch(device: torch.device) -> Backend:
 
 
 def load(device: torch.device) -> Backend:
+    """Tries the installed versions, newest first. Version 3 is left out from Blackwell on."""
     versions = {"flash_attn.cute": _version_4}
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (10, 0):
         versions |= {"flash_attn_3.flash_attn_interface": _version_3, "flash_attn_interface": _version_3}
     versions["flash_attn"] = _version_2
-    faults = []
+    errors = []
     for module, adapt in versions.items():
         if is_importable(module.partition(".")[0]):
             try:
                 return adapt(module)
             except Exception as error:  # an older version may still work
-                faults.append(error)
-    if faults:
-        # That one version is absent says less than why another failed.
-        raise next((fault for fault in faults if getattr(fault, "name", None) not in versions), faults[-1])
+                errors.append(error)
+    if errors:
+        # Prefer the error of a version that is present but broken to one that only says a version is missing.
+        broken = [error for error in errors if getattr(error, "name", None) not in versions]
+        raise broken[0] if broken else errors[-1]
     return _inside_torch(device)

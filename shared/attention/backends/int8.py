@@ -17,6 +17,7 @@ from shared.kernels.target import AMPERE, AttentionShape
 
 
 def prepare(kernels: ModuleType, variant: Variant, k: Tensor, v: Tensor, options: Options) -> Attend:
+    """Quantises K and V. Without a mask, the result also offers the fused form: see `Fusing`."""
     keys = kernels.prepare(k, v, variant, options.k_lens, options.seen)
     # Triton would compile the kernel again for each new alignment of the mask.
     mask = None if options.mask is None else aligned(options.mask, torch.bool)
@@ -34,9 +35,11 @@ def prepare(kernels: ModuleType, variant: Variant, k: Tensor, v: Tensor, options
 
 
 def kernels_for(device: torch.device, shape: AttentionShape | None = None) -> tuple[ModuleType, Variant]:
+    """The module that implements the kernels on this device, and the variant of them that it runs."""
     if device.type == "cpu":
         return twin, HOPPER
-    if (capability := capability_of(device)) and capability >= AMPERE:
+    capability = capability_of(device)
+    if capability and capability >= AMPERE:
         from shared.kernels.int8_attention import launch
 
         return launch, variant_for(capability, shape)
@@ -46,4 +49,4 @@ def kernels_for(device: torch.device, shape: AttentionShape | None = None) -> tu
 def load(device: torch.device, shape: AttentionShape | None = None) -> Backend:
     bound = partial(prepare, *kernels_for(device, shape))
     features: tuple[Feature, ...] = "mask", "seen", "k_lens", "gqa", "lse"
-    return Backend("int8", bound, features, (*HALVES, torch.float32), range(1, 129), bits=8)
+    return Backend("int8", bound, features, dtypes=(*HALVES, torch.float32), widths=range(1, 129), bits=8)

@@ -8,12 +8,16 @@ from shared.attention.ranges import beyond_32_bits, centred, normalised
 from shared.errors import UserError
 
 _TILE = 64
-_MOST_PADDING = 0.01
+_MOST_PADDING = 0.01  # as a share of the keys
 
 
 def _objection(k: Tensor) -> str | None:
-    """The kernel lets its padding keys into the softmax. With K centred, they weigh no more than their share."""
-    if -k.shape[1] % _TILE > _MOST_PADDING * k.shape[1]:
+    """Refuses lengths that need much padding, because the kernel lets its padding keys into the softmax.
+
+    With K centred, those keys get no more weight than their share of all keys, so a little padding is harmless.
+    """
+    padding = -k.shape[1] % _TILE
+    if padding > _MOST_PADDING * k.shape[1]:
         return f"a short sequence whose length is not a multiple of {_TILE}"
     return beyond_32_bits(k)
 
@@ -25,7 +29,8 @@ def load(device: torch.device) -> Backend:
         raise UserError('the installed sageattention is version 2, which is mode "sage2"')
 
     def prepare(k: Tensor, v: Tensor, options: Options) -> Attend:
-        k, (v, restore) = centred(k), normalised(v)
+        k = centred(k)
+        v, restore = normalised(v)
 
         def attend(q: Tensor, offset: int) -> Attended:
             out = sageattention.sageattn(  # smooth_k would change K in place

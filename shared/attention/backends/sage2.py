@@ -11,10 +11,14 @@ from shared.errors import UserError
 
 
 def on_default_stream(call: Callable[[], Tensor], device: torch.device) -> Tensor:
-    """Its CUDA kernels launch there whatever is current, so its other steps have to join them."""
+    """Runs `call` on the default CUDA stream, in order with the work on the current one.
+
+    The package's CUDA kernels always launch on the default stream, so its other operations must run there too.
+    """
     if device.type != "cuda":
         return call()
-    current, default = torch.cuda.current_stream(device), torch.cuda.default_stream(device)
+    current = torch.cuda.current_stream(device)
+    default = torch.cuda.default_stream(device)
     if current == default:
         return call()
     default.wait_stream(current)
@@ -32,7 +36,8 @@ def load(device: torch.device) -> Backend:
         raise UserError('the installed sageattention is version 1, which is mode "sage"')
 
     def prepare(k: Tensor, v: Tensor, options: Options) -> Attend:
-        k, (v, restore) = k.contiguous(), normalised(v)
+        k = k.contiguous()
+        v, restore = normalised(v)
 
         def attend(q: Tensor, offset: int) -> Attended:
             def call() -> Tensor:

@@ -7,11 +7,16 @@ from shared.attention.backend import Attend, Attended, Backend, Options
 from shared.attention.ranges import beyond_32_bits, centred, normalised
 
 _QUERIES_AT_ONCE = 4096  # it keeps an fp32 row of logits for every 128 queries: gigabytes for a whole video
-_GROUP, _MOST_LOST_KEYS, _MOST_LOST_SHARE = 32, 8, 0.01
+_GROUP = 32  # keys that the kernel reorders among themselves
+_MOST_LOST_KEYS = 8  # in a partial group
+_MOST_LOST_SHARE = 0.01  # of all keys
 
 
 def _objection(k: Tensor) -> str | None:
-    """It reorders each group of keys but masks by position, so in a partial group padding replaces a few real keys."""
+    """Refuses short sequences that end in a partial group of keys.
+
+    The kernel reorders each group but masks by position, so in a partial group padding replaces a few real keys.
+    """
     if k.shape[1] % _GROUP and _MOST_LOST_SHARE * k.shape[1] < _MOST_LOST_KEYS:
         return f"a short sequence whose length is not a multiple of {_GROUP}"
     return beyond_32_bits(k)
@@ -22,8 +27,9 @@ def load(device: torch.device) -> Backend:
 
     def prepare(k: Tensor, v: Tensor, options: Options) -> Attend:
         v, restore = normalised(v)
-        k, v = centred(k).transpose(1, 2), v.transpose(1, 2)  # it centres K in place, so it must get a copy
-        factor = options.scale * k.shape[3] ** 0.5  # its own scale is fixed
+        k = centred(k).transpose(1, 2)  # the kernel centres K in place, so it must get a copy
+        v = v.transpose(1, 2)
+        factor = options.scale * k.shape[3] ** 0.5  # the kernel's scale is fixed, so ours goes into Q
 
         def attend(q: Tensor, offset: int) -> Attended:
             chunks = q.transpose(1, 2).split(_QUERIES_AT_ONCE, 2)

@@ -18,35 +18,43 @@ _WRONG_WHEN_WIDE = ("gfx1100", "gfx1151")
 
 def prepare(k: Tensor, v: Tensor, options: Options) -> Attend:
     k, v = k.transpose(1, 2), v.transpose(1, 2)
-    bias, taken = additive(options, k.dtype)
+    bias, row_shift = additive(options, k.dtype)
 
     def attend(q: Tensor, offset: int) -> Attended:
         run = _run if q.shape[2] == k.shape[1] else _run_grouped
         out, lse = run(q.transpose(1, 2), k, v, bias, options)
-        return out.transpose(1, 2), lse if lse is None or taken is None else lse + taken.to(lse.dtype)
+        if lse is not None and row_shift is not None:
+            lse = lse + row_shift.to(lse.dtype)
+        return out.transpose(1, 2), lse
 
     return attend
 
 
 def _run_grouped(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Attended:
-    """One member of every group at a time: `enable_gqa` leaves the fused kernels on a mask, in fp32 or on old cards."""
+    """Grouped-query attention, as one call for each member of a group.
+
+    With `enable_gqa`, torch would give up its fused kernels when there is a mask, in fp32, or on old GPUs.
+    """
     group = q.shape[1] // k.shape[1]
-    results = [
-        _run(q[:, i::group], k, v, bias if bias is None or bias.shape[1] == 1 else bias[:, i::group], options)
-        for i in range(group)
-    ]
+    results = []
+    for member in range(group):
+        own_bias = bias if bias is None or bias.shape[1] == 1 else bias[:, member::group]
+        results.append(_run(q[:, member::group], k, v, own_bias, options))
     lses = [lse for _, lse in results if lse is not None]
     out = torch.stack([out for out, _ in results], 2).flatten(1, 2)
     return out, torch.stack(lses, 2).flatten(1, 2) if lses else None
 
 
 def _run(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Attended:
-    """Tensors are [batch, heads, tokens, width]. Only the kernels' own operators give the LSE, without its gradient."""
+    """Picks the torch kernel for a call, and runs it. Tensors are [batch, heads, tokens, width].
+
+    SDPA does not return the LSE. The operators behind it do, but without its gradient.
+    """
     scale, causal, dropout = options.scale, options.causal, options.dropout
     if not options.lse and (bias is None or not q.is_cuda):
         return F.scaled_dot_product_attention(q, k, v, bias, dropout, causal, scale=scale), None
     if (options.lse and options.gradients) or (bias is not None and fused_masks_are_wrong(q)):
-        return _run_plainly(q, k, v, bias, options)
+        return _run_unfused(q, k, v, bias, options)
     if q.is_cpu and not dropout:
         return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=bias, scale=scale)
     full = None if bias is None else bias.expand(*q.shape[:3], -1)
@@ -56,12 +64,15 @@ def _run(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options)
             q, k, v, full, options.lse or options.gradients, dropout, causal, scale=scale
         )
         return out, lse[..., : q.shape[2]] if options.lse else None  # its rows are padded
-    return _run_plainly(q, k, v, bias, options)
+    return _run_unfused(q, k, v, bias, options)
 
 
-def _run_plainly(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Attended:
+def _run_unfused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Attended:
+    """Attention as matmuls and a softmax, in fp32 or wider, in chunks of at most `_LOGITS_AT_ONCE` logits."""
     wide = torch.promote_types(q.dtype, torch.float32)
-    k, v, (batch, heads, queries, _), keys = k.to(wide), v.to(wide), q.shape, k.shape[2]
+    k, v = k.to(wide), v.to(wide)
+    batch, heads, queries, _ = q.shape
+    keys = k.shape[2]
     step = max(_LOGITS_AT_ONCE // (batch * heads * keys), 1)
     outs, lses = [], []
     for start in range(0, queries, step):
@@ -77,11 +88,13 @@ def _run_plainly(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: 
 
 
 def fused_masks_are_wrong(q: Tensor) -> bool:
-    """As reported for heads of width 512 on two AMD chips."""
+    """Whether the fused kernels mishandle masks here, as reported for heads of width 512 on two AMD chips."""
     if not (torch.version.hip and q.is_cuda and q.shape[3] >= 512):
         return False
     return bool(torch.cuda.get_device_properties(q.device).gcnArchName.startswith(_WRONG_WHEN_WIDE))
 
 
 def load(device: torch.device) -> Backend:
-    return Backend("sdpa", prepare, set(get_args(Feature)) - {"window", "k_lens", "seen"}, FLOATS)
+    # These three never reach a backend that lacks them: they are turned into masks, slices or replaced keys first.
+    features = set(get_args(Feature)) - {"window", "k_lens", "seen"}
+    return Backend("sdpa", prepare, features, FLOATS)

@@ -8,7 +8,7 @@ from shared.attention.card import own_capability
 from shared.attention.masks import additive
 from shared.kernels.target import AMPERE
 
-_NEWEST_FOR_CUTLASS = 9, 0  # its one kernel for masks, biases and fp32
+_NEWEST_FOR_CUTLASS = 9, 0  # the newest capability for its only kernel that takes masks, biases and fp32
 
 
 def load(device: torch.device) -> Backend:
@@ -29,7 +29,8 @@ def load(device: torch.device) -> Backend:
     dtypes: tuple[torch.dtype, ...] = (*HALVES, torch.float32)
     capability = own_capability(device)
     if capability and capability > _NEWEST_FOR_CUTLASS:  # only its flash kernel is left
-        features, dtypes = ("causal", "dropout"), HALVES
+        features = "causal", "dropout"
+        dtypes = HALVES
     elif capability and capability < AMPERE:
         dtypes = torch.float16, torch.float32
     return Backend("xformers", prepare, features, dtypes, range(8, 257, 8))

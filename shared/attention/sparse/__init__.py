@@ -1,1 +1,1 @@
-"""Self-attention over some of the blocks of a video's tokens. Each method is one file; `sparsity` imports no torch."""
+"""Block-sparse self-attention for video. Each method is one file, and `sparsity` imports no torch."""

@@ -1,4 +1,4 @@
-"""What the sparse methods share: the order of tokens, means over blocks, the kernel, and a count of its work."""
+"""The base class of the sparse methods: token order, block means, the kernel call, and a count of computed blocks."""
 
 from collections.abc import Callable
 from math import prod
@@ -17,9 +17,12 @@ Attend = Callable[..., Tensor]  # takes a chunk of queries and the position of i
 
 
 class Method:
-    """One method on one grid. Tensors are [batch, slots, heads, width], in the method's `order`.
+    """A sparse attention method, set up for one token grid.
 
-    All that comes from the host is made here, so `prepare` and its result can be recorded in a graph.
+    A method may reorder and pad the tokens. A slot is a position in that order, and a block is `BLOCK` consecutive
+    slots. Tensors are [batch, slots, heads, width].
+
+    All that comes from the host is made in the constructor, so a CUDA graph can capture `prepare` and its result.
     """
 
     def __init__(self, sparsity: Sparsity, grid: Grid, device: torch.device) -> None:
@@ -31,28 +34,35 @@ class Method:
         self.places: Tensor | None = None  # the slot of each token
         self.real: Tensor | None = None  # the slots that are not padding, if any is
         real = torch.ones(prod(grid), dtype=torch.bool)
-        if (order := self.arrange(grid)) is not None:
+        order = self.arrange(grid)
+        if order is not None:
             real = order >= 0
-            self.order, self.places = order.clamp(min=0).to(device), order.argsort()[-prod(grid) :].to(device)
+            self.order = order.clamp(min=0).to(device)
+            self.places = order.argsort()[-prod(grid) :].to(device)  # the padding, -1, sorts first
             self.real = None if real.all() else real.to(device)
+        # The number of real tokens in each block.
         self.sizes = torch.stack([block.sum() for block in real.split(BLOCK)]).to(device, torch.int32)
 
     def arrange(self, grid: Grid) -> Tensor | None:
-        """The token in each slot. Padding is -1; it follows a block's tokens, and fills the last block too."""
+        """The token in each slot, or None to keep the grid's order.
+
+        Padding is -1. It comes after a block's real tokens, and must fill the last block too.
+        """
         return None
 
     def prepare(self, k: Tensor, v: Tensor) -> Attend:
-        """The result must not keep K or V alive, as their memory serves the chunks."""
+        """Prepares K and V for chunks of queries. The result must not keep them alive: chunks reuse their memory."""
         raise NotImplementedError
 
     def quantised(self, k: Tensor, v: Tensor) -> tuple[Any, Tensor, Tensor]:
-        """The kernel's form of K and V, and the `means` of each."""
+        """K and V quantised for the kernel, then the block means of K and of V, shaped as by `means`."""
         sums = k.new_empty(2, len(k), k.shape[2], len(self.sizes), k.shape[3], dtype=torch.float32)
         keys = self.kernels.prepare(k, v, self.variant, seen=self.real, sums=sums)
         k_means, v_means = sums.div_(self.sizes[:, None])
         return keys, k_means, v_means
 
     def attend_chosen(self, q: Tensor, keys: Any, chosen: Tensor) -> Tensor:
+        """Runs the kernel on the pairs of query block and key block that the boolean `chosen` marks."""
         out: Tensor
         out, count = self.kernels.attend_blocks(q, keys, q.shape[3] ** -0.5, chosen, self.sizes)
         self.tally[0].add_(count)
@@ -60,30 +70,35 @@ class Method:
         return out
 
     def means(self, x: Tensor, offset: int) -> Tensor:
-        """Over each block's real tokens, as fp32 [batch, heads, blocks, width]. Makes no copy of x."""
+        """The mean of each block's real tokens, as fp32 [batch, heads, blocks, width]. Makes no copy of x."""
         tokens = x.shape[1]
-        whole = tokens // BLOCK * BLOCK
-        blocks = x[:, :whole].unflatten(1, (tokens // BLOCK, BLOCK))
+        in_full_blocks = tokens // BLOCK * BLOCK
+        blocks = x[:, :in_full_blocks].unflatten(1, (tokens // BLOCK, BLOCK))
         sizes = self.sizes[blocks_of(x, offset), None, None]
         if self.real is not None:
-            real = self.real[offset : offset + tokens].view(-1, 1, BLOCK).to(x.dtype) / BLOCK  # keeps fp16 in range
+            # Dividing by BLOCK keeps the sums within fp16's range.
+            real = self.real[offset : offset + tokens].view(-1, 1, BLOCK).to(x.dtype) / BLOCK
             sums = (real @ blocks.flatten(3)).view(len(x), -1, *x.shape[2:]).float() * BLOCK
         else:
             sums = blocks.sum(2, dtype=torch.float32)
-            if whole < tokens:
-                sums = torch.cat((sums, x[:, whole:].sum(1, keepdim=True, dtype=torch.float32)), 1)
+            if in_full_blocks < tokens:
+                sums = torch.cat((sums, x[:, in_full_blocks:].sum(1, keepdim=True, dtype=torch.float32)), 1)
         return (sums / sizes).transpose(1, 2)
 
 
 def blocks_of(x: Tensor, offset: int) -> slice:
-    return slice(offset // BLOCK, -(-(offset + x.shape[1]) // BLOCK))
+    """The blocks covered by a chunk that starts at slot `offset`."""
+    end = offset + x.shape[1]
+    return slice(offset // BLOCK, (end + BLOCK - 1) // BLOCK)
 
 
 def best_blocks(scores: Tensor, count: int) -> Tensor:
+    """A boolean mask of the `count` highest scores in each row."""
     best = scores.topk(count, sorted=False).indices
     return torch.zeros(scores.shape, dtype=torch.bool, device=scores.device).scatter_(-1, best, True)
 
 
 def load_method(sparsity: Sparsity, grid: Grid, device: torch.device) -> Method:
+    """Imports the method that `sparsity` names, and sets it up for a grid."""
     method: Method = resolve_name(modes()[sparsity.mode].loader)(sparsity, grid, device)
     return method

@@ -12,18 +12,20 @@ from shared.kernels.int8_attention.scheme import BLOCK, LOG2_E
 
 
 class Sol(Method):
+    """Chooses the key blocks whose score passes a threshold, and always a query block's own and its two neighbours."""
+
     def __init__(self, sparsity: Sparsity, grid: Grid, device: torch.device) -> None:
         super().__init__(sparsity, grid, device)
-        # Normal scores would pass this many deviations with the wanted density.
+        # The threshold, in standard deviations: normally distributed scores pass it at the wanted density.
         self._tau = -NormalDist().inv_cdf(sparsity.density) if sparsity.density < 1 else -inf
 
     def arrange(self, grid: Grid) -> Tensor:
-        """Along a Morton curve, so that a block is compact in space and time."""
+        """Orders the tokens along a Morton curve, so that a block is compact in space and time."""
         frame, row, column = torch.meshgrid(*map(torch.arange, grid), indexing="ij")
         code = torch.zeros(grid, dtype=torch.int64)
         for bit in range(max(grid).bit_length()):
             for place, axis in enumerate((column, row, frame)):
-                code |= (axis >> bit & 1) << (3 * bit + place)
+                code |= ((axis >> bit) & 1) << (3 * bit + place)
         return code.flatten().argsort()
 
     def prepare(self, k: Tensor, v: Tensor) -> Attend:

@@ -7,13 +7,16 @@ from shared.attention.sparse.method import Attend, Method, best_blocks
 
 
 class Sparge(Method):
-    def prepare(self, k: Tensor, v: Tensor) -> Attend:
-        blocks, (keys, k_means, _) = len(self.sizes), self.quantised(k, v)
+    """Scores pairs of key blocks by their means, and chooses the best."""
 
-        def paired(x: Tensor) -> Tensor:
+    def prepare(self, k: Tensor, v: Tensor) -> Attend:
+        blocks = len(self.sizes)
+        keys, k_means, _ = self.quantised(k, v)
+
+        def sum_pairs(x: Tensor) -> Tensor:
             return F.pad(x, (0, 0, 0, blocks % 2)).unflatten(-2, (-1, 2)).sum(-2)
 
-        k_means = paired(k_means * self.sizes[:, None]) / paired(self.sizes[:, None])
+        k_means = sum_pairs(k_means * self.sizes[:, None]) / sum_pairs(self.sizes[:, None])
         count = max(int(round(self.sparsity.density * k_means.shape[2], 6)), 1)
 
         def attend(q: Tensor, offset: int) -> Tensor:

@@ -12,13 +12,17 @@ WIDEST_HEAD = 128
 
 @dataclass(frozen=True)
 class Sparsity:
+    """A job's settings for sparse attention."""
+
     mode: str
     density: float = 0.2  # the share of blocks to aim for
     decay: float = 0.2  # radial's band, which has no other control of its density
-    dense_steps: int = 0
-    dense_layers: int = 0
+    dense_steps: int = 0  # the first steps, which use dense attention
+    dense_layers: int = 0  # likewise the first layers
 
 
 def slots(mode: str | None, grid: Grid) -> int:
-    """The length of the token stream: vsa pads the cubes at the borders."""
-    return prod(-(-side // CUBE) * CUBE for side in grid) if mode == "vsa" else prod(grid)
+    """The length of the token stream, including the padding with which vsa fills the cubes at the borders."""
+    if mode != "vsa":
+        return prod(grid)
+    return prod(side + -side % CUBE for side in grid)

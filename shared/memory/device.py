@@ -1,4 +1,4 @@
-"""Keeping PyTorch's allocator to a budget, and the host in step with the card."""
+"""Limits the VRAM that PyTorch may allocate, and how far the host may run ahead of the GPU."""
 
 import gc
 import re
@@ -9,7 +9,7 @@ import torch
 
 from shared.memory.link import Link, Mark
 
-# How the driver, Triton, cuBLAS, cuDNN and Metal say it. Only PyTorch's own allocator raises OutOfMemoryError.
+# The OOM messages of the driver, Triton, cuBLAS, cuDNN and Metal. Only PyTorch's allocator raises OutOfMemoryError.
 _OUT_OF_MEMORY = re.compile(r"out of memory|ALLOC(ATION)?_FAILED")
 
 
@@ -26,7 +26,10 @@ def recognising_oom() -> Iterator[None]:
 
 @contextmanager
 def capped(device: torch.device, limit: int) -> Iterator[None]:
-    """One stage of a job. Past the limit it fails at once, where Windows would spill into RAM and crawl."""
+    """Limits PyTorch's allocator to `limit` bytes for one stage of a job.
+
+    An allocation past the limit raises an OOM at once. Without it, Windows would spill into RAM and run very slowly.
+    """
     if device.type != "cuda":
         with recognising_oom():
             yield
@@ -34,7 +37,8 @@ def capped(device: torch.device, limit: int) -> Iterator[None]:
     with recognising_oom(), torch.cuda.device(device):
         before = torch.cuda.get_per_process_memory_fraction()
         torch.cuda.empty_cache()
-        torch.cuda.set_per_process_memory_fraction(min(limit / torch.cuda.mem_get_info()[1], before))
+        total_vram = torch.cuda.mem_get_info()[1]
+        torch.cuda.set_per_process_memory_fraction(min(limit / total_vram, before))
         try:
             yield
         finally:
@@ -42,13 +46,17 @@ def capped(device: torch.device, limit: int) -> Iterator[None]:
 
 
 def release(device: torch.device) -> None:
+    """Collects unreachable tensors, and returns the allocator's unused VRAM to the driver."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
 
 
 def paced(link: Link, check: Callable[[], None]) -> Callable[[], None]:
-    """For use between blocks: keeps the host at most a block ahead, so that `check` can stop the work promptly."""
+    """A callback for between blocks that waits until the host is at most one block ahead, then calls `check`.
+
+    Otherwise the host would queue a whole pass, and a cancellation would have to wait for it.
+    """
     previous: Mark = None
 
     def wait_and_check() -> None:

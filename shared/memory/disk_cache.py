@@ -1,4 +1,4 @@
-"""Tensors that are slow to make and safe to lose, as files under a size cap."""
+"""A cache on disk for tensors that are slow to make and safe to lose."""
 
 import hashlib
 from collections.abc import Mapping
@@ -15,26 +15,31 @@ from shared.weights.mapping import map_as_stored
 
 
 class DiskCache:
-    """`version` is part of every key, so entries in an older format are never read and age out.
+    """A folder of safetensors files, one for each key. Past `cap` bytes, the least recently used are deleted.
+
+    `version` is part of every key, so entries in an older format are never read and age out.
 
     With `mapped`, entries are read-only views of their files. Otherwise they are copies, which may be written to,
     and which leave Windows free to replace the file.
     """
 
     def __init__(self, folder: Path, version: int, cap: int, mapped: bool = False) -> None:
-        self._folder, self._version, self._cap, self._mapped = folder, version, cap, mapped
+        self._folder = folder
+        self._version = version
+        self._cap = cap
+        self._mapped = mapped
 
     def get(self, key: object) -> dict[str, Tensor] | None:
-        """None for an entry that cannot be had, for whatever reason: it can be made again."""
+        """The entry's tensors, or None if it is missing or unreadable: the caller can make them again."""
         try:
             tensors = self._read(key)
-            self._path(key).touch()
+            self._path(key).touch()  # marks it as recently used
         except (OSError, UserError):
             return None
         return tensors
 
     def put(self, key: object, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Returns the tensors as read from the file."""
+        """Stores an entry, and returns its tensors as read back from the file."""
         try:
             self._make_room(sum(tensor.nbytes for tensor in tensors.values()))
             with atomic(self._path(key)) as partial:
@@ -46,7 +51,7 @@ class DiskCache:
         return self._read(key)
 
     def discard(self, key: object) -> None:
-        with suppress(OSError):  # Windows keeps a mapped file; it ages out
+        with suppress(OSError):  # Windows cannot delete a mapped file, which then ages out
             self._path(key).unlink()
 
     def _read(self, key: object) -> dict[str, Tensor]:
@@ -54,9 +59,11 @@ class DiskCache:
         return tensors if self._mapped else {name: tensor.clone() for name, tensor in tensors.items()}
 
     def _path(self, key: object) -> Path:
-        return self._folder / f"{hashlib.sha256(repr((self._version, key)).encode()).hexdigest()[:32]}.safetensors"
+        digest = hashlib.sha256(repr((self._version, key)).encode()).hexdigest()
+        return self._folder / f"{digest[:32]}.safetensors"
 
     def _make_room(self, size: int) -> None:
+        """Deletes the least recently used files until `size` more bytes fit."""
         self._folder.mkdir(parents=True, exist_ok=True)
         stats = {}
         for file in self._folder.iterdir():

@@ -1,4 +1,7 @@
-"""Running a block eagerly, or replaying it as a CUDA graph to save the launches."""
+"""Runs a block eagerly, or replays it as a CUDA graph to save the cost of launching its kernels.
+
+A lane is one of the samples that go through the blocks side by side, such as the two passes of CFG.
+"""
 
 from collections.abc import Callable, Hashable
 from functools import cache
@@ -11,7 +14,7 @@ State = TypeVar("State", bound=tuple[Any, ...])
 
 
 class Eager:
-    """A lane is one of the samples that pass through the blocks side by side."""
+    """Runs each block directly. It has the interface of `Graphs`, so that the model need not tell them apart."""
 
     def hold(self, lane: int, state: State) -> State:
         return state
@@ -21,22 +24,26 @@ class Eager:
 
 
 class Graphs(Eager):
-    """One recording per block and lane. A streaming slot is one block, whichever weights it holds.
+    """Captures one CUDA graph for each block and lane, and replays it from then on.
 
-    A recording fixes the attention mode and chunk size, so an instance must not outlive those.
+    A streaming slot counts as one block, whichever weights it holds. A graph fixes the attention mode and the chunk
+    size, so a change of either needs a new instance.
     """
 
     def __init__(self) -> None:
-        self._held: dict[int, Any] = {}
-        self._recordings: dict[tuple[Hashable, int], torch.cuda.CUDAGraph] = {}
+        self._held: dict[int, Any] = {}  # each lane's input tensors, at fixed addresses
+        self._graphs: dict[tuple[Hashable, int], torch.cuda.CUDAGraph] = {}
         self._pool = torch.cuda.graph_pool_handle()
 
     def hold(self, lane: int, state: State) -> State:
-        """Moves a tuple of tensors to the addresses that this lane's recordings read."""
+        """Copies a tuple of tensors to the fixed addresses that this lane's graphs read, and returns the copy.
+
+        If the shapes or dtypes have changed, the lane's graphs are dropped, to be captured again.
+        """
         held: State | None = self._held.get(lane)
-        if held is None or _signature(held) != _signature(state):
-            self._recordings = {key: graph for key, graph in self._recordings.items() if key[1] != lane}
-            if not self._recordings:
+        if held is None or _shapes_and_dtypes(held) != _shapes_and_dtypes(state):
+            self._graphs = {key: graph for key, graph in self._graphs.items() if key[1] != lane}
+            if not self._graphs:
                 self._pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
             self._held[lane] = copy = tree_map_only(torch.Tensor, torch.clone, state)
             return cast(State, copy)
@@ -46,26 +53,27 @@ class Graphs(Eager):
         return held
 
     def run(self, block: Hashable, lane: int, call: Callable[[], object]) -> None:
-        if (block, lane) in self._recordings:
-            self._recordings[block, lane].replay()
+        """Replays the graph of this block and lane. The first time, runs `call` and captures it."""
+        if (block, lane) in self._graphs:
+            self._graphs[block, lane].replay()
             return
-        call()  # does the work, and compiles what recording cannot; recording itself computes nothing
+        call()  # capturing neither computes nor compiles, so the first run is an ordinary one
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(_recording_stream(torch.cuda.current_device())):
+        with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
             # Thread-local, because the thread that stages weights goes on calling CUDA meanwhile.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 call()
             finally:
                 graph.capture_end()
-        self._recordings[block, lane] = graph
+        self._graphs[block, lane] = graph
 
 
 @cache
-def _recording_stream(device: int) -> torch.cuda.Stream:
-    """Always the same one, because cuBLAS keeps a workspace for every stream that it has seen."""
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    """The one stream for all captures on a GPU, because cuBLAS keeps a workspace for every stream that it has seen."""
     return torch.cuda.Stream(device)
 
 
-def _signature(state: tuple[Any, ...]) -> list[Any]:
+def _shapes_and_dtypes(state: tuple[Any, ...]) -> list[Any]:
     return [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in state]

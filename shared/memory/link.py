@@ -1,4 +1,4 @@
-"""The way from host memory to the device, and the order of work along it."""
+"""Copies from host memory to the device, and their synchronisation with the compute stream."""
 
 from typing import Any
 
@@ -7,36 +7,39 @@ from torch import Tensor
 
 from shared.memory.pinning import pinned_memory
 
-Mark = Any  # a point in a stream's work
+Mark = Any  # a point in a stream's work: a CUDA event, or None on other devices
 
 
 class Link:
-    """For devices whose copies are over when they return: there is nothing to wait for."""
+    """The connection to a device. This base class is for devices whose copies are synchronous, so it never waits."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
     def host_buffer(self, size: int) -> Tensor:
+        """`size` zeroed bytes of the kind of RAM that uploads fastest."""
         return torch.zeros(size, dtype=torch.uint8, device="cpu")
 
     def upload(self, slot: Tensor, source: Tensor, after: Mark) -> Mark:
+        """Copies `source` into `slot` once `after` is reached. Returns the mark of the copy's end."""
         slot.copy_(source)
 
     def compute_mark(self) -> Mark:
+        """Marks the end of the computation that is queued so far."""
         return None
 
     def compute_waits(self, mark: Mark) -> None:
-        pass
+        """Makes later computation wait for the mark, without blocking the host."""
 
     def host_waits(self, mark: Mark) -> None:
-        pass
+        """Blocks the calling thread until the mark is reached."""
 
     def finish(self) -> None:
-        pass
+        """Blocks until all copies and computation are done."""
 
 
 class CudaLink(Link):
-    """Copies run on a stream of their own, behind the compute."""
+    """Copies on a CUDA stream of its own, so that they overlap with computation."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)

@@ -1,4 +1,4 @@
-"""Blocks moved by the optional mmgp package instead of our own streaming."""
+"""Offloading by the optional mmgp package, as an alternative to our own block streaming."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -11,17 +11,18 @@ from torch import nn
 
 @contextmanager
 def moved_by_mmgp(blocks: Iterable[nn.Module], profile: int) -> Iterator[Any]:
-    """Takes blocks on the CPU. Each then reaches the card when it is called."""
-    tower = nn.ModuleDict({"blocks": nn.ModuleList(blocks)})
-    for module in tower.modules():
+    """Hands blocks that are on the CPU to mmgp, which then moves each to the GPU when it is called."""
+    model = nn.ModuleDict({"blocks": nn.ModuleList(blocks)})
+    for module in model.modules():
         vars(module)["_lock_dtype"] = None  # or mmgp would round the fp32 norms to bf16
     default_device = torch.get_default_device()
     with redirect_stdout(sys.stderr):
         from mmgp import offload, profile_type
 
-        manager = offload.profile({"transformer": tower}, profile_type(profile), 0, quantizeTransformer=False)
-    torch.set_default_device(None if default_device.type == "cpu" else default_device)  # mmgp makes it the card
+        manager = offload.profile({"transformer": model}, profile_type(profile), 0, quantizeTransformer=False)
+    # mmgp has made the GPU the default device.
+    torch.set_default_device(None if default_device.type == "cpu" else default_device)
     try:
-        yield tower["blocks"]
+        yield model["blocks"]
     finally:
         manager.release()

@@ -11,18 +11,18 @@ from torch import Tensor
 from shared.errors import UserError
 
 PAGE = 4096
-KEPT_AFTER_REFUSAL = 0.75  # the driver pins memory of its own, so it needs some back
+KEPT_AFTER_REFUSAL = 0.75  # the share to keep pinned after a refusal: the driver needs pinned memory too
 
 
 class PinningRefused(torch.OutOfMemoryError):
-    """The driver would pin no more. Its error has been cleared, so the card can be used again."""
+    """The driver refused to pin more memory. Its error has been cleared, so the GPU can still be used."""
 
 
 def ordinary_buffer(size: int) -> Tensor:
-    """Unpinned RAM. Windows refuses it once RAM and the page file together are promised to programs."""
+    """A buffer of unpinned RAM. On Windows this fails once programs have committed all RAM and the page file."""
     try:
         return torch.empty(size, dtype=torch.uint8, device="cpu")
-    except RuntimeError as error:  # the allocator raises no narrower kind
+    except RuntimeError as error:  # the CPU allocator has no error class of its own
         raise UserError(
             "The system has no more RAM for the model's weights. Close other programs, plan for less with --ram, or "
             "enlarge the page file."
@@ -43,10 +43,13 @@ class PinnedMemory:
         return sum(self._sizes.values())
 
     def buffer(self, size: int, device: torch.device) -> Tensor:
-        """Pinned until it is dropped. Past either limit it is ordinary RAM, which a card reads more slowly."""
+        """A zeroed buffer that stays pinned until it is garbage collected.
+
+        If it would exceed either limit, it is left unpinned, and the GPU reads it more slowly.
+        """
         memory = ordinary_buffer(size + 2 * PAGE).numpy()
-        start = -memory.ctypes.data % PAGE
-        buffer = torch.from_numpy(memory[start : start + size]).zero_()  # faults its pages in parallel
+        start = -memory.ctypes.data % PAGE  # the first page boundary
+        buffer = torch.from_numpy(memory[start : start + size]).zero_()  # touches its pages, on all of torch's threads
         limits = [limit for limit in (self.planned_limit, self.learned_limit) if limit is not None]
         if self.bytes + size > min(limits, default=inf):
             return buffer
@@ -61,13 +64,13 @@ class PinnedMemory:
         return buffer
 
     def _unpin(self, address: int, memory: np.ndarray) -> None:
-        """Takes `memory` only to keep it allocated until now."""
+        """Unpins a buffer that was dropped. `memory` is an argument only so that it stays allocated until now."""
         torch.cuda.cudart().cudaHostUnregister(address)
         del self._sizes[address]
 
 
 def _clear_pending_error(device: torch.device) -> None:
-    """CUDA reports a failed call again at the next launch, and only then forgets it."""
+    """Launches a kernel to clear CUDA's last error, which would otherwise be raised again at the next launch."""
     with suppress(RuntimeError):
         torch.ones(1, device=device).add_(1)
 

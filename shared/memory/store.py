@@ -15,16 +15,18 @@ from shared.monitor import Monitor
 
 
 class BlockWeights(Protocol):
-    """One block in a checkpoint."""
+    """The source of one block's weights: its part of a checkpoint."""
 
     def load(self, device: torch.device) -> Mapping[str, Tensor]:
-        """The tensors as they run. On the meta device this must be cheap."""
+        """The tensors, converted to the form in which they run. On the meta device this must be cheap."""
 
     def mapped(self, device: torch.device) -> Mapping[str, Tensor]:
-        """Tensors backed by a file, which become those of `load` by a plain cast."""
+        """The tensors as a memory-mapped file has them. A plain cast must turn them into those of `load`."""
 
 
 class Place(IntEnum):
+    """Where a block is kept, from the slowest to reach to the fastest."""
+
     FILE = 0
     PAGEABLE = 1  # ordinary RAM
     PINNED = 2
@@ -33,6 +35,8 @@ class Place(IntEnum):
 
 @dataclass(frozen=True)
 class Stored:
+    """One block's weights in their current place."""
+
     place: Place
     layout: BufferLayout
     tensors: Mapping[str, Tensor]
@@ -40,18 +44,24 @@ class Stored:
 
 
 def places(count: int, resident: int, pinned: int, pageable: int = 0) -> list[Place]:
-    """Spreads each place evenly, so that slow blocks arrive while fast ones compute.
+    """The place of each of `count` blocks, given how many go to each. The rest stay in their file.
 
-    The ranking does not depend on the numbers, so a small change of plan moves few blocks.
+    Each place's blocks are spread evenly over the model, so that slow blocks arrive while fast ones compute. The
+    ranking does not depend on the numbers given, so a small change of plan moves few blocks.
     """
+    # Sorting by the reversed bits of the index spreads any prefix evenly: for 8 blocks, 0, 4, 2, 6, 1, 5, 3, 7.
     ranking = sorted(range(count), key=lambda index: f"{index:016b}"[::-1])
-    ranked = [Place.DEVICE] * resident + [Place.PINNED] * pinned + [Place.PAGEABLE] * pageable + [Place.FILE] * count
-    return [place for _, place in sorted(zip(ranking, ranked, strict=False))]
+    fastest_first = [Place.DEVICE] * resident + [Place.PINNED] * pinned + [Place.PAGEABLE] * pageable
+    place_of = dict(zip(ranking, fastest_first, strict=False))
+    return [place_of.get(index, Place.FILE) for index in range(count)]
 
 
 class BlockStore:
+    """Holds a model's blocks between jobs, and moves them when the memory plan changes."""
+
     def __init__(self, sources: Sequence[BlockWeights], link: Link) -> None:
-        self.link, self._sources = link, sources
+        self.link = link
+        self._sources = sources
         self._blocks: dict[int, Stored] = {}
 
     @property
@@ -59,26 +69,30 @@ class BlockStore:
         return [self._blocks[index] for index in range(len(self._sources))]
 
     def arrange(self, resident: int, pinned: int, monitor: Monitor, pageable: int = 0) -> None:
-        """Loads or moves blocks, one at a time, and those that free memory first."""
+        """Brings each block to the place that `places` gives it, one at a time. Moves that free memory come first."""
         wanted = places(len(self._sources), resident, pinned, pageable)
         moves = [i for i, place in enumerate(wanted) if i not in self._blocks or self._blocks[i].place != place]
-        for done, index in enumerate(sorted(moves, key=lambda index: self._urgency(index, wanted[index]))):
+        for done, index in enumerate(sorted(moves, key=lambda index: self._move_order(index, wanted[index]))):
             monitor.progress("load", done, len(moves))
             self._blocks[index] = self._move(index, wanted[index])
 
     def evict(self) -> None:
-        """Frees the device at once; the next `arrange` loads those blocks again."""
+        """Drops the blocks that are on the device. The next `arrange` loads them again."""
         self._blocks = {index: block for index, block in self._blocks.items() if block.place != Place.DEVICE}
 
-    def _urgency(self, index: int, place: Place) -> tuple[bool, bool, bool]:
-        """Sorts blocks that move down before those that move up, and those that unpin memory before the others."""
-        if (now := self._blocks.get(index)) is None:
+    def _move_order(self, index: int, place: Place) -> tuple[bool, bool, bool]:
+        """A sort key: moves to slower places, then to faster ones, then new loads. In each, pinned blocks go first."""
+        current = self._blocks.get(index)
+        if current is None:
             return True, True, True
-        return False, now.place < place, now.place != Place.PINNED
+        return False, current.place < place, current.place != Place.PINNED
 
     def _move(self, index: int, place: Place) -> Stored:
-        source, device, now = self._sources[index], self.link.device, self._blocks.get(index)
-        layout = now.layout if now else BufferLayout.of(source.load(torch.device("meta")))
+        """A copy of the block in `place`, made from where it is now or else from its checkpoint."""
+        source = self._sources[index]
+        device = self.link.device
+        current = self._blocks.get(index)
+        layout = current.layout if current else BufferLayout.of(source.load(torch.device("meta")))
         if place == Place.FILE:
             return Stored(place, layout, source.mapped(device))
         if place == Place.PINNED:
@@ -87,5 +101,5 @@ class BlockStore:
             buffer = ordinary_buffer(layout.bytes)
         else:
             buffer = torch.empty(layout.bytes, dtype=torch.uint8, device=device)
-        layout.fill(buffer, now.tensors if now else source.load(device))
+        layout.fill(buffer, current.tensors if current else source.load(device))
         return Stored(place, layout, layout.views(buffer), buffer)

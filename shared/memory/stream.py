@@ -1,4 +1,8 @@
-"""Blocks that are not resident pass through two fixed slots, each arriving while the one before computes."""
+"""Block streaming: runs a model whose blocks do not all fit on the GPU.
+
+The blocks that are not resident take turns in two fixed buffers on the GPU, the slots. While a block computes in one
+slot, the next is copied into the other. A block in pinned RAM is copied directly, and any other through `StagingRing`.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -18,9 +22,12 @@ Block = TypeVar("Block")
 
 
 class BlockStream(Generic[Block]):
-    """Iterate once a pass, and use each block before taking the next. Close it to free the slots.
+    """The model's blocks in order, each ready on the device when it is yielded.
 
-    `extras` gives the tensors that join or replace those of a block. They follow it into its slot as a second parcel.
+    Iterate once for each pass, and use each block before taking the next. Close the stream to free the slots.
+
+    `build` makes a block from its tensors, without copying them. `extras` gives the tensors that join or replace those
+    of a block, such as a LoRA's. They are a second copy into the block's slot, behind the block's own weights.
     """
 
     def __init__(
@@ -30,38 +37,46 @@ class BlockStream(Generic[Block]):
         build: Callable[[Mapping[str, Tensor]], Block],
         extras: Callable[[int], Mapping[str, Tensor]] = lambda index: {},
     ) -> None:
-        self._stored, self._link, self._build = stored, link, build
-        away = [index for index, block in enumerate(stored) if block.place != Place.DEVICE]
-        self._resident = {i: build({**block.tensors, **extras(i)}) for i, block in enumerate(stored) if i not in away}
+        self._stored = stored
+        self._link = link
+        self._build = build
+        streamed = [index for index, block in enumerate(stored) if block.place != Place.DEVICE]
+        self._resident = {
+            index: build({**block.tensors, **extras(index)})
+            for index, block in enumerate(stored)
+            if block.place == Place.DEVICE
+        }
+        # The ring's buffers are allocated before the extras': if little can be pinned, they gain the most from it.
         unpinned = [block for block in stored if block.place < Place.PINNED]
-        # The ring's buffers come first: if little can be pinned, they gain the most from it.
         largest = max((block.layout.bytes for block in unpinned), default=0)
         ring_buffers = [link.host_buffer(largest) for _ in range(RING if unpinned else 0)]
-        self._extras = {index: self._parcel(tensors) for index in away if (tensors := extras(index))}
-        self._extras_start = max((stored[index].layout.bytes for index in away), default=0)
-        size = self._extras_start + max((layout.bytes for layout, _ in self._extras.values()), default=0)
-        self._slots = [torch.empty(size, dtype=torch.uint8, device=link.device) for _ in range(SLOTS)]
+        self._extras = {index: self._pack(tensors) for index in streamed if (tensors := extras(index))}
+
+        self._extras_start = max((stored[index].layout.bytes for index in streamed), default=0)
+        slot_bytes = self._extras_start + max((layout.bytes for layout, _ in self._extras.values()), default=0)
+        self._slots = [torch.empty(slot_bytes, dtype=torch.uint8, device=link.device) for _ in range(SLOTS)]
         self._slot_blocks: dict[tuple[int, BufferLayout, BufferLayout | None], Block] = {}
-        self._freed = [link.compute_mark()] * SLOTS
+        self._freed = [link.compute_mark()] * SLOTS  # after which each slot may be overwritten
+
         self._ring = StagingRing(unpinned, ring_buffers, link)
-        self._coming = zip(cycle(away), cycle(range(SLOTS)))
-        if away:
-            self._send_next()
+        self._upcoming = zip(cycle(streamed), cycle(range(SLOTS)))  # each block's index and slot, pass after pass
+        if streamed:
+            self._upload_next()
 
     def __iter__(self) -> Iterator[Block]:
         for index in range(len(self._stored)):
             if index in self._resident:
                 yield self._resident[index]
                 continue
-            while self._next[0] != index:  # the last pass was abandoned
-                self._send_next()
-            _, slot, arrived = self._next
+            while self._in_flight[0] != index:  # the previous pass was abandoned midway, so skip ahead
+                self._upload_next()
+            _, slot, arrived = self._in_flight
             self._link.compute_waits(arrived)
             try:
                 yield self._block_in(slot, index)
             finally:
                 self._freed[slot] = self._link.compute_mark()
-            self._send_next()
+            self._upload_next()
 
     def close(self) -> None:
         self._link.finish()  # a copy may still be reading the ring or writing a slot
@@ -72,14 +87,16 @@ class BlockStream(Generic[Block]):
         self._extras.clear()
         self._stored = []
 
-    def _parcel(self, tensors: Mapping[str, Tensor]) -> tuple[BufferLayout, Tensor]:
+    def _pack(self, tensors: Mapping[str, Tensor]) -> tuple[BufferLayout, Tensor]:
+        """Copies the tensors into one host buffer."""
         layout = BufferLayout.of(tensors)
         buffer = self._link.host_buffer(layout.bytes)
         layout.fill(buffer, tensors)
         return layout, buffer
 
-    def _send_next(self) -> None:
-        index, slot = next(self._coming)
+    def _upload_next(self) -> None:
+        """Starts copying the next streamed block, and its extras, into its slot."""
+        index, slot = next(self._upcoming)
         stored = self._stored[index]
 
         def upload(source: Tensor, start: int = 0, size: int = stored.layout.bytes) -> Mark:
@@ -89,29 +106,36 @@ class BlockStream(Generic[Block]):
         arrived = self._ring.send(upload) if pinned is None else upload(pinned)
         if index in self._extras:
             layout, buffer = self._extras[index]
-            arrived = upload(buffer, self._extras_start, layout.bytes)  # copies finish in order
-        self._next = index, slot, arrived
+            arrived = upload(buffer, self._extras_start, layout.bytes)  # copies finish in order, so this covers both
+        self._in_flight = index, slot, arrived
 
     def _block_in(self, slot: int, index: int) -> Block:
-        layout, extra = self._stored[index].layout, self._extras[index][0] if index in self._extras else None
-        if (slot, layout, extra) not in self._slot_blocks:
+        """The block object that views this slot. Blocks with equal layouts share one, and so share a CUDA graph."""
+        layout = self._stored[index].layout
+        extras_layout = self._extras[index][0] if index in self._extras else None
+        key = slot, layout, extras_layout
+        if key not in self._slot_blocks:
             memory = self._slots[slot]
-            tensors = layout.views(memory) | (extra.views(memory[self._extras_start :]) if extra else {})
-            self._slot_blocks[slot, layout, extra] = self._build(tensors)
-        return self._slot_blocks[slot, layout, extra]
+            tensors = layout.views(memory)
+            if extras_layout:
+                tensors |= extras_layout.views(memory[self._extras_start :])
+            self._slot_blocks[key] = self._build(tensors)
+        return self._slot_blocks[key]
 
 
 class StagingRing:
-    """A thread copies the unpinned blocks, round and round, into a few pinned buffers ahead of their turn."""
+    """A few pinned buffers, into which a thread copies the unpinned blocks ahead of their turn, pass after pass."""
 
     def __init__(self, blocks: list[Stored], buffers: list[Tensor], link: Link) -> None:
-        self._link, self._coming = link, cycle(blocks)
+        self._link = link
+        self._upcoming = cycle(blocks)
         self._reader = ThreadPoolExecutor(1, "weights")
         self._ready: deque[Future[Tensor]] = deque()
         for buffer in buffers:
             self._refill(buffer, None)
 
     def send(self, upload: Callable[[Tensor], Mark]) -> Mark:
+        """Waits until the next block is staged, passes its buffer to `upload`, and returns the upload's mark."""
         buffer = self._ready.popleft().result()
         sent = upload(buffer)
         self._refill(buffer, sent)
@@ -122,7 +146,8 @@ class StagingRing:
         self._ready.clear()
 
     def _refill(self, buffer: Tensor, sent: Mark) -> None:
-        block = next(self._coming)
+        """Has the thread stage the next block in `buffer`, once the upload that ends at `sent` has read it."""
+        block = next(self._upcoming)
 
         def read() -> Tensor:
             self._link.host_waits(sent)

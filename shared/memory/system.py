@@ -1,4 +1,4 @@
-"""The computer around the card: its operating system, and how much RAM this process can have and pin."""
+"""The host: its operating system, and how much RAM this process can use and pin."""
 
 import platform
 import sys
@@ -18,6 +18,8 @@ PINNABLE_PERCENT = {"windows": 40, "wsl": 40}
 
 @dataclass(frozen=True)
 class Host:
+    """The host's operating system and its RAM, in bytes."""
+
     system: str  # linux, windows, wsl or macos
     total_ram: int
     free_ram: int
@@ -30,7 +32,7 @@ class Host:
 
 
 def read_host() -> Host:
-    """All that a plan knows of the computer. A test or a benchmark replaces this function to stand in another."""
+    """Describes this host. Plans learn of it only here, so tests and benchmarks replace this function."""
     return Host(_system(), psutil.virtual_memory().total, free_ram())
 
 
@@ -41,11 +43,13 @@ def _system() -> str:
 
 
 def free_ram(root: Path = Path("/")) -> int:
-    """A container's limit counts if it is below what the host has free."""
-    return min(int(psutil.virtual_memory().available), *_room_in_cgroups(root), 2**63)
+    """The bytes of RAM that this process can still use: what the host has available, or less in a container."""
+    available = int(psutil.virtual_memory().available)
+    return min([available, *_room_in_cgroups(root)])
 
 
 def _room_in_cgroups(root: Path) -> Iterator[int]:
+    """The bytes left under each memory limit of this process's cgroups and their ancestors."""
     groups = {Path()}
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():

@@ -1,16 +1,16 @@
-"""Keeping a clip's colours from jumping where it carries on from another."""
+"""Colour matching, which keeps a clip's colours from jumping where it continues another."""
 
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-FLAT = 8.0  # levels added to both spreads, so that the noise in a flat channel sets no gain
+FLAT = 8.0  # added to both standard deviations, so that noise in a nearly flat channel causes no large gain
 
 
 def matched(frames: Iterable[np.ndarray], before: np.ndarray, strength: float) -> Iterator[np.ndarray]:
-    """Gives the first of the uint8 frames each channel's mean and spread in `before`, and the rest the same change.
+    """Corrects uint8 frames so that the first has, in each channel, the mean and standard deviation of `before`.
 
-    One change for all leaves the clip its own changes of light.
+    All frames get the same correction, so the clip keeps its own changes of light.
     """
     table = None
     for frame in frames:
@@ -20,7 +20,10 @@ def matched(frames: Iterable[np.ndarray], before: np.ndarray, strength: float) -
 
 
 def _table(frame: np.ndarray, before: np.ndarray, strength: float) -> np.ndarray:
-    levels, axes = np.arange(256.0)[:, None], (0, 1)
-    wanted = (levels - frame.mean(axes)) * (before.std(axes) + FLAT) / (frame.std(axes) + FLAT) + before.mean(axes)
+    """The correction as a lookup table of [256 levels, 3 channels]."""
+    levels = np.arange(256.0)[:, None]
+    pixels = (0, 1)  # the axes to average over
+    centred = levels - frame.mean(pixels)
+    wanted = centred * (before.std(pixels) + FLAT) / (frame.std(pixels) + FLAT) + before.mean(pixels)
     table: np.ndarray = (levels + strength * (wanted - levels)).round().clip(0, 255).astype(np.uint8)
     return table

@@ -12,21 +12,29 @@ MAX_IN_ONE_ROW = 3
 
 
 class ContactSheet:
+    """A grid with one tile for each label. `size` is the pictures' width and height."""
+
     def __init__(self, size: tuple[int, int], labels: Sequence[str]) -> None:
         columns = len(labels) if len(labels) <= MAX_IN_ONE_ROW else math.ceil(math.sqrt(len(labels)))
+        rows = math.ceil(len(labels) / columns)
         scale = min(math.ceil(MIN_TILE_WIDTH / size[0]), MAX_WIDTH / (columns * size[0]))
-        self._tile = width, height = _even(size[0] * scale), _even(size[1] * scale)
-        band = _even(max(24, width / 16))
-        self.size = columns * width, math.ceil(len(labels) / columns) * (band + height)
+        width, height = _even(size[0] * scale), _even(size[1] * scale)
+        band = _even(max(24, width / 16))  # the height of the label above a tile
+        self._tile = width, height
+        self.size = columns * width, rows * (band + height)
         self._sheet = Image.new("RGB", self.size)
         self._corners = []
-        draw, font = ImageDraw.Draw(self._sheet), ImageFont.load_default(band * 0.6)
+        draw = ImageDraw.Draw(self._sheet)
+        font = ImageFont.load_default(band * 0.6)
         for index, label in enumerate(labels):
-            left, top = index % columns * width, index // columns * (band + height)
+            row, column = divmod(index, columns)
+            left = column * width
+            top = row * (band + height)
             draw.text((left + band / 4, top + band / 2), label, fill="white", font=font, anchor="lm")
             self._corners.append((left, top + band))
 
     def show(self, pictures: Sequence[np.ndarray]) -> np.ndarray:
+        """The sheet with these pictures in its tiles, as one frame."""
         for corner, pixels in zip(self._corners, pictures, strict=True):
             self._sheet.paste(Image.fromarray(pixels).resize(self._tile), corner)
         return np.asarray(self._sheet)

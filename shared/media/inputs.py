@@ -1,4 +1,4 @@
-"""The one way in for images and video: upright, in sRGB, and over white where they are transparent."""
+"""Loads a job's images and videos: upright, in sRGB, and over white where they are transparent."""
 
 import os
 from collections import deque
@@ -31,10 +31,11 @@ def load_video(
     from_end: bool = False,
     start: int = 0,
 ) -> np.ndarray:
-    """uint8 [F, H, W, 3]: what shows at each tick of `fps`; `limit` frames from `start`, or the last.
+    """Loads a video, resampled to `fps`, as uint8 [F, H, W, 3].
 
-    Frames are scaled to cover `size` (width, height) and cropped at the centre. An image is a video of one frame, and
-    a folder of images is taken frame for frame.
+    It takes `limit` frames from frame `start` on or, with `from_end`, the last `limit`. Frames are scaled to cover
+    `size` (width, height) and cropped at the centre. An image is a video of one frame, and a folder of images is taken
+    frame for frame.
     """
     path = Path(path)
     size = size or media_size(path)
@@ -62,12 +63,16 @@ def count_frames(path: AnyPath, fps: float, limit: int | None = None) -> int:
 
 
 def _frames(path: Path, fps: float, last: int | None, start: int) -> Iterator[Image.Image]:
+    """The `last` frames if that is given, and otherwise those from `start` on."""
     if files := _still_files(path):
         return map(stills.read, files[-last:] if last else files[start:])
-    return clips.sample(path, fps, max(clips.count(path, fps) - last, 0) if last else start)
+    if last:
+        start = max(clips.count(path, fps) - last, 0)
+    return clips.sample(path, fps, start)
 
 
 def _still_files(path: Path) -> list[Path]:
+    """The image files that a path stands for: itself, or a folder's in order. Empty for a video."""
     if not is_dir(path):
         return [path] if stills.is_still(path) else []
     files = [file for file in path.glob("[!.]*") if file.suffix.lower() in stills.SUFFIXES]

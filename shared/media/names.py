@@ -3,7 +3,6 @@
 import re
 import secrets
 from datetime import datetime
-from itertools import count
 from pathlib import Path
 
 MAX_HINT_BYTES = 60
@@ -12,22 +11,32 @@ _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECA
 
 
 def unique_name(hint: str) -> str:
-    """Sorts by time, recalls the hint, and is valid on every platform."""
-    short = _cut("-".join(re.findall(r"[^\W_]+", hint.lower())), MAX_HINT_BYTES).strip("-")
+    """A name made of the time, the hint's first words and a random suffix. It is valid on every platform."""
+    words = re.findall(r"[^\W_]+", hint.lower())
+    short = _cut("-".join(words), MAX_HINT_BYTES).strip("-")
     return f"{datetime.now():%Y%m%d-%H%M%S}_{short or 'video'}_{secrets.token_hex(4)}"
 
 
 def safe_name(text: str) -> str:
-    """As near to the text as every platform allows: never a path, and never hidden."""
+    """The text as a file name that every platform allows. It is never a path, and never a hidden file."""
     printable = "".join(letter if letter.isprintable() else " " for letter in text)
-    name = _cut(re.sub(r'[\s<>:"/\\|?*]+', "_", printable).lstrip("._"), MAX_NAME_BYTES).rstrip("._")
-    return f"_{name}" if _WINDOWS_DEVICE.match(name) else name or "video"
+    allowed = re.sub(r'[\s<>:"/\\|?*]+', "_", printable).lstrip("._")
+    name = _cut(allowed, MAX_NAME_BYTES).rstrip("._")
+    if _WINDOWS_DEVICE.match(name):
+        return f"_{name}"
+    return name or "video"
 
 
 def free_path(folder: Path, name: str, suffix: str) -> Path:
-    paths = (folder / f"{name}{f'({number})' if number > 1 else ''}{suffix}" for number in count(1))
-    return next(path for path in paths if not path.exists())
+    """The first of `name`, `name(2)`, `name(3)` and so on that does not exist in the folder."""
+    path = folder / f"{name}{suffix}"
+    number = 1
+    while path.exists():
+        number += 1
+        path = folder / f"{name}({number}){suffix}"
+    return path
 
 
 def _cut(text: str, most_bytes: int) -> str:
+    """Shortens the text to so many bytes of UTF-8, without splitting a character."""
     return text.encode()[:most_bytes].decode(errors="ignore")

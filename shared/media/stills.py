@@ -1,4 +1,4 @@
-"""Image files, as phones and editors save them."""
+"""Reads image files as phones and editors save them: with an EXIF rotation, a colour profile or transparency."""
 
 import io
 import warnings
@@ -19,22 +19,25 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF")
 
 
 class NotAnImageError(UserError):
-    """The file is in no image format that is read."""
+    """The file is not in a supported image format."""
 
 
 def read(path: Path) -> Image.Image:
+    """The image, upright and in 8-bit sRGB."""
     with _opened(path) as image:
         return flattened(_to_eight_bits(ImageOps.exif_transpose(image)), image.info.get("icc_profile"))
 
 
 def size(path: Path) -> tuple[int, int]:
+    """The width and height as displayed."""
     with _opened(path) as image:
-        # Pillow turns a TIFF itself, and already states the turned size.
-        is_turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return (image.height, image.width) if is_turned else image.size
+        # Pillow rotates a TIFF itself, and already reports the rotated size.
+        is_sideways = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return (image.height, image.width) if is_sideways else image.size
 
 
 def is_still(path: Path) -> bool:
+    """Whether the file is an image and not an animation. The extra pictures in an MPO or a TIFF are not frames."""
     try:
         with _opened(path) as image:
             return image.format in ("MPO", "TIFF") or not getattr(image, "is_animated", False)
@@ -43,7 +46,7 @@ def is_still(path: Path) -> bool:
 
 
 def flattened(image: Image.Image, profile: bytes | None = None) -> Image.Image:
-    """Plain sRGB, with no metadata left that could turn or recolour it again."""
+    """The image as plain sRGB over the background, with no metadata left that could rotate or recolour it again."""
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     flat = Image.new("RGB", image.size, BACKGROUND)
     flat.paste(_to_srgb(image, profile), mask=alpha)
@@ -62,7 +65,7 @@ def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow clips deep greys instead of scaling them."""
+    """Scales 16-bit and floating-point greyscale to 8 bits. Pillow's own conversion would clip it."""
     if image.mode[0] not in "IF":
         return image
     values = np.asarray(image, np.float32) * (255 if image.mode == "F" else 255 / 65535)
@@ -71,6 +74,7 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
+    """Opens an image, checks its size, and turns Pillow's errors into messages."""
     if not is_file(path):
         raise UserError(f'"{path}" is not a file. Check its path.')
     try:

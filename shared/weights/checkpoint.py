@@ -1,4 +1,7 @@
-"""A checkpoint's tensors in one form, whatever the file's layout: see `stored`. They must never be written to."""
+"""Loads a checkpoint's tensors in the form that `stored` describes, whatever the file's format.
+
+They are views of a read-only memory map, and must never be written to.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,14 +19,16 @@ from shared.weights.stored import StoredWeight, beside, is_companion, marker
 
 
 def map_tensors(path: Path, skip_extras: bool = False) -> dict[str, Tensor]:
-    """`skip_extras` is that of `find_parts`."""
-    parts, stored = find_parts(path, read_header(path), skip_extras), map_as_stored(path)
+    """Maps every weight with its companions, under our names for those. For `skip_extras`, see `find_parts`."""
+    parts = find_parts(path, read_header(path), skip_extras)
+    stored = map_as_stored(path)
     tensors = {}
     for name, part in parts.items():
         kind, shape = part.entry
         data = stored[part.data]
         data = data.view(torch.uint8 if kind in COMFY_PACKINGS else DTYPES.get(kind, data.dtype))
         if "scale" in part.companions and len(shape) != 2:
+            # Only matrices stay quantised.
             tensors[name] = data.float() * stored[part.companions["scale"]].float()
         else:
             tensors[name] = data
@@ -32,7 +37,7 @@ def map_tensors(path: Path, skip_extras: bool = False) -> dict[str, Tensor]:
 
 
 def without_padding(tensors: Mapping[str, Tensor], shapes: Shapes) -> dict[str, Tensor]:
-    """With each padded matrix marked as having the shape that the model gives it."""
+    """The tensors, with each padded matrix's marker set to the true shape, so that unpacking crops the padding."""
     cropped = dict(tensors)
     for name, shape in shapes.items():
         for packing in COMFY_PACKINGS:
@@ -42,16 +47,19 @@ def without_padding(tensors: Mapping[str, Tensor], shapes: Shapes) -> dict[str, 
 
 
 def real_value(tensors: Mapping[str, Tensor], name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """It travels as stored and is widened on the device."""
+    """One weight, dequantised. It is copied to the device in its stored form, and converted there."""
     return StoredWeight.of(tensors, name).to(device).real(dtype)
 
 
 def real_values(tensors: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+    """All weights, dequantised on the device."""
     return {name: real_value(tensors, name, device, dtype) for name in tensors if not is_companion(name)}
 
 
 def _companions(part: Parts, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    (kind, shape), companions = part.entry, {}
+    """One weight's companions, in the dtypes and shapes that `stored` describes."""
+    kind, shape = part.entry
+    companions = {}
     for leaf, name in part.companions.items():
         tensor = stored[name]
         if leaf == "group_scales":

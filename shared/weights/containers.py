@@ -1,7 +1,7 @@
 """The tables of contents of safetensors, PyTorch and GGUF files, read without torch.
 
-The libraries' own readers map a file copy-on-write. Windows charges all of such a mapping to RAM and the page file,
-and refuses a large one with error 1455. So the tables are parsed here, from ordinary reads.
+The libraries' own readers map a file copy-on-write. Windows counts all of such a mapping against RAM and the page
+file, and refuses a large one with error 1455. So the tables are parsed here, from ordinary reads.
 """
 
 import json
@@ -25,14 +25,22 @@ ITEM_BYTES = {
     **dict.fromkeys(["I64", "F64"], 8),
 }
 _MAGIC = {b"GGUF": "GGUF", b"PK\x03\x04": "PyTorch"}
-_STORAGES = {"FloatStorage": "F32", "HalfStorage": "F16", "BFloat16Storage": "BF16", "DoubleStorage": "F64"}
-_STORAGES |= {"CharStorage": "I8", "ByteStorage": "U8", "IntStorage": "I32", "LongStorage": "I64"}
-_DAMAGE = (ValueError, LookupError, EOFError, TypeError, AttributeError, struct.error)
+_STORAGES = {  # PyTorch's storage classes, and safetensors' name for each one's dtype
+    "FloatStorage": "F32",
+    "HalfStorage": "F16",
+    "BFloat16Storage": "BF16",
+    "DoubleStorage": "F64",
+    "CharStorage": "I8",
+    "ByteStorage": "U8",
+    "IntStorage": "I32",
+    "LongStorage": "I64",
+}
+_PARSE_ERRORS = (ValueError, LookupError, EOFError, TypeError, AttributeError, struct.error)
 _LARGEST_HEADER = 100_000_000  # bytes: the format's own limit
 
 
 class UnreadableFile(UserError):
-    """The system refused a read. That says nothing about what the file holds."""
+    """The operating system refused to read a file, which may itself be intact."""
 
     @classmethod
     def of(cls, file: Path, error: OSError) -> "UnreadableFile":
@@ -43,6 +51,8 @@ class UnreadableFile(UserError):
 
 
 class TensorInfo(NamedTuple):
+    """A tensor's type and shape."""
+
     type: str  # as safetensors or GGUF names it
     shape: tuple[int, ...]
 
@@ -57,21 +67,24 @@ class Extent(NamedTuple):
 
 @dataclass
 class Header:
+    """The table of contents of a file, or of all shards of a checkpoint."""
+
     entries: dict[str, TensorInfo] = field(default_factory=dict)
     metadata: dict[str, str] = field(default_factory=dict)
-    notes: dict[str, bytes] = field(default_factory=dict)  # tensors that hold a layer's description
-    quantisation: list[str] = field(default_factory=list)  # each shard's description of its layers
+    notes: dict[str, bytes] = field(default_factory=dict)  # the JSON in ComfyUI's `.comfy_quant` tensors
+    quantisation: list[str] = field(default_factory=list)  # the JSON in each shard's `_quantization_metadata`
     extents: dict[str, Extent] = field(default_factory=dict)  # only for one safetensors or PyTorch file
 
 
 def container(file: Path) -> str:
+    """The file's format, by its first bytes: "safetensors", "PyTorch" or "GGUF"."""
     with file.open("rb") as stream:
         return _MAGIC.get(stream.read(4), "safetensors")
 
 
 @contextmanager
 def reading(file: Path) -> Iterator[None]:
-    """Reports a failure as either the file's or the system's."""
+    """Turns an error in reading `file` into a message that says whether it is missing, unreadable or damaged."""
     try:
         yield
     except UserError:
@@ -80,18 +93,21 @@ def reading(file: Path) -> Iterator[None]:
         raise UserError(f'"{file}" is missing. Download it again.') from error
     except OSError as error:
         raise UnreadableFile.of(file, error) from error
-    except (*_DAMAGE, zipfile.BadZipFile, pickle.UnpicklingError) as error:
+    except (*_PARSE_ERRORS, zipfile.BadZipFile, pickle.UnpicklingError) as error:
         raise UserError(
             f'"{file}" is cut short or not a safetensors, PyTorch or GGUF file ({error}). Download it again.'
         ) from error
 
 
 def read_container(file: Path) -> Header:
+    """Reads one file's table of contents."""
+    readers = {"safetensors": _read_safetensors, "PyTorch": _read_pytorch, "GGUF": _read_gguf}
     with reading(file):
-        return {"safetensors": _safetensors, "PyTorch": _pytorch, "GGUF": _gguf}[container(file)](file)
+        return readers[container(file)](file)
 
 
-def _safetensors(file: Path) -> Header:
+def _read_safetensors(file: Path) -> Header:
+    """Parses a safetensors file, which is an 8-byte length, a JSON table of that length, and the tensors' bytes."""
     size = file.stat().st_size
     with file.open("rb") as stream:
         (length,) = struct.unpack("<Q", stream.read(8))
@@ -100,7 +116,8 @@ def _safetensors(file: Path) -> Header:
         table = json.loads(stream.read(length))
         header = Header(metadata=dict(table.pop("__metadata__", None) or {}))
         for name, stated in sorted(table.items()):
-            entry = header.entries[name] = TensorInfo(stated["dtype"], tuple(stated["shape"]))
+            entry = TensorInfo(stated["dtype"], tuple(stated["shape"]))
+            header.entries[name] = entry
             if entry.type not in ITEM_BYTES:
                 raise UserError(f'"{file}" stores "{name}" as {entry.type}, which Reelwright does not read.')
             start, stop = (8 + length + offset for offset in stated["data_offsets"])
@@ -117,13 +134,15 @@ def _safetensors(file: Path) -> Header:
     return header
 
 
-def _gguf(file: Path) -> Header:
-    from shared.weights.gguf_file import read_gguf
+def _read_gguf(file: Path) -> Header:
+    from shared.weights.gguf_file import read_gguf  # the gguf library is slow to import
 
-    return Header({name: entry for name, (entry, _) in read_gguf(file).items()})
+    return Header({name: TensorInfo(tensor.type, tensor.shape) for name, tensor in read_gguf(file).items()})
 
 
 class _PickledTensor(NamedTuple):
+    """What a PyTorch file's pickle says about one tensor."""
+
     type: str
     record: str  # the archive's member that holds its storage
     offset: int
@@ -131,8 +150,10 @@ class _PickledTensor(NamedTuple):
     strides: tuple[int, ...]
 
 
-def _pytorch(file: Path) -> Header:
-    class Table(pickle.Unpickler):
+def _read_pytorch(file: Path) -> Header:
+    """Parses a `torch.save` file, which is a zip archive of a pickled table and one member for each storage."""
+
+    class TableUnpickler(pickle.Unpickler):
         """Gives a `_PickledTensor` for each tensor. It imports nothing, so no code that a file names can run."""
 
         def find_class(self, module: str, name: str) -> Any:
@@ -154,7 +175,7 @@ def _pytorch(file: Path) -> Header:
     with file.open("rb") as stream, zipfile.ZipFile(stream) as archive:
         folder = archive.namelist()[0].split("/")[0]
         with archive.open(f"{folder}/data.pkl") as pickled:
-            table = Table(pickled).load()
+            table = TableUnpickler(pickled).load()
         if not isinstance(table, dict) or not all(isinstance(tensor, _PickledTensor) for tensor in table.values()):
             raise UserError(
                 f'"{file}" is not a flat table of tensors. Use the weights alone, not a training checkpoint.'
@@ -167,13 +188,18 @@ def _pytorch(file: Path) -> Header:
 
 
 def _extent_in_zip(stream: BinaryIO, record: zipfile.ZipInfo, tensor: _PickledTensor) -> Extent:
-    """A member's bytes follow its local header: 30 bytes that end in the lengths of two more fields."""
+    """Where a tensor's bytes lie in the archive's file."""
     if record.compress_type != zipfile.ZIP_STORED:
         raise ValueError("its tensors are compressed")
+    # A member's bytes follow its local header: 30 bytes, which end in the lengths of two more fields.
     stream.seek(record.header_offset + 26)
-    start = record.header_offset + 30 + sum(struct.unpack("<HH", stream.read(4)))
-    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.strides, strict=True))
-    count, item = last + 1 if prod(tensor.shape) else 0, ITEM_BYTES[tensor.type]
-    if min(tensor.offset, *tensor.strides, 0) < 0 or (tensor.offset + count) * item > record.file_size:
+    name_length, extra_length = struct.unpack("<HH", stream.read(4))
+    storage_start = record.header_offset + 30 + name_length + extra_length
+
+    last_element = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.strides, strict=True))
+    elements = last_element + 1 if prod(tensor.shape) else 0
+    start = tensor.offset * ITEM_BYTES[tensor.type]
+    stop = start + elements * ITEM_BYTES[tensor.type]
+    if min(tensor.offset, *tensor.strides, 0) < 0 or stop > record.file_size:
         raise ValueError("a tensor lies outside its storage")
-    return Extent(start + tensor.offset * item, start + (tensor.offset + count) * item, tensor.strides)
+    return Extent(storage_start + start, storage_start + stop, tensor.strides)

@@ -1,4 +1,4 @@
-"""A block's stored tensors, converted to the form in which they run."""
+"""Converts a block's stored tensors to the precision in which they run."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,7 +13,10 @@ from shared.weights.stored import PLAIN, StoredWeight, beside, companions, is_co
 
 
 def encoding_of(weights: Weights, name: str, linears: torch.dtype) -> Encoding:
-    """How a matrix runs. INT8 is rotated, but a file's own INT8 is taken as it is: converting would round it twice."""
+    """The dtype and rotation in which a matrix runs.
+
+    We rotate INT8 weights, but a file's own INT8 keeps the rotation that it has: converting would round it twice.
+    """
     if linears != torch.int8:
         return Encoding(linears)
     stored = StoredWeight.of(weights, name)
@@ -30,40 +33,45 @@ def convert_block(
     kernels: Kernels = PLAIN,
     upload: Callable[[Tensor], Tensor] | None = None,
 ) -> dict[str, Tensor]:
-    """One block as it runs: matrices in `linears` unless packed, their biases in `compute`, the rest in fp32.
+    """Converts one block on the device: matrices to `linears`, their biases to `compute`, and the rest to fp32.
 
-    `upload` is a faster way to the device than a plain copy.
+    Packed matrices stay packed. `upload` replaces the plain copy to the device with a faster one.
     """
     upload = upload or partial(moved, device=device)
     converted = {name: upload(weights[name]).to(dtype) for name, dtype in _vectors(weights, compute)}
     for name in _matrices(weights):
-        if kept := _kept(weights, name, linears):
+        if kept := _kept_as_stored(weights, name, linears):
             converted |= {part: upload(tensor).contiguous() for part, tensor in kept.items()}
         else:
             stored = StoredWeight.of(weights, name).with_tensors(upload)
-            converted |= _named(name, _convert(stored, encoding_of(weights, name, linears), compute, kernels))
-            del stored  # before the next one arrives
+            converted |= _named(name, _convert_matrix(stored, encoding_of(weights, name, linears), compute, kernels))
+            del stored  # frees it before the next matrix is uploaded
     return {name: tensor.to(device) for name, tensor in converted.items()}
 
 
 def converted_shapes(weights: Weights, linears: torch.dtype, compute: torch.dtype) -> dict[str, Tensor]:
-    """What `convert_block` gives, as meta tensors. It does no arithmetic, which is slow on the meta device."""
+    """The result of `convert_block` as meta tensors, found without arithmetic, which is slow on the meta device."""
     empty = partial(torch.empty, device="meta")
     tensors = {name: empty(weights[name].shape, dtype=dtype) for name, dtype in _vectors(weights, compute)}
     for name in _matrices(weights):
-        if not (parts := _kept(weights, name, linears)):
+        parts = _kept_as_stored(weights, name, linears)
+        if not parts:
             shape = weights[name].shape
             scale = empty(shape[0], 1, dtype=torch.float32) if linears in LARGEST else None
-            parts = _named(name, Rows(empty(shape, dtype=linears), scale, encoding_of(weights, name, linears).rotation))
+            rotation = encoding_of(weights, name, linears).rotation
+            parts = _named(name, Rows(empty(shape, dtype=linears), scale, rotation))
         tensors |= {part: empty(tensor.shape, dtype=tensor.dtype) for part, tensor in parts.items()}
     return tensors
 
 
 def as_stored(weights: Weights, linears: torch.dtype) -> dict[str, Tensor] | None:
-    """The block with no matrix copied, if plain casts turn that into what `convert_block` gives."""
+    """The block's stored tensors, if plain casts turn them into the result of `convert_block`. Otherwise None.
+
+    Such a block can be streamed straight from its file.
+    """
     tensors = dict(weights)
     for name in _matrices(weights):
-        if kept := _kept(weights, name, linears):
+        if kept := _kept_as_stored(weights, name, linears):
             tensors |= kept
         elif linears in LARGEST or companions(weights, name):
             return None
@@ -75,10 +83,11 @@ def _matrices(weights: Weights) -> list[str]:
 
 
 def _vectors(weights: Weights, compute: torch.dtype) -> Iterator[tuple[str, torch.dtype]]:
-    """The biases, norms and tables, each with the type in which it runs."""
+    """The names of the biases, norms and tables, each with the dtype in which it runs."""
     for name, tensor in weights.items():
         if not is_companion(name) and not _is_matrix(tensor):
-            in_linear = _is_matrix(weights.get(f"{name.rpartition('.')[0]}.weight", tensor))
+            module = name.rpartition(".")[0]
+            in_linear = _is_matrix(weights.get(f"{module}.weight", tensor))
             yield name, compute if in_linear else torch.float32
 
 
@@ -86,9 +95,13 @@ def _is_matrix(tensor: Tensor) -> bool:
     return tensor.ndim == 2 or is_packed(tensor)
 
 
-def _kept(weights: Weights, name: str, linears: torch.dtype) -> dict[str, Tensor]:
-    """A packed matrix, or one in the 8-bit encoding in which it runs, with what `Linear` needs beside it."""
-    data, encoding = weights[name], encoding_of(weights, name, linears)
+def _kept_as_stored(weights: Weights, name: str, linears: torch.dtype) -> dict[str, Tensor]:
+    """A matrix that needs no conversion, with the companions that `Linear` needs. Empty if it must be converted.
+
+    That is a packed matrix, or one that is stored in the 8-bit encoding in which it runs.
+    """
+    data = weights[name]
+    encoding = encoding_of(weights, name, linears)
     parts = {name: data, **companions(weights, name)}
     if is_packed(data):
         return parts | {beside(name, "unpacked"): marker(encoding.rotation, dtype=linears)}
@@ -97,7 +110,8 @@ def _kept(weights: Weights, name: str, linears: torch.dtype) -> dict[str, Tensor
     return {}
 
 
-def _convert(stored: StoredWeight, encoding: Encoding, compute: torch.dtype, kernels: Kernels) -> Rows:
+def _convert_matrix(stored: StoredWeight, encoding: Encoding, compute: torch.dtype, kernels: Kernels) -> Rows:
+    """Dequantises a matrix, and quantises it again if `encoding` is an 8-bit one."""
     if encoding.dtype not in LARGEST:
         return Rows(stored.real(encoding.dtype))
     if stored.rotation != UNROTATED or stored.pre_quant_scale is not None:
@@ -113,6 +127,7 @@ def _convert(stored: StoredWeight, encoding: Encoding, compute: torch.dtype, ker
 
 
 def _named(name: str, rows: Rows) -> dict[str, Tensor]:
+    """A converted matrix and its companions, under their full names."""
     tensors = {name: rows.data}
     if rows.scale is not None:
         tensors[beside(name, "scale")] = rows.scale

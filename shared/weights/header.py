@@ -21,6 +21,7 @@ _ALIGNMENT = 256  # bytes that a tensor may waste in its block, and the most tha
 
 
 def read_json(path: Path) -> Any:
+    """Reads a JSON file that came with a model."""
     try:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError) as error:
@@ -30,21 +31,23 @@ def read_json(path: Path) -> Any:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """A component folder's config. A single file has none."""
+    """The `config.json` in a component's folder. Empty if there is none, as for a single file."""
     file = path / "config.json"
-    if not isinstance(config := read_json(file) if file.is_file() else {}, dict):
+    config = read_json(file) if file.is_file() else {}
+    if not isinstance(config, dict):
         raise UserError(f'"{file}" is not a model config. Download the model again.')
     return config
 
 
 def weight_files(path: Path) -> list[Path]:
-    """The file itself, or a component folder's shards."""
+    """The files that hold a checkpoint: the path itself, or the shards in a component's folder."""
     if not path.is_dir():
         return [path]
     # The shortest name is the default variant, where a folder also holds `.fp16.` files.
     if indexes := list(path.glob("*.safetensors.index.json")):
         file = min(indexes, key=lambda file: len(file.name))
-        if not isinstance(index := read_json(file), dict) or not isinstance(index.get("weight_map"), dict):
+        index = read_json(file)
+        if not isinstance(index, dict) or not isinstance(index.get("weight_map"), dict):
             raise UserError(f'"{file}" lists no shards. Download the model again.')
         return [path / name for name in sorted(set(index["weight_map"].values()))]
     if files := list(path.glob("*.safetensors")):
@@ -53,6 +56,7 @@ def weight_files(path: Path) -> list[Path]:
 
 
 def read_header(path: Path) -> Header:
+    """The tables of contents of all of a checkpoint's files, merged."""
     whole = Header()
     for shard in map(read_container, weight_files(path)):
         whole.entries |= shard.entries
@@ -63,30 +67,36 @@ def read_header(path: Path) -> Header:
 
 
 def read_shapes(path: Path, skip_extras: bool = False) -> Shapes:
-    """The model's own tensors, however they are stored: no scales, no markers, and packed ones as if unpacked."""
+    """The shape of each of the model's tensors. Packed ones count as unpacked, and scales and markers are left out."""
     return {name: part.entry.shape for name, part in find_parts(path, read_header(path), skip_extras).items()}
 
 
 @remembered
 def packed_block_bytes(path: Path, linear_bytes: int) -> int | None:
-    """The most that a block takes in memory, if some weights stay packed there. Others take `linear_bytes` each."""
-    header, sizes, has_packed = read_header(path), Counter[str](), False
+    """The bytes of the largest block in memory, or None if the checkpoint has no packed weights.
+
+    Packed matrices stay packed. The other matrices take `linear_bytes` for each value.
+    """
+    header = read_header(path)
+    sizes = Counter[str]()  # by block
+    has_packed = False
     for name, part in find_parts(path, header).items():
-        if not (block := re.match(r"(.*\.)?(vace_)?blocks\.\d+\.", name)):
+        block = re.match(r"(.*\.)?(vace_)?blocks\.\d+\.", name)
+        if not block:
             continue
         shape = part.entry.shape
         if len(shape) != 2 or not name.endswith(".weight"):
-            size = 4 * prod(shape)
+            size = 4 * prod(shape)  # fp32
         elif size := _packed_bytes(part, header):
             has_packed = True
         else:
-            size = prod(shape) * linear_bytes + 4 * shape[0] + _ALIGNMENT * 2
+            size = prod(shape) * linear_bytes + 4 * shape[0] + _ALIGNMENT * 2  # with its scales and a marker
         sizes[block[0]] += size + _ALIGNMENT
     return max(sizes.values()) if has_packed else None
 
 
 def _packed_bytes(part: Parts, header: Header) -> int:
-    """With its companions and markers; 0 if it is not packed."""
+    """The bytes of a packed matrix with its companions and markers. 0 if it is not packed."""
     kind, (rows, inputs) = part.entry
     if kind in PACKINGS:
         return rows * inputs // PACKINGS[kind].values * PACKINGS[kind].bytes + _ALIGNMENT
@@ -101,15 +111,16 @@ def _packed_bytes(part: Parts, header: Header) -> int:
 
 
 def differences(found: Mapping[str, tuple[int, ...]], expected: Shapes) -> str:
-    """Empty if there are none."""
-    faults = {
-        "missing": sorted(expected.keys() - found.keys()),
-        "unknown": sorted(found.keys() - expected.keys()),
-        "of the wrong shape": sorted(
-            name for name in found if not can_be(found[name], expected.get(name, found[name]))
-        ),
+    """Describes the tensors that are missing, unknown or misshapen. Empty if there are none."""
+    in_both = found.keys() & expected.keys()
+    names_by_problem = {
+        "missing": expected.keys() - found.keys(),
+        "unknown": found.keys() - expected.keys(),
+        "of the wrong shape": {name for name in in_both if not can_be(found[name], expected[name])},
     }
-    return "; ".join(f'{len(names)} {fault} (first: "{names[0]}")' for fault, names in faults.items() if names)
+    return "; ".join(
+        f'{len(names)} {problem} (first: "{min(names)}")' for problem, names in names_by_problem.items() if names
+    )
 
 
 def identity(path: Path) -> str:

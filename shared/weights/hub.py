@@ -1,4 +1,4 @@
-"""Files from the Hugging Face hub, kept as plain files under `root/owner/repo`."""
+"""Downloads from the Hugging Face hub. Files are kept as plain files under `root/owner/repo`."""
 
 import hashlib
 import json
@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from math import ceil
 from pathlib import Path
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
@@ -24,11 +25,13 @@ MB = 10**6
 
 
 class HubError(UserError):
-    """The hub did not deliver."""
+    """The hub could not be reached, or did not deliver a file."""
 
 
 @dataclass(frozen=True)
 class HubSource:
+    """The files of a hub repository that make up one part of a model."""
+
     repo: str
     path: str  # the file or folder to load, within the repo
     files: tuple[str, ...]  # glob patterns
@@ -39,41 +42,48 @@ class HubSource:
         return root / self.repo / self.path
 
     def is_on_disk(self, root: Path) -> bool:
+        """Whether a download has finished and all its files still have their sizes. Needs no network."""
         try:
             return not self.lacking(root, json.loads(self.receipt(root).read_bytes()))
         except (OSError, ValueError):
             return False
 
     def lacking(self, root: Path, sizes: dict[str, int]) -> dict[str, int]:
+        """Those of the files in `sizes` that are missing on disk, or have another size there."""
         return {name: size for name, size in sizes.items() if _size(root / self.repo / name) != size}
 
     def receipt(self, root: Path) -> Path:
-        """Lists a finished download's files and sizes, which the patterns alone cannot tell offline."""
+        """The file that lists a finished download's files and sizes, which the patterns alone cannot tell offline."""
         key = hashlib.sha256(json.dumps([self.files, self.revision]).encode()).hexdigest()[:16]
         return root / self.repo / ".receipts" / f"{key}.json"
 
 
 def download(sources: Sequence[HubSource], root: Path, monitor: Monitor) -> None:
-    """Starts only if every file is on the hub and all fit the disk. Keeps those that an earlier attempt finished."""
+    """Downloads what is missing of the sources, and keeps the files that an earlier attempt finished.
+
+    It starts only if every file is on the hub and all of them fit on the disk.
+    """
     from huggingface_hub import HfApi
 
     api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
     listings = {source: _listing(api, source) for source in sources}
-    with _alone_in(root, monitor):
+    with _download_lock(root, monitor):
         for leftover in root.glob("*/*/.cache/huggingface/download/**/*.incomplete"):
             leftover.unlink()  # of a killed download, which the library neither resumes nor removes
         lacking = {source: source.lacking(root, sizes) for source, sizes in listings.items()}
-        done, total = 0, sum(size for sizes in lacking.values() for size in sizes.values())
+        total = sum(size for sizes in lacking.values() for size in sizes.values())
+        done = 0
         _require_room(root, total)
 
-        def report(count: int) -> None:
-            monitor.on_progress(STAGE, -(-min(done + count, total) // MB), -(-total // MB))
+        def report(bytes_of_file: int) -> None:
+            downloaded = min(done + bytes_of_file, total)
+            monitor.on_progress(STAGE, ceil(downloaded / MB), ceil(total / MB))
 
         for source, sizes in lacking.items():
             for name, size in sizes.items():
                 report(0)
                 monitor.check()
-                _fetch(api, source, name, root / source.repo, _counter(report, monitor.check))
+                _fetch(api, source, name, root / source.repo, _progress_bar_class(report, monitor.check))
                 done += size
             with atomic(source.receipt(root)) as partial:
                 partial.write_text(json.dumps(listings[source]), encoding="utf-8")
@@ -85,53 +95,61 @@ def readable_size(count: int) -> str:
 
 
 def _listing(api: "HfApi", source: HubSource) -> dict[str, int]:
+    """Asks the hub for the name and size of each file that matches the source's patterns."""
     try:
         api.model_info(source.repo, revision=source.revision, timeout=20)  # fails at once, where the listing retries
         entries = list(api.list_repo_tree(source.repo, recursive=True, revision=source.revision))
     except Exception as error:  # the HTTP library, and so its errors, differ between huggingface_hub versions
-        raise HubError(f"{source.repo} cannot be had from {api.endpoint} ({_brief(error)}).") from error
+        raise HubError(f"{source.repo} cannot be had from {api.endpoint} ({_first_line(error)}).") from error
     sizes = {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
     selected: dict[str, int] = {}
     for pattern in source.files:
-        if not (matches := {name: size for name, size in sizes.items() if fnmatchcase(name, pattern)}):
+        matches = {name: size for name, size in sizes.items() if fnmatchcase(name, pattern)}
+        if not matches:
             raise HubError(f'{source.repo} has no file like "{pattern}".')
         selected |= matches
     return selected
 
 
-def _fetch(api: "HfApi", source: HubSource, name: str, folder: Path, counter: type) -> None:
+def _fetch(api: "HfApi", source: HubSource, name: str, folder: Path, progress_bar: type) -> None:
     (folder / name).unlink(missing_ok=True)  # it has the wrong size, and the library would trust it
     try:
-        api.hf_hub_download(source.repo, name, revision=source.revision, local_dir=folder, tqdm_class=counter)
+        api.hf_hub_download(source.repo, name, revision=source.revision, local_dir=folder, tqdm_class=progress_bar)
     except Cancelled:
         raise
     except Exception as error:
-        raise HubError(f'The download of "{name}" from {source.repo} stopped ({_brief(error)}).') from error
+        raise HubError(f'The download of "{name}" from {source.repo} stopped ({_first_line(error)}).') from error
 
 
-def _counter(report: Callable[[int], None], check: Callable[[], None]) -> type:
-    """The library tells of its bytes only through progress bars. Xet has two for a file, on threads of its own."""
+def _progress_bar_class(report: Callable[[int], None], check: Callable[[], None]) -> type:
+    """A tqdm class that passes the downloaded bytes to `report`: the library offers no other way to follow them.
+
+    The Xet downloader has two bars for a file, so the larger count is taken. It updates them on threads of its own,
+    where `check` must not raise.
+    """
     from tqdm import tqdm
 
-    caller, most = get_ident(), 0
+    calling_thread = get_ident()
+    most = 0
 
-    class Counter(tqdm):
+    class ProgressBar(tqdm):
         def __init__(self, **options: Any) -> None:
             super().__init__(**options | {"disable": True})
 
         def update(self, n: float | None = 1) -> None:
             nonlocal most
             self.n += n or 0
-            report(most := max(most, int(self.n)))
-            if get_ident() == caller:
+            most = max(most, int(self.n))
+            report(most)
+            if get_ident() == calling_thread:
                 check()
 
-    return Counter
+    return ProgressBar
 
 
 @contextmanager
-def _alone_in(root: Path, monitor: Monitor) -> Iterator[None]:
-    """The processes of several cards all want the same files: one fetches them, and the others then find them."""
+def _download_lock(root: Path, monitor: Monitor) -> Iterator[None]:
+    """Lets one process download at a time. Workers on several GPUs want the same files, and need them only once."""
     from filelock import FileLock, Timeout
 
     lock = FileLock(root / ".lock")
@@ -150,7 +168,7 @@ def _alone_in(root: Path, monitor: Monitor) -> Iterator[None]:
         lock.release()
 
 
-def _brief(error: Exception) -> str:
+def _first_line(error: Exception) -> str:
     return str(error.__cause__ or error).strip().split("\n")[0]
 
 
@@ -159,7 +177,8 @@ def _size(file: Path) -> int | None:
 
 
 def _require_room(root: Path, needed: int) -> None:
-    if (free := shutil.disk_usage(root).free) < needed:
+    free = shutil.disk_usage(root).free
+    if free < needed:
         raise UserError(
             f'The download needs {readable_size(needed)} in "{root}", and {readable_size(free)} is free. Make room, '
             "or set REELWRIGHT_HOME to a folder on a larger disk."

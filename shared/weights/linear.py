@@ -1,4 +1,4 @@
-"""Layers built from named tensors. They copy nothing, so a layer can stand on a streaming slot's memory."""
+"""Layers built from named tensors. They copy nothing, so a layer can run on a streaming slot's memory."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,9 @@ Weights = Mapping[str, Tensor]
 
 
 def within(weights: Weights, module: str) -> dict[str, Tensor]:
-    return {name[len(module) + 1 :]: tensor for name, tensor in weights.items() if name.startswith(f"{module}.")}
+    """The tensors of one submodule, without its prefix."""
+    prefix = f"{module}."
+    return {name.removeprefix(prefix): tensor for name, tensor in weights.items() if name.startswith(prefix)}
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:
@@ -25,15 +27,16 @@ def optional(weights: Weights, name: str) -> nn.Parameter | None:
 
 
 class Affine(nn.Module):
-    """A weight and perhaps a bias, for a kernel to apply."""
+    """Holds a weight and an optional bias. It has no `forward`: a kernel applies them."""
 
     def __init__(self, weights: Weights) -> None:
         super().__init__()
-        self.weight, self.bias = frozen(weights["weight"]), optional(weights, "bias")
+        self.weight = frozen(weights["weight"])
+        self.bias = optional(weights, "bias")
 
 
 class StoredLayer(Affine):
-    """A weight with its companions, and a LoRA's two matrices. All are parameters, so they move with the layer."""
+    """Holds a weight, its companions and a LoRA's matrices. All are parameters, so they move with the layer."""
 
     scale: nn.Parameter | None
 
@@ -41,9 +44,12 @@ class StoredLayer(Affine):
         super().__init__(weights)
         for leaf in TENSORS:
             self.register_parameter(leaf, optional(weights, leaf))
-        self.lora_down, self.lora_up = optional(weights, "lora_down"), optional(weights, "lora_up")
+        self.lora_down = optional(weights, "lora_down")
+        self.lora_up = optional(weights, "lora_up")
         stored = StoredWeight.of(weights, "weight")
-        self.shape, self._rotation, self._packing = stored.shape, stored.rotation, stored.packing
+        self.shape = stored.shape
+        self._rotation = stored.rotation
+        self._packing = stored.packing
 
     @property
     def stored(self) -> StoredWeight:
@@ -52,9 +58,10 @@ class StoredLayer(Affine):
 
 
 class Dense(StoredLayer):
-    """A layer that runs too seldom to deserve converted weights: they follow the input's device and type.
+    """A linear layer that runs rarely, such as an embedding's, and so keeps its weights as they are stored.
 
-    The weight is dequantised and a LoRA is merged in that passing copy, so a large layer can stay in its file.
+    Each call makes a temporary copy on the input's device and in its dtype, dequantised and with any LoRA merged. A
+    large layer can therefore stay in its file.
     """
 
     def forward(self, x: Tensor) -> Tensor:
@@ -64,18 +71,21 @@ class Dense(StoredLayer):
             weight = stored.real(x.dtype).flatten(1)
         else:
             weight = stored.real(torch.float32)
-            weight = (weight.clone() if weight.data_ptr() == self.weight.data_ptr() else weight).flatten(1)
+            if weight.data_ptr() == self.weight.data_ptr():  # the merge must not change the stored weight
+                weight = weight.clone()
+            weight = weight.flatten(1)
             weight.addmm_(self.lora_up.to(weight), self.lora_down.to(weight))
         del stored
         return F.linear(x, weight.to(x.dtype), moved(self.bias, x.device).to(x.dtype))
 
 
 class Linear(StoredLayer):
-    """A block's linear. With a `scale`, weights are 8-bit per output channel and inputs 8-bit per token.
+    """A block's linear layer. With a `scale`, weights are 8-bit per output channel and inputs 8-bit per token.
 
-    A packed weight is unpacked at every call. Its `unpacked` marker has the type to unpack to, and its length is the
-    rotation. LoRAs run as a low-rank branch beside the weight, which therefore never changes and cannot round them
-    away.
+    A packed weight is unpacked at every call. The dtype of its `unpacked` marker is the one to unpack to, and the
+    marker's length is the rotation.
+
+    LoRAs run as a low-rank branch beside the weight. Merged into an 8-bit weight, they could be rounded away.
     """
 
     bias: nn.Parameter
@@ -88,10 +98,12 @@ class Linear(StoredLayer):
 
     @property
     def takes(self) -> Encoding:
+        """The encoding in which it wants its input."""
         return self._unpacked or Encoding(self.weight.dtype, self._rotation)
 
     @property
     def gives(self) -> torch.dtype:
+        """The dtype of its output."""
         return self.bias.dtype
 
     def forward(self, x: Rows, kernels: Kernels, out: Tensor | None = None) -> Tensor:
@@ -109,6 +121,7 @@ class Linear(StoredLayer):
         return out
 
     def _unpack(self, kernels: Kernels) -> Rows:
+        """A temporary copy of the packed weight, in the encoding in which it is multiplied."""
         stored = self.stored
         if stored.encoding == self.takes:
             return stored.unpacked(self.gives, kernels)
@@ -118,6 +131,7 @@ class Linear(StoredLayer):
 def _multiply(
     x: Rows, weight: Rows, bias: Tensor | None, out: Tensor, kernels: Kernels, lora: LowRank | None = None
 ) -> None:
+    """Writes x @ weight.T + bias, plus the LoRA's branch, into `out`."""
     if weight.scale is not None:
         kernels.scaled_matmul(x, weight, bias, out, lora)
         return

@@ -1,4 +1,4 @@
-"""LoRAs as the tensors that join or replace a model's own, which are left as they are."""
+"""Turns LoRA files into tensors that join or replace a model's own. The model's tensors are never changed."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ from shared.weights.stored import moved
 
 @dataclass(frozen=True)
 class LoraWeights:
+    """One mapped LoRA file, with the strength at which it is applied."""
+
     tensors: Weights
     changes: Mapping[str, Change]  # by the name of the model's tensor
     strength: float
@@ -28,16 +30,20 @@ class LoraWeights:
         return cls(map_as_stored(path), changes, strength)
 
     def delta(self, name: str, device: torch.device) -> Tensor:
+        """The full-size difference that the LoRA adds to a tensor, times its strength."""
         return self._read(name, "diff", device) * self.strength
 
     def factors(self, name: str, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
-        """Pairs (up, down) whose products sum to a matrix's change."""
+        """Pairs (up, down) whose products sum to the LoRA's change of a matrix, including its strength."""
         change = self.changes[name]
         if "down" in change.keys:
             up, down = (self._read(name, role, device).flatten(1) for role in ("up", "down"))
             alpha = float(self.tensors[change.keys["alpha"]]) if "alpha" in change.keys else change.alpha
-            yield up * (self.strength * (1 if alpha is None else alpha / len(down) ** change.rank_power)), down
+            rank = len(down)
+            alpha_factor = 1 if alpha is None else alpha / rank**change.rank_power
+            yield up * (self.strength * alpha_factor), down
         if "diff" in change.keys:
+            # A full difference is a product too, with the identity on its shorter side.
             delta = self.delta(name, device).flatten(1)
             identity = torch.eye(min(delta.shape), device=device)
             yield (identity, delta) if len(identity) == len(delta) else (delta, identity)
@@ -49,19 +55,24 @@ class LoraWeights:
 def overlay(
     loras: Sequence[LoraWeights], prefix: str, base: Weights, precision: Precision, device: torch.device
 ) -> dict[str, Tensor]:
-    """For the tensors of `base`: one low-rank branch for all LoRAs of a matrix, and new values for the small ones."""
+    """The tensors that apply the LoRAs to `base`, which is the part of the model under `prefix`.
+
+    All LoRAs of a matrix are concatenated into one low-rank branch. Biases, norms and tables get new values.
+    """
 
     def is_matrix(name: str) -> bool:
         return name.endswith("weight") and name in base and base[name].ndim > 1
 
     tensors = {}
     for name, stored in base.items():
-        if not (changing := [lora for lora in loras if prefix + name in lora.changes]):
+        changing = [lora for lora in loras if prefix + name in lora.changes]
+        if not changing:
             continue
         module = name.rpartition(".")[0]
         if is_matrix(name):
             pairs = [pair for lora in changing for pair in lora.factors(prefix + name, device)]
-            up, down = torch.cat([up for up, _ in pairs], 1), torch.cat([down for _, down in pairs])
+            up = torch.cat([up for up, _ in pairs], 1)
+            down = torch.cat([down for _, down in pairs])
             padding = -len(down) % RANK_MULTIPLE
             tensors[f"{module}.lora_up"] = F.pad(up, (0, padding)).to(precision.compute)
             encoding = encoding_of(base, name, precision.linears)  # the branch takes the linear's own input
@@ -69,8 +80,7 @@ def overlay(
             if scale is not None:
                 tensors[f"{module}.lora_scale"] = scale
         else:
-            value = moved(stored, device).float() + sum(
-                lora.delta(prefix + name, device).view(stored.shape) for lora in changing
-            )
+            deltas = (lora.delta(prefix + name, device).view(stored.shape) for lora in changing)
+            value = moved(stored, device).float() + sum(deltas)
             tensors[name] = value.to(precision.compute if is_matrix(f"{module}.weight") else torch.float32)
     return tensors

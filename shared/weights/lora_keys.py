@@ -1,17 +1,16 @@
-"""What the keys of a LoRA file mean, whatever the model. Needs no torch."""
+"""Parses the key names and the config of a LoRA file, for any model. Needs no torch."""
 
 import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from shared.errors import UserError
 from shared.weights.containers import Header, TensorInfo, UnreadableFile
 
 RANK_MULTIPLE = 16  # what 8-bit matmuls need
-_ADAPTER = r"(\.(?!weight$|bias$)\w+)?"  # PEFT's name for it, mostly "default"
-_ROLES = {
+_ADAPTER = r"(\.(?!weight$|bias$)\w+)?"  # PEFT may put the adapter's name in a key, usually "default"
+_ROLES = {  # what a tensor is for, by the ending of its key
     "down": re.compile(rf"\.lora[._](A|down){_ADAPTER}(\.weight)?$"),
     "up": re.compile(rf"\.lora[._](B|up){_ADAPTER}(\.weight)?$"),
     "alpha": re.compile(r"\.alpha$"),
@@ -19,7 +18,7 @@ _ROLES = {
     "diff_b": re.compile(rf"\.(diff_b|lora_B{_ADAPTER}\.bias)$"),
     "diff_m": re.compile(r"\.diff_m$"),
 }
-_REFUSED = {
+_REFUSED = {  # the kinds of adapter that are not supported, by a part of their keys
     ".dora_scale": "DoRA",
     ".lora_magnitude_vector": "DoRA",
     ".lokr_": "LoKr",
@@ -40,7 +39,7 @@ class Change:
 
 
 def split_key(path: Path, key: str, stored: TensorInfo) -> tuple[str, str | None]:
-    """The module, and the key's role if it has one."""
+    """Splits a key into its module and its role, which is None if unknown. Refuses unsupported kinds of adapter."""
     kinds = [kind for mark, kind in _REFUSED.items() if mark in key]
     if len(stored.shape) > 1 and not stored.type.startswith(("F", "BF")):
         kinds.append("quantised")
@@ -55,33 +54,35 @@ def split_key(path: Path, key: str, stored: TensorInfo) -> tuple[str, str | None
 
 
 class PeftConfig:
-    """Diffusers keeps it in the header, and PEFT in a file beside the weights."""
+    """A LoRA's alphas and scaling rule. Diffusers stores them in the header, and PEFT in a file beside the weights."""
 
     def __init__(self, path: Path, header: Header) -> None:
-        beside = (path if path.is_dir() else path.parent) / "adapter_config.json"
-        # In a folder of many LoRAs, that file does not speak for the others.
-        ours = (
+        config_file = (path if path.is_dir() else path.parent) / "adapter_config.json"
+        # In a folder of many LoRAs, that file belongs only to the one that PEFT saved.
+        saved_by_peft = (
             path.is_dir()
             or path.stem.lower() == "adapter_model"
             or any(key.startswith("base_model.") for key in header.entries)
         )
         try:
-            text = header.metadata.get("lora_adapter_metadata") or (
-                beside.read_bytes() if ours and beside.is_file() else "{}"
-            )
-            stated: dict[str, Any] = {key.removeprefix("transformer."): v for key, v in json.loads(text).items()}
-            alphas = {**(stated.get("alpha_pattern") or {}), ".*": stated.get("lora_alpha")}
+            text: str | bytes | None = header.metadata.get("lora_adapter_metadata")
+            if not text:
+                text = config_file.read_bytes() if saved_by_peft and config_file.is_file() else "{}"
+            config = {key.removeprefix("transformer."): value for key, value in json.loads(text).items()}
+            # The alphas of particular modules come first, and the one for all others last.
+            alphas = {**(config.get("alpha_pattern") or {}), ".*": config.get("lora_alpha")}
             self._alphas = [
                 (re.compile(rf"(.*\.)?({name})"), float(alpha)) for name, alpha in alphas.items() if alpha is not None
             ]
         except OSError as error:
-            raise UnreadableFile.of(beside, error) from error
+            raise UnreadableFile.of(config_file, error) from error
         except (ValueError, TypeError, AttributeError, re.error) as error:
             raise UserError(
                 f'The adapter config of lora "{path.name}" cannot be read: {error}. Download the LoRA again.'
             ) from error
-        self._rank_power = 0.5 if stated.get("use_rslora") else 1.0
+        self._rank_power = 0.5 if config.get("use_rslora") else 1.0
 
     def change(self, module: str) -> Change:
+        """A `Change` with this module's alpha and scaling rule, and no keys yet."""
         alpha = next((alpha for pattern, alpha in self._alphas if pattern.fullmatch(module)), None)
         return Change({}, alpha, self._rank_power)

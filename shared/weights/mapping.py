@@ -1,4 +1,7 @@
-"""A file's tensors as stored, mapped read-only so that only what is touched is read. Never write to one."""
+"""Memory-maps a file's tensors as they are stored, so that only the bytes that are used get read.
+
+The mapping is read-only: never write to one of these tensors.
+"""
 
 import mmap
 import warnings
@@ -30,21 +33,24 @@ DTYPES = {
 
 
 def map_as_stored(path: Path) -> dict[str, Tensor]:
+    """Maps every tensor of a file or a folder of shards, under the file's own names."""
     tensors: dict[str, Tensor] = {}
     for file in weight_files(path):
         with reading(file), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given .* is not writable")
-            tensors |= _gguf(file) if container(file) == "GGUF" else _by_extents(file)
+            tensors |= _map_gguf(file) if container(file) == "GGUF" else _map_extents(file)
     return tensors
 
 
-def _by_extents(file: Path) -> dict[str, Tensor]:
+def _map_extents(file: Path) -> dict[str, Tensor]:
+    """Maps a safetensors or PyTorch file, whose header says where each tensor's bytes lie."""
     header = read_container(file)
     with file.open("rb") as stream:
         memory = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
     tensors = {}
     for name, (kind, shape) in header.entries.items():
-        (start, stop, strides), dtype = header.extents[name], DTYPES[kind]
+        start, stop, strides = header.extents[name]
+        dtype = DTYPES[kind]
         if start == stop:
             tensors[name] = torch.empty(shape, dtype=dtype, device="cpu")
         else:
@@ -53,15 +59,18 @@ def _by_extents(file: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _gguf(file: Path) -> dict[str, Tensor]:
-    from shared.weights.gguf_file import read_gguf
+def _map_gguf(file: Path) -> dict[str, Tensor]:
+    """Maps a GGUF file. Packed matrices stay packed, as [rows, blocks, bytes]. Other packed tensors are unpacked."""
+    from shared.weights.gguf_file import read_gguf  # the gguf library is slow to import
 
     tensors = {}
-    for name, ((kind, shape), memory) in read_gguf(file).items():
+    for name, (kind, shape, memory) in read_gguf(file).items():
         data = torch.from_numpy(memory)
-        if kind in PACKINGS:
-            packed = data.view(shape[0] if len(shape) == 2 else 1, -1, PACKINGS[kind].bytes)
-            tensors[name] = packed if len(shape) == 2 else unpack(packed, torch.float32).view(shape)
-        else:
+        if kind not in PACKINGS:
             tensors[name] = data.view(DTYPES[kind]).view(shape)
+        elif len(shape) == 2:
+            tensors[name] = data.view(shape[0], -1, PACKINGS[kind].bytes)
+        else:
+            one_row = data.view(1, -1, PACKINGS[kind].bytes)
+            tensors[name] = unpack(one_row, torch.float32).view(shape)
     return tensors

@@ -1,4 +1,7 @@
-"""What a ComfyUI file says about its quantised layers, in its header or in a tensor beside each layer."""
+"""Reads a ComfyUI file's markers: the JSON that says how each layer is quantised.
+
+A marker is in the file's header, or in a `.comfy_quant` tensor beside its layer.
+"""
 
 import json
 import re
@@ -14,25 +17,30 @@ _PREFIX = re.compile(r"^((model|diffusion_model)\.)+")
 
 
 def read_markers(path: Path, header: Header) -> dict[str, Marker]:
-    """By the file's own name for each module. Where the header and a tensor both describe one, the header wins."""
+    """The markers, by the file's own name for each module. If a module has both kinds, the header's wins."""
     try:
         stated: dict[str, Any] = {}
         for text in header.quantisation:
-            stated |= _in_modules(json.loads(text).get("layers", {}), header)
+            stated |= _by_module(json.loads(text).get("layers", {}), header)
         for name, note in header.notes.items():
-            if (module := name.removesuffix(".comfy_quant")) not in stated:
+            module = name.removesuffix(".comfy_quant")
+            if module not in stated:
                 stated[module] = json.loads(note)
-        return {module: _flattened(module, layer) for module, layer in stated.items()}
+        return {module: _normalised(module, layer) for module, layer in stated.items()}
     except (ValueError, TypeError, AttributeError) as error:
         raise UserError(
             f'"{path}" describes its quantisation in a way that Reelwright cannot read ({error}). Use another file.'
         ) from error
 
 
-def _in_modules(layers: dict[str, Any], header: Header) -> dict[str, Any]:
-    """The header's names and the tensors' may differ by a prefix. A layer that has no weight keeps its name."""
+def _by_module(layers: dict[str, Any], header: Header) -> dict[str, Any]:
+    """Renames the header's markers after the tensors' modules, whose names may have a different prefix.
+
+    A marker that matches no weight keeps its name, so that it can be reported.
+    """
     unprefixed = {_PREFIX.sub("", name): layer for name, layer in layers.items()}
-    unmatched, matched = dict(unprefixed), {}
+    unmatched = dict(unprefixed)
+    matched = {}
     for module in (name.removesuffix(".weight") for name in header.entries if name.endswith(".weight")):
         words = module.split(".")
         endings = (".".join(words[start:]) for start in range(len(words)))
@@ -42,7 +50,8 @@ def _in_modules(layers: dict[str, Any], header: Header) -> dict[str, Any]:
     return unmatched | matched
 
 
-def _flattened(module: str, layer: Any) -> Marker:
+def _normalised(module: str, layer: Any) -> Marker:
+    """A marker as one flat dictionary. Files also give a bare format name, or nest the options under "params"."""
     marker: Marker = {"format": layer} if isinstance(layer, str) else (layer.get("params") or {}) | layer
     if not isinstance(marker.get("format"), str):
         raise ValueError(f'the marker of "{module}" names no format')

@@ -1,4 +1,4 @@
-"""Where a file keeps one tensor of the model, and what it keeps beside it."""
+"""Describes how a file stores one tensor of the model. Needs no torch."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,9 +9,11 @@ from shared.weights.containers import TensorInfo
 
 @dataclass(frozen=True)
 class Parts:
-    data: str
+    """The tensors of a file that together make one tensor of the model."""
+
+    data: str  # the file's name for the tensor that holds the values
     entry: TensorInfo  # the type of its numbers or the name of its packing, and its shape when unpacked
-    companions: dict[str, str] = field(default_factory=dict)  # by our name for each, the file's
+    companions: dict[str, str] = field(default_factory=dict)  # our name for each scale or table -> the file's
     rotation: int = 1  # the size of the groups of inputs that are rotated
 
 
@@ -28,11 +30,15 @@ class PaddedShape(tuple[int, ...]):
 
 
 def can_be(found: tuple[int, ...], expected: tuple[int, ...]) -> bool:
+    """Whether a stored shape is the expected one, allowing for its padding."""
+    if len(found) != len(expected):
+        return False
     padding = found.padding if isinstance(found, PaddedShape) else 1
-    return len(found) == len(expected) and all(0 <= a - b < padding for a, b in zip(found, expected, strict=True))
+    return all(0 <= stored - wanted < padding for stored, wanted in zip(found, expected, strict=True))
 
 
 def unknown_layout(path: Path, layout: str, name: str) -> UserError:
+    """The error for a quantised format that is not supported."""
     return UserError(
         f'"{path}" holds {layout} weights ("{name}"), a layout that Reelwright does not read. '
         "Use a 16-bit, fp8, int8 or GGUF file."

@@ -1,4 +1,4 @@
-"""The number types behind a precision's name."""
+"""The dtypes that a precision's name stands for."""
 
 from dataclasses import dataclass
 
@@ -15,6 +15,8 @@ DTYPES = {
 
 @dataclass(frozen=True)
 class Precision:
+    """The dtypes in which a block runs."""
+
     linears: torch.dtype  # of the weights and inputs of a block's linears
     compute: torch.dtype  # of their outputs, and of attention
 

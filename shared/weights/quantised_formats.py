@@ -14,11 +14,11 @@ from shared.weights.markers import Marker, read_markers
 from shared.weights.parts import Parts, can_be, unknown_layout
 
 _SCALES = (".weight_scale", ".scale_weight", ".weight._scale")
-# Markers, and scales for activations: ours are measured per token.
+# Tensors that are ignored: markers, and fixed scales for activations, which we measure for each token instead.
 _UNUSED = re.compile(r"(^|\.)(scaled_fp8|scale_input|input_scale|output_scale|comfy_quant|comfy_attention\.config)$")
 _FP8_FORMATS = {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
 _WEIGHT_TYPES = {"F64", *FLOATS, "I8", *_FP8_FORMATS.values(), *PACKINGS}
-_REFUSED = {  # by the last word of a tensor that no marker accounts for
+_REFUSED = {  # unsupported formats, by the last word of a tensor's name that no marker accounts for
     "weight_scale_2": "unmarked NVFP4",
     "weight_global_scale": "compressed-tensors NVFP4",
     "weight_s_rel": "unmarked w4a8",
@@ -31,11 +31,12 @@ _REFUSED = {  # by the last word of a tensor that no marker accounts for
 
 
 def find_parts(path: Path, header: Header, skip_extras: bool = False) -> dict[str, Parts]:
-    """By the name of each of the model's tensors.
+    """The parts of each of the model's tensors, by its name. Refuses formats that are not supported.
 
     With `skip_extras`, unknown vectors beside a marked layer are left out, as ComfyUI leaves them out.
     """
-    entries, markers = header.entries, read_markers(path, header)
+    entries = header.entries
+    markers = read_markers(path, header)
     _check_markers(path, markers, entries)
     marked = {
         f"{module}.weight": MarkedLayer(path, module, marker, entries).parts()
@@ -44,12 +45,13 @@ def find_parts(path: Path, header: Header, skip_extras: bool = False) -> dict[st
     }
     used = _companions_of(marked)
     for name in entries:
-        if name not in used and (layout := _REFUSED.get(name.rpartition(".")[2])):
+        layout = _REFUSED.get(name.rpartition(".")[2])
+        if layout and name not in used:
             raise unknown_layout(path, layout, name)
 
     parts = {}
     for stored, entry in entries.items():
-        name = stored.removesuffix("._data")
+        name = stored.removesuffix("._data")  # quanto's suffix
         if name.endswith(".weight"):
             module = name.removesuffix(".weight")
             part = marked.get(name) or _scaled(path, module, stored, markers.get(module), entries)
@@ -61,6 +63,7 @@ def find_parts(path: Path, header: Header, skip_extras: bool = False) -> dict[st
 
 
 def _check_markers(path: Path, markers: Mapping[str, Marker], entries: Mapping[str, TensorInfo]) -> None:
+    """Refuses a marker that names an unsupported format, or a layer that the file lacks."""
     for module, marker in markers.items():
         stated = marker["format"]
         if stated not in FORMATS and stated not in _FP8_FORMATS:
@@ -75,23 +78,26 @@ def _check_markers(path: Path, markers: Mapping[str, Marker], entries: Mapping[s
 
 
 def _scaled(path: Path, module: str, stored: str, marker: Marker | None, entries: Mapping[str, TensorInfo]) -> Parts:
-    """A weight that is its stored value, times a scale if it has one."""
+    """The parts of a weight that is neither packed nor rotated: its values, and a scale if it has one."""
     entry = entries[stored]
     if entry.type == "U8" and marker:
         entry = entry._replace(type=_FP8_FORMATS[marker["format"]])
     if entry.type not in _WEIGHT_TYPES:
         raise unknown_layout(path, entry.type, stored)
-    if not (scale := next((module + suffix for suffix in _SCALES if module + suffix in entries), None)):
+    scale = next((module + suffix for suffix in _SCALES if module + suffix in entries), None)
+    if not scale:
         return Parts(stored, entry)
-    per_row = (*entry.shape[:1], *[1] * (len(entry.shape) - 1))
+    per_row = entry.shape[:1] + (1,) * (len(entry.shape) - 1)
     if prod(entries[scale].shape) != 1 and entries[scale].shape != per_row:
         raise unknown_layout(path, "unmarked block-scaled", scale)
     return Parts(stored, entry, {"scale": scale})
 
 
 def _with_pre_quant_scale(path: Path, module: str, part: Parts, entries: Mapping[str, TensorInfo]) -> Parts:
-    """Smoothed (AWQ) layers have a factor for each of their inputs."""
-    if not (factors := entries.get(name := f"{module}.pre_quant_scale")):
+    """Adds the factor for each input that smoothed (AWQ) layers have."""
+    name = f"{module}.pre_quant_scale"
+    factors = entries.get(name)
+    if not factors:
         return part
     shape = part.entry.shape
     if factors.type not in FLOATS or len(shape) != 2 or not can_be(shape, (shape[0], prod(factors.shape))):
@@ -100,9 +106,10 @@ def _with_pre_quant_scale(path: Path, module: str, part: Parts, entries: Mapping
 
 
 def _is_extra(name: str, entry: TensorInfo, marked: Mapping[str, Parts], skip_unknown: bool) -> bool:
-    """Whether it lies beside a marked layer, whose format does not use it."""
+    """Whether a tensor lies beside a marked layer whose format does not use it, and can be left out."""
     module, _, leaf = name.rpartition(".")
-    if not (layer := marked.get(f"{module}.weight")):
+    layer = marked.get(f"{module}.weight")
+    if not layer:
         return False
     return leaf == "scale_weight" or (skip_unknown and prod(entry.shape) <= max(layer.entry.shape))
 

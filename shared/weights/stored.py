@@ -1,6 +1,7 @@
-"""A weight as its file stores it, and the way from there to its real values.
+"""A weight in its stored, possibly quantised form, and how to dequantise it.
 
-Whatever the file's layout, these companions may lie beside `M.weight`:
+A weight's companions are the tensors that say how it is quantised. A marker is a companion that holds no data: only
+its shape and dtype matter. Whatever the file's format, these companions may lie beside `M.weight`:
 
 - `M.scale`: fp32 [rows, 1], which multiplies each row.
 - `M.rotation`: a marker, whose length is the size of the groups of inputs that are rotated.
@@ -28,6 +29,7 @@ PLAIN = Kernels()
 
 
 def beside(weight: str, companion: str) -> str:
+    """The full name of a weight's companion: `M.weight` and `scale` give `M.scale`."""
     return weight.removesuffix("weight") + companion
 
 
@@ -36,8 +38,9 @@ def is_companion(name: str) -> bool:
 
 
 def companions(tensors: Mapping[str, Tensor], weight: str) -> dict[str, Tensor]:
-    """Those of a weight, under their full names."""
-    return {name: tensors[name] for name in (beside(weight, leaf) for leaf in COMPANIONS) if name in tensors}
+    """The companions that a weight has, under their full names."""
+    names = (beside(weight, leaf) for leaf in COMPANIONS)
+    return {name: tensors[name] for name in names if name in tensors}
 
 
 def is_packed(tensor: Tensor) -> bool:
@@ -45,18 +48,20 @@ def is_packed(tensor: Tensor) -> bool:
 
 
 def marker(*shape: int, dtype: torch.dtype = torch.int8) -> Tensor:
-    """A tensor that speaks through its shape and type, so that it travels with a block's weights."""
+    """A tensor that only records a shape and a dtype. Being a tensor, it moves with the rest of a block's weights."""
     return torch.zeros(shape, dtype=dtype, device="cpu")
 
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
-    """On the device. Only the CPU and CUDA have FP8 and fp64, so for others those are converted first."""
+    """The tensor on the device. Only the CPU and CUDA have FP8 and fp64, so for others those are converted first."""
     if device.type not in ("cpu", "cuda") and tensor.is_floating_point() and tensor.itemsize in (1, 8):
         tensor = tensor.to(torch.float16 if tensor.itemsize == 1 else torch.float32)  # fp16 holds any FP8 exactly
     return tensor.to(device)
 
 
 class StoredWeight(NamedTuple):
+    """A weight together with its companions."""
+
     data: Tensor
     shape: tuple[int, ...]  # when unpacked
     rotation: int = UNROTATED
@@ -68,18 +73,20 @@ class StoredWeight(NamedTuple):
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor], name: str) -> "StoredWeight":
+        """Collects the weight of this name and its companions."""
         data = tensors[name]
         found = {leaf: tensors[beside(name, leaf)] for leaf in COMPANIONS if beside(name, leaf) in tensors}
         packing = next((packing for leaf, packing in COMFY_PACKINGS.items() if leaf in found), None)
         shape = tuple(found[packing.name].shape[1:] if packing else data.shape)
         if is_packed(data) and not packing:
-            shape = shape[0], shape[1] * BY_BYTES[shape[2]].values
+            rows, blocks, block_bytes = shape
+            shape = rows, blocks * BY_BYTES[block_bytes].values
         rotation = len(found["rotation"]) if "rotation" in found else UNROTATED
         return cls(data, shape, rotation, packing, *(found.get(leaf) for leaf in TENSORS))
 
     @property
     def encoding(self) -> Encoding | None:
-        """The form in which it can be multiplied without rounding, if any. It may need unpacking for that."""
+        """The encoding in which it can be multiplied with no further rounding, perhaps after unpacking, or None."""
         if self.pre_quant_scale is not None:
             return None
         if self.packing and self.packing.is_int8:
@@ -87,6 +94,7 @@ class StoredWeight(NamedTuple):
         return None if is_packed(self.data) else Encoding(self.data.dtype, self.rotation)
 
     def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "StoredWeight":
+        """A copy with `change` applied to the data and to each companion."""
         tensors = (getattr(self, leaf) for leaf in TENSORS)
         changed = (None if tensor is None else change(tensor) for tensor in tensors)
         return StoredWeight(change(self.data), self.shape, self.rotation, self.packing, *changed)
@@ -95,23 +103,23 @@ class StoredWeight(NamedTuple):
         return self.with_tensors(lambda tensor: moved(tensor, device))
 
     def select(self, rows: Tensor) -> "StoredWeight":
-        """Only those rows, as of an embedding."""
+        """The weight with only these rows, as for an embedding's lookup."""
         data = unpack_rows(self._comfy_matrix(), rows) if self.packing else self.data[rows]
         scale = self._scale_after_unpacking
+        if scale is not None:
+            scale = scale[rows]
         shape = len(rows), *self.shape[1:]
-        return StoredWeight(
-            data, shape, self.rotation, None, None if scale is None else scale[rows], self.pre_quant_scale
-        )
+        return StoredWeight(data, shape, self.rotation, scale=scale, pre_quant_scale=self.pre_quant_scale)
 
     def unpacked(self, dtype: torch.dtype, kernels: Kernels) -> Rows:
-        """Still rotated, and without `pre_quant_scale`. Packed floats come out in `dtype`."""
+        """The weight unpacked, but still rotated and without `pre_quant_scale`. Packed floats come out in `dtype`."""
         data = self.data
         if is_packed(data):
             data = kernels.unpack(self._comfy_matrix() if self.packing else data, dtype)
         return Rows(data, self._scale_after_unpacking, self.rotation)
 
     def real(self, dtype: torch.dtype, kernels: Kernels = PLAIN) -> Tensor:
-        """The values that the layer's plain input meets. It may be `data` itself."""
+        """The weight fully dequantised, as a plain linear layer would hold it. The result may be `data` itself."""
         data, scale, rotation = self.unpacked(dtype, kernels)
         if rotation == UNROTATED and self.pre_quant_scale is None:
             return data.to(dtype) if scale is None else data.to(dtype, copy=True).mul_(scale)
@@ -125,6 +133,7 @@ class StoredWeight(NamedTuple):
 
     @property
     def _scale_after_unpacking(self) -> Tensor | None:
+        """The scale that is left to apply. Unpacking mxfp8 or nvfp4 has already applied it."""
         return None if self.packing and not self.packing.is_int8 else self.scale
 
     def _comfy_matrix(self) -> ComfyMatrix:

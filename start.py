@@ -23,7 +23,9 @@ TORCH_INDEX = "https://download.pytorch.org/whl"
 GPU_TORCH = "torch==2.11.0"  # on Linux this brings Triton 3.6.0, the pair that the kernels are tested with
 CPU_TORCH = "torch==2.13.0+cpu"
 WINDOWS_TRITON = "triton-windows>=3.6,<3.7"
-OLDEST_PYTHON, NEWEST_PYTHON = (3, 11), (3, 14)  # that this torch has builds for
+# The versions of Python that this torch has builds for.
+OLDEST_PYTHON = (3, 11)
+NEWEST_PYTHON = (3, 14)
 
 
 def cuda_build() -> str | None:
@@ -32,7 +34,8 @@ def cuda_build() -> str | None:
     try:
         report = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout
         cards = [line.split(",") for line in report.strip().splitlines()]
-        driver, capability = int(cards[0][0].split(".")[0]), min(float(card[1]) for card in cards)
+        driver = int(cards[0][0].split(".")[0])
+        capability = min(float(card[1]) for card in cards)
     except (OSError, subprocess.SubprocessError, ValueError, IndexError):
         return None
     if capability < 7.5:  # before Turing
@@ -41,7 +44,7 @@ def cuda_build() -> str | None:
 
 
 def torch_choices(platform: str, cuda: str | None) -> list[list[str]]:
-    """Arguments for pip, to try in turn."""
+    """Ways to install torch, as arguments for pip, to try in turn."""
     if cuda == "cu130" and platform == "linux":  # the build on PyPI
         return [[GPU_TORCH]]
     if cuda:
@@ -52,11 +55,12 @@ def torch_choices(platform: str, cuda: str | None) -> list[list[str]]:
 
 
 def succeeds(*command: str | Path) -> bool:
-    # Set-up talks on stderr, so that stdout holds only what the program prints.
+    # Set-up prints to stderr, so that stdout holds only what the program prints.
     return subprocess.run(command, stdout=sys.stderr, check=False).returncode == 0
 
 
 def install(*choices: list[str]) -> None:
+    """Runs pip with each list of arguments until one succeeds. Exits if none does."""
     for arguments in choices:
         print(f"Installing {' '.join(arguments)}", file=sys.stderr)
         if succeeds(PYTHON, "-m", "pip", "install", "--disable-pip-version-check", *arguments):
@@ -79,15 +83,21 @@ def check_python() -> None:
 
 
 def made_by_another_python() -> bool:
+    """Whether .venv exists and was made by another minor version of Python."""
     config = VENV / "pyvenv.cfg"
-    found = config.exists() and re.search(rb"^version\w* = (\d+)\.(\d+)", config.read_bytes(), re.MULTILINE)
-    return (int(found[1]), int(found[2])) != sys.version_info[:2] if found else False
+    if not config.exists():
+        return False
+    match = re.search(rb"^version\w* = (\d+)\.(\d+)", config.read_bytes(), re.MULTILINE)
+    if not match:
+        return False
+    return (int(match[1]), int(match[2])) != sys.version_info[:2]
 
 
 def create_environment() -> None:
+    """Makes .venv, and installs the build of torch that suits the machine."""
     check_python()
-    afresh = ["--clear"] if made_by_another_python() else []  # whose packages and links would otherwise stay
-    if not succeeds(sys.executable, "-m", "venv", *afresh, VENV):
+    clear = ["--clear"] if made_by_another_python() else []  # or the other Python's packages and links would stay
+    if not succeeds(sys.executable, "-m", "venv", *clear, VENV):
         sys.exit(f'"{VENV}" could not be made. On Debian and Ubuntu, install the package python3-venv.')
     install(["--upgrade", "pip"])  # the one that comes with an early Python 3.11 cannot read PyTorch's index
     cuda = cuda_build()
@@ -97,13 +107,17 @@ def create_environment() -> None:
 
 
 def name_missing_tools() -> None:
+    """On a machine with an NVIDIA card, tells the user which system tools Triton lacks."""
     missing = missing_for_triton() if cuda_build() else None
     if missing:
         print(f"Notice: {missing}. Until then, jobs run without the 8-bit kernels, and slowly.", file=sys.stderr)
 
 
 def set_up(requirements: list[str]) -> None:
-    """A stamp is written after each stage, so an interrupted set-up carries on and a finished one is skipped."""
+    """Creates .venv and installs the requirements files, where that is not done yet.
+
+    A stamp file is written after each stage, so an interrupted set-up carries on and a finished one is skipped.
+    """
     created = VENV / "torch.stamp"
     # A set-up that never finished may have failed because of its Python. One that did finish serves any Python.
     is_retry = made_by_another_python() and not (VENV / f"{requirements[0]}.stamp").exists()
@@ -113,7 +127,8 @@ def set_up(requirements: list[str]) -> None:
             stamp.unlink()
         created.touch()
     for name in requirements:
-        stamp, digest = VENV / f"{name}.stamp", hashlib.sha256((ROOT / name).read_bytes()).digest()
+        stamp = VENV / f"{name}.stamp"
+        digest = hashlib.sha256((ROOT / name).read_bytes()).digest()
         if not stamp.exists() or stamp.read_bytes() != digest:
             install(["-r", str(ROOT / name)])
             stamp.write_bytes(digest)
@@ -121,6 +136,7 @@ def set_up(requirements: list[str]) -> None:
 
 
 def main(arguments: list[str]) -> int:
+    """Sets up, then runs the program or its tests in .venv."""
     if arguments[:1] == ["test"]:
         set_up(["requirements.txt", "requirements-dev.txt"])
         os.chdir(ROOT)
@@ -130,7 +146,7 @@ def main(arguments: list[str]) -> int:
         command = [str(PYTHON), str(ROOT / "wgp.py"), *arguments]
     if sys.platform != "win32":
         os.execv(PYTHON, command)
-    signal.signal(signal.SIGINT, lambda *_: None)  # the child hears Ctrl+C too, and decides the exit status
+    signal.signal(signal.SIGINT, lambda *_: None)  # the child receives Ctrl+C too, and decides the exit status
     return subprocess.call(command)
 
 

@@ -26,7 +26,7 @@ KEYS = ("attention", "precision")
 
 @dataclass(frozen=True)
 class ComparisonRow:
-    """A row whose result is `failed` has no figures."""
+    """The run of one value, and its figures. A run that failed has none."""
 
     value: str
     result: Result
@@ -37,6 +37,8 @@ class ComparisonRow:
 
 @dataclass(frozen=True)
 class Comparison:
+    """A finished comparison: a row for each value of the option `key`, and the side-by-side video."""
+
     key: str
     rows: list[ComparisonRow]  # the exact run comes first
     video: Path | None  # None if no run finished
@@ -47,7 +49,7 @@ class Comparison:
 
 
 def compare(runner: Runner, job: Job, key: str, values: Sequence[str], monitor: Monitor) -> Comparison:
-    """Adds the exact value if `values` lacks it. A value that fails costs only its own row."""
+    """Runs the job under each value of `key`, and under the exact value too. A value that fails stops no other."""
     return compare_tasks(runner, key, prepare_comparison(runner, job, key, values), monitor)
 
 
@@ -57,7 +59,8 @@ def compare_tasks(runner: Runner, key: str, items: Mapping[str, Task | Result], 
     rows = {value: ComparisonRow(value, item) for value, item in items.items() if isinstance(item, Result)}
     if not tasks:
         return Comparison(key, list(rows.values()), None)
-    exact, first = next(iter(items)), next(iter(tasks.values()))
+    exact = next(iter(items))
+    first = next(iter(tasks.values()))
     check_writable(first.output_folder)
     with ExitStack() as stack:
         clips: dict[str, _Clip] = {}
@@ -68,23 +71,25 @@ def compare_tasks(runner: Runner, key: str, items: Mapping[str, Task | Result], 
                 clips[value] = clip
                 if exact in clips:
                     rows[value] = replace(rows[value], psnr=clip.psnr(clips[exact]))
-        video = _side_by_side(first, key, [(rows[value], clip) for value, clip in clips.items()], exact, monitor)
+        runs = [(rows[value], clip) for value, clip in clips.items()]
+        video = _side_by_side(first, key, runs, exact, monitor)
     return Comparison(key, [rows[value] for value in items], video)
 
 
 def prepare_comparison(runner: Runner, job: Job, key: str, values: Sequence[str]) -> dict[str, Task | Result]:
-    """By value, the exact one first. A fault that every value shares is raised."""
+    """Plans a job for each value, the exact one first. An error that every value shares is raised."""
     if key not in KEYS:
         raise UserError(f'"{key}" cannot be compared. Compare {" or ".join(KEYS)}.')
     names = [getattr(Job.parse({key: value}), key) for value in values if value.strip()]
     if not names:
         raise UserError(f"Name at least one {key} to compare with the exact one.")
-    exact = "sdpa" if key == "attention" else "fp32" if "fp32" in names else _exact_precision(runner, job)
+    exact = _exact_value(runner, job, key, names)
     items: dict[str, Task | Result] = {}
     for name in dict.fromkeys([exact, *names]):
         try:
-            items[name] = task = runner.prepare(job.model_copy(update={key: name}))
-            job = job.model_copy(update={"seed": task.job.seed})
+            task = runner.prepare(job.model_copy(update={key: name}))
+            items[name] = task
+            job = job.model_copy(update={"seed": task.job.seed})  # every run takes the first one's seed
         except UserError as error:
             items[name] = Result("failed", error=str(error))
     errors = {item.error if isinstance(item, Result) else None for item in items.values()}
@@ -94,14 +99,16 @@ def prepare_comparison(runner: Runner, job: Job, key: str, values: Sequence[str]
 
 
 class _Clip:
-    """Frames as they were decoded, kept on disk: the mp4's own loss would hide the differences."""
+    """A run's frames as they were decoded, in a temporary file. The mp4's compression would hide the differences."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self._file, self.count = file, 0
+        self._file = file
+        self.count = 0
         self.shape: tuple[int, ...] = ()
 
     def add(self, frame: np.ndarray) -> None:
-        self.shape, self.count = frame.shape, self.count + 1
+        self.shape = frame.shape
+        self.count += 1
         frame.tofile(self._file)
 
     def __iter__(self) -> Iterator[np.ndarray]:
@@ -115,11 +122,18 @@ class _Clip:
         return 10 * math.log10(255**2 / error) if error else math.inf
 
 
-def _exact_precision(runner: Runner, job: Job) -> str:
-    return runner.prepare(job.model_copy(update={"precision": "auto", "quality": "exact"})).plan.backends.precision
+def _exact_value(runner: Runner, job: Job, key: str, values: Sequence[str]) -> str:
+    """The attention mode or precision that the others are measured against."""
+    if key == "attention":
+        return "sdpa"
+    if "fp32" in values:
+        return "fp32"
+    exact_job = job.model_copy(update={"precision": "auto", "quality": "exact"})
+    return runner.prepare(exact_job).plan.backends.precision
 
 
 def _measure(runner: Runner, value: str, task: Task, clip: _Clip, monitor: Monitor) -> ComparisonRow:
+    """Runs one task, collecting its frames in `clip`, and measures its time and peak memory."""
     process = psutil.Process()
     ram = process.memory_info().rss
 
@@ -128,8 +142,8 @@ def _measure(runner: Runner, value: str, task: Task, clip: _Clip, monitor: Monit
         ram = max(ram, process.memory_info().rss)
         monitor.on_progress(f"{value}: {stage}", done, total)
 
-    own = replace(monitor, on_progress=on_progress, on_notice=monitor.notice, notices=[], seconds={})
-    result = runner.attempt(task, own, clip.add)
+    run_monitor = replace(monitor, on_progress=on_progress, on_notice=monitor.notice, notices=[], seconds={})
+    result = runner.attempt(task, run_monitor, clip.add)
     if result.status != "done":
         return ComparisonRow(value, result)
     return ComparisonRow(value, result, result.seconds.get("denoise"), result.peak_vram or ram)
@@ -138,6 +152,7 @@ def _measure(runner: Runner, value: str, task: Task, clip: _Clip, monitor: Monit
 def _side_by_side(
     task: Task, key: str, runs: list[tuple[ComparisonRow, _Clip]], exact: str, monitor: Monitor
 ) -> Path | None:
+    """Saves one video that shows all the runs under labels. Returns None if it cannot be made."""
     if not runs:
         return None
     height, width, _ = runs[0][1].shape
@@ -146,15 +161,18 @@ def _side_by_side(
     name = unique_name(f"compare {key} {task.job.prompt}")
     try:
         return save_mp4(frames, sheet.size, task.job.fps, "", task.output_folder, name)
-    except UserError as error:  # the figures and the single videos still stand
+    except UserError as error:  # the figures and the single videos are still useful
         monitor.notice(str(error))
         return None
 
 
 def closeness(row: ComparisonRow, exact: str) -> str:
+    """How close a run is to the exact one, in words or in dB."""
     if row.psnr is None:
         return ""
-    return "exact" if row.value == exact else "identical" if row.psnr == math.inf else f"{row.psnr:.1f} dB"
+    if row.value == exact:
+        return "exact"
+    return "identical" if row.psnr == math.inf else f"{row.psnr:.1f} dB"
 
 
 def _label(row: ComparisonRow, exact: str) -> str:

@@ -1,10 +1,10 @@
-"""Failures that are the user's to mend, as opposed to bugs."""
+"""Errors that are not bugs: the user can fix them, or asked for them."""
 
 import sys
 
 
 class UserError(ValueError):
-    """Its message names the thing, the cause and the way out, and is shown without a traceback."""
+    """An error that is shown without a traceback. Its message names the thing, the cause and the way out."""
 
 
 class Cancelled(Exception):
@@ -12,5 +12,5 @@ class Cancelled(Exception):
 
 
 def how_to_install(package: str) -> str:
-    """With this very Python, since a bare `pip` is seldom that of the application's own environment."""
+    """Advice on installing a package. It names this Python, since a bare `pip` may be another environment's."""
     return f'Run "{sys.executable} -m pip install {package}"'

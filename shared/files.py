@@ -35,7 +35,10 @@ def exists(path: str | Path) -> bool:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yields a hidden path at which to make a file or a folder, and renames it to `path` if all goes well."""
+    """Yields a hidden path at which to make a file or a folder, and renames it to `path` on success.
+
+    So a file that has its final name is always complete.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
@@ -49,7 +52,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def move(source: Path, target: Path) -> None:
-    """Works across disks, and leaves the source alone unless the target is whole."""
+    """Moves a file or a folder, also across disks. The source is removed only once the target is complete."""
     with atomic(target) as partial:
         if source.is_dir():
             shutil.copytree(source, partial)
@@ -59,6 +62,7 @@ def move(source: Path, target: Path) -> None:
 
 
 def remove(path: Path) -> None:
+    """Deletes a file or a folder, and ignores any failure."""
     with suppress(OSError):
         if path.is_dir():
             shutil.rmtree(path)

@@ -9,17 +9,21 @@ DEFAULTS = Path(__file__).resolve().parents[1] / "defaults"
 
 
 def config_folder() -> Path:
+    """The folder of the settings and the user's presets."""
     return _home() or platformdirs.user_config_path("reelwright", appauthor=False)
 
 
 def data_folder() -> Path:
+    """The folder of downloads, caches and the queue."""
     return _home() or platformdirs.user_data_path("reelwright", appauthor=False)
 
 
 def user_path(text: str | Path) -> Path:
+    """A path that a user typed, made absolute, with ~ expanded."""
     return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (pathlib raises on an unknown "~name")
 
 
 def _home() -> Path | None:
+    """The folder in REELWRIGHT_HOME, which replaces both of the platform's folders."""
     home = os.environ.get("REELWRIGHT_HOME")
     return user_path(home) if home else None

@@ -1,4 +1,4 @@
-"""Answers that are kept only while many jobs are planned at once, so that none outlives the files it came from."""
+"""Memoisation that lasts only while a batch is planned, so that no result outlives the files it came from."""
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -11,35 +11,37 @@ from shared.errors import UserError
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_answers: ContextVar[dict[Hashable, Any] | None] = ContextVar("answers", default=None)
+_cache: ContextVar[dict[Hashable, Any] | None] = ContextVar("memo", default=None)
 
 
 @contextmanager
 def remembering() -> Iterator[None]:
-    token = _answers.set({})
+    """Turns memoisation on, with an empty cache that is dropped at the end."""
+    token = _cache.set({})
     try:
         yield
     finally:
-        _answers.reset(token)
+        _cache.reset(token)
 
 
-def recall(key: Hashable, work_out: Callable[[], T]) -> T:
-    """Within `remembering`, works each key's answer or refusal out once. Elsewhere, every time."""
-    if (answers := _answers.get()) is None:
-        return work_out()
-    if key not in answers:
+def recall(key: Hashable, compute: Callable[[], T]) -> T:
+    """Returns `compute()`. Inside `remembering`, its result or its `UserError` is cached under `key`."""
+    cache = _cache.get()
+    if cache is None:
+        return compute()
+    if key not in cache:
         try:
-            answers[key] = work_out()
+            cache[key] = compute()
         except UserError as error:
-            answers[key] = error
-    if isinstance(answers[key], UserError):
-        raise UserError(str(answers[key]))
-    answer: T = answers[key]
-    return answer
+            cache[key] = error
+    if isinstance(cache[key], UserError):
+        raise UserError(str(cache[key]))
+    result: T = cache[key]
+    return result
 
 
 def remembered(function: Callable[P, T]) -> Callable[P, T]:
-    """`recall`, keyed by the arguments. Callers must leave the answer as it is."""
+    """A decorator that applies `recall`, keyed by the arguments. Callers must not modify the result."""
 
     @wraps(function)
     def recalling(*args: P.args, **kwargs: P.kwargs) -> T:

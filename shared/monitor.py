@@ -1,4 +1,4 @@
-"""A running job's line to whoever started it: progress, notices and previews out, a cancel flag in."""
+"""The link between a running job and its caller."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class Monitor:
+    """Callbacks for a job's progress, notices, previews and cancellation. It also collects notices and times."""
+
     on_progress: Callable[[str, int, int], None] = lambda stage, done, total: None
     on_notice: Callable[[str], None] = lambda text: None
     is_cancelled: Callable[[], bool] = lambda: False
@@ -28,15 +30,18 @@ class Monitor:
             self.on_notice(text)
 
     def check(self) -> None:
+        """Raises `Cancelled` if the user has stopped the job."""
         if self.is_cancelled():
             raise Cancelled
 
     def progress(self, stage: str, done: int, total: int) -> None:
+        """Reports progress, and raises `Cancelled` if the user has stopped the job."""
         self.on_progress(stage, done, total)
         self.check()
 
     @contextmanager
     def timed(self, stage: str) -> Iterator[None]:
+        """Adds the time spent inside to `seconds[stage]`."""
         start = time.perf_counter()
         try:
             yield

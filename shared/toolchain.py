@@ -1,4 +1,7 @@
-"""What Triton needs from the system, beyond what pip installs. `start.py` uses this, so it imports no package."""
+"""Finds the system tools that Triton needs and pip cannot install.
+
+`start.py` runs this before anything is installed, so it imports only the standard library.
+"""
 
 from __future__ import annotations  # an old Python must get as far as being refused
 
@@ -10,20 +13,20 @@ from contextlib import suppress
 from pathlib import Path
 
 OLDEST_RUNTIME = 14, 42  # of Visual C++: the oldest that triton-windows is known to work with
-# Its installers have used both of these keys.
+# The runtime's installers have used both of these registry keys.
 _RUNTIME_KEYS = [
     rf"{root}\Microsoft\VisualStudio\14.0\VC\Runtimes\x64" for root in ("SOFTWARE", r"SOFTWARE\Wow6432Node")
 ]
 
 
 def missing_for_triton() -> str | None:
-    """What to install, as a sentence without its full stop. None if nothing is missing."""
+    """What to install, as a sentence without its full stop, or None if nothing is missing."""
     missing = _missing_on_windows() if sys.platform == "win32" else _missing_on_linux()
     return f"Triton needs {' and '.join(missing)}" if missing else None
 
 
 def _missing_on_linux() -> list[str]:
-    """Triton compiles a small C launcher for each kernel."""
+    """The missing tools on Linux, where Triton compiles a small C launcher for each kernel."""
     missing = []
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         missing.append("a C compiler (install the package gcc)")
@@ -34,7 +37,7 @@ def _missing_on_linux() -> list[str]:
 
 
 def _missing_on_windows() -> list[str]:
-    """triton-windows brings its own compiler."""
+    """The missing tools on Windows, where triton-windows brings its own compiler."""
     missing = []
     if _visual_cpp_runtime() < OLDEST_RUNTIME:
         missing.append("a current Visual C++ runtime (install https://aka.ms/vs/17/release/vc_redist.x64.exe)")

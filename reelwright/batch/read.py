@@ -1,4 +1,4 @@
-"""What `batch` is given, as jobs: batch files, prompts, folders of images, our videos and WanGP's files."""
+"""Reads the jobs of a batch from job files, lists of prompts, folders of images, our videos and WanGP's files."""
 
 import math
 from collections.abc import Iterator
@@ -20,38 +20,42 @@ from shared.folders import user_path
 
 @dataclass(frozen=True)
 class BatchItem:
-    """A job, or why there is none."""
+    """One job of a batch, or the error that it gave when it was read."""
 
     label: str  # where it came from, for errors
     job: Job | UserError
     notices: list[str] = field(default_factory=list)
-    in_sweep: bool = False  # the jobs of one sweep have one label
-    is_remake: bool = False  # of a video that exists, which must not count as the job being done
+    in_sweep: bool = False  # the jobs of one sweep share a label
+    is_remake: bool = False  # read from a video, which must not make the job count as finished
 
 
 def read_source(path: Path, flags: Job) -> list[BatchItem]:
-    """Raises UserError if nothing in it can be read."""
+    """The jobs in a file or folder, with `flags` layered over each. Raises UserError if none can be read."""
     with blaming(path):
-        entries = _ours(path, flags)
-    return _wangps(path, flags) if entries is None else entries
+        entries = _read_own_format(path, flags)
+    return _read_wangp(path, flags) if entries is None else entries
 
 
-def _ours(path: Path, flags: Job) -> list[BatchItem] | None:
-    suffix, is_folder = path.suffix.lower(), is_dir(path)
+def _read_own_format(path: Path, flags: Job) -> list[BatchItem] | None:
+    """The jobs in one of Reelwright's formats, or None if the file is for the WanGP importer."""
+    suffix = path.suffix.lower()
+    is_folder = is_dir(path)
     if is_folder or suffix in VIDEOS:
         from reelwright.output import read_record, recorded_job  # PyAV would slow a dry run
 
         if record := read_record(path):
-            return [
-                BatchItem(f'"{path}"', parse_entry(recorded_job(record).given(), path.parent, flags), is_remake=True)
-            ]
+            job = parse_entry(recorded_job(record).given(), path.parent, flags)
+            return [BatchItem(f'"{path}"', job, is_remake=True)]
         if is_folder:
             return _per_image(f'"{path}"', flags.model_copy(update={"image": str(path)}))
     if suffix in (".json", ".toml"):
         document = read_document(path)
-        return None if suffix == ".json" and wangp.is_wangp(document) else _expanded(path, jobs_in(document), flags)
+        if suffix == ".json" and wangp.is_wangp(document):
+            return None
+        return _expanded(path, jobs_in(document), flags)
     if suffix in (".txt", ""):
-        if has_macros(text := read_text(path)) and suffix:
+        text = read_text(path)
+        if suffix == ".txt" and has_macros(text):
             return None
         return _expanded(path, [{"prompt": line} for line in _prompt_lines(text)], flags)
     if suffix in (".zip", ".lset", *VIDEOS, *IMAGES):
@@ -62,7 +66,8 @@ def _ours(path: Path, flags: Job) -> list[BatchItem] | None:
     )
 
 
-def _wangps(path: Path, flags: Job) -> list[BatchItem]:
+def _read_wangp(path: Path, flags: Job) -> list[BatchItem]:
+    """The jobs in one of WanGP's files, once for each image if `--image` is a folder."""
     entries: list[BatchItem] = []
     for image in _images_in(flags.image) or (flags.image,):
         for item in wangp.read_jobs(path, flags.model_copy(update={"image": image})):
@@ -74,6 +79,7 @@ def _wangps(path: Path, flags: Job) -> list[BatchItem]:
 
 
 def _expanded(path: Path, items: list[Any], flags: Job) -> list[BatchItem]:
+    """The jobs of a file's entries, with sweeps and folders of images expanded. A bad entry fails alone."""
     check_count(len(items))
     sweeps: list[dict[str, list[Any]] | UserError] = []
     for item in items:
@@ -81,8 +87,8 @@ def _expanded(path: Path, items: list[Any], flags: Job) -> list[BatchItem]:
             sweeps.append(sweep_of(item, flags))
         except UserError as error:
             sweeps.append(error)
-    total = sum(1 if isinstance(sweep, UserError) else math.prod(map(len, sweep.values())) for sweep in sweeps)
-    check_count(total)
+    total = sum(map(_job_count, sweeps))
+    check_count(total)  # before expanding, since a small sweep can describe millions of jobs
     entries: list[BatchItem] = []
     for number, (item, sweep) in enumerate(zip(items, sweeps, strict=True), start=1):
         label = f'"{path}", job {number}'
@@ -92,7 +98,8 @@ def _expanded(path: Path, items: list[Any], flags: Job) -> list[BatchItem]:
         for values in _swept(item, sweep):
             try:
                 jobs = _per_image(label, parse_entry(values, path.parent, flags), in_sweep=bool(sweep))
-                check_count(total := total + len(jobs) - 1)
+                total += len(jobs) - 1
+                check_count(total)
                 entries += jobs
             except TooManyJobs:
                 raise
@@ -101,7 +108,14 @@ def _expanded(path: Path, items: list[Any], flags: Job) -> list[BatchItem]:
     return entries
 
 
+def _job_count(sweep: dict[str, list[Any]] | UserError) -> int:
+    if isinstance(sweep, UserError):
+        return 1
+    return math.prod(len(values) for values in sweep.values())
+
+
 def _swept(item: Any, sweep: dict[str, list[Any]]) -> Iterator[Any]:
+    """A copy of the entry for each combination of the sweep's values."""
     if not isinstance(item, dict):
         return iter([item])
     fixed = {key: value for key, value in item.items() if key != "sweep"}
@@ -109,22 +123,27 @@ def _swept(item: Any, sweep: dict[str, list[Any]]) -> Iterator[Any]:
 
 
 def _per_image(label: str, job: Job, in_sweep: bool = False) -> list[BatchItem]:
-    """A folder as `image` makes a job of each. Without a prompt, each takes that of the .txt file beside it."""
+    """The job itself, or one for each image if its `image` is a folder.
+
+    A job without a prompt takes that of the .txt file beside its image.
+    """
     entries = []
     for image in map(Path, _images_in(job.image)):
         try:
             prompt = job.prompt or _caption(image.with_suffix(".txt"))
-            entries.append(
-                BatchItem(label, Job.parse(job.given() | {"image": str(image), "prompt": prompt}), [], in_sweep)
-            )
+            image_job = Job.parse(job.given() | {"image": str(image), "prompt": prompt})
+            entries.append(BatchItem(label, image_job, in_sweep=in_sweep))
         except UserError as error:
             entries.append(BatchItem(label, error))
     return entries or [BatchItem(label, job, in_sweep=in_sweep)]
 
 
 def _images_in(name: str | None) -> list[str]:
-    """Empty if it is no folder."""
-    if not name or not is_dir(folder := user_path(name)):
+    """The images in a folder, or an empty list if `name` is not a folder."""
+    if not name:
+        return []
+    folder = user_path(name)
+    if not is_dir(folder):
         return []
     from shared.media.stills import SUFFIXES  # Pillow would slow a dry run
 
@@ -141,4 +160,5 @@ def _caption(path: Path) -> str | None:
 
 
 def _prompt_lines(text: str) -> list[str]:
+    """The lines that are neither blank nor comments."""
     return [line for line in lines_of(text) if line and not line.startswith("#")]

@@ -52,10 +52,11 @@ def bench(dry_run: bool, as_json: bool, **flags: Any) -> None:
             report = report_on(runner.machine, speed, has_model)
             if task:
                 report = replace(report, weights=check_model(runner.settings, wanted, speed, monitor))
-    finally:  # a failed download or Ctrl+C does not cost the timings
+    finally:  # print the timings even after a failed download or Ctrl+C
         if report:
             click.echo(report.to_json() if as_json else markdown(report))
     if report.weights:
-        for file in filter(None, [*(clip.file for clip in report.weights.clips), report.weights.side_by_side]):
+        files = [clip.file for clip in report.weights.clips] + [report.weights.side_by_side]
+        for file in filter(None, files):
             say(f"Saved {file}")
     sys.exit(0 if report.passed else 1)

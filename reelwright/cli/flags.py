@@ -13,16 +13,18 @@ from reelwright.job.settings import STRATEGIES, SYSTEMS, CardSettings, RankSetti
 from shared.errors import UserError
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
-# Their items may hold commas. Lists of numbers are one value, like 9,10.
+# These lists take a flag for each item, since an item may hold commas. A list of numbers is one value, like 9,10.
 _REPEATABLE = ("loras", "reference_images", "window_prompts", "model_folders")
 _MACHINE_KEYS = [key for key in Settings.model_fields if key not in Job.model_fields]
 
 
 def job_flags(*, without: tuple[str, ...] = ()) -> Decorator:
+    """Adds a flag for each option of a `Job`, except those in `without`."""
     return _flags(Job, [key for key in Job.model_fields if key not in without])
 
 
 def settings_flags(*, with_job_defaults: bool = False) -> Decorator:
+    """Adds a flag for each setting. Those that are also job options are added only `with_job_defaults`."""
     return _flags(Settings, list(Settings.model_fields) if with_job_defaults else _MACHINE_KEYS)
 
 
@@ -32,6 +34,7 @@ system_flag = click.option("--system", help=f"With --card: that card's system, i
 
 
 def check_card_flags(flags: Mapping[str, Any], dry_run: bool) -> None:
+    """Refuses `--card` and `--system` where they make no sense."""
     if flags["card"] is None:
         if flags["system"] is not None:
             raise click.UsageError("--system belongs to a card that is not here. Name one, like --card rtx4070.")
@@ -42,29 +45,34 @@ def check_card_flags(flags: Mapping[str, Any], dry_run: bool) -> None:
 
 
 def given(flags: Mapping[str, Any], schema: type[Schema]) -> dict[str, Any]:
+    """The flags that were set and are fields of `schema`."""
     return {key: value for key, value in flags.items() if key in schema.model_fields and value is not None}
 
 
 def with_prompt(flags: dict[str, Any], argument: str | None) -> dict[str, Any]:
+    """The flags, with the command's argument as the prompt."""
     if argument is not None and flags["prompt"] is not None:
         raise click.UsageError("There are two prompts, one after --prompt. Give one, and put it in quotes.")
     return flags if argument is None else flags | {"prompt": argument}
 
 
 def machine_settings(flags: Mapping[str, Any]) -> Settings:
-    settings = load_settings().changed(**{key: flags[key] for key in _MACHINE_KEYS if flags.get(key) is not None})
+    """The settings for this run: the saved ones under the flags, adapted for `--card` or torchrun."""
+    changes = {key: flags[key] for key in _MACHINE_KEYS if flags.get(key) is not None}
+    settings = load_settings().changed(**changes)
     if flags.get("card") is not None:  # the saved device and limits are those of this machine
         described = {key: flags[key] for key in ("card", "system", "vram", "ram")}
         return CardSettings.parse(settings.model_dump(exclude={"device"}) | described)
-    ranks, parallel = launched_ranks(), flags.get("parallel")
+    ranks = launched_ranks()
+    parallel = flags.get("parallel")
     if not ranks:
         if parallel is not None:
             raise UserError(f'--parallel divides a clip among processes, but this is the only one. Use "{TORCHRUN}".')
         return settings
     if flags.get("ray") and ranks > 1:
         raise UserError("--ray gives each card jobs of its own, and torchrun makes them share each. Use only one.")
-    split = RankSettings.parse(settings.model_dump() | {"ranks": ranks, "parallel": parallel or "auto"})
-    return split if ranks > 1 else settings
+    rank_settings = RankSettings.parse(settings.model_dump() | {"ranks": ranks, "parallel": parallel or "auto"})
+    return rank_settings if ranks > 1 else settings
 
 
 def _flags(schema: type[Schema], keys: list[str]) -> Decorator:
@@ -77,7 +85,9 @@ def _flags(schema: type[Schema], keys: list[str]) -> Decorator:
 
 
 def _flag(key: str, field: FieldInfo) -> Decorator:
-    name, text = key.replace("_", "-"), field.description
+    """The click option for one field."""
+    name = key.replace("_", "-")
+    text = field.description
     if key in _REPEATABLE:
         return click.option(
             f"--{name.removesuffix('s')}",
@@ -90,4 +100,5 @@ def _flag(key: str, field: FieldInfo) -> Decorator:
     kinds = (field.annotation, *get_args(field.annotation))
     if bool in kinds:
         return click.option(f"--{name}/--no-{name}", default=None, help=text)
-    return click.option(f"--{name}", type=next((kind for kind in (int, float) if kind in kinds), str), help=text)
+    value_type = next((kind for kind in (int, float) if kind in kinds), str)
+    return click.option(f"--{name}", type=value_type, help=text)

@@ -25,39 +25,41 @@ from shared.memo import remembering
 
 
 def run_jobs(files: Sequence[Path], flags: Mapping[str, Any], dry_run: bool, as_json: bool, again: bool) -> int:
-    """With no files, the flags are the one job. Returns the exit status."""
-    stdout = sys.stdout  # Ray is given another, so that this one holds only results
+    """Runs the jobs in the files, or without files the one job that the flags describe. Returns the exit status."""
+    stdout = sys.stdout  # a cluster redirects sys.stdout, so that the real one holds only results
     with ExitStack() as stack:
         try:
-            settings, overrides = machine_settings(flags), Job.parse(given(flags, Job))
+            settings = machine_settings(flags)
+            overrides = Job.parse(given(flags, Job))
             runner = stack.enter_context(open_cluster(settings, flags)) if flags.get("ray") else Runner(settings)
         except UserError as error:
             return refuse(error, as_json)
         with remembering():
             entries = [entry for file in files for entry in _read(file, overrides)] or [BatchItem("", overrides)]
             items = prepare_batch(runner, entries, again)
-            items = [_planned(item) if isinstance(item, Task) else item for item in items] if dry_run else items
-        for item in items:
-            if isinstance(item, Result) and item.error:
-                say("\n".join([f"Error: {item.error}", *(f"  Notice: {notice}" for notice in item.notices)]))
+            if dry_run:
+                items = [_planned(item) if isinstance(item, Task) else item for item in items]
+        _say_errors(items)
         items = in_running_order(items)
+        results = _one_by_one(runner, items) if isinstance(runner, Runner) else run_on(runner, items)
         counts: Counter[str] = Counter()
-        for result in _one_by_one(runner, items) if isinstance(runner, Runner) else run_on(runner, items):
+        for result in results:
             counts[result.status] += 1
             report(result, as_json, stdout)
     if len(items) > 1 or counts["skipped"]:
-        summary = ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
-        say(f"{summary}." + " Skipped videos already exist: --again makes them anew." * bool(counts["skipped"]))
+        say(_summary(counts))
     return 1 if counts["failed"] else 0
 
 
 def refuse(error: UserError, as_json: bool) -> int:
+    """Reports an error that stops the whole command, and returns the exit status."""
     say(f"Error: {error}")
     report(Result("failed", error=str(error)), as_json)
     return 1
 
 
 def report(result: Result, as_json: bool, file: TextIO | None = None) -> None:
+    """Prints one result on stdout: as JSON, as the video's path, or as a dry run's plan."""
     echo = partial(click.echo, file=file)
     if as_json:
         echo(result.to_json())
@@ -69,12 +71,29 @@ def report(result: Result, as_json: bool, file: TextIO | None = None) -> None:
         echo("\n".join(f"  {line}" for line in lines))
 
 
+def _say_errors(items: Sequence[Task | Result]) -> None:
+    """Reports the invalid jobs, before the valid ones run."""
+    for item in items:
+        if isinstance(item, Result) and item.error:
+            notices = [f"  Notice: {notice}" for notice in item.notices]
+            say("\n".join([f"Error: {item.error}", *notices]))
+
+
+def _summary(counts: Counter[str]) -> str:
+    summary = ", ".join(f"{count} {status}" for status, count in sorted(counts.items())) + "."
+    if counts["skipped"]:
+        summary += " Skipped videos already exist: --again makes them anew."
+    return summary
+
+
 def _planned(task: Task) -> Result:
+    """A dry run's result. A plan for a CPU also says how to plan for a card."""
     result = task.planned()
     return replace(result, plan=f"{result.plan}\n{PLANNED_FOR_A_CPU}") if task.plan.machine.device == "cpu" else result
 
 
 def _read(file: Path, overrides: Job) -> list[BatchItem]:
+    """A file's jobs. A file that cannot be read counts as one failed job."""
     try:
         return read_source(file, overrides)
     except UserError as error:
@@ -82,6 +101,7 @@ def _read(file: Path, overrides: Job) -> list[BatchItem]:
 
 
 def _one_by_one(runner: Runner, items: Sequence[Task | Result]) -> Iterator[Result]:
+    """Runs the tasks in turn on this machine, and yields every item's result."""
     for number, item in enumerate(items, start=1):
         if isinstance(item, Task) and len(items) > 1:
             say(f"Job {number} of {len(items)}")

@@ -33,6 +33,8 @@ json_flag = click.option("--json", "as_json", is_flag=True, help="Print one line
 
 
 class Commands(click.Group):
+    """A command group that reports a `UserError` and Ctrl+C without a traceback."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -67,12 +69,7 @@ def commands(context: click.Context, /, **flags: Any) -> None:
         if any(context.get_parameter_source(key) is ParameterSource.COMMANDLINE for key in flags):
             raise click.UsageError(f'Put the flags after "{context.invoked_subcommand}".')
         return
-    if gpu := flags["gpu"]:
-        flags["device"] = f"cuda:{gpu}" if gpu.isdigit() else gpu
-    if profile := flags["profile"]:
-        flags["profile"] = int(float(profile))
-        if not flags["offload"]:
-            click.echo("Notice: --profile counts only with --offload mmgp. Otherwise memory is planned.", err=True)
+    _translate_wangp_flags(flags)
     if file := flags["process"]:
         from reelwright.cli.jobs import run_jobs
 
@@ -86,10 +83,19 @@ def commands(context: click.Context, /, **flags: Any) -> None:
     serve(settings, host, flags["server_port"], flags["share"], flags["password"], flags["open_browser"])
 
 
+def _translate_wangp_flags(flags: dict[str, Any]) -> None:
+    """Turns WanGP's `--gpu` and `--profile` into our settings, in place."""
+    if gpu := flags["gpu"]:
+        flags["device"] = f"cuda:{gpu}" if gpu.isdigit() else gpu
+    if profile := flags["profile"]:
+        flags["profile"] = int(float(profile))
+        if not flags["offload"]:
+            click.echo("Notice: --profile counts only with --offload mmgp. Otherwise memory is planned.", err=True)
+
+
 # WanGP also has the profiles 3.5 and 4.5, which are variants of 3 and 4.
-next(flag for flag in commands.params if flag.name == "profile").type = click.Choice(
-    ["1", "2", "3", "3.5", "4", "4.5", "5"]
-)
+_profile_flag = next(flag for flag in commands.params if flag.name == "profile")
+_profile_flag.type = click.Choice(["1", "2", "3", "3.5", "4", "4.5", "5"])
 
 
 @commands.command()
@@ -178,8 +184,9 @@ commands.add_command(bench)
 
 
 def main() -> None:
+    """The entry point of `wgp.py` and of the `reelwright` command."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a legacy code page cannot spell every prompt
+        sys.stdout.reconfigure(errors="backslashreplace")  # a legacy code page cannot encode every prompt
     if launched_ranks() > 1:
         run_as_a_rank(commands)
     else:

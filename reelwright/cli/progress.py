@@ -10,23 +10,25 @@ from shared.monitor import Monitor
 
 
 def say(text: str) -> None:
+    """Prints a line on stderr without breaking a progress bar."""
     tqdm.write(text, file=sys.stderr)
 
 
 @contextmanager
 def terminal_monitor() -> Iterator[Monitor]:
-    """Shows a bar for each stage in turn."""
-    bars: list[tqdm] = []
+    """A monitor that prints notices, and shows a progress bar for each stage in turn."""
+    bar: tqdm | None = None
 
     def show(stage: str, done: int, total: int) -> None:
-        if not bars or (bars[-1].desc, bars[-1].total) != (stage, total):
+        nonlocal bar
+        if bar is None or (bar.desc, bar.total) != (stage, total):
             close()
-            bars.append(tqdm(desc=stage, total=total, initial=done, file=sys.stderr))
-        bars[-1].update(done - bars[-1].n)
+            bar = tqdm(desc=stage, total=total, initial=done, file=sys.stderr)
+        bar.update(done - bar.n)
 
     def close() -> None:
-        if bars:
-            bars.pop().close()
+        if bar is not None:
+            bar.close()
 
     try:
         yield Monitor(on_progress=show, on_notice=lambda text: say(f"Notice: {text}"))

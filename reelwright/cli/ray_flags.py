@@ -1,4 +1,4 @@
-"""`batch --ray [ADDRESS]`: its flags, and the way from them to a running cluster."""
+"""`batch --ray [ADDRESS]`: its flags, opening the cluster, and running jobs on it."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,22 +23,22 @@ _FOR_WORKERS = ("vram", "ram", "offload", "profile", "graphs")
 
 
 class RayCommand(click.Command):
-    """Click alone would take the file in `--ray FILE` for the address."""
+    """A command in which `--ray FILE` means a local Ray and a file. Click would take the file for the address."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        def stands_alone(following: str) -> bool:
-            return not _ADDRESS.fullmatch(following) and exists(following)
-
-        pairs = zip(args, [*args[1:], ""], strict=False)
-        args = [f"--ray={LOCAL}" if word == "--ray" and stands_alone(after) else word for word, after in pairs]
+        args = list(args)
+        for index, following in enumerate(args[1:]):
+            if args[index] == "--ray" and not _ADDRESS.fullmatch(following) and exists(following):
+                args[index] = f"--ray={LOCAL}"
         return super().parse_args(ctx, args)
 
 
 def ray_flags(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds `--ray` and `--ray-workers`."""
     workers = click.option(
         "--ray-workers",
         type=click.IntRange(min=1),
-        callback=_needing_ray,
+        callback=_check_workers,
         help="How many workers, if not one for each GPU, or without GPUs one for each host.",
     )
     address = click.option(
@@ -47,7 +47,7 @@ def ray_flags(command: Callable[..., Any]) -> Callable[..., Any]:
         flag_value=LOCAL,
         metavar="[ADDRESS]",
         is_eager=True,
-        callback=_checked,
+        callback=_check_address,
         help="Spread the jobs over this host's GPUs, or over the Ray cluster at HOST:PORT or auto.",
     )
     return address(workers(command))
@@ -55,9 +55,11 @@ def ray_flags(command: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def open_cluster(settings: Settings, flags: Mapping[str, Any]) -> Iterator["Cluster"]:
+    """Connects to Ray and starts the workers, and stops them at the end."""
     from reelwright.cli.progress import say
 
-    device = settings.device if flags["device"] or settings.device == "cpu" else "auto"  # a saved card is for one job
+    # A card in the saved settings is meant for runs on one card, so it is ignored here.
+    device = settings.device if flags["device"] or settings.device == "cpu" else "auto"
     if device not in ("auto", "cpu", "cuda"):
         raise UserError(
             f'device "{device}" cannot be used with --ray, which gives each worker its own. Use auto, cuda or cpu, '
@@ -66,11 +68,11 @@ def open_cluster(settings: Settings, flags: Mapping[str, Any]) -> Iterator["Clus
     overrides = {key: getattr(settings, key) for key in _FOR_WORKERS if flags[key] is not None} | {"device": device}
     if flags["model_folders"]:
         overrides["model_folders"] = [str(user_path(folder)) for folder in settings.model_folders]
-    with connected(flags["ray"]) as own:
+    with connected(flags["ray"]) as environment:
         from reelwright.cluster.batch import Cluster
         from reelwright.cluster.pool import WorkerPool
 
-        pool = WorkerPool(flags["ray_workers"], overrides, own, say)
+        pool = WorkerPool(flags["ray_workers"], overrides, environment, say)
         try:
             pool.wait_for_workers()
             yield Cluster(settings, pool, say)
@@ -79,6 +81,7 @@ def open_cluster(settings: Settings, flags: Mapping[str, Any]) -> Iterator["Clus
 
 
 def run_on(cluster: "Cluster", items: "Sequence[Task | Result]") -> Iterator[Result]:
+    """Yields the results that are already known, then those of the tasks as the cluster finishes them."""
     from tqdm import tqdm
 
     yield from (item for item in items if isinstance(item, Result))
@@ -95,15 +98,18 @@ def run_on(cluster: "Cluster", items: "Sequence[Task | Result]") -> Iterator[Res
                 yield result
 
 
-def _checked(context: click.Context, flag: click.Parameter, address: str | None) -> str | None:
-    if address is None or ((match := _ADDRESS.fullmatch(address)) and int(match["port"] or 0) < 2**16):
+def _check_address(context: click.Context, flag: click.Parameter, address: str | None) -> str | None:
+    if address is None:
+        return None
+    match = _ADDRESS.fullmatch(address)
+    if match and int(match["port"] or 0) < 2**16:
         return address
     if "://" in address:
         raise click.BadParameter("Ray Client is not supported. Run this on a host of the cluster, with --ray auto.")
     raise click.BadParameter(f'"{address}" is neither a file nor an address. Write an address as HOST:PORT, or auto.')
 
 
-def _needing_ray(context: click.Context, flag: click.Parameter, count: int | None) -> int | None:
+def _check_workers(context: click.Context, flag: click.Parameter, count: int | None) -> int | None:
     if count and not context.params.get("ray"):
         raise click.UsageError("--ray-workers needs --ray.")
     return count

@@ -1,4 +1,4 @@
-"""The program under torchrun: rank 0 runs the command, and the other ranks wait for its orders."""
+"""The program under torchrun: rank 0 runs the command, and the other ranks run the jobs that it sends them."""
 
 import os
 import sys
@@ -15,12 +15,12 @@ TORCHRUN = "torchrun --nproc-per-node N wgp.py ..."
 
 
 def launched_ranks() -> int:
-    """0 without torchrun. Other launchers set WORLD_SIZE too, for work that is none of ours."""
+    """The number of ranks, or 0 without torchrun. WORLD_SIZE alone is not enough: other launchers set it too."""
     return int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 0
 
 
 def run_as_a_rank(command: Callable[[], object]) -> None:
-    """`command` ends in SystemExit."""
+    """Runs this process as one of torchrun's ranks. `command` runs on rank 0, and ends in SystemExit."""
     from reelwright.plan.machine import configure_cuda
 
     rank = int(os.environ["RANK"])
@@ -28,29 +28,34 @@ def run_as_a_rank(command: Callable[[], object]) -> None:
         if os.environ["LOCAL_RANK"] == "0":
             click.echo('Error: One clip runs on the cards of one host. For several, use "batch --ray".', err=True)
         sys.exit(1)
-    configure_cuda()  # before joining, which looks at the cards
+    configure_cuda()  # first, because joining the process group initialises CUDA
     try:
-        _follow() if rank else _lead(command)
-    except UserError as error:  # a rank that is cut off cannot leave the telling to rank 0
+        if rank == 0:
+            _lead(command)
+        else:
+            _follow()
+    except UserError as error:  # this rank may have lost rank 0, so it reports the error itself
         sys.exit(f"Error on rank {rank}: {error}")
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
 
 
 def _lead(command: Callable[[], object]) -> None:
+    """Rank 0: runs the command, then tells the other ranks to exit."""
     from shared.parallel.world import joined_world
 
     world = joined_world()
     try:
         command()
     except SystemExit as ending:
-        if ending.code != INTERRUPTED:  # or the others have had the signal too
+        if ending.code != INTERRUPTED:  # on Ctrl+C the other ranks receive the signal themselves
             with suppress(UserError):  # the work is done, and torchrun reports a rank that died
                 world.dismiss()
         raise
 
 
 def _follow() -> None:
+    """Any other rank: runs its share of each job until rank 0 tells it to exit."""
     from shared.parallel.world import joined_world
 
     world = joined_world()  # first, since rank 0 waits for it

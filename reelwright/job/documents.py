@@ -1,4 +1,4 @@
-"""The one reader of text that users write: job files, presets and settings."""
+"""Reads the text files that users write (job files, presets and settings), within limits on size and nesting."""
 
 import json
 import re
@@ -17,11 +17,14 @@ MAX_JOBS = 10_000
 
 
 class TooManyJobs(UserError):
+    """A file expands to more than `MAX_JOBS` jobs."""
+
     def __init__(self, count: int) -> None:
         super().__init__(f"It makes {count:,} jobs. The limit is {MAX_JOBS:,} a file: split it.")
 
 
 def check_count(jobs: int) -> None:
+    """Refuses a file with no jobs, or with too many."""
     if jobs > MAX_JOBS:
         raise TooManyJobs(jobs)
     if not jobs:
@@ -30,7 +33,7 @@ def check_count(jobs: int) -> None:
 
 @contextmanager
 def blaming(path: Path) -> Iterator[None]:
-    """Names the file in any error about its contents."""
+    """Puts the file's name in front of any `UserError` that is raised inside."""
     try:
         yield
     except UserError as error:
@@ -38,6 +41,7 @@ def blaming(path: Path) -> Iterator[None]:
 
 
 def read_text(path: Path) -> str:
+    """Reads a UTF-8 file of at most `MAX_BYTES`."""
     try:
         with path.open("rb") as file:
             return decode(file.read(MAX_BYTES + 1))
@@ -46,6 +50,7 @@ def read_text(path: Path) -> str:
 
 
 def decode(data: bytes) -> str:
+    """Decodes UTF-8, with or without a byte order mark, and refuses data that is too large or binary."""
     if len(data) > MAX_BYTES:
         raise UserError(f"The file is larger than the limit of {MAX_BYTES // 2**20} MiB. Split it.")
     try:
@@ -58,16 +63,18 @@ def decode(data: bytes) -> str:
 
 
 def lines_of(text: str) -> list[str]:
-    """Trimmed, whichever platform ended them."""
-    return [line.strip() for line in text.replace("\r\n", "\n").replace("\r", "\n").split("\n")]
+    """The text's lines, trimmed, with the line endings of any platform."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return [line.strip() for line in text.split("\n")]
 
 
 def read_document(path: Path) -> Any:
-    """TOML if the name says so, else JSON."""
+    """Reads a TOML file if its name ends in .toml, and otherwise a JSON file."""
     return parse(read_text(path), is_toml=path.suffix.lower() == ".toml")
 
 
 def parse(text: str, is_toml: bool = False) -> Any:
+    """Parses JSON or TOML, and refuses repeated keys and deep nesting."""
     try:
         document = tomllib.loads(text) if is_toml else json.loads(text, object_pairs_hook=_without_repeats)
         if _is_deeper(document, MAX_NESTING):
@@ -80,10 +87,11 @@ def parse(text: str, is_toml: bool = False) -> Any:
 
 
 def without_version(document: Any, newest: int) -> dict[str, Any]:
-    """A document that states no version is taken as version 1."""
+    """Checks a document's format version, and returns its other keys. No version means version 1."""
     if not isinstance(document, dict):
         raise UserError('Expected an object of keys and values, like {"key": "value"}.')
-    if not re.fullmatch(r"[1-9][0-9]{0,8}", version := str(document.get("version", 1)).removesuffix(".0")):
+    version = str(document.get("version", 1)).removesuffix(".0")
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", version):
         raise UserError(f'"version" is the format version and must be a whole number, such as {newest}.')
     if int(version) > newest:
         raise UserError(
@@ -93,13 +101,16 @@ def without_version(document: Any, newest: int) -> dict[str, Any]:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(values := dict(pairs)) < len(pairs):
+    """Builds a JSON object. The json module alone would silently keep the last of a repeated key."""
+    values = dict(pairs)
+    if len(values) < len(pairs):
         key, count = Counter(key for key, _ in pairs).most_common(1)[0]
         raise ValueError(f"the key {key!r} is given {count} times")
     return values
 
 
 def _is_deeper(value: Any, levels: int) -> bool:
+    """Whether lists and objects are nested more than `levels` deep."""
     if not isinstance(value, dict | list):
         return False
     children = value.values() if isinstance(value, dict) else value

@@ -1,4 +1,4 @@
-"""Jobs as users save them: presets and batch files."""
+"""Parses jobs that users have saved: presets, and the entries of batch files."""
 
 import os
 import reprlib
@@ -15,18 +15,22 @@ from shared.folders import DEFAULTS, config_folder, user_path
 from shared.memo import remembered
 
 VERSION = 1
-_STRUCTURED = (".json", ".toml")
+_PRESET_SUFFIXES = (".json", ".toml")
 
 
 def preset_files() -> dict[str, Path]:
-    """By name. The user's own presets win over the bundled ones."""
-    paths = [path for root in (DEFAULTS, config_folder()) for path in sorted((root / "presets").glob("[!.]*"))]
-    return {path.stem.lower(): path for path in paths if path.suffix.lower() in _STRUCTURED}
+    """Each preset's file, by name. The user's own presets win over the bundled ones."""
+    files = {}
+    for root in (DEFAULTS, config_folder()):
+        for path in sorted((root / "presets").glob("[!.]*")):
+            if path.suffix.lower() in _PRESET_SUFFIXES:
+                files[path.stem.lower()] = path
+    return files
 
 
 @remembered
 def read_preset(name: str) -> tuple[Job, str]:
-    """The preset's options and its description."""
+    """Reads a preset, given its name or file, and returns its options and its description."""
     known = preset_files()
     path = known.get(name.lower()) or user_path(name)
     if not is_file(path):
@@ -49,30 +53,36 @@ def parse_entry(entry: Any, folder: Path, flags: Job | None = None) -> Job:
     values = {key: value for key, value in merged.items() if key not in overrides}
     values.pop("description", None)
     if isinstance(model := values.get("model"), str):
-        values["model"] = _beside(folder, model, _model_ids)
+        values["model"] = _path_or_name(folder, model, _model_ids)
     if isinstance(preset := values.get("preset"), str):
-        values["preset"] = _beside(folder, preset, preset_files)
+        values["preset"] = _path_or_name(folder, preset, preset_files)
     job = Job.parse(values)
-    loras = {lora.path for lora in job.loras or ()}  # which may be names in the LoRA folders
-    placed = job.with_paths(lambda name: _beside(folder, name, list) if name in loras else _under(folder, name))
-    return placed.model_copy(update=overrides)
+    loras = {lora.path for lora in job.loras or ()}
+
+    def locate(name: str) -> str | Path:
+        if name in loras:  # it may be a name in the LoRA folders
+            return _path_or_name(folder, name, known_names=list)
+        return _under(folder, name)
+
+    return job.with_paths(locate).model_copy(update=overrides)
 
 
 def jobs_in(document: Any) -> list[Any]:
-    """A batch file's jobs, not yet validated, so that a bad one need not spoil the others."""
+    """A batch file's entries, each with the file's common keys. They are not validated yet, so that each fails alone."""
     if isinstance(document, list):
         return document
     if not isinstance(document, dict) or "jobs" not in document:
         return [document]
     common = without_version(document, VERSION)
-    if not isinstance(jobs := common.pop("jobs"), list):
+    jobs = common.pop("jobs")
+    if not isinstance(jobs, list):
         raise UserError('"jobs" must be a list. In TOML, start each job with [[jobs]].')
     check_count(len(jobs))
     return [common | job if isinstance(job, dict) else job for job in jobs]
 
 
 def sweep_of(entry: Any, flags: Job) -> dict[str, list[Any]]:
-    """The values that multiply an entry, by key. A flag fixes its key."""
+    """An entry's sweep: the values to try for each key. A key that a flag sets is not swept."""
     sweep = entry.get("sweep") if isinstance(entry, dict) else None
     if sweep is None:
         return {}
@@ -91,7 +101,10 @@ def _under(folder: Path, name: str) -> Path:
     return folder.absolute() / os.path.expanduser(name)  # noqa: PTH111 (pathlib raises on an unknown "~name")
 
 
-def _beside(folder: Path, name: str, known: Callable[[], Collection[str]]) -> str:
-    path = _under(folder, name.strip())
-    is_path = name.strip() and exists(path) and name.strip().lower() not in known()
-    return str(path) if is_path else name
+def _path_or_name(folder: Path, name: str, known_names: Callable[[], Collection[str]]) -> str:
+    """The path of `name` in `folder`, if there is such a file and `name` is not a known name. Otherwise `name`."""
+    trimmed = name.strip()
+    path = _under(folder, trimmed)
+    if trimmed and exists(path) and trimmed.lower() not in known_names():
+        return str(path)
+    return name

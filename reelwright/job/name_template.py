@@ -17,7 +17,7 @@ _PROSE_LENGTH = 50  # by default, so that a long prompt does not push out the fi
 
 
 def output_name(job: ResolvedJob) -> str:
-    """Without its extension."""
+    """The name of the job's video, without its extension."""
     if not job.name:
         return unique_name(job.prompt)
     if re.search(r"[{}]", _FIELD.sub("", job.name)):
@@ -27,6 +27,7 @@ def output_name(job: ResolvedJob) -> str:
 
 
 def _fill(job: ResolvedJob, key: str, form: str | None) -> str:
+    """The text for one field of a template, written `{key}` or `{key:form}`."""
     if key in _TIMES:
         try:
             return datetime.now().strftime(form or _TIMES[key])
@@ -37,14 +38,21 @@ def _fill(job: ResolvedJob, key: str, form: str | None) -> str:
         raise UserError(f"name: {{{key}}} is not a field. {suggest(key, [*known, *_TIMES])}")
     if form is not None and not re.fullmatch(r"[0-9]{1,4}", form):
         raise UserError(f'name: "{form}" is not a number of characters. Write it like {{{key}:20}}.')
-    length = int(form) if form else _PROSE_LENGTH if key in _PROSE else None
-    return _text(getattr(job, key), key in _PROSE)[:length]
+    is_prose = key in _PROSE
+    text = _text(getattr(job, key), is_prose)
+    if form:
+        return text[: int(form)]
+    return text[:_PROSE_LENGTH] if is_prose else text
 
 
 def _text(value: Any, is_prose: bool) -> str:
+    """An option's value as part of a name. A file gives its name without the folder and the extension."""
     if isinstance(value, list | tuple):
         return "+".join(_text(item, is_prose) for item in value)
     if isinstance(value, float):
         return f"{value:g}"
-    text = "" if value is None else str(getattr(value, "path", value))
-    return PurePath(text).stem if not is_prose and PurePath(text).is_absolute() else text
+    if value is None:
+        return ""
+    text = str(getattr(value, "path", value))  # a LoRA stands for its file
+    is_path = not is_prose and PurePath(text).is_absolute()
+    return PurePath(text).stem if is_path else text

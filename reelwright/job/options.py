@@ -29,7 +29,9 @@ INPUTS = ("image", "end_image", "video", "continue_from", "control_video", "cont
 
 
 def _size(text: str) -> str:
-    if not (match := re.fullmatch(r"(\d{1,9}) *[xX*\u00d7] *(\d{1,9})", text)):
+    """Validates a size, and returns it in the form 832x480."""
+    match = re.fullmatch(r"(\d{1,9}) *[xX*\u00d7] *(\d{1,9})", text)
+    if not match:
         raise ValueError(f"{text[:40]!r} is not a width and a height. Write it like 832x480.")
     width, height = map(int, match.groups())
     if not (0 < width <= MAX_SIDE and 0 < height <= MAX_SIDE and width * height <= MAX_PIXELS):
@@ -44,12 +46,14 @@ def _attention(value: str) -> str:
 
 
 def _numbers(value: Any) -> Any:
+    """Turns one number, or text like "9,10", into a list."""
     if isinstance(value, str):
         return value.replace(",", " ").split()
     return [value] if isinstance(value, int | float) else value
 
 
 def _span(span: tuple[float, float]) -> tuple[float, float]:
+    """Validates a range of steps, given as two fractions."""
     if span[0] >= span[1]:
         raise ValueError("It must start before it ends. Write it like 0.1,0.9.")
     return span
@@ -70,12 +74,12 @@ Expert = Annotated[str, AfterValidator(lambda value: one_of(value, ["high", "low
 
 
 class Lora(Schema):
-    """Also written "file", "file:0.8" or "file:1,0.5"."""
+    """A LoRA and its strength. It may also be written as text: "file", "file:0.8" or "file:1,0.5"."""
 
     path: File  # a file, or a name in the LoRA folders
     strength: float | tuple[float, ...] = 1.0  # a list is spread evenly over the steps
     expert: Expert | None = None  # None: both
-    # With these, `path` lies in a repo on the hub, and is about that large.
+    # For a LoRA on the Hugging Face hub: `path` lies in `repo`, and `bytes` is its rough size.
     repo: Name | None = Field(default=None, exclude_if=lambda repo: repo is None)
     bytes: int = Field(default=0, ge=0, exclude_if=lambda count: not count)
 
@@ -106,6 +110,7 @@ class Lora(Schema):
         return self
 
     def strength_at(self, step: int, steps: int) -> float:
+        """The strength at `step` of `steps`, counted from 0."""
         strengths = self.strength if isinstance(self.strength, tuple) else (self.strength,)
         return strengths[step * len(strengths) // steps]
 
@@ -118,7 +123,11 @@ Span = Annotated[tuple[Share, Share], BeforeValidator(_numbers), AfterValidator(
 
 
 class Job(Schema):
-    """None leaves an option to the layers beneath: the preset, the saved settings, the model's definition."""
+    """The options of one video, as the user asked for them.
+
+    An option that is None is taken from the layers beneath: the preset, the saved settings, then the model's
+    definition.
+    """
 
     model: Name | None = Field(default=None, description="A model id, a folder, a transformer file or a JSON file.")
     preset: Name | None = Field(default=None, description="A preset's name or file.")
@@ -192,19 +201,19 @@ class Job(Schema):
     )
 
     def given(self) -> dict[str, Any]:
+        """The options that are set, as JSON values."""
         return self.model_dump(mode="json", exclude_none=True)
 
     def with_paths(self, change: Callable[[str], str | os.PathLike[str]]) -> Self:
-        """Maps every input file: the media, and the LoRAs (which may be mere names) but those on the hub."""
+        """A copy with `change` applied to each input's path and each LoRA's path or name, except hub LoRAs."""
 
         def changed(path: str) -> str:
             return os.fspath(change(path))
 
-        update: dict[str, Any] = {
-            key: changed(value) if isinstance(value, str) else tuple(map(changed, value))
-            for key in INPUTS
-            if (value := getattr(self, key))
-        }
+        update: dict[str, Any] = {}
+        for key in INPUTS:
+            if value := getattr(self, key):
+                update[key] = changed(value) if isinstance(value, str) else tuple(map(changed, value))
         if self.loras:
             update["loras"] = tuple(
                 lora if lora.repo else lora.model_copy(update={"path": changed(lora.path)}) for lora in self.loras

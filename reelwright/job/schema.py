@@ -1,4 +1,4 @@
-"""The base of every model that users fill in, with errors written for them."""
+"""The base class of the pydantic models that users fill in, and helpers for errors that users can act on."""
 
 import os
 import re
@@ -13,24 +13,26 @@ from shared.errors import UserError
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the closest known word, or lists them all if none is close."""
     names = list(known)
     close = get_close_matches(word[:100].lower(), names, n=1)
     return f'Did you mean "{close[0]}"?' if close else f"Choose from: {', '.join(names)}."
 
 
 def one_of(value: str, choices: list[str]) -> str:
+    """Validates a choice in any letter case, and returns it in lower case."""
     if (choice := value.lower()) not in choices:
         raise ValueError(f"{reprlib.repr(value)} is unknown. {suggest(value, choices)}")
     return choice
 
 
 def listed(value: Any) -> Any:
-    """One item may stand for a list of one."""
+    """Wraps a single item in a list, so that users may leave out the brackets."""
     return [value] if isinstance(value, str | dict | os.PathLike) else value
 
 
 def check_hub_file(repo: str, path: str, size: int) -> None:
-    """The two become a path in our models folder, and must stay within it."""
+    """Validates a file on the hub. `repo` and `path` become a path that must stay in our models folder."""
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo):
         raise ValueError(f"repo {reprlib.repr(repo)} is not a hub id. Write it like owner/name.")
     if any(part in ("", ".", "..") or re.search(r"[\\:\0]", part) for part in path.split("/")):
@@ -40,6 +42,8 @@ def check_hub_file(repo: str, path: str, size: int) -> None:
 
 
 class Schema(BaseModel):
+    """A frozen model that refuses unknown keys."""
+
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, str_strip_whitespace=True, defer_build=True
     )
@@ -59,14 +63,15 @@ class Schema(BaseModel):
 
     @classmethod
     def parse(cls, values: Any) -> Self:
+        """Validates the values, and raises a `UserError` that explains each bad key."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            raise UserError(" ".join(_explain(fault) for fault in _first_of_each(error))) from error
+            raise UserError(" ".join(_explain(fault) for fault in _first_for_each_key(error))) from error
 
 
-def _first_of_each(error: ValidationError) -> Iterable[Mapping[str, Any]]:
-    """A long list of bad items would otherwise fill the screen."""
+def _first_for_each_key(error: ValidationError) -> Iterable[Mapping[str, Any]]:
+    """One validation error for each key. A long list of bad items would otherwise fill the screen."""
     faults: dict[object, Mapping[str, Any]] = {}
     for fault in error.errors():
         faults.setdefault(fault["loc"][:1], fault)
@@ -74,6 +79,7 @@ def _first_of_each(error: ValidationError) -> Iterable[Mapping[str, Any]]:
 
 
 def _explain(fault: Mapping[str, Any]) -> str:
+    """One of pydantic's errors as a sentence."""
     key = ".".join(map(str, fault["loc"]))
     if fault["type"] == "value_error":
         return f"{key}: {fault['ctx']['error']}" if key else str(fault["ctx"]["error"])

@@ -1,4 +1,4 @@
-"""Choices that belong to the machine rather than to a video."""
+"""Settings: the choices that belong to the machine rather than to a video, and the file that stores them."""
 
 import json
 from pathlib import Path
@@ -15,13 +15,15 @@ from shared.folders import config_folder
 
 VERSION = 1
 STRATEGIES = ["auto", "ulysses", "ring", "guidance"]
-SYSTEMS = ["windows", "linux", "wsl"]  # that can have an NVIDIA card
+SYSTEMS = ["windows", "linux", "wsl"]  # the systems that can have an NVIDIA card
 
 Offload = Annotated[str, AfterValidator(lambda value: one_of(value, ["auto", "off", "mmgp"]))]
 Graphs = Annotated[str, AfterValidator(lambda value: one_of(value, ["auto", "on", "off"]))]
 
 
 class Settings(Schema):
+    """The saved settings. Flags of the same names override them for one run."""
+
     device: Annotated[str, AfterValidator(str.lower)] = Field(
         default="auto", description="auto, cpu, mps, cuda or cuda:N."
     )
@@ -42,18 +44,19 @@ class Settings(Schema):
     precision: Precision = Field(default="auto", description="The precision of jobs that name none.")
 
     def changed(self, **changes: Any) -> Self:
+        """A validated copy with these changes."""
         return self.parse(self.model_dump(exclude_unset=True) | changes)
 
 
 class RankSettings(Settings):
-    """Those of a command under torchrun. They belong to that one launch, and are never saved."""
+    """The settings of a command under torchrun. They are never saved."""
 
     ranks: int
     parallel: Annotated[str, AfterValidator(lambda value: one_of(value, STRATEGIES))] = "auto"
 
 
 class CardSettings(Settings):
-    """Those of a dry run for a card that is not here. They belong to that one command, and are never saved."""
+    """The settings of a dry run that plans for another machine's card (`--card`). They are never saved."""
 
     card: str
     system: Annotated[str, AfterValidator(lambda value: one_of(value, SYSTEMS))] | None = None
@@ -64,6 +67,7 @@ def settings_file() -> Path:
 
 
 def load_settings() -> Settings:
+    """The saved settings, or the defaults if there is no file."""
     path = settings_file()
     if not path.exists():
         return Settings()
@@ -75,7 +79,7 @@ def load_settings() -> Settings:
 
 
 def save_settings(**changes: Any) -> None:
-    """Loads first, so a damaged or newer file is reported and never overwritten."""
+    """Saves the changes. The file is loaded first, so a damaged or newer one is reported, never overwritten."""
     values = {"version": VERSION} | load_settings().changed(**changes).model_dump(exclude_unset=True)
     try:
         with atomic(settings_file()) as partial:

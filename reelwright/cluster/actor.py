@@ -1,4 +1,8 @@
-"""The actor. It is sent to its host as code and imports nothing of ours at first, so it can say what is amiss there."""
+"""The Ray actor.
+
+This module is sent to each host as code, and imports nothing of ours at the top. So it can report that Reelwright is
+missing there, or is another version.
+"""
 
 import hashlib
 import os
@@ -8,18 +12,23 @@ from typing import Any
 
 
 def release() -> tuple[str, str] | None:
-    """Where Reelwright is, and a digest of its code: checkouts differ under one version number."""
-    digest, folders = hashlib.sha256(), []
+    """Reelwright's folder and a digest of its code, or None if it is missing. Checkouts can share a version number."""
+    digest = hashlib.sha256()
+    folders = []
     for package in ("reelwright", "models", "shared"):
-        if not (spec := find_spec(package)) or not spec.origin:
+        spec = find_spec(package)
+        if not spec or not spec.origin:
             return None
-        folders.append(folder := Path(spec.origin).parent)
+        folder = Path(spec.origin).parent
+        folders.append(folder)
         for name in sorted(file.relative_to(folder).as_posix() for file in folder.rglob("[!.]*.py")):
             digest.update(name.encode() + (folder / name).read_bytes().replace(b"\r\n", b"\n"))
     return str(folders[0].parent), digest.hexdigest()
 
 
 class Actor:
+    """A thin wrapper that creates a `ClusterWorker` in `open`, and forwards the other calls to it."""
+
     def __init__(self, threads: str, folder: str | None = None, homes: dict[str, str] | None = None) -> None:
         os.environ.update(homes or {}, OMP_NUM_THREADS=threads)
         os.chdir(folder or ".")
@@ -28,6 +37,7 @@ class Actor:
         return release()
 
     def open(self, *arguments: Any) -> Any:
+        """Creates the worker, and returns the description of its machine."""
         from reelwright.cluster.worker import ClusterWorker
 
         self._worker = ClusterWorker(*arguments)

@@ -1,4 +1,4 @@
-"""A batch on the pool: resolved here, where the user's files are, then planned and made on the workers."""
+"""Runs a batch on Ray. Jobs are resolved here, where the user's files are, then planned and made on the workers."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -29,9 +29,9 @@ _STATUS_EVERY = 1.0  # seconds
 
 @dataclass(frozen=True, kw_only=True)
 class RemoteTask(Task):
-    """Its `notices` are those of the job alone: the worker that gets it plans again, and adds its own."""
+    """A task for a worker. Its `notices` lack those of the plan, since the worker plans again and adds its own."""
 
-    forecast: Result
+    forecast: Result  # the workers' dry run
 
     def planned(self) -> Result:
         return replace(self.forecast, job=self.job, notices=[*self.notices, *self.forecast.notices])
@@ -39,34 +39,42 @@ class RemoteTask(Task):
 
 @dataclass
 class _JobState:
+    """A job that is waiting or running."""
+
     number: int
     task: Task
     monitor: Monitor
     tries: int = 0
     stage: str = ""
-    status_call: Any = None  # the call for status that is under way
+    status_call: Any = None  # the pending call of the worker's `status`
 
 
 class Cluster:
     """Prepares jobs as a `Runner` does, and runs many at once."""
 
     def __init__(self, settings: Settings, pool: WorkerPool, say: Callable[[str], None]) -> None:
-        self.settings, self._pool, self._say, self._packer = settings, pool, say, JobPacker()
+        self.settings = settings
+        self._pool = pool
+        self._say = say
+        self._packer = JobPacker()
         self._busy: dict[Slot, _JobState] = {}
 
     def prepare(self, job: Job) -> Task:
+        """Validates the job here, and has the workers plan it."""
         machine = self._pool.working[0].machine
         assert machine
         resolved, model, notices = checked(job, self.settings, machine.device)
         loras = {lora.path for lora in resolved.loras}
-        key = resolved.with_paths(lambda path: path if path in loras else "-").model_dump_json(
-            exclude=NO_PART_IN_A_PLAN
+        # Jobs that differ only in their images and videos have the same plan.
+        without_media = resolved.with_paths(lambda path: path if path in loras else "-")
+        key = without_media.model_dump_json(exclude=NO_PART_IN_A_PLAN)
+        planned, forecast = recall((self, key), lambda: self._plan(resolved, model))
+        return RemoteTask(
+            resolved, model, planned.plan, notices, user_path(self.settings.output_dir), forecast=forecast
         )
-        theirs, forecast = recall((self, key), lambda: self._plan(resolved, model))
-        return RemoteTask(resolved, model, theirs.plan, notices, user_path(self.settings.output_dir), forecast=forecast)
 
     def run(self, tasks: Mapping[int, Task], show: Callable[[str], None]) -> Iterator[Result]:
-        """Takes the tasks by number, and yields their results as they come. `show` gets what the workers are at."""
+        """Runs the tasks, given by job number, and yields results as they finish. `show` gets a line of progress."""
         waiting = deque(_JobState(number, task, self._monitor(number)) for number, task in tasks.items())
         while (waiting or self._busy) and self._pool.add_started_workers():
             if waiting and self._pool.actors.has_free():
@@ -85,7 +93,7 @@ class Cluster:
             yield self._failed(state, "No worker is left. Run the batch again: finished videos are skipped.")
 
     def _plan(self, job: ResolvedJob, model: Model) -> tuple[Task, Result]:
-        """Any worker may get the job, so it must suit each kind of card on each host."""
+        """Plans the job on each kind of card on each host, since any worker may get it."""
         remote_job = self._packer.pack(job, model, (lora.path for lora in job.loras))
         kinds = {(slot.node, slot.machine.name): slot for slot in self._pool.working if slot.machine}
         calls = {slot: slot.actor.plan.remote(remote_job) for slot in kinds.values()}
@@ -105,6 +113,7 @@ class Cluster:
         return task, replace(result, plan="\n".join(plans.values()), notices=list(notices))
 
     def _submit(self, state: _JobState) -> Iterator[Result]:
+        """Sends a job to a free worker. Yields a result only if that fails."""
         task = state.task
         try:
             check_writable(task.output_folder)
@@ -115,15 +124,19 @@ class Cluster:
             self._pool.actors.submit(partial(self._hand_over, state), remote_job)
 
     def _hand_over(self, state: _JobState, actor: Any, remote_job: RemoteJob) -> Any:
+        """Starts the job on the actor that the pool chose, and records which that is."""
         slot = next(slot for slot in self._pool.working if slot.actor is actor)
-        self._busy[slot], state.tries, state.stage, state.status_call = state, state.tries + 1, "", None
+        self._busy[slot] = state
+        state.tries += 1
+        state.stage = ""
+        state.status_call = None
         self._say(f"Job {state.number}: {slot.name}")
         for notice in state.task.notices:
             state.monitor.notice(notice)
         return actor.make.remote(state.number, remote_job)
 
     def _poll_status(self) -> None:
-        """Never waits for an answer, so a slow worker holds up no other."""
+        """Collects each worker's notices and stage. It never waits, so a slow worker holds up no other."""
         for slot, state in self._busy.items():
             if state.status_call and not ray.wait([state.status_call], timeout=0)[0]:
                 continue
@@ -136,6 +149,7 @@ class Cluster:
             state.status_call = slot.actor.status.options(concurrency_group=STATUS_GROUP).remote()
 
     def _recover(self, error: RayError, waiting: deque[_JobState]) -> Iterator[Result]:
+        """Replaces a worker that was lost, and requeues its job. After the last try, yields its failure."""
         slot = self._pool.remove_failed(error)
         state = self._busy.pop(slot)
         if state.tries < TRIES:
@@ -150,6 +164,7 @@ class Cluster:
         self._pool.replace(slot, state.number)
 
     def _finish(self, number: int, result: Result, contents: Contents | None) -> Result:
+        """Saves the video that a worker returned, and gives the job's final result."""
         slot = next(slot for slot, state in self._busy.items() if state.number == number)
         state = self._busy.pop(slot)
         slot.crashed_jobs.clear()

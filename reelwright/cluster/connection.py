@@ -1,4 +1,4 @@
-"""Starting a local Ray, or joining a cluster. Ray reads its settings on import, so that comes late."""
+"""Starts a local Ray, or joins a cluster. Ray is imported late, because it reads its settings on import."""
 
 import logging
 import os
@@ -18,32 +18,40 @@ from packaging.version import Version
 from shared.errors import UserError, how_to_install
 from shared.folders import DEFAULTS, data_folder
 
-LOCAL, AUTO = "local", "auto"
-OLDEST_RAY = "2.61"  # whose shutdown can wait for its processes
+LOCAL = "local"
+AUTO = "auto"
+OLDEST_RAY = "2.61"  # we need its `shutdown(wait_for_processes=True)`
 _HOMES = ("HOME", "USERPROFILE")
 _REACHABLE_WITHIN = 5  # seconds
 
 
 @contextmanager
 def connected(address: str) -> Iterator[dict[str, Any]]:
-    """Yields what a worker must put back to be as this process is. Meanwhile stdout, which Ray talks on, is stderr."""
-    if not (spec := find_spec("ray")) or not spec.origin:
+    """Keeps a connection to Ray open. Meanwhile stdout, which Ray prints to, is redirected to stderr.
+
+    Yields the working folder and home folder that a local worker must restore, as arguments of `Actor`. Ray itself is
+    started with other ones.
+    """
+    spec = find_spec("ray")
+    if not spec or not spec.origin:
         raise UserError(f"--ray needs the package Ray. {how_to_install('ray')}, or leave --ray out.")
-    if Version(version := metadata.version("ray")) < Version(OLDEST_RAY):
+    version = metadata.version("ray")
+    if Version(version) < Version(OLDEST_RAY):
         raise UserError(f"--ray needs Ray {OLDEST_RAY} or newer, not {version}. {how_to_install('--upgrade ray')}.")
     is_local = address == LOCAL
-    own = {"folder": str(Path.cwd()), "homes": dict.fromkeys(_HOMES, str(Path.home()))} if is_local else {}
-    with redirect_stdout(sys.stderr), _environment(_private() if is_local else {}):
+    environment = {"folder": str(Path.cwd()), "homes": dict.fromkeys(_HOMES, str(Path.home()))} if is_local else {}
+    with redirect_stdout(sys.stderr), _environment(_local_ray_settings() if is_local else {}):
         import ray
 
         try:
             _start(address)
-            yield own
+            yield environment
         finally:
             ray.shutdown(wait_for_processes=True)
 
 
 def _start(address: str) -> None:
+    """Calls `ray.init`, and explains a failure."""
     import ray
 
     # Without a count, Ray would ask a TPU host's metadata server about its chips.
@@ -57,28 +65,31 @@ def _start(address: str) -> None:
             ray.init(address, logging_level=logging.ERROR, **options)
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         if address == LOCAL:
-            raise UserError(f"A local Ray cannot be started: {error}. Mend that, or leave --ray out.") from error
+            raise UserError(f"A local Ray cannot be started: {error}. Fix that, or leave --ray out.") from error
         raise UserError(
             f'The Ray cluster at "{address}" cannot be joined: {str(error).rstrip(".")}. Run this on one of its '
             "hosts, with the address that `ray start` printed. Without an address, --ray starts a local Ray."
         ) from error
 
 
-def _private() -> dict[str, str]:
-    """Settings for a Ray that only this process can use, and that asks and tells no other host anything."""
+def _local_ray_settings() -> dict[str, str]:
+    """Environment variables for a Ray that only this process can use, and that contacts no other host."""
     return {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what binds every port to 127.0.0.1
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_AUTH_MODE": "token",  # or the host's other users could run code as this one
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # the workers run on this very Python
-        "RAY_enable_worker_prestart": "0",  # an idle process for each core
+        "RAY_enable_worker_prestart": "0",  # or Ray would start an idle process for each core
         "RAY_prestart_worker_first_driver": "0",
     }
 
 
 def _stand_in_home() -> dict[str, str]:
-    """Even with statistics off, Ray asks the clouds' metadata servers where it runs, unless a file in ~ says so."""
+    """Environment variables for a home folder whose config tells Ray that it is not in a cloud.
+
+    Without that file Ray queries the clouds' metadata servers, even with statistics off.
+    """
     home = data_folder() / "ray" / "home"
     home.mkdir(parents=True, exist_ok=True)
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n", encoding="utf-8")
@@ -87,6 +98,7 @@ def _stand_in_home() -> dict[str, str]:
 
 @contextmanager
 def _environment(changes: Mapping[str, str]) -> Iterator[None]:
+    """Changes environment variables for the duration of the block."""
     before = {key: os.environ[key] for key in changes if key in os.environ}
     os.environ.update(changes)
     try:

@@ -1,4 +1,4 @@
-"""What travels between the batch and its workers."""
+"""The jobs and files that travel between a batch and its workers, which need no shared disk."""
 
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -16,12 +16,13 @@ from shared.weights.hub import HubSource
 
 Contents = bytes | dict[str, "Contents"]  # of a file, or of a folder
 _PEFT_CONFIG = "adapter_config.json"  # beside a LoRA, it may set its scale
-_SAMPLES, _SAMPLE_BYTES = 16, 2**14
+_SAMPLES = 16
+_SAMPLE_BYTES = 2**14
 
 
 @dataclass(frozen=True)
 class SentInput:
-    """A folder in Ray's object store, which holds an input of that name and whatever is read with it."""
+    """An input file in Ray's object store. `contents` is a folder with that file and any config beside it."""
 
     name: str
     contents: "ray.ObjectRef[Contents]"
@@ -29,7 +30,9 @@ class SentInput:
 
 @dataclass(frozen=True)
 class RemoteJob:
-    job: ResolvedJob  # to a worker its paths are only keys into the two tables, and text for the video's record
+    """All that a worker needs to run a job, except the model."""
+
+    job: ResolvedJob  # its paths are the sender's: keys into the two mappings below, and text for the video's record
     inputs: Mapping[str, SentInput]
     hub_loras: Mapping[str, HubSource]  # a worker downloads these itself
     fingerprint: str
@@ -38,19 +41,21 @@ class RemoteJob:
 
 
 class JobPacker:
-    """Keeps the last remote_job's inputs, so that a LoRA which many jobs share is stored and sent once."""
+    """Makes `RemoteJob`s. It keeps the last one's inputs, so a LoRA that many jobs share is sent once."""
 
     def __init__(self) -> None:
         self._inputs: dict[str, SentInput] = {}
 
     def pack(self, job: ResolvedJob, model: Model, paths: Iterable[str], mark: str | None = None) -> RemoteJob:
+        """Sends the files in `paths`, except hub LoRAs, and returns the job for a worker."""
         hub = {str(source.location(models_folder())): source for source in model.loras}
         self._inputs = {path: self._inputs.get(path) or _send(Path(path)) for path in paths if path not in hub}
-        known_by = recall((fingerprint, model.id), lambda: fingerprint(model))
-        return RemoteJob(job, self._inputs, hub, known_by, model.accepts_quantised, mark)
+        model_fingerprint = recall((fingerprint, model.id), lambda: fingerprint(model))
+        return RemoteJob(job, self._inputs, hub, model_fingerprint, model.accepts_quantised, mark)
 
 
 def inputs_of(job: ResolvedJob) -> set[str]:
+    """The paths of the job's images, videos and LoRAs."""
     paths: set[str] = set()
 
     def note(path: str) -> str:
@@ -62,12 +67,14 @@ def inputs_of(job: ResolvedJob) -> set[str]:
 
 
 def read(path: Path) -> Contents:
+    """The contents of a file, or of the files directly in a folder."""
     if path.is_dir():
         return {file.name: file.read_bytes() for file in path.iterdir() if file.is_file()}
     return path.read_bytes()
 
 
 def write(contents: Contents, path: Path) -> None:
+    """Writes what `read` returned."""
     if isinstance(contents, bytes):
         path.write_bytes(contents)
         return
@@ -77,7 +84,7 @@ def write(contents: Contents, path: Path) -> None:
 
 
 def fingerprint(model: Model) -> str:
-    """Equal on two hosts if they mean the same model by its name, wherever each keeps the files."""
+    """A hash that is equal on two hosts if they have the same model, wherever each keeps the files."""
     definition = model.definition
     sources = {part: list(map(_described, candidates)) for part, candidates in sorted(definition.sources.items())}
     described = definition.model_dump_json(exclude={"sources", "defaults"}) + repr(sources)
@@ -85,6 +92,7 @@ def fingerprint(model: Model) -> str:
 
 
 def _described(candidate: WeightSource) -> object:
+    """What identifies a source of weights: its place on the hub, or samples of its local files."""
     if not candidate.is_local:
         return candidate.model_dump_json()
     path = Path(str(candidate.path))
@@ -93,10 +101,11 @@ def _described(candidate: WeightSource) -> object:
 
 
 def _sampled(path: Path) -> str:
-    """Finetunes share their sizes and headers, and are too large to read whole."""
+    """A hash of samples from all over a file. Finetunes share sizes and headers, and are too large to read whole."""
     if path.suffix == ".json":  # git may have changed its line ends
         return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
-    size, digest = path.stat().st_size, hashlib.sha256()
+    size = path.stat().st_size
+    digest = hashlib.sha256()
     with path.open("rb") as file:
         for sample in range(_SAMPLES):
             file.seek(size * sample // _SAMPLES)
@@ -105,8 +114,9 @@ def _sampled(path: Path) -> str:
 
 
 def _send(path: Path) -> SentInput:
+    """Puts an input in Ray's object store."""
     try:
         files = [path, *path.parent.glob(_PEFT_CONFIG)]
         return SentInput(path.name, ray.put({file.name: read(file) for file in files}))
     except (OSError, ray.exceptions.RayError) as error:
-        raise UserError(f'"{path}" cannot be sent to the workers: {error}. Mend that, and run again.') from error
+        raise UserError(f'"{path}" cannot be sent to the workers: {error}. Fix that, and run again.') from error

@@ -1,4 +1,4 @@
-"""What runs in an actor: a `Runner` for one card, on copies of each job's files."""
+"""The worker that runs inside a Ray actor."""
 
 import os
 import socket
@@ -30,21 +30,30 @@ _PLANNED_RAM = 0.85  # of what is free. Ray needs some, and kills a worker once 
 
 
 class ClusterWorker:
+    """A `Runner` for one card, which works on local copies of each job's files."""
+
     def __init__(self, flags: Mapping[str, Any], workers_on_host: int, ram: int | None) -> None:
-        """`workers_on_host` counts this worker too. `ram` is the share that one of them found before any had loaded."""
+        """`ram` is each worker's share in bytes, as the host's first worker measured it before any had loaded a model.
+        It is None for that first worker.
+        """
         settings = load_settings().changed(**flags)
         hosts_ram = settings.ram * GIB if settings.ram else free_ram() * _PLANNED_RAM
         self.runner = Runner(settings.changed(ram=(ram or hosts_ram / workers_on_host) / GIB))
         if settings.device != "cpu" and self.runner.machine.device == "cpu":
             raise UserError("Its torch cannot use the GPU that Ray gave it. Check the driver, or use --device cpu.")
-        self._scratch, self._monitor, self._stage = _scratch(), Monitor(), ""
+        self._scratch = _scratch()
+        self._monitor = Monitor()
+        self._stage = ""
 
     def plan(self, remote_job: RemoteJob) -> tuple[Task, Result]:
+        """Plans a job for this card, and returns its task and its dry run's result."""
         task = self._task(remote_job)
         return task, task.planned()
 
     def make(self, remote_job: RemoteJob) -> tuple[Result, Contents | None]:
-        self._monitor, self._stage = Monitor(on_progress=self._note_stage), ""
+        """Runs a job, and returns its result and, unless it failed, its video."""
+        self._monitor = Monitor(on_progress=self._note_stage)
+        self._stage = ""
         try:
             result = self.runner.attempt(self._task(remote_job), self._monitor)
             return result, read(result.output) if result.output else None
@@ -55,7 +64,7 @@ class ClusterWorker:
             remove(self._scratch / "out")
 
     def status(self) -> tuple[list[str], str]:
-        """Called on another thread, while `make` runs."""
+        """The running job's notices and stage. It is called on another thread, while `make` runs."""
         return list(self._monitor.notices), self._stage
 
     def close(self) -> None:
@@ -65,10 +74,11 @@ class ClusterWorker:
         self._stage = f"{stage} {done}/{total}"
 
     def _task(self, remote_job: RemoteJob) -> Task:
+        """Points the job at this host's copies of its files, and plans it."""
         model = self._model(remote_job)
         places = self._unpack(remote_job.inputs)
         places |= {path: source.location(models_folder()) for path, source in remote_job.hub_loras.items()}
-        # An remote_job to plan comes without its media, which a plan does not read.
+        # A job that is only to be planned comes without its images and videos.
         copy = remote_job.job.with_paths(lambda path: places.get(path, self._scratch / "absent"))
         job = MovedJob.model_construct(**dict(copy), original=remote_job.job)
         plan = make_plan(job, model, self.runner.machine, read_measurements())
@@ -76,7 +86,9 @@ class ClusterWorker:
         return Task(job, model, plan, list(plan.notices), self._scratch / "out", remote_job.mark)
 
     def _model(self, remote_job: RemoteJob) -> Model:
-        name, folders = remote_job.job.model, self.runner.settings.model_folders
+        """This host's copy of the job's model, which must match the sender's."""
+        name = remote_job.job.model
+        folders = self.runner.settings.model_folders
         way_out = "Models are not sent to workers: give every host a copy under the same path or id."
         try:
             model = find_model(name, folders)
@@ -92,7 +104,7 @@ class ClusterWorker:
         )
 
     def _unpack(self, inputs: Mapping[str, SentInput]) -> dict[str, Path]:
-        """Keeps the files that the last remote_job shared with this one, and no others."""
+        """Writes the inputs to disk, and maps the sender's paths to them. Other jobs' inputs are deleted."""
         folder = self._scratch / "in"
         places = {path: folder / sent.contents.hex() / sent.name for path, sent in inputs.items()}
         for stale in set(folder.glob("*")) - {place.parent for place in places.values()}:
@@ -108,9 +120,12 @@ class ClusterWorker:
 
 
 def _scratch() -> Path:
-    """Also clears what killed workers left. Hosts may share the data folder."""
+    """This process's temporary folder. Also deletes those of dead workers on this host.
+
+    The host's name is in the path, since hosts may share the data folder.
+    """
     folder = data_folder() / "ray" / f"on-{socket.gethostname()}"
-    for left in folder.glob("*"):
-        if left.name.isdecimal() and not psutil.pid_exists(int(left.name)):
-            remove(left)
+    for other in folder.glob("*"):
+        if other.name.isdecimal() and not psutil.pid_exists(int(other.name)):
+            remove(other)
     return folder / str(os.getpid())

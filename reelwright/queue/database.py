@@ -31,6 +31,8 @@ _TABLES = [
 
 
 class Database:
+    """The file that holds the queue. Opening it creates the tables, and refuses a newer format."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         with self.transaction() as db:
@@ -46,6 +48,7 @@ class Database:
 
     @contextmanager
     def transaction(self, writes: bool = True) -> Iterator[sqlite3.Connection]:
+        """A connection of its own, in a transaction that commits on success. Writers wait their turn."""
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with closing(sqlite3.connect(self.path, timeout=60, isolation_level=None)) as db, db:

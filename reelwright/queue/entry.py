@@ -8,6 +8,8 @@ Status = Literal["waiting", "running", "done", "failed", "cancelled"]
 
 
 class Progress(BaseModel):
+    """How far a running job has come."""
+
     stage: str = "starting"
     done: int = 0
     total: int = 0
@@ -16,14 +18,14 @@ class Progress(BaseModel):
 
 
 class Variants(BaseModel):
-    """Makes an entry a comparison."""
+    """The option and the values that an entry compares."""
 
     key: str
     values: list[str]
 
 
 class Made(BaseModel):
-    """Finished work. It stays in the entry's own folder until the entry is done."""
+    """An entry's rendered files and figures. The files stay in the entry's folder until they have been saved."""
 
     files: list[str]  # relative paths, the main video first
     seconds: float
@@ -33,9 +35,11 @@ class Made(BaseModel):
 
 
 class QueueEntry(BaseModel):
+    """One row of the queue's table."""
+
     id: int
     status: Status
-    job: Json[dict[str, Any]]  # parsed when it runs, so that one unreadable job spoils no other
+    job: Json[dict[str, Any]]  # validated only when it runs, so that an invalid job fails alone
     variants: Json[Variants] | None
     notices: Json[list[str]]
     folder: str  # holds its inputs and its unsaved work
@@ -51,4 +55,5 @@ class QueueEntry(BaseModel):
 
     @property
     def all_notices(self) -> list[str]:
+        """The notices from queueing and from running, each once."""
         return list(dict.fromkeys([*self.notices, *(self.made.notices if self.made else [])]))

@@ -1,4 +1,4 @@
-"""One worker's changes to the queue, from its start to its death."""
+"""The queue as a worker process sees it."""
 
 import secrets
 from dataclasses import dataclass, field
@@ -9,27 +9,32 @@ from reelwright.queue.entry import Made, Progress, QueueEntry, Status
 from reelwright.queue.store import LAST, Queue
 
 _CRASHED_TWICE = "Reelwright stopped twice while it ran this job. Check the free memory, then retry."
+# What becomes of a job that a dead worker left running. The first condition that holds decides.
+_RECOVERY = [
+    ("made IS NOT NULL", "status = 'waiting'"),  # it is rendered, and only needs saving
+    ("cancelling", "status = 'cancelled', error = NULL"),
+    ("error IS NOT NULL", "status = 'failed'"),  # the supervisor recorded that the worker crashed
+    ("interrupted", "status = 'failed', error = :twice"),  # the whole app died, for the second time
+    ("1", "status = 'waiting', interrupted = 1"),
+]
 
 
 @dataclass(frozen=True)
 class Lease:
+    """One worker's access to the queue. Its token marks the job that it claims, so it can change no other."""
+
     queue: Queue
     token: str = field(default_factory=lambda: secrets.token_hex(8))
 
     def recover(self) -> None:
-        """Settles what a dead worker left. Only the holder of the worker's lock may call this."""
+        """Requeues, fails or cancels the job that a dead worker left. Call it only with the worker's lock held."""
         with self.queue.database.transaction() as db:
-            for change, condition in [
-                ("status = 'waiting'", "made IS NOT NULL"),  # only its saving is left
-                ("status = 'cancelled', error = NULL", "cancelling"),
-                ("status = 'failed'", "error IS NOT NULL"),
-                ("status = 'failed', error = :twice", "interrupted"),
-                ("status = 'waiting', interrupted = 1", "1"),
-            ]:
+            for condition, change in _RECOVERY:
                 query = f"UPDATE entries SET {change}, progress = NULL WHERE status = 'running' AND {condition}"
                 db.execute(query, {"twice": _CRASHED_TWICE})
 
     def claim(self) -> QueueEntry | None:
+        """Marks the next waiting job as running, and returns it. None if the queue is empty or paused."""
         with self.queue.database.transaction() as db:
             rows = db.execute(
                 """UPDATE entries SET status = 'running', worker = ?, error = NULL WHERE id = (
@@ -43,18 +48,20 @@ class Lease:
         self._update("progress = ?", progress.model_dump_json())
 
     def keep(self, made: Made) -> None:
+        """Records that the job is rendered, so that a retry only has to save it."""
         self._update("made = ?", made.model_dump_json())
 
     def finish(self, status: Status, output: Path | None = None, error: str | None = None) -> None:
+        """Ends the running job, and moves it to the end of the list."""
         changes = f"status = ?, output = ?, error = ?, progress = NULL, position = {LAST}"
         self._update(changes, status, str(output) if output else None, error)
 
     def record_crash(self, error: str) -> None:
-        """The worker died while its app lived, so the job is the suspect, and `recover` will fail it."""
+        """Records that the worker died while the app lived. The job is the likely cause, so `recover` fails it."""
         self._update("error = ?", error)
 
     def record_shutdown(self) -> None:
-        """The app was stopped on purpose, which does not count against the job."""
+        """Records that the app was stopped on purpose, so that this does not count as a crash."""
         self._update("interrupted = 0")
 
     def _update(self, changes: str, *values: Any) -> None:

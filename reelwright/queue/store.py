@@ -1,4 +1,4 @@
-"""The queue as its users see it. Every change is one transaction, so a kill at any moment leaves it whole."""
+"""The queue as the page and the API see it."""
 
 import json
 import secrets
@@ -17,17 +17,19 @@ from shared.files import atomic, remove
 from shared.folders import data_folder
 
 LAST = "(SELECT coalesce(max(position), 0) + 1 FROM entries)"
-_AFRESH = "status = 'waiting', error = NULL, cancelling = 0, interrupted = 0"
+_RESET = "status = 'waiting', error = NULL, cancelling = 0, interrupted = 0"
 
 
 class Queue:
+    """The saved list of jobs. Every change is one transaction, so a kill at any moment leaves it consistent."""
+
     def __init__(self) -> None:
         self.folder = data_folder() / "queue"
         self.database = Database(self.folder / "queue.sqlite")
 
     def add(self, job: Job, notices: Sequence[str] = (), variants: Variants | None = None) -> int:
-        """Takes a resolved job, so that its seed and its preset's options are fixed from now on."""
-        with self._own_copy(job) as (saved, folder), self.database.transaction() as db:
+        """Queues a job and returns its id. The job must be resolved, so that its seed and its preset are fixed."""
+        with self._copy_inputs(job) as (saved, folder), self.database.transaction() as db:
             added = db.execute(
                 f"INSERT INTO entries (position, job, folder, notices, variants) VALUES ({LAST}, ?, ?, ?, ?)",
                 (saved, folder, json.dumps(notices), variants.model_dump_json() if variants else None),
@@ -35,39 +37,41 @@ class Queue:
             return int(added.lastrowid or 0)
 
     def edit(self, id: int, job: Job, notices: Sequence[str] = ()) -> None:
-        """A waiting job keeps its place. One that failed or was cancelled waits again."""
-        with self._own_copy(job) as (saved, folder), self.database.transaction() as db:
+        """Replaces an entry's job. A waiting job keeps its place, and a failed or cancelled one waits again."""
+        with self._copy_inputs(job) as (saved, folder), self.database.transaction() as db:
             old = _find(db, id, "edited", "waiting", "failed", "cancelled")
             db.execute(
-                f"UPDATE entries SET {_AFRESH}, made = NULL, job = ?, folder = ?, notices = ? WHERE id = ?",
+                f"UPDATE entries SET {_RESET}, made = NULL, job = ?, folder = ?, notices = ? WHERE id = ?",
                 (saved, folder, json.dumps(notices), id),
             )
         remove(self.folder / old.folder)
 
     def cancel(self, id: int) -> None:
-        """Does nothing to a job that has ended."""
+        """Cancels a waiting job, or asks a running one to stop. A job that has ended is left alone."""
         with self.database.transaction() as db:
             _find(db, id)
             db.execute("UPDATE entries SET cancelling = 1 WHERE id = ? AND status = 'running'", (id,))
             db.execute("UPDATE entries SET status = 'cancelled' WHERE id = ? AND status = 'waiting'", (id,))
 
     def retry(self, id: int) -> None:
+        """Puts a failed or cancelled job at the end of the queue."""
         with self.database.transaction() as db:
             _find(db, id, "retried", "failed", "cancelled")
-            db.execute(f"UPDATE entries SET {_AFRESH}, position = {LAST} WHERE id = ?", (id,))
+            db.execute(f"UPDATE entries SET {_RESET}, position = {LAST} WHERE id = ?", (id,))
 
     def retry_failed(self) -> None:
         with self.database.transaction() as db:
-            db.execute(f"UPDATE entries SET {_AFRESH} WHERE status = 'failed'")
+            db.execute(f"UPDATE entries SET {_RESET} WHERE status = 'failed'")
 
     def move(self, id: int, places: int) -> None:
-        """Among the waiting jobs; a negative number is sooner."""
+        """Moves a job among the waiting ones. A negative number of places makes it run sooner."""
         with self.database.transaction() as db:
             _find(db, id, "moved", "waiting")
             rows = db.execute("SELECT id, position FROM entries WHERE status = 'waiting' ORDER BY position").fetchall()
             ids = [row["id"] for row in rows]
             index = ids.index(id)
-            ids.insert(min(max(index + places, 0), len(ids)), ids.pop(index))
+            ids.pop(index)
+            ids.insert(min(max(index + places, 0), len(ids)), id)
             positions = (row["position"] for row in rows)
             db.executemany("UPDATE entries SET position = ? WHERE id = ?", zip(positions, ids, strict=True))
 
@@ -86,7 +90,7 @@ class Queue:
             remove(self.folder / row["folder"])
 
     def pause(self, paused: bool) -> None:
-        """A running job still finishes."""
+        """Pauses or resumes the queue. A running job still finishes."""
         with self.database.transaction() as db:
             db.execute("UPDATE state SET paused = ?", (paused,))
 
@@ -98,7 +102,9 @@ class Queue:
             return _find(db, id)
 
     def entries(self, *statuses: Status, limit: int = -1, last_first: bool = False) -> list[QueueEntry]:
-        marks, order = ", ".join("?" * len(statuses)), "DESC" if last_first else "ASC"
+        """The entries with these statuses, in the queue's order. A limit of -1 means all."""
+        marks = ", ".join("?" for _ in statuses)
+        order = "DESC" if last_first else "ASC"
         query = f"SELECT * FROM entries WHERE status IN ({marks}) ORDER BY position {order} LIMIT ?"
         return [QueueEntry(**row) for row in self._read(query, *statuses, limit)]
 
@@ -107,6 +113,7 @@ class Queue:
         return QueueEntry(**rows[0]) if rows else None
 
     def counts(self) -> dict[str, int]:
+        """The number of entries, by status."""
         return {row[0]: row[1] for row in self._read("SELECT status, count() FROM entries GROUP BY status")}
 
     def _read(self, query: str, *values: Any) -> list[sqlite3.Row]:
@@ -114,29 +121,39 @@ class Queue:
             return db.execute(query, values).fetchall()
 
     @contextmanager
-    def _own_copy(self, job: Job) -> Iterator[tuple[str, str]]:
-        """Yields the job as JSON, and the folder that now holds its images and videos. LoRAs stay where they are."""
+    def _copy_inputs(self, job: Job) -> Iterator[tuple[str, str]]:
+        """Copies the job's images and videos, but not its LoRAs, into a new folder of the queue.
+
+        Yields the job as JSON, with the paths of the copies, and that folder.
+        """
         folder = f"jobs/{secrets.token_hex(8)}"
 
         def copy(source: str) -> str:
             target = self.folder / folder / secrets.token_hex(4) / Path(source).name
             try:
                 with atomic(target) as partial:
-                    (shutil.copytree if Path(source).is_dir() else shutil.copyfile)(source, partial)
+                    if Path(source).is_dir():
+                        shutil.copytree(source, partial)
+                    else:
+                        shutil.copyfile(source, partial)
             except OSError as error:
                 raise UserError(f'"{source}" cannot be copied to the queue: {error}. Check the free space.') from error
             return str(target)
 
         try:
             copied = job.model_copy(update={"loras": None}).with_paths(copy)
-            yield json.dumps(copied.model_copy(update={"loras": job.loras, "preset": None}).given()), folder
+            stored = copied.model_copy(update={"loras": job.loras, "preset": None})
+            yield json.dumps(stored.given()), folder
         except UserError:
             remove(self.folder / folder)
             raise
 
 
 def _find(db: sqlite3.Connection, id: int, action: str = "", *statuses: Status) -> QueueEntry:
-    row = db.execute("SELECT * FROM entries WHERE id = ?", (id,)).fetchone() if 0 < id < 2**63 else None
+    """The entry with this id. If `statuses` are given it must have one of them, and `action` words the refusal."""
+    row = None
+    if 0 < id < 2**63:  # SQLite raises on a larger integer
+        row = db.execute("SELECT * FROM entries WHERE id = ?", (id,)).fetchone()
     if row is None:
         raise UserError(f"There is no job {id} in the queue. It may have been removed.")
     if statuses and row["status"] not in statuses:

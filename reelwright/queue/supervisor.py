@@ -16,14 +16,21 @@ from shared.errors import UserError
 
 POLL = 0.1
 RESTART_DELAY = 0.5
+_STORED_WITH_EACH_JOB = {"attention", "precision"}  # so changing these needs no new worker
 
 
 class Supervisor:
-    """A context manager. Leaving it stops the worker, and its job goes on at the next start."""
+    """A context manager that starts a worker process, and starts another whenever it ends.
+
+    Leaving it stops the worker, whose job resumes at the next start.
+    """
 
     def __init__(self, queue: Queue, settings: Settings, work: Callable[[Lease, Settings, Connection], None] = work):
-        self._queue, self._settings, self._work = queue, settings, work
-        self._stopping, self._changing = threading.Event(), threading.Lock()
+        self._queue = queue
+        self._settings = settings
+        self._work = work
+        self._stopping = threading.Event()
+        self._settings_lock = threading.Lock()
         self._stop_request: Connection | None = None
         self._thread = threading.Thread(target=self._supervise, daemon=True)
 
@@ -36,9 +43,10 @@ class Supervisor:
         self._thread.join()
 
     def use(self, settings: Settings) -> None:
-        """From the next job on. Attention and precision travel with each job, so they cost no reload."""
-        with self._changing:
-            old, new = (each.model_dump(exclude={"attention", "precision"}) for each in (self._settings, settings))
+        """Applies new settings from the next job on, by asking the worker to exit once its job is done."""
+        with self._settings_lock:
+            old = self._settings.model_dump(exclude=_STORED_WITH_EACH_JOB)
+            new = settings.model_dump(exclude=_STORED_WITH_EACH_JOB)
             self._settings = settings
             if old != new and self._stop_request:
                 with suppress(OSError):  # that worker is gone already
@@ -50,8 +58,10 @@ class Supervisor:
             self._stopping.wait(RESTART_DELAY)
 
     def _run_one_worker(self) -> None:
-        lease, context = Lease(self._queue), multiprocessing.get_context("spawn")
-        with self._changing:
+        """Starts a worker, waits until it ends or the app stops, and records which it was."""
+        lease = Lease(self._queue)
+        context = multiprocessing.get_context("spawn")
+        with self._settings_lock:
             stop_request, self._stop_request = context.Pipe(duplex=False)
             worker = context.Process(target=self._work, args=(lease, self._settings, stop_request), daemon=True)
             worker.start()
@@ -60,7 +70,7 @@ class Supervisor:
             worker.join(POLL)
         worker.kill()
         worker.join()
-        with suppress(UserError):  # unrecorded, the death counts as a crash of the app
+        with suppress(UserError):  # if this cannot be recorded, the next worker takes it for a crash of the app
             if self._stopping.is_set():
                 lease.record_shutdown()
             else:
@@ -68,6 +78,7 @@ class Supervisor:
 
 
 def _cause(status: int) -> str:
+    """The error for a job whose worker died with this exit status."""
     ending = f"exit status {status}"
     with suppress(ValueError):
         ending = signal.Signals(-status).name

@@ -18,42 +18,53 @@ from shared.monitor import Monitor
 
 POLL = 0.1
 REPORT_EVERY = 0.5
-CANCEL_PATIENCE = 60.0  # then the job is stuck in a call that checks no flag, and the worker goes with it
+CANCEL_PATIENCE = 60.0  # seconds. A cancelled job that has not stopped by then is stuck, so the worker exits
 PREVIEW_SIDE = 512
 
 
 class _Tracker:
+    """Holds a job's latest progress and preview, and estimates the time left in its stage."""
+
     def __init__(self) -> None:
         self.progress = Progress()
-        self._first = 0, 0.0
+        self._first_step = 0  # of this stage; a resumed job does not start at step 0
+        self._started_at = 0.0
 
     def on_progress(self, stage: str, done: int, total: int) -> None:
-        now, last = time.monotonic(), self.progress
+        now = time.monotonic()
+        last = self.progress
         if stage != last.stage or done < last.done:
-            self._first = done, now  # a resumed job does not start at step 0
-        start, since = self._first
-        left = (total - done) * (now - since) / (done - start) if done > start else None
+            self._first_step = done
+            self._started_at = now
+        steps_timed = done - self._first_step
+        left = (total - done) * (now - self._started_at) / steps_timed if steps_timed > 0 else None
         self.progress = Progress(stage=stage, done=done, total=total, seconds_left=left, preview=last.preview)
 
     def on_preview(self, pixels: np.ndarray) -> None:
-        image, jpeg = Image.fromarray(pixels), io.BytesIO()
+        image = Image.fromarray(pixels)
         image.thumbnail((PREVIEW_SIDE, PREVIEW_SIDE))
+        jpeg = io.BytesIO()
         image.save(jpeg, "JPEG", quality=85)
         self.progress = self.progress.model_copy(update={"preview": base64.b64encode(jpeg.getvalue()).decode()})
 
 
 @contextmanager
 def watched(lease: Lease, id: int) -> Iterator[Monitor]:
-    tracker, cancelled, ended = _Tracker(), threading.Event(), threading.Event()
+    """A monitor for job `id`. A thread writes its progress to the queue, and reads the cancel flag from there."""
+    tracker = _Tracker()
+    cancelled = threading.Event()
+    ended = threading.Event()
 
     def relay() -> None:
-        reported, due = None, 0.0
+        reported = None
+        due = 0.0
         while not cancelled.is_set() and not ended.wait(POLL):
-            with suppress(UserError):  # a full disk may cost the progress bar, but not the job
+            with suppress(UserError):  # a full disk may stop the progress bar, but must not fail the job
                 if lease.queue.get(id).cancelling:
                     cancelled.set()
                 elif tracker.progress is not reported and time.monotonic() > due:
-                    reported, due = tracker.progress, time.monotonic() + REPORT_EVERY
+                    reported = tracker.progress
+                    due = time.monotonic() + REPORT_EVERY
                     lease.report(reported)
         if not ended.wait(CANCEL_PATIENCE):
             os._exit(1)

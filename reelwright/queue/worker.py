@@ -30,15 +30,16 @@ IDLE_POLL = 0.2
 
 
 def work(lease: Lease, settings: Settings, stop_request: Connection) -> None:
-    """Ends with its app, after a fault, or between jobs once `stop_request` has a message."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C is for the app, which knows that it is no crash
+    """The worker's main loop. It ends with the app, after a fault, or between jobs if `stop_request` has a message."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the app handles Ctrl+C, and records it as a shutdown
     threading.Thread(target=_exit_with_the_app, daemon=True).start()
     # The system frees the lock when its holder dies. A second app's worker waits here, with nothing loaded.
     with FileLock(lease.queue.folder / "worker.lock"):
         lease.recover()
         worker = QueueWorker(lease, settings)
         while not stop_request.poll():
-            if not (entry := lease.claim()):
+            entry = lease.claim()
+            if not entry:
                 stop_request.poll(IDLE_POLL)
             elif not worker.run(entry):
                 break
@@ -46,18 +47,23 @@ def work(lease: Lease, settings: Settings, stop_request: Connection) -> None:
 
 
 def _exit_with_the_app() -> None:
+    """Waits for the parent process to end, and then ends this one."""
     if app := multiprocessing.parent_process():
         app.join()
         os._exit(1)
 
 
 class QueueWorker:
+    """Runs the queue's entries on one `Runner`."""
+
     def __init__(self, lease: Lease, settings: Settings) -> None:
-        self._lease, self._settings = lease, settings
+        self._lease = lease
+        self._settings = settings
 
     def run(self, entry: QueueEntry) -> bool:
-        """Returns whether this process can still be trusted with the card."""
-        lease, outputs = self._lease, user_path(self._settings.output_dir)
+        """Renders an entry, unless that is done, and saves its files. Returns whether this process may go on."""
+        lease = self._lease
+        outputs = user_path(self._settings.output_dir)
         staging = lease.queue.folder / entry.folder / "made"
         try:
             check_writable(outputs)
@@ -77,7 +83,7 @@ class QueueWorker:
             traceback.print_exc()
             lease.finish("failed", error=f"{type(error).__name__}: {error}")
             return False
-        # A comparison keeps a fault to one row, so the card may be in a bad state although the entry is done.
+        # A comparison catches each run's errors, so a CUDA fault may have happened although the entry is done.
         return entry.variants is None
 
     @cached_property
@@ -85,7 +91,10 @@ class QueueWorker:
         return Runner(self._settings)
 
     def _make(self, entry: QueueEntry, staging: Path) -> Made:
-        runner, job, start = self._runner, Job.parse(entry.job), time.monotonic()
+        """Renders a job or a comparison into `staging`."""
+        runner = self._runner
+        job = Job.parse(entry.job)
+        start = time.monotonic()
         runner.settings = self._settings.changed(output_dir=str(staging))
         with watched(self._lease, entry.id) as monitor:
             if entry.variants:
@@ -93,10 +102,13 @@ class QueueWorker:
                 files = [comparison.video, *(row.result.output for row in comparison.rows)]
                 if not any(files):
                     raise UserError(str(comparison.exact.result.error))
-                attention, table = None, _table(comparison)
+                attention = None
+                table = _table(comparison)
             else:
                 result = runner.generate(job, monitor)
-                files, attention, table = [result.output], result.attention, []
+                files = [result.output]
+                attention = result.attention
+                table = []
         return Made(
             files=[str(file.relative_to(staging)) for file in files if file],
             seconds=time.monotonic() - start,
@@ -107,6 +119,7 @@ class QueueWorker:
 
 
 def _table(comparison: Comparison) -> list[list[str]]:
+    """A comparison's figures as the page shows them, headings first."""
     rows = [
         [
             row.value,

@@ -1,4 +1,4 @@
-"""Who may reach the page, and what the page may reach: no other host."""
+"""Access control: who may reach the page, and a check that keeps the page from fetching URLs."""
 
 import ipaddress
 import json
@@ -17,16 +17,19 @@ USER = "reelwright"
 
 @dataclass(frozen=True)
 class Access:
+    """Where the page is served, and its password."""
+
     host: str
     share: bool = False
     password: str | None = None
 
     @property
     def is_remote(self) -> bool:
-        """A password means that others come too, if only through a tunnel or a proxy."""
+        """Whether other machines may reach the page. A password implies that, if only through a proxy."""
         return self.share or bool(self.password) or not _is_loopback(self.host)
 
     def launch_options(self) -> dict[str, Any]:
+        """Arguments for Gradio's `launch`. A shared page gets a login, with a made-up password if need be."""
         app: dict[str, Any] = {"dependencies": [Depends(_refuse_urls)]}
         options = {"server_name": self.host, "share": self.share, "app_kwargs": app}
         if not self.is_remote:
@@ -35,12 +38,16 @@ class Access:
             app["middleware"] = [Middleware(TrustedHostMiddleware, allowed_hosts=hosts)]
             return options
         password = self.password or secrets.token_urlsafe(12)
-        print(f"Log in as {USER} with " + ("your password." if self.password else f"password {password}"), flush=True)
+        hint = "your password." if self.password else f"password {password}"
+        print(f"Log in as {USER} with {hint}", flush=True)
         return options | {"auth": (USER, password), "auth_message": f"Reelwright. The user name is {USER}."}
 
 
 async def _refuse_urls(request: Request) -> None:
-    """Gradio would relay a URL that is given to its file route, and download one that is given as a file's path."""
+    """Refuses a request that gives a URL in place of a file.
+
+    Gradio would relay a URL that is given to its file route, and download one that is given as a file's path.
+    """
     paths = list(request.path_params.values())
     if request.method == "POST" and "json" in (request.headers.get("content-type") or "json").lower():
         with suppress(ValueError):

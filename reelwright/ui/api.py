@@ -13,14 +13,13 @@ from shared.errors import UserError
 
 
 def build(app: AppState) -> None:
+    """Registers the endpoints on the page that is being built."""
+
     def submit(job: dict) -> int:
         """Checks and queues a job, and returns its id."""
-        values = (
-            {key: _paths(value) if key in INPUTS else value for key, value in job.items()}
-            if isinstance(job, dict)
-            else job
-        )
-        return app.submit(Job.parse(values))
+        if isinstance(job, dict):  # `Job.parse` refuses anything else
+            job = {key: _paths(value) if key in INPUTS else value for key, value in job.items()}
+        return app.submit(Job.parse(job))
 
     def status(id: int) -> dict:
         """Where a job stands."""
@@ -56,17 +55,20 @@ def _id(value: Any) -> int:
 
 
 def _paths(value: Any) -> Any:
-    """gradio_client's `handle_file` arrives as a description of the upload."""
+    """Replaces uploads by their paths. gradio_client's `handle_file` arrives as a dict that describes the upload."""
     if isinstance(value, list):
         return [_paths(item) for item in value]
     if not isinstance(value, dict):
         return value
-    if not is_within(path := str(value.get("path")), served_folder()):
+    path = str(value.get("path"))
+    if not is_within(path, served_folder()):
         raise UserError("An input was not uploaded. Wrap its path in handle_file.")
     return path
 
 
 def _explained(endpoint: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps an endpoint so that the client receives the message of a `UserError`."""
+
     @wraps(endpoint)
     def call(*arguments: Any) -> Any:
         try:

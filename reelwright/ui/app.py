@@ -22,8 +22,11 @@ def serve(
     password: str | None = None,
     open_browser: bool = False,
 ) -> None:
-    """Any host but loopback, and `share`, need a password. One is made and printed if none is given."""
-    os.environ["GRADIO_TEMP_DIR"] = str(served_folder())  # the usual one holds other programs' files too
+    """Serves the page until the process is stopped.
+
+    Any host but loopback, and `share`, need a password. One is made and printed if none is given.
+    """
+    os.environ["GRADIO_TEMP_DIR"] = str(served_folder())  # Gradio's default is shared with other programs
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     remove_leftovers()
     access = Access(host, share, password)
@@ -47,9 +50,10 @@ def serve(
         )
     except OSError as error:
         raise UserError(f"{host}:{port} is in use or not allowed. Choose another port with --server-port.") from error
-    print(f"Reelwright is at {' and '.join(filter(None, [page.local_url, page.share_url]))}", flush=True)
+    urls = [url for url in (page.local_url, page.share_url) if url]
+    print(f"Reelwright is at {' and '.join(urls)}", flush=True)
     if share and not page.share_url:
         print("The public link could not be opened. Check the connection, or use --listen.", flush=True)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a stop on purpose, like Ctrl+C
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # treat SIGTERM like Ctrl+C: a shutdown, not a crash
     with app.supervisor:
         page.block_thread()

@@ -1,4 +1,4 @@
-"""What every tab and the API share: the settings, the queue, and the checks on the way into it."""
+"""The state that every tab and the API share."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -23,8 +23,10 @@ FOLDER_SETTINGS = ("output_dir", "model_folders")
 
 
 class AppState:
+    """The settings, the queue and its worker. Every job is checked here before it is queued."""
+
     def __init__(self, settings: Settings, is_remote: bool) -> None:
-        self.runner = Runner(settings)  # only plans: running is the worker's
+        self.runner = Runner(settings)  # only for planning; the worker process runs the jobs
         self.queue = Queue()
         self.supervisor = Supervisor(self.queue, settings)
         self.path_policy = PathPolicy(is_remote)
@@ -39,12 +41,13 @@ class AppState:
         return user_path(self.settings.output_dir)
 
     def prepare(self, job: Job) -> Task:
+        """Checks that this user may name the job's paths, then validates and plans it."""
         self.path_policy.check(job, self.settings)
         with naming_uploads():
             return self.runner.prepare(job)
 
-    def obstacle(self) -> str | None:
-        """Why not even the demo would run under the settings."""
+    def settings_problem(self) -> str | None:
+        """Why not even the demo would run under the settings, or None if it would."""
         try:
             self.runner.prepare(Job(model=DEMO, prompt="a"))
         except UserError as error:
@@ -52,23 +55,27 @@ class AppState:
         return None
 
     def submit(self, job: Job, variants: Variants | None = None) -> int:
+        """Queues a job, or with `variants` a comparison, and returns its id."""
         task = self.prepare(job)
         if variants:
             prepare_comparison(self.runner, task.job, variants.key, variants.values)
         return self.queue.add(_self_contained(task), task.notices, variants)
 
     def edit(self, id: int, job: Job) -> None:
+        """Replaces a job in the queue."""
         task = self.prepare(job)
         self.queue.edit(id, _self_contained(task), task.notices)
 
     def change_settings(self, **changes: Any) -> None:
+        """Validates and saves the changes, and applies them from the next job on."""
         if self.path_policy.is_remote and changes.keys() & FOLDER_SETTINGS:
             raise UserError("Folders cannot be changed while the page is shared. Give them as flags when starting it.")
-        runner, idle = Runner(self.settings.changed(**changes)), self._idle_machine
+        runner = Runner(self.settings.changed(**changes))
+        idle = self._idle_machine
         if "output_dir" in changes:
             check_writable(user_path(runner.settings.output_dir))
         if runner.machine.device == idle.device and not runner.settings.vram and not idle.budget.unified:
-            # By now our own worker may fill the card, and what it holds is there for the next job.
+            # Plan with the VRAM that was free at the start: what our own worker holds now is available to the next job.
             runner.machine = replace(runner.machine, budget=replace(runner.machine.budget, vram=idle.budget.vram))
         save_settings(**changes)
         self.runner = runner
@@ -76,12 +83,11 @@ class AppState:
 
 
 def _self_contained(task: Task) -> Job:
-    """Resolving leaves a LoRA from the hub as a mere path. The worker may still have to download it."""
+    """The resolved job, with each hub LoRA's repo put back, since the worker may still have to download it."""
     sources = {str(source.location(models_folder())): source for source in task.model.loras}
-    loras = tuple(
-        lora.model_copy(update={"repo": source.repo, "path": source.path, "bytes": source.bytes})
-        if (source := sources.get(lora.path))
-        else lora
-        for lora in task.job.loras
-    )
-    return task.job.model_copy(update={"loras": loras})
+    loras = []
+    for lora in task.job.loras:
+        if source := sources.get(lora.path):
+            lora = lora.model_copy(update={"repo": source.repo, "path": source.path, "bytes": source.bytes})
+        loras.append(lora)
+    return task.job.model_copy(update={"loras": tuple(loras)})

@@ -1,4 +1,4 @@
-"""The one way in which the page's controls call Python."""
+"""Helpers that connect the page's controls to Python."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -16,7 +16,7 @@ _BUTTONS = """element.addEventListener('click', (event) => {
 
 
 def panel(markup: str = "", **options: Any) -> Any:
-    """Holds our own markup. A click on one of its buttons is an event with that button's `action` and `id`."""
+    """A component for our own HTML. A click on one of its buttons is an event with that button's `action` and `id`."""
     return gr.HTML(markup, js_on_load=_BUTTONS, apply_default_css=False, **options)
 
 
@@ -25,30 +25,41 @@ def video_player(elem_id: str, height: int) -> Any:
 
 
 def on(triggers: Any, handler: Callable[..., Any], inputs: Any = None, outputs: Any = None, **options: Any) -> Any:
-    """Keeps the handler out of the API, and shows a UserError as a toast that changes nothing on the page."""
+    """Like `gr.on`, but keeps the handler out of the API, and shows a UserError as a toast."""
 
     @wraps(handler)
-    def guarded(*arguments: Any) -> Any:
+    def with_toast(*arguments: Any) -> Any:
         try:
             return handler(*arguments)
         except UserError as error:
             gr.Warning(str(escape(error)), duration=20)
             return gr.skip()
 
-    usual = {"api_visibility": "private", "show_progress": "hidden", "concurrency_limit": None}
-    usual |= {"api_name": "page", "trigger_mode": "multiple"}  # its own name could be one that the API needs
-    return gr.on(triggers, guarded, inputs, outputs, **usual | options)
+    defaults = {
+        "api_visibility": "private",
+        "api_name": "page",  # the handler's own name could clash with an endpoint of the API
+        "show_progress": "hidden",
+        "concurrency_limit": None,
+        "trigger_mode": "multiple",
+    }
+    return gr.on(triggers, with_toast, inputs, outputs, **defaults | options)
 
 
 def follow(triggers: list[Any], view: Callable[[], list[Any]], outputs: list[Any]) -> None:
-    """Shows `view`, a value for each output. What has not changed is left alone, so that a video plays on."""
+    """On each trigger, shows what `view` returns: a value for each output.
+
+    An output whose value has not changed is left alone, so that a video keeps playing. A value that is callable is
+    called only when it has changed.
+    """
     shown = gr.State([None] * len(outputs))
 
     def refresh(before: list[int | None]) -> list[Any]:
         values = view()
         hashes = [hash(repr(value)) for value in values]
-        updates = zip(values, hashes, before, strict=True)
-        return [hashes, *(gr.skip() if new == old else _called(value) for value, new, old in updates)]
+        updates = []
+        for value, new, old in zip(values, hashes, before, strict=True):
+            updates.append(gr.skip() if new == old else _called(value))
+        return [hashes, *updates]
 
     on(triggers, refresh, shown, [shown, *outputs], queue=False, trigger_mode="once")
 

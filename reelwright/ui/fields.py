@@ -22,17 +22,22 @@ LABELS = {
 }
 _SHORT = ("size", "frames", "steps", "seed", "guidance", "guidance_low", "sampler")
 
-# Gradio's own opens an upload, and fails on a bad one without a reason. Our loader converts it, or says why it cannot.
+# Gradio's `preprocess` opens an uploaded image, and fails on a bad one without a reason. We take only the path, so that
+# our loader converts the image or says why it cannot.
 # A subclass would not do: defining one makes Gradio write a .pyi file into this package.
 gr.Image.preprocess = lambda _, upload: upload and upload.path
 
 
 def label(key: str) -> str:
+    """The name that the page shows for a job's key."""
     return LABELS.get(key, key.replace("_", " ").capitalize())
 
 
 def option_field(key: str) -> Any:
-    """Numbers are typed as text: that can be left blank for the default, and keeps all 64 bits of a seed."""
+    """The control for an option.
+
+    Numbers are typed as text, which can be left blank for the default, and keeps all 64 bits of a seed.
+    """
     field = Job.model_fields[key]
     info = None if key in (*_SHORT, "attention", "precision") else field.description
     common = {"label": label(key), "info": info, "min_width": 100 if key in _SHORT else 260}
@@ -44,6 +49,7 @@ def option_field(key: str) -> Any:
 
 
 def media_field(key: str) -> Any:
+    """The upload control for an image or video input."""
     common = {"label": label(key), "height": 104, "min_width": 150, "elem_id": key, "elem_classes": "rw-input"}
     if key in ("image", "end_image"):
         return gr.Image(type="filepath", sources=["upload"], buttons=[], **common)
@@ -53,21 +59,24 @@ def media_field(key: str) -> Any:
 
 
 def as_text(key: str, value: Any) -> str:
+    """A job's value as its control shows it."""
     if isinstance(value, list):
-        return ("\n" if key == "window_prompts" else ",").join(map(str, value))
+        separator = "\n" if key == "window_prompts" else ","
+        return separator.join(map(str, value))
     if isinstance(value, bool):
         return "on" if value else "off"
     return "" if value is None else str(value)
 
 
 def as_value(key: str, shown: Any) -> Any:
-    """None for a blank."""
+    """A control's content as a job's value, or None if it is blank."""
     if isinstance(shown, str) and key == "window_prompts":
         return [line for line in shown.splitlines() if line.strip()] or None
     return (shown.strip() if isinstance(shown, str) else shown) or None
 
 
 def _choices(key: str) -> list[str] | None:
+    """The values for an option's dropdown, or None if it is typed."""
     if Job.model_fields[key].annotation == bool | None:
         return ["on", "off"]
     lists = {"sampler": SAMPLERS, "precision": PRECISIONS, "quality": QUALITIES, "format": FORMATS, "cache": CACHES}

@@ -22,7 +22,7 @@ def served_folder() -> Path:
 
 
 def remove_leftovers() -> None:
-    """Gradio deletes only the files that its own run has seen, so those of a killed one would stay for ever."""
+    """Deletes old files that a killed run left. Gradio deletes only those that its own run has seen."""
     for folder in served_folder().glob("*"):
         with suppress(OSError):
             if all(time.time() - path.stat().st_mtime > KEEP_SECONDS for path in (folder, *folder.rglob("*"))):
@@ -31,7 +31,7 @@ def remove_leftovers() -> None:
 
 @contextmanager
 def naming_uploads() -> Iterator[None]:
-    """An error calls an upload by the name that its user knows, without the folder that it landed in."""
+    """Shortens an upload's path, in any `UserError`, to the file name that its user knows."""
     try:
         yield
     except UserError as error:
@@ -39,16 +39,18 @@ def naming_uploads() -> Iterator[None]:
 
 
 def is_within(path: str | Path, folder: Path) -> bool:
+    """Whether the path lies in the folder, once links and ".." are resolved."""
     return "\0" not in str(path) and Path(path).resolve().is_relative_to(folder.resolve())
 
 
 def scratch_folder() -> Path:
+    """A new, empty folder whose files the page may serve."""
     served_folder().mkdir(parents=True, exist_ok=True)
     return Path(mkdtemp(dir=served_folder()))
 
 
 def served(path: str | Path) -> str:
-    """Serving a copy keeps the output folder, and whatever else lies in it, private. A folder becomes a zip."""
+    """The path of a copy that the page may serve; a folder becomes a zip. This keeps the output folder private."""
     try:
         if Path(path).is_dir():
             return shutil.make_archive(str(scratch_folder() / Path(path).name), "zip", path)
@@ -59,7 +61,7 @@ def served(path: str | Path) -> str:
 
 @dataclass(frozen=True)
 class Playable:
-    """A player's value, put off so that the file is copied only when it is not showing already."""
+    """A video player's value for `events.follow`. It is lazy, so the file is copied only when it changes."""
 
     path: str | Path | None
 

@@ -1,4 +1,4 @@
-"""The job that is being written: from controls to a `Job`, and back."""
+"""The form on the Generate tab."""
 
 import secrets
 from collections.abc import Callable, Iterable
@@ -23,48 +23,52 @@ from shared.errors import UserError
 
 EXAMPLE = "a red circle moving left"
 BASICS = ("size", "frames", "steps", "seed"), ("guidance", "guidance_low", "sampler"), ("negative_prompt",)
-_OF_EXPERTS = ("guidance_low", "boundary")
-_OF_AN_INPUT = {"strength": "video", "control_scale": "control_video"}
+_EXPERT_KEYS = ("guidance_low", "boundary")  # shown only for a model with two experts
+_NEEDS_INPUT = {"strength": "video", "control_scale": "control_video"}  # shown only with that input
 
-# Typing, or filling forty controls at once, is one request for a plan.
-_SETTLING = """let timer;
+# Waits for changes to stop, so that typing, or filling many controls at once, asks for only one plan.
+_DEBOUNCE = """let timer;
 document.addEventListener('rw-changed', () => {
     clearTimeout(timer);
     timer = setTimeout(() => trigger('input'), 300);
 });"""
 _CHANGED = "() => { document.dispatchEvent(new Event('rw-changed')); }"
 
-Updates = dict[Any, Any]
+Updates = dict[Any, Any]  # values by component, as Gradio passes and takes them
 
 
 class Form:
+    """The controls for one job. `read` turns them into a `Job`, and `fill` shows a `Job` in them."""
+
     def __init__(self, app: AppState) -> None:
         self._app = app
         self.fields: dict[str, Any] = {}
         self._lay_out_essentials()
         self.editing = gr.State(None)  # the queued job that the form would replace
-        self.revision = gr.State("")  # changes with each filling, which folded controls do not report
+        self.revision = gr.State("")  # changes on each `fill`, because controls in a closed accordion send no event
         with gr.Row():
             self.submit = gr.Button("Generate", variant="primary", scale=3, elem_id="generate")
             self.reset = gr.Button("Reset", min_width=120)
-        self.plan = gr.HTML(js_on_load=_SETTLING, apply_default_css=False, elem_id="plan")
-        self.report = panel(elem_id="report")  # on what was restored
+        self.plan = gr.HTML(js_on_load=_DEBOUNCE, apply_default_css=False, elem_id="plan")
+        self.report = panel(elem_id="report")  # says what was restored
         self._lay_out_the_rest()
         self.inputs = {*self.fields.values(), *self._loras.inputs}
         controls = [self.editing, self.revision, self.submit, self.reset, self.report]
         self.outputs = [*self.fields.values(), *self._loras.outputs, *controls]
 
     def connect(self, load: Any, plan: Callable[[Updates], str], also_replan: Any) -> None:
+        """Connects the form's events. `plan` gives the plan's HTML after each change, and after `also_replan`."""
         changes = [also_replan, self.revision.change, *(field.change for field in self.inputs)]
         gr.on(changes, None, js=_CHANGED)
         on([load, self.plan.input], plan, self.inputs, self.plan, trigger_mode="always_last")
-        model, preset = self.fields["model"], self.fields["preset"]
+        model = self.fields["model"]
+        preset = self.fields["preset"]
         on([load, model.change, self.revision.change], self._adapt, [model, preset], self.outputs)
         on(preset.select, self._choose_preset, preset, self.outputs)
         on(self.reset.click, lambda model: self.fill(Job(model=model or None)), model, self.outputs)
 
     def read(self, values: Updates) -> Job:
-        """Leaves out what the chosen model hides."""
+        """The job in the form, without the options that the chosen model hides."""
         given = {key: as_value(key, values[field]) for key, field in self.fields.items()}
         hidden = self.hidden(given["model"])
         given["loras"] = self._loras.read(values, has_experts="boundary" not in hidden) or None
@@ -73,8 +77,9 @@ class Form:
         return Job.parse({key: value for key, value in given.items() if key not in hidden})
 
     def fill(self, job: Job, notices: Iterable[str] = (), editing: int | None = None) -> Updates:
-        """The caller vouches that this user may see the job's images and videos."""
-        given, report = job.given(), list(notices)
+        """Updates that show the job. The caller must have checked that this user may see its images and videos."""
+        given = job.given()
+        report = list(notices)
         updates: Updates = {field: as_text(key, given.get(key)) for key, field in self.fields.items()}
         if not job.model:
             del updates[self.fields["model"]]
@@ -83,10 +88,14 @@ class Form:
             files = [served(path) for path in paths if Path(path).is_file()]
             if len(files) < len(paths):
                 report.append(f"{label(key)} is left empty: its file is not there.")
-            updates[self.fields[key]] = (files if key == "reference_images" else files[0]) if files else None
+            if not files:
+                updates[self.fields[key]] = None
+            else:
+                updates[self.fields[key]] = files if key == "reference_images" else files[0]
         return updates | self._loras.fill(job.loras or ()) | self.mode(editing) | self.revised(report)
 
     def mode(self, editing: int | None) -> Updates:
+        """Updates that switch the buttons between making a new job and editing a queued one."""
         return {
             self.editing: editing,
             self.submit: f"Save job {editing}" if editing else "Generate",
@@ -94,6 +103,7 @@ class Form:
         }
 
     def revised(self, report: Iterable[str]) -> Updates:
+        """Updates that show a report under the form, and make it adapt and plan again."""
         return {self.revision: secrets.token_hex(4), self.report: notes(report)}
 
     def _lay_out_essentials(self) -> None:
@@ -119,19 +129,23 @@ class Form:
             self.fields |= {key: option_field(key) for key in Job.model_fields if key not in [*self.fields, "loras"]}
 
     def _model(self, name: str | None) -> Model | None:
-        """None for a bad name, which the plan explains."""
+        """The model with this name, or None for a bad name, which the plan explains."""
         with suppress(UserError):
             if name and self._app.path_policy.allows_model(name):
                 return find_model(name, self._app.settings.model_folders)
         return None
 
     def hidden(self, name: str | None) -> set[str]:
+        """The keys that this model has no use for."""
         model = self._model(name)
         hidden = set(INPUTS) - set(model.definition.inputs if model else ())
-        hidden |= {key for key, input in _OF_AN_INPUT.items() if input in hidden}
-        return hidden if model and model.definition.has_two_experts else hidden | set(_OF_EXPERTS)
+        hidden |= {key for key, input in _NEEDS_INPUT.items() if input in hidden}
+        if not (model and model.definition.has_two_experts):
+            hidden.update(_EXPERT_KEYS)
+        return hidden
 
     def _preset(self, name: str | None) -> dict[str, Any]:
+        """The options of this preset, or none for a bad name."""
         with suppress(UserError):
             if name and self._app.path_policy.allows_preset(name):
                 return read_preset(name)[0].given()
@@ -139,8 +153,10 @@ class Form:
 
     def _adapt(self, name: str | None, preset: str | None) -> Updates:
         """Shows the controls that the model takes, with its defaults in the blank ones."""
-        model, hidden = self._model(name), self.hidden(name)
-        defaults = {"seed": "random"} | (model.definition.defaults.given() if model else {}) | self._preset(preset)
+        model = self._model(name)
+        hidden = self.hidden(name)
+        model_defaults = model.definition.defaults.given() if model else {}
+        defaults = {"seed": "random"} | model_defaults | self._preset(preset)
         updates = {field: gr.update(visible=key not in hidden) for key, field in self.fields.items()}
         for key, field in self.fields.items():
             if isinstance(field, gr.Textbox) and key != "prompt":
@@ -154,7 +170,9 @@ class Form:
         given = self._preset(name)
         updates = {field: None if key in INPUTS else "" for key, field in self.fields.items() if key in given}
         updates |= {self.fields[key]: given[key] for key in ("model", "prompt") if key in given}
-        return updates | (self._loras.fill(()) if "loras" in given else {}) | self.revised(())
+        if "loras" in given:
+            updates |= self._loras.fill(())
+        return updates | self.revised(())
 
 
 def _models() -> list[tuple[str, str]]:

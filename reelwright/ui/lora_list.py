@@ -12,20 +12,26 @@ from shared.errors import UserError
 
 
 def listed_loras(settings: Settings) -> dict[str, Lora]:
+    """The LoRAs that the picker offers, by the name that it shows."""
     jobs = [definition.defaults for definition in read_definitions().values()]
     for name in preset_files():
         with suppress(UserError):  # reported when that preset is chosen
             jobs.append(read_preset(name)[0])
-    owned = {name: Lora(path=str(path)) for name, path in list_loras(settings).items()}
-    brought = (lora for job in jobs for lora in job.loras or ())
-    return owned | {f"{lora.repo}/{lora.path}" if lora.repo else lora.path: lora for lora in brought}
+    listed = {name: Lora(path=str(path)) for name, path in list_loras(settings).items()}
+    for job in jobs:
+        for lora in job.loras or ():
+            name = f"{lora.repo}/{lora.path}" if lora.repo else lora.path
+            listed[name] = lora
+    return listed
 
 
 def listed_name(lora: Lora, listed: dict[str, Lora]) -> str | None:
+    """The picker's name for this LoRA, or None if it is not listed."""
     if lora.path in listed and not lora.repo:
         return lora.path
     return next((name for name, known in listed.items() if _place(known) == _place(lora)), None)
 
 
 def _place(lora: Lora) -> str:
+    """Where the LoRA's file is, or will be once it is downloaded."""
     return str(models_folder() / lora.repo / lora.path) if lora.repo else lora.path

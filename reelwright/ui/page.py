@@ -12,6 +12,7 @@ TICK = 1.0
 
 
 def build_page(app: AppState) -> gr.Blocks:
+    """Lays out the header and the tabs, and registers the API."""
     with gr.Blocks(
         title="Reelwright", analytics_enabled=False, fill_width=True, delete_cache=(3600, KEEP_SECONDS)
     ) as page:

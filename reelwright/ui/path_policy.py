@@ -13,10 +13,15 @@ from shared.errors import UserError
 
 @dataclass(frozen=True)
 class PathPolicy:
+    """What a job may name: on a local page anything, on a shared page only listed names and uploads."""
+
     is_remote: bool
 
     def check(self, job: Job, settings: Settings) -> None:
-        """No message says whether the path exists. A `name` needs no check: it never leaves the output folder."""
+        """Refuses a job that names a path it may not, without revealing whether the path exists.
+
+        The job's `name` needs no check: it never leaves the output folder.
+        """
         if job.model and not self.allows_model(job.model):
             raise _refusal("model", "Choose a listed model")
         if job.preset and not self.allows_preset(job.preset):
@@ -25,9 +30,9 @@ class PathPolicy:
             listed = listed_loras(settings)
             if not all(listed_name(lora, listed) for lora in job.loras):
                 raise _refusal("LoRA", "Choose one from the LoRA folders")
-        job.model_copy(update={"loras": None}).with_paths(self._upload)
+        job.model_copy(update={"loras": None}).with_paths(self._check_upload)
 
-    def _upload(self, path: str) -> str:
+    def _check_upload(self, path: str) -> str:
         if self.is_remote and not is_within(path, served_folder()):
             raise _refusal("input", "Upload the file")
         return path

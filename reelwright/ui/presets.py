@@ -13,7 +13,10 @@ from shared.media.names import safe_name
 
 
 def save_preset(name: str, job: Job) -> Path:
-    """Holds the options of the job's own preset too, but no uploads: those last only as long as the page."""
+    """Saves the job's options, layered over those of its own preset, and returns the file.
+
+    Images and videos are left out, because uploads last only as long as the page.
+    """
     name = "-".join(name.lower().split())
     if not re.fullmatch(r"\w[\w-]{0,39}", name) or safe_name(name) != name:
         raise UserError("The preset needs a name of up to 40 letters, digits and dashes, like harbour-720p.")

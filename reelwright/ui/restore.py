@@ -33,12 +33,15 @@ document.addEventListener('drop', (event) => {
 
 
 def opener() -> Any:
+    """The header's "Open a file" button, which also receives files dropped anywhere on the page."""
     hint = tag("span.rw-note", "Drop a video or a WanGP file on the page to restore its settings, or ")
     controls = join([hint, tag("button.rw-button", "Open a file"), tag("input", type="file")])
     return gr.HTML(controls, js_on_load=_DROPS, apply_default_css=False, elem_id="opener", scale=2)
 
 
 def connect(app: AppState, opener: Any, form: Form, tabs: Any) -> None:
+    """Fills the form from each file that the opener receives."""
+
     def restore(event: gr.EventData) -> dict[Any, Any]:
         if not is_within(event.path, served_folder()):
             raise UserError("The file was not uploaded. Drop it on the page again.")
@@ -56,26 +59,41 @@ def connect(app: AppState, opener: Any, form: Form, tabs: Any) -> None:
 
 
 def permitted(app: AppState, job: Job) -> tuple[Job, list[str]]:
-    """A file may name any path, and filling the form would show it. A shared page keeps only what was uploaded."""
+    """The job without the inputs that this user may not see, and a notice for each.
+
+    A dropped file may name any path, and the form would show that file. So a shared page keeps only uploads.
+    """
     roots = served_folder(), app.queue.folder / "jobs", data_folder() / "imported"
+
+    def is_upload(path: str) -> bool:
+        return any(is_within(path, root) for root in roots)
+
     refused = []
     for key, value in job.given().items():
         if app.path_policy.is_remote and key in INPUTS:
             paths = [value] if isinstance(value, str) else value
-            refused += [key] * (not all(any(is_within(path, root) for root in roots) for path in paths))
+            if not all(map(is_upload, paths)):
+                refused.append(key)
     notices = [f"{label(key)} is left empty: a shared page takes no paths on the server." for key in refused]
     return job.model_copy(update=dict.fromkeys(refused)), notices
 
 
 def read_dropped(path: Path, is_remote: bool) -> tuple[Job, list[str]]:
+    """The first job in a video, a preset or one of WanGP's files, and notices about it."""
     with blaming(Path(path.name)):
         if record := read_record(path):
             return recorded_job(record), []
-        if path.suffix.lower() in (".json", ".toml") and not is_wangp(document := read_document(path)):
-            return parse_entry(document, path.parent), []
+        if path.suffix.lower() in (".json", ".toml"):
+            document = read_document(path)
+            if not is_wangp(document):
+                return parse_entry(document, path.parent), []
     items = read_jobs(path, look_around=not is_remote)
     first = next((item for item in items if item.job), None)
     if not first or not first.job:
         raise UserError(f'"{path.name}": {items[0].error}')
-    more = [f"It holds {len(items)} jobs, and this is {first.label}. `reelwright batch` runs them all."]
-    return first.job, [*more * (len(items) > 1), *filter(None, [first.error]), *first.notices]
+    notices = []
+    if len(items) > 1:
+        notices.append(f"It holds {len(items)} jobs, and this is {first.label}. `reelwright batch` runs them all.")
+    if first.error:
+        notices.append(first.error)
+    return first.job, [*notices, *first.notices]

@@ -1,4 +1,4 @@
-"""The look. Colours are the theme's, so light and dark both follow the system."""
+"""The page's theme and CSS. Colours come from the theme, so light and dark mode both follow the system."""
 
 import gradio as gr
 

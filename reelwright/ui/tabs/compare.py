@@ -1,4 +1,4 @@
-"""The form's job under several attention modes or precisions."""
+"""The Compare tab: the form's job under several attention modes or precisions."""
 
 from typing import Any
 
@@ -18,6 +18,7 @@ from shared.errors import UserError
 
 
 def build(app: AppState, form: Form, opened: Any, ticks: list[Any]) -> None:
+    """Lays out the tab. `opened` is the event of selecting it, and `ticks` are those that refresh it."""
     with gr.Row():
         with gr.Column(min_width=340):
             subject = panel()
@@ -52,12 +53,14 @@ def build(app: AppState, form: Form, opened: Any, ticks: list[Any]) -> None:
 
 
 def _choices(app: AppState, key: str) -> list[str]:
+    """The values of `key` that are worth trying on this machine."""
     if key == "precision":
         return [precision for precision in PRECISIONS if precision != "auto"]
     return [row.name for row in read_report(app.runner.machine).attention if row.status in ("usable", "not measured")]
 
 
 def _view(app: AppState) -> list[Any]:
+    """The latest comparison: whether the player shows, its video, and the panel's HTML."""
     entry = app.queue.last_comparison()
     if not entry:
         body = markup.empty("No comparison yet", "Videos play here side by side, with time, memory and PSNR.")
@@ -66,6 +69,7 @@ def _view(app: AppState) -> list[Any]:
         parts = markup.table(entry.made.table), markup.notes([hint, *entry.all_notices]), markup.job_card(entry)
         body = markup.join(parts)
     else:
-        body = markup.job_card(entry, *[markup.button("Cancel", "cancel", entry.id)] * entry.is_active)
+        buttons = [markup.button("Cancel", "cancel", entry.id)] if entry.is_active else []
+        body = markup.job_card(entry, *buttons)
     output = entry.output if entry else None
     return [gr.update(visible=bool(output)), Playable(output), body]

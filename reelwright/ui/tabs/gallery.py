@@ -1,4 +1,4 @@
-"""The output folder, a page at a time."""
+"""The Gallery tab: the videos in the output folder, a page at a time."""
 
 from itertools import islice
 from typing import Any
@@ -25,27 +25,33 @@ PAGE = 12
 
 
 def build(app: AppState, form: Form, tabs: Any, opened: Any) -> None:
-    index, page, chosen = ClipIndex(), gr.State(0), gr.State(None)
+    """Lays out the tab. `opened` is the event of selecting it."""
+    index = ClipIndex()
+    page = gr.State(0)
+    chosen = gr.State(None)  # the file name of the clip that is playing
     with gr.Row():
         with gr.Column(scale=3, min_width=480):
             with gr.Row(equal_height=True):
                 search = gr.Textbox(label="Search", placeholder="Search prompts", max_lines=1, container=False, scale=4)
-                newer, older = (gr.Button(text, size="md", min_width=90) for text in ("Newer", "Older"))
+                newer = gr.Button("Newer", size="md", min_width=90)
+                older = gr.Button("Older", size="md", min_width=90)
             grid = panel(elem_id="grid")
         with gr.Column(scale=2, min_width=380, visible=False) as side:
             player = video_player("clip", 340)
             with gr.Row():
-                reuse, extend, last = (
-                    gr.Button(text, size="md", min_width=110) for text in ("Reuse settings", "Continue", "Last frame")
-                )
+                reuse = gr.Button("Reuse settings", size="md", min_width=110)
+                extend = gr.Button("Continue", size="md", min_width=110)
+                last = gr.Button("Last frame", size="md", min_width=110)
             about = panel(elem_id="about")
 
     def show(words: str, number: int, name: str | None = None) -> Updates:
+        """Shows page `number` of the clips that match `words`, and plays the one called `name`, or the first."""
         number = max(number, 0)
         clips = list(islice(index.clips(app.outputs, words or ""), number * PAGE, (number + 1) * PAGE + 1))
         if number and not clips:
             return show(words, 0)
-        has_older, clips = len(clips) > PAGE, clips[:PAGE]
+        has_older = len(clips) > PAGE  # one more than a page was read, to find this out
+        clips = clips[:PAGE]
         clip = next((clip for clip in clips if clip.path.name == name), clips[0] if clips else None)
         tiles = tag("div.rw-grid", *(_tile(each, index.thumbnail(each), each is clip) for each in clips))
         nothing = markup.empty("No videos match" if words else "No videos yet", f"They show from {app.outputs}.")
@@ -64,7 +70,7 @@ def build(app: AppState, form: Form, tabs: Any, opened: Any) -> None:
         return show(words, number, event.id)
 
     def restore(name: str | None, key: str | None = None) -> Updates:
-        """With a `key`, the video or its last frame becomes that input of a new job."""
+        """Fills the form with a clip's job. With a `key`, the clip or its last frame becomes that input."""
         clip = index.find(app.outputs, name)
         job = read_job(clip.path)
         if key:
@@ -73,12 +79,14 @@ def build(app: AppState, form: Form, tabs: Any, opened: Any) -> None:
         if key == "continue_from" and clip.path.is_dir():
             raise UserError("The page cannot continue a folder of frames. Take its last frame, or use --continue-from.")
         if key:
-            job = job.model_copy(update={key: _last_frame(clip, job.fps or 16) if key == "image" else str(clip.path)})
+            source = _last_frame(clip, job.fps or 16) if key == "image" else str(clip.path)
+            job = job.model_copy(update={key: source})
             if key in form.hidden(job.model):
                 notices.append(f"{label(key)} is set, but this model does not take one. Choose a model that does.")
         return form.fill(job, notices) | {tabs: gr.Tabs(selected="generate")}
 
-    view, to_form = [page, grid, newer, older, side, chosen, player, about], [*form.outputs, tabs]
+    view = [page, grid, newer, older, side, chosen, player, about]
+    to_form = [*form.outputs, tabs]
     on([opened, search.change], lambda words: show(words, 0), search, view, trigger_mode="always_last")
     on(newer.click, lambda words, number: show(words, number - 1), [search, page], view)
     on(older.click, lambda words, number: show(words, number + 1), [search, page], view)
@@ -89,6 +97,7 @@ def build(app: AppState, form: Form, tabs: Any, opened: Any) -> None:
 
 
 def _last_frame(clip: Clip, fps: int) -> str:
+    """Saves the clip's last frame where the page may serve it, and returns the path."""
     path = scratch_folder() / "last-frame.png"
     Image.fromarray(load_video(clip.path, fps, limit=1, from_end=True)[0]).save(path)
     return str(path)

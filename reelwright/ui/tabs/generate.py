@@ -1,4 +1,4 @@
-"""The form, its plan, and what the worker is making."""
+"""The Generate tab: the form, its plan, and the job that the worker is running."""
 
 from pathlib import Path
 from typing import Any
@@ -7,6 +7,7 @@ import gradio as gr
 
 from reelwright.plan.describe import describe
 from reelwright.queue.entry import QueueEntry
+from reelwright.runner import Task
 from reelwright.ui import markup
 from reelwright.ui.app_state import AppState
 from reelwright.ui.events import follow, on, panel, toast, video_player
@@ -18,6 +19,7 @@ from shared.errors import UserError
 
 
 def build(app: AppState, load: Any, ticks: list[Any]) -> Form:
+    """Lays out the tab, and returns its form, which other tabs fill or read."""
     with gr.Row():
         with gr.Column(min_width=480):
             form = Form(app)
@@ -35,25 +37,18 @@ def build(app: AppState, load: Any, ticks: list[Any]) -> Form:
             task = app.prepare(job if job.prompt else job.model_copy(update={"prompt": "a"}))
         except UserError as error:
             return markup.error(str(error))
-        planned = task.planned()
-        facts = markup.facts(task.job.given() | {"model": None, "seed": job.seed})
-        description = describe(task.plan)
-        summary = tag("summary", f"{description.memory} · {description.time}")
-        details = tag("details", summary, markup.notes(description.details))
-        download = "" if task.model.download_bytes() else " · nothing to download"
-        return markup.join(
-            [tag("p", tag("b.rw-fits", "Fits. "), facts, download), details, markup.notes(planned.notices)]
-        )
+        return _plan_html(task, job.seed)
 
     def submit(values: Updates) -> Updates:
         if editing := values[form.editing]:
             app.edit(editing, form.read(values))
             toast(f"Job {editing} is changed.")
         else:
-            toast(f"Job {app.submit(form.read(values))} is in the queue.")
+            id = app.submit(form.read(values))
+            toast(f"Job {id} is in the queue.")
         return form.mode(None)
 
-    def keep(values: Updates) -> Updates:
+    def save_as_preset(values: Updates) -> Updates:
         job = form.read(values)
         app.path_policy.check(job, app.settings)
         saved = save_preset(values[name], job).stem
@@ -65,22 +60,36 @@ def build(app: AppState, load: Any, ticks: list[Any]) -> Form:
 
     form.connect(load, plan, also_replan=player.change)  # a finished job improves the time estimate
     on(form.submit.click, submit, {*form.inputs, form.editing}, list(form.mode(None)))
-    on([save.click, name.submit], keep, {*form.inputs, name}, [form.revision, form.report])
+    on([save.click, name.submit], save_as_preset, {*form.inputs, name}, [form.revision, form.report])
     on(status.click, cancel)
     follow(ticks, lambda: _view(app), [stage, player, player, status])
     return form
 
 
+def _plan_html(task: Task, seed: int | None) -> str:
+    """The plan under the Generate button. `seed` is the form's, since a random one is drawn again when queueing."""
+    facts = markup.facts(task.job.given() | {"model": None, "seed": seed})
+    download = "" if task.model.download_bytes() else " · nothing to download"
+    headline = tag("p", tag("b.rw-fits", "Fits. "), facts, download)
+    description = describe(task.plan)
+    summary = tag("summary", f"{description.memory} · {description.time}")
+    details = tag("details", summary, markup.notes(description.details))
+    return markup.join([headline, details, markup.notes(task.planned().notices)])
+
+
 def _view(app: AppState) -> list[Any]:
+    """The right-hand column for the running job, or else the next one, or else the last."""
     queue = app.queue
     active = queue.entries("running", limit=1) or queue.entries("waiting", limit=1)
     entry = next(iter(active or queue.entries("done", "failed", "cancelled", limit=1, last_first=True)), None)
     plays = bool(entry and entry.status == "done" and Path(entry.output or "").is_file())
     video = Playable(entry.output if entry and plays else None)
-    return ["" if plays else _stage(entry, queue.is_paused()), gr.update(visible=plays), video, _status(app, entry)]
+    stage = "" if plays else _stage(entry, queue.is_paused())
+    return [stage, gr.update(visible=plays), video, _status(app, entry)]
 
 
 def _stage(entry: QueueEntry | None, is_paused: bool) -> str:
+    """What stands in the player's place: the live preview, or a hint."""
     if entry and entry.progress and entry.progress.preview:
         content = markup.picture(entry.progress.preview, "Live preview")
     elif entry and entry.status == "waiting" and is_paused:
@@ -93,10 +102,13 @@ def _stage(entry: QueueEntry | None, is_paused: bool) -> str:
 
 
 def _status(app: AppState, entry: QueueEntry | None) -> str:
+    """The job's card under the player."""
     if not entry:
         return ""
     if entry.is_active:
-        others = app.queue.counts().get("waiting", 0) - (entry.status == "waiting")
+        others = app.queue.counts().get("waiting", 0)
+        if entry.status == "waiting":
+            others -= 1
         card = markup.job_card(entry, markup.button("Cancel", "cancel", entry.id))
         return markup.join([card, markup.notes([f"{others} more waiting."] if others > 0 else [])])
     saved = [f"Saved as {Path(entry.output).name}"] if entry.output else []

@@ -1,4 +1,4 @@
-"""Every job, and what can be done to it."""
+"""The Queue tab: every job, and what can be done to it."""
 
 from typing import Any
 
@@ -14,14 +14,31 @@ from reelwright.ui.events import follow, on, panel
 from reelwright.ui.form import Form
 from reelwright.ui.markup import button, tag
 
-MOST_ACTIVE, MOST_ENDED = 200, 50
+MAX_WAITING_SHOWN = 200
+MAX_ENDED_SHOWN = 50
+
+# The buttons of a job in each status, as (label, action, tooltip).
+_EDIT = ("Edit", "edit", "")
+_CANCEL = ("Cancel", "cancel", "")
+_RETRY = ("Retry", "retry", "")
+_REMOVE = ("Remove", "remove", "")
+_BUTTONS = {
+    "running": [_CANCEL],
+    "waiting": [("Run next", "first", ""), ("↑", "up", "Move up"), ("↓", "down", "Move down"), _EDIT, _CANCEL],
+    "done": [_REMOVE],
+    "failed": [_RETRY, _EDIT, _REMOVE],
+    "cancelled": [_RETRY, _EDIT, _REMOVE],
+}
 
 
 def build(app: AppState, form: Form, tabs: Any, ticks: list[Any]) -> None:
-    queue, clicks = app.queue, gr.State(0)
+    """Lays out the tab. `ticks` are the events that refresh it."""
+    queue = app.queue
+    clicks = gr.State(0)  # counting them refreshes the view at once, not at the next tick
     bar = panel(elem_id="queue-bar")
-    # Apart, so that a progress bar's changes leave the other rows' buttons in place.
-    running, rest = (panel(elem_classes="rw-jobs") for _ in range(2))
+    # The running job has its own panel, so that its progress bar does not redraw the other rows' buttons.
+    running = panel(elem_classes="rw-jobs")
+    rest = panel(elem_classes="rw-jobs")
     actions = {
         "pause": lambda _: queue.pause(True),
         "resume": lambda _: queue.pause(False),
@@ -47,7 +64,9 @@ def build(app: AppState, form: Form, tabs: Any, ticks: list[Any]) -> None:
 
 
 def _view(queue: Queue) -> list[Any]:
-    counts, is_paused = queue.counts(), queue.is_paused()
+    """The HTML of the three panels: the bar, the running job, and the other jobs."""
+    counts = queue.counts()
+    is_paused = queue.is_paused()
     tally = ", ".join(f"{counts[key]} {key}" for key in _BUTTONS if key in counts)
     bar = tag(
         "div.rw-bar",
@@ -57,25 +76,15 @@ def _view(queue: Queue) -> list[Any]:
         button("Clear finished", "clear", 0) if counts.keys() & {"done", "cancelled"} else None,
     )
     running = queue.entries("running")
-    rest = queue.entries("waiting", limit=MOST_ACTIVE) + queue.entries("failed", limit=MOST_ENDED, last_first=True)
-    rest += queue.entries("done", "cancelled", limit=MOST_ENDED, last_first=True)
+    rest = queue.entries("waiting", limit=MAX_WAITING_SHOWN)
+    rest += queue.entries("failed", limit=MAX_ENDED_SHOWN, last_first=True)
+    rest += queue.entries("done", "cancelled", limit=MAX_ENDED_SHOWN, last_first=True)
     unshown = sum(counts.values()) - len(running) - len(rest)
     footer = markup.notes([f"And {unshown:,} more."] if unshown > 0 else [])
     nothing = markup.empty("The queue is empty", "Jobs keep running when you close the page, and survive a restart.")
     return [bar, markup.join(map(_card, running)), markup.join([*map(_card, rest), footer]) if counts else nothing]
 
 
-_EDIT, _CANCEL, _RETRY, _REMOVE = (
-    (action.capitalize(), action, "") for action in ("edit", "cancel", "retry", "remove")
-)
-_BUTTONS = {
-    "running": [_CANCEL],
-    "waiting": [("Run next", "first", ""), ("↑", "up", "Move up"), ("↓", "down", "Move down"), _EDIT, _CANCEL],
-    "done": [_REMOVE],
-    "failed": [_RETRY, _EDIT, _REMOVE],
-    "cancelled": [_RETRY, _EDIT, _REMOVE],
-}
-
-
 def _card(entry: QueueEntry) -> Markup:
-    return markup.job_card(entry, *(button(text, act, entry.id, hint) for text, act, hint in _BUTTONS[entry.status]))
+    buttons = [button(label, action, entry.id, hint) for label, action, hint in _BUTTONS[entry.status]]
+    return markup.job_card(entry, *buttons)

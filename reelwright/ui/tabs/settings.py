@@ -1,4 +1,4 @@
-"""Choices that belong to the machine. Each is saved as it is changed."""
+"""The Settings tab, and the doctor's table. Each setting is saved as it is changed."""
 
 from typing import Any
 
@@ -17,6 +17,7 @@ from shared.monitor import Monitor
 
 
 def build(app: AppState, opened: Any) -> None:
+    """Lays out the tab. `opened` is the event of selecting it."""
     with gr.Row():
         with gr.Column(scale=1, min_width=440):
             warning = panel(elem_id="warning")
@@ -31,18 +32,18 @@ def build(app: AppState, opened: Any) -> None:
         rows = markup.table([HEADINGS, *report.table()])
         return markup.join([markup.tag("p", report.summary()), rows, markup.notes([report.software()])])
 
-    def verdicts() -> dict[Any, Any]:
-        return {doctor: table(), warning: markup.error(app.obstacle())}
+    def diagnosis() -> dict[Any, Any]:
+        return {doctor: table(), warning: markup.error(app.settings_problem())}
 
     def show() -> dict[Any, Any]:
-        return {field: _text(app.settings, key) for key, field in fields.items()} | verdicts()
+        return {field: _text(app.settings, key) for key, field in fields.items()} | diagnosis()
 
     def try_again(progress: gr.Progress = gr.Progress()) -> dict[Any, Any]:  # noqa: B008
         if app.queue.entries("running"):
             raise UserError("A job is using the card, which would spoil the figures. Pause the queue and let it end.")
         monitor = Monitor(on_progress=lambda stage, done, total: progress((done, total), stage), on_notice=toast)
         run_trials(app.runner.machine, monitor, again=True)
-        return verdicts()
+        return diagnosis()
 
     for key, field in fields.items():
 
@@ -52,16 +53,25 @@ def build(app: AppState, opened: Any) -> None:
             value = [line for line in text.splitlines() if line.strip()] if key == "model_folders" else text.strip()
             app.change_settings(**{key: value or Settings.model_fields[key].get_default()})
             toast(f"Saved. {fields[key].label}: {_text(app.settings, key) or 'the default'}")
-            return verdicts()
+            return diagnosis()
 
         edited = [field.blur, field.submit] if isinstance(field, gr.Textbox) else field.input
         on(edited, save, field, [doctor, warning], concurrency_limit=1, concurrency_id="settings")
     on(opened, show, None, [*fields.values(), doctor, warning])
-    alone = {"trigger_mode": "once", "concurrency_limit": 1}
-    on(measure.click, try_again, None, [doctor, warning], show_progress="full", show_progress_on=doctor, **alone)
+    one_at_a_time = {"trigger_mode": "once", "concurrency_limit": 1}
+    on(
+        measure.click,
+        try_again,
+        None,
+        [doctor, warning],
+        show_progress="full",
+        show_progress_on=doctor,
+        **one_at_a_time,
+    )
 
 
 def _fields(may_name_folders: bool) -> dict[str, Any]:
+    """Lays out the controls, and returns them by the name of their setting."""
     with gr.Row():
         fields = {
             "attention": gr.Dropdown(mode_names(), label="Attention mode", info="auto takes the fastest that works."),
@@ -84,7 +94,10 @@ def _fields(may_name_folders: bool) -> dict[str, Any]:
 
 
 def _text(settings: Settings, key: str) -> str:
+    """A setting as its control shows it."""
     value = getattr(settings, key)
     if isinstance(value, tuple):
         return "\n".join(value)
-    return "" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        return f"{value:g}"
+    return "" if value is None else str(value)

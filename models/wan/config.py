@@ -10,12 +10,14 @@ from shared.weights.header import Shapes, differences, read_config, read_shapes
 from shared.weights.parts import PaddedShape
 
 PATCH = 2  # latent pixels per token, along height and width
-TEXT_ROWS = 512
-HEAD_WIDTH = 128
+TEXT_ROWS = 512  # a prompt's tokens are padded to this many
+HEAD_WIDTH = 128  # in every published model
 
 
 @dataclass(frozen=True)
 class TransformerConfig:
+    """The dimensions of a Wan transformer. They determine the name and shape of every tensor."""
+
     dim: int
     ffn_dim: int
     heads: int
@@ -25,20 +27,25 @@ class TransformerConfig:
     text_dim: int = 4096
     freq_dim: int = 256
     image_dim: int | None = None  # width of the CLIP tokens, for models that take them
-    image_positions: int | None = None  # rows of the first-and-last-frame position table
-    control_channels: int | None = None
-    vace_layers: tuple[int, ...] = ()
+    image_positions: int | None = None  # rows of their position table, in first-and-last-frame models
+    control_channels: int | None = None  # of VACE's control input
+    vace_layers: tuple[int, ...] = ()  # the blocks that have a control block
     gated: bool = False  # trained with the attention mode vsa
 
     @classmethod
     def from_shapes(
         cls, shapes: Mapping[str, Sequence[int]], heads: int | None = None, vace_layers: Sequence[int] | None = None
     ) -> "TransformerConfig":
-        """Takes any naming, and refuses a checkpoint with a tensor missing, left over or misshapen."""
+        """Works the dimensions out from a checkpoint's tensor shapes, under any of the known namings.
+
+        Raises `UserError` if a tensor is missing, left over or of the wrong shape.
+        """
         named = with_official_names(shapes)
         found = {name: shape if isinstance(shape, PaddedShape) else tuple(shape) for name, shape in named.items()}
         # GGUF drops a table's leading axis of one.
-        found |= {name: (1, *s) for name, s in found.items() if len(s) == 2 and name.endswith(("modulation", "_pos"))}
+        for name, shape in found.items():
+            if len(shape) == 2 and name.endswith(("modulation", "_pos")):
+                found[name] = (1, *shape)
 
         def axis(name: str, index: int) -> int:
             if len(found.get(name, ())) <= index:
@@ -48,15 +55,17 @@ class TransformerConfig:
         def optional_axis(name: str, index: int) -> int | None:
             return axis(name, index) if name in found else None
 
-        def count(stack: str) -> int:
+        def count_blocks(stack: str) -> int:
             return len({name.split(".")[1] for name in found if name.startswith(f"{stack}.")})
 
-        dim, layers, control_blocks = axis("patch_embedding.weight", 0), count("blocks"), count("vace_blocks")
+        dim = axis("patch_embedding.weight", 0)
+        layers = count_blocks("blocks")
+        control_blocks = count_blocks("vace_blocks")
         if heads is None and dim % HEAD_WIDTH:
             raise UserError(f"Width {dim} is no multiple of {HEAD_WIDTH}, so the number of heads must be given.")
         if heads is not None and (heads < 1 or dim % (2 * heads)):
             raise UserError(f"Width {dim} cannot be split into {heads} heads of even width.")
-        if vace_layers is None:
+        if vace_layers is None:  # assume that they are evenly spaced
             vace_layers = [index * (layers // control_blocks) for index in range(control_blocks)]
         if list(vace_layers) != sorted(set(vace_layers) & set(range(layers))):
             raise UserError(f"vace_layers must be rising block numbers below {layers}, not {list(vace_layers)}.")
@@ -75,14 +84,15 @@ class TransformerConfig:
             vace_layers=tuple(vace_layers),
             gated="blocks.0.self_attn.to_gate_compress.weight" in found,
         )
-        if faults := differences(found, config.shapes()):
-            raise UserError(f"The checkpoint is not a Wan layout that Reelwright knows. Tensors: {faults}.")
+        if mismatches := differences(found, config.shapes()):
+            raise UserError(f"The checkpoint is not a Wan layout that Reelwright knows. Tensors: {mismatches}.")
         return config
 
     @classmethod
     def from_path(cls, path: Path) -> "TransformerConfig":
-        """Reads headers only. A folder's config supplies what shapes cannot tell."""
-        stated, shapes = read_config(path), read_shapes(path)
+        """Reads the dimensions from headers alone. A folder's config.json supplies those that shapes do not show."""
+        stated = read_config(path)
+        shapes = read_shapes(path)
         heads = stated.get("num_attention_heads", stated.get("num_heads"))
         try:
             return cls.from_shapes(shapes, heads, stated.get("vace_layers"))
@@ -91,11 +101,11 @@ class TransformerConfig:
 
     @property
     def vsa_density(self) -> float:
-        """What FastVideo trained with: less for the 14B models."""
+        """The share of tiles that the attention mode vsa keeps. FastVideo trained the 14B models with fewer."""
         return 0.1 if self.dim >= 5120 else 0.2
 
     def block_names(self) -> list[str]:
-        """In running order: a control block follows the block whose output it steers."""
+        """The blocks in running order. A VACE control block comes after the block whose output it is added to."""
         names = []
         for layer in range(self.layers):
             names.append(f"blocks.{layer}")
@@ -104,7 +114,9 @@ class TransformerConfig:
         return names
 
     def block_shapes(self, block: str) -> Shapes:
-        dim, is_control = self.dim, block.startswith("vace_")
+        """The tensors of one block, by their names within it."""
+        dim = self.dim
+        is_control = block.startswith("vace_")
         shapes: Shapes = {"modulation": (1, 6, dim), **_layer("norm3", dim)}
         for attention in ("self_attn", "cross_attn"):
             for projection in "qkvo":
@@ -121,7 +133,7 @@ class TransformerConfig:
         return shapes
 
     def stem_shapes(self) -> Shapes:
-        """Everything that runs before or after the blocks."""
+        """The tensors of everything that runs before or after the blocks."""
         dim = self.dim
         shapes = {
             **_layer("patch_embedding", dim, self.in_channels, 1, PATCH, PATCH),
@@ -144,6 +156,7 @@ class TransformerConfig:
         return shapes
 
     def shapes(self) -> Shapes:
+        """Every tensor of the model."""
         shapes = self.stem_shapes()
         for block in self.block_names():
             shapes |= {f"{block}.{name}": shape for name, shape in self.block_shapes(block).items()}
@@ -151,4 +164,5 @@ class TransformerConfig:
 
 
 def _layer(name: str, *weight: int) -> Shapes:
+    """A layer's weight of this shape, and its bias."""
     return {f"{name}.weight": weight, f"{name}.bias": weight[:1]}

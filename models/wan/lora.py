@@ -1,7 +1,7 @@
-"""Which tensors of a Wan transformer a LoRA changes, from its header alone and without torch."""
+"""Matches a LoRA's keys to the tensors of a Wan transformer. Only the header is read, and torch is not needed."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from math import prod
 from pathlib import Path
 
@@ -13,95 +13,132 @@ from shared.memo import remembered
 from shared.weights.header import Shapes, read_header
 from shared.weights.lora_keys import RANK_MULTIPLE, Change, PeftConfig, split_key
 
+# What the various trainers put before a module's name.
 _PREFIX = re.compile(
     r"^((base_model|model|diffusion_model|transformer|pipe|dit)\.)*(lora_unet_+|lora_transformer_|lycoris_)?"
 )
-_LEAVES = {"diff_b": ("_bias",), "diff_m": ("_modulation",), "diff": ("_weight", "")}
+# For each kind of key that holds a plain difference: how the name of its target can end.
+_DIFF_SUFFIXES = {"diff_b": ("_bias",), "diff_m": ("_modulation",), "diff": ("_weight", "")}
 _IMAGE_BRANCH = re.compile(r"img_emb|[kv]_img")
 
 
 @remembered
 def inspect_lora(path: Path, config: TransformerConfig) -> LoraInfo:
+    """Checks that a LoRA fits the transformer, and works out how much memory it adds to a block."""
     changes, notices = match_lora(path, config)
-    entries, shapes, sizes = read_header(path).entries, config.shapes(), Counter[str]()
+    entries = read_header(path).entries
+    shapes = config.shapes()
+    bytes_by_block = Counter[str]()
     for name, change in changes.items():
-        if not (block := re.match(r"(vace_)?blocks\.\d+", name)):
+        block = re.match(r"(vace_)?blocks\.\d+", name)
+        if not block:
             continue
-        if len(shape := shapes[name]) == 2:
+        shape = shapes[name]
+        # The constant at the end of each sum allows for the alignment of the tensors in a block's buffer.
+        if len(shape) == 2:
             rank = entries[change.keys["down"]].shape[0] if "down" in change.keys else 0
-            rank += min(shape) if "diff" in change.keys else 0
-            sizes[block[0]] += (rank + -rank % RANK_MULTIPLE) * (2 * sum(shape) + 4) + 768
+            if "diff" in change.keys:  # a whole matrix of differences is held as a product of full rank
+                rank += min(shape)
+            padded_rank = rank + -rank % RANK_MULTIPLE
+            # Two factors at 16 bits, and a scale in fp32 for each rank.
+            bytes_by_block[block[0]] += padded_rank * (2 * sum(shape) + 4) + 768
         else:
-            sizes[block[0]] += 4 * prod(shape) + 256
-    return LoraInfo(notices, max(sizes.values(), default=0))
+            bytes_by_block[block[0]] += 4 * prod(shape) + 256
+    return LoraInfo(notices, max(bytes_by_block.values(), default=0))
 
 
 def match_lora(path: Path, config: TransformerConfig) -> tuple[dict[str, Change], tuple[str, ...]]:
-    """The change to each tensor, and a notice that counts every key left out."""
-    header, shapes = read_header(path), config.shapes()
-    # Underscored names are ambiguous, so all are looked up among the model's own.
-    targets, peft = {name.replace(".", "_"): name for name in shapes}, PeftConfig(path, header)
+    """The LoRA's change to each tensor, by the tensor's name, and a notice that counts the keys left out.
+
+    Raises `UserError` if the LoRA is damaged or was made for another model.
+    """
+    header = read_header(path)
+    shapes = config.shapes()
+    # An underscore in a LoRA's key may stand for a dot, so keys are compared with the model's names written that way.
+    by_flat_name = {name.replace(".", "_"): name for name in shapes}
+    peft = PeftConfig(path, header)
     changes: dict[str, Change] = {}
-    skipped: dict[str, list[str]] = {}
-    later_blocks = []
+    skipped: dict[str, list[str]] = defaultdict(list)  # keys, by the reason for leaving them out
+    missing_blocks = []
     for key, entry in header.entries.items():
         module, role = split_key(path, key, entry)
         flat = flat_name(_PREFIX.sub("", module))
-        names = [targets[flat + leaf] for leaf in _LEAVES.get(role or "", ("_weight",)) if flat + leaf in targets]
-        if role and names:
-            keys = changes.setdefault(names[0], peft.change(module)).keys
-            if (other := keys.setdefault("diff" if role in _LEAVES else role, key)) != key:
-                raise UserError(f'lora "{path.name}" holds both "{other}" and "{key}". Use a file with one adapter.')
-        elif role and (block := re.match(r"blocks_(\d+)", flat)) and int(block[1]) >= config.layers:
-            later_blocks.append(int(block[1]))
+        suffixes = _DIFF_SUFFIXES.get(role or "", ("_weight",))
+        targets = [by_flat_name[flat + suffix] for suffix in suffixes if flat + suffix in by_flat_name]
+        block = re.match(r"blocks_(\d+)", flat)
+        if role and targets:
+            change = changes.setdefault(targets[0], peft.change(module))
+            first = change.keys.setdefault("diff" if role in _DIFF_SUFFIXES else role, key)
+            if first != key:
+                raise UserError(f'lora "{path.name}" holds both "{first}" and "{key}". Use a file with one adapter.')
+        elif role and block and int(block[1]) >= config.layers:
+            missing_blocks.append(int(block[1]))
+        elif role and _IMAGE_BRANCH.search(flat):
+            skipped["for an image branch that this model lacks"].append(key)
         else:
-            image = role and _IMAGE_BRANCH.search(flat)
-            reason = "for an image branch that this model lacks" if image else "that match nothing in this model"
-            skipped.setdefault(reason, []).append(key)
-    found = {key: entry.shape for key, entry in header.entries.items()}
+            skipped["that match nothing in this model"].append(key)
+
+    lora_shapes = {key: entry.shape for key, entry in header.entries.items()}
     for name, change in list(changes.items()):
-        if misfit := _misfit(path, change, found, shapes[name]):
-            if name.endswith("patch_embedding.weight") and misfit[0] == config.dim:
-                skipped.setdefault("for other input channels", []).extend(changes.pop(name).keys.values())
-            else:
-                raise _other_model(path, _width(config, changes, found) or f'"{name}" of {list(misfit)}', config)
-    if later_blocks:
-        raise _other_model(path, f"at least {max(later_blocks) + 1} blocks", config)
+        made_for = _mismatched_shape(path, change, lora_shapes, shapes[name])
+        if not made_for:
+            continue
+        # Models of one size differ in their input channels, and share LoRAs all the same.
+        if name.endswith("patch_embedding.weight") and made_for[0] == config.dim:
+            skipped["for other input channels"].extend(changes.pop(name).keys.values())
+        else:
+            difference = _other_width(config, changes, lora_shapes) or f'"{name}" of {list(made_for)}'
+            raise _other_model(path, difference, config)
+    if missing_blocks:
+        raise _other_model(path, f"at least {max(missing_blocks) + 1} blocks", config)
     if not changes:
-        first = f' (its first key is "{next(iter(found))}")' if found else ""
-        raise UserError(f'lora "{path.name}" changes nothing in this model{first}. Use a LoRA that was made for it.')
+        example = f' (its first key is "{next(iter(lora_shapes))}")' if lora_shapes else ""
+        raise UserError(f'lora "{path.name}" changes nothing in this model{example}. Use a LoRA that was made for it.')
+    if not skipped:
+        return changes, ()
     counts = "; ".join(f'{len(keys)} {reason} (first: "{min(keys)}")' for reason, keys in skipped.items())
-    return changes, (f'lora "{path.name}" is applied without some of its tensors: {counts}.',) if counts else ()
+    return changes, (f'lora "{path.name}" is applied without some of its tensors: {counts}.',)
 
 
-def _misfit(path: Path, change: Change, found: Shapes, target: tuple[int, ...]) -> tuple[int, ...] | None:
-    """The shape that a change was made for, if that is not the target's."""
-    down, up, alpha, diff = (found.get(change.keys.get(role, "")) for role in ("down", "up", "alpha", "diff"))
+def _mismatched_shape(
+    path: Path, change: Change, lora_shapes: Shapes, target: tuple[int, ...]
+) -> tuple[int, ...] | None:
+    """The shape of the tensor that a change was made for, or None if it fits the target's."""
+    down, up, alpha, diff = (lora_shapes.get(change.keys.get(role, "")) for role in ("down", "up", "alpha", "diff"))
     made_for = []
-    if down is not None or up is not None or diff is None:
-        paired = down and up and min(len(down), len(up)) > 1 and prod(up[1:]) == down[0] > 0
-        if not (down and up and paired) or prod(alpha or ()) != 1:
+    is_diff_alone = diff is not None and down is None and up is None
+    if not is_diff_alone:
+        if not down or not up or not _are_factors(down, up) or prod(alpha or ()) != 1:
             key = min(change.keys.values())
             raise UserError(f'lora "{path.name}" is damaged: "{key}" has no fitting partner. Download it again.')
         made_for.append((up[0], *down[1:]))
     if diff is not None:
         made_for.append(diff or (1,))
     is_matrix = len(target) > 1 and target[0] > 1
-    if not is_matrix and down:
+    if down and not is_matrix:
         return made_for[0]
-    misfits = (s for s in made_for if prod(s) != prod(target) or (is_matrix and s[0] != target[0]))
-    return next(misfits, None)
+    for shape in made_for:
+        if prod(shape) != prod(target) or (is_matrix and shape[0] != target[0]):
+            return shape
+    return None
 
 
-def _width(config: TransformerConfig, changes: dict[str, Change], found: Shapes) -> str | None:
+def _are_factors(down: tuple[int, ...], up: tuple[int, ...]) -> bool:
+    """Whether `up @ down` can be formed from tensors of these shapes."""
+    return len(down) > 1 and len(up) > 1 and prod(up[1:]) == down[0] > 0
+
+
+def _other_width(config: TransformerConfig, changes: dict[str, Change], lora_shapes: Shapes) -> str | None:
+    """For an error: the width of the model that the LoRA was made for, if its attention layers show another."""
     for name, change in changes.items():
-        if re.search(r"_attn\.[qkvo]\.weight", name) and (down := found.get(change.keys.get("down", ""))):
+        down = lora_shapes.get(change.keys.get("down", ""))
+        if down and re.search(r"_attn\.[qkvo]\.weight", name):
             return None if down[-1] == config.dim else f"width {down[-1]}"
     return None
 
 
-def _other_model(path: Path, trait: str, config: TransformerConfig) -> UserError:
+def _other_model(path: Path, difference: str, config: TransformerConfig) -> UserError:
     return UserError(
-        f'lora "{path.name}" is for a model with {trait}, but this one has width {config.dim} and {config.layers} '
+        f'lora "{path.name}" is for a model with {difference}, but this one has width {config.dim} and {config.layers} '
         "blocks. Choose the model size that it was made for, or remove the LoRA."
     )

@@ -1,4 +1,4 @@
-"""Transformer tensor names. Ours are the official ones; Diffusers names and file prefixes map onto them."""
+"""Translates the names of a transformer's tensors into Wan's official ones, which this project uses."""
 
 import re
 from collections.abc import Mapping
@@ -40,12 +40,15 @@ _FROM_DIFFUSERS = [
 ]
 # The published Diffusers image-to-video checkpoints carry this tensor, which no model uses.
 _UNUSED = ".norm_added_q."
-_BUNDLED = ("vae.", "text_encoders.")
+# An all-in-one file holds the other parts of the model too.
+_OTHER_PARTS = ("vae.", "text_encoders.")
+# Some LoRA formats write underscores in place of dots.
 _FROM_FLAT_DIFFUSERS = [(re.compile(old.pattern.replace(r"\.", "[._]")), new) for old, new in _FROM_DIFFUSERS]
 
 
 @lru_cache(maxsize=2**13)  # a job's checks rename each of a thousand tensors several times
 def official_name(name: str) -> str:
+    """The official name of a tensor, from its Diffusers name or from an official one with a prefix."""
     name = _PREFIX.sub("", name)
     for pattern, replacement in _FROM_DIFFUSERS:
         name = pattern.sub(replacement, name)
@@ -53,12 +56,13 @@ def official_name(name: str) -> str:
 
 
 def flat_name(module: str) -> str:
-    """The official name with underscores for dots, from either naming in either spelling."""
+    """A module's official name with underscores for dots. The input may be of either naming, with dots or without."""
     for pattern, replacement in _FROM_FLAT_DIFFUSERS:
         module = pattern.sub(replacement, module)
     return module.replace(".", "_")
 
 
 def with_official_names(tensors: Mapping[str, T]) -> dict[str, T]:
-    kept = (name for name in tensors if _UNUSED not in name and not name.startswith(_BUNDLED))
+    """A checkpoint's entries under their official names, without those that are not the transformer's."""
+    kept = (name for name in tensors if _UNUSED not in name and not name.startswith(_OTHER_PARTS))
     return {official_name(name): tensors[name] for name in kept}

@@ -1,4 +1,8 @@
-"""Reads WanGP's files as Jobs, and says what became of every setting that affects the result."""
+"""Imports WanGP's files. A settings file or a queue goes in; `Job`s come out, with a report on every setting.
+
+Start at `jobs.read_jobs`. WanGP calls one set of settings a task. It switches a task's images and videos on with
+strings of letters, which `inputs.py` lists.
+"""
 
 from reelwright.wangp.files import is_wangp
 from reelwright.wangp.jobs import read_jobs

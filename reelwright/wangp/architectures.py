@@ -6,14 +6,16 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Architecture:
-    model: str
-    letters: str  # the start letters that it takes
-    lora_folder: str
-    defaults: dict[str, Any] = field(default_factory=dict)  # which a finetune inherits
-    stock: dict[str, Any] = field(default_factory=dict)  # which it does not
+    """One of WanGP's model types, such as t2v."""
+
+    model: str  # our id for it
+    start_letters: str  # the letters of `image_prompt_type` that it accepts
+    lora_folder: str  # within WanGP's loras/
+    defaults: dict[str, Any] = field(default_factory=dict)  # settings that its finetunes inherit
+    stock_defaults: dict[str, Any] = field(default_factory=dict)  # settings of the stock model alone
     experts: int = 1
     fps: int = 16
-    multiple: int = 16
+    multiple: int = 16  # of a video's sides
 
     @property
     def is_vace(self) -> bool:
@@ -21,13 +23,13 @@ class Architecture:
 
     @property
     def starts_from_images(self) -> bool:
-        return "S" in self.letters
+        return "S" in self.start_letters
 
 
 _I2V = {"image_prompt_type": "S", "sliding_window_overlap": 1}
 _I2V_SHIFTED = _I2V | {"flow_shift": 7}
 _720P = {"resolution": "1280x720"}
-_TWO = {"guidance_phases": 2}
+_TWO_PHASES = {"guidance_phases": 2}
 
 ARCHITECTURES = {
     "t2v": Architecture("wan2.1-t2v-14b", "TVL", "wan"),
@@ -39,7 +41,7 @@ ARCHITECTURES = {
         "wan2.2-t2v-a14b",
         "TVL",
         "wan",
-        _TWO,
+        _TWO_PHASES,
         {"switch_threshold": 875, "guidance_scale": 4, "guidance2_scale": 3, "flow_shift": 12},
         experts=2,
     ),
@@ -47,7 +49,7 @@ ARCHITECTURES = {
         "wan2.2-i2v-a14b",
         "SEVL",
         "wan",
-        _I2V_SHIFTED | _TWO,
+        _I2V_SHIFTED | _TWO_PHASES,
         {
             "switch_threshold": 900,
             "guidance_scale": 3.5,
@@ -72,6 +74,7 @@ ARCHITECTURES = {
 
 
 def _distilled(architecture: str, steps: int, shift: int) -> tuple[str, dict[str, Any]]:
+    """An entry of `VARIANTS` for a few-step finetune, which runs without guidance."""
     return architecture, {"num_inference_steps": steps, "flow_shift": shift, "guidance_scale": 1, "guidance2_scale": 1}
 
 
@@ -89,9 +92,10 @@ VARIANTS = {
     "vace_14B_fusionix": _distilled("vace_14B", 10, 2),
     "vace_14B_cocktail": _distilled("vace_14B", 10, 2),
 }
+# The finetunes of WanGP for which we bundle an equivalent model.
 COUNTERPARTS = {"ti2v_2_2_fastwan": "wan2.2-fastwan-5b"}
 
-# Files from before `model_type` name only the weights.
+# Old settings have no `model_type`, so the model is recognised by a part of its weights' file name.
 BY_FILE_NAME = {
     "text2video_14B": "t2v",
     "text2video_1.3B": "t2v_1.3B",

@@ -26,28 +26,33 @@ IMAGES = (".png", ".jpg", ".jpeg", ".webp")
 _ONLY_WANGP = {"settings_version", "model_type", "base_model_type", "model_filename", "params"}
 _LIKE_WANGP = {"num_inference_steps", "video_length", "activated_loras", "loras_mult", "guidance_scale", "flow_shift"}
 _ONLY_OURS = {*Job.model_fields, "jobs", "sweep"} - {"prompt", "negative_prompt", "seed", "loras"}
-_EXIF_FOLDER, _USER_COMMENT = 0x8769, 0x9286
+_EXIF_FOLDER = 0x8769
+_USER_COMMENT = 0x9286
 
 
 @dataclass(frozen=True)
 class Contents:
+    """What a file holds: the settings of each task, and a way to get the images and videos that they name."""
+
     tasks: list[Any]
     attachment: Callable[[str], Path]  # the file that a setting names; raises UserError if it is not there
 
 
 def is_wangp(document: Any) -> bool:
-    """Tells WanGP's JSON from ours."""
+    """Whether a JSON document is WanGP's, not ours."""
     first = document[0] if isinstance(document, list) and document else document
     if not isinstance(first, dict):
         return False
     keys = first.keys()
-    return bool(
-        isinstance(first.get("model"), dict) or keys & _ONLY_WANGP or (keys & _LIKE_WANGP and not keys & _ONLY_OURS)
-    )
+    is_finetune = isinstance(first.get("model"), dict)
+    if is_finetune or keys & _ONLY_WANGP:
+        return True
+    return bool(keys & _LIKE_WANGP and not keys & _ONLY_OURS)
 
 
 @contextmanager
 def opened(path: Path, places: Places) -> Iterator[Contents]:
+    """Opens any kind of file by its suffix. An archive's attachments can be read only while it is open."""
     suffix = path.suffix.lower()
     if suffix in (".json", ".lset"):
         yield Contents(_listed(read_document(path)), places.attachment)
@@ -68,6 +73,7 @@ def _listed(document: Any) -> list[Any]:
 
 @contextmanager
 def _reading_archive() -> Iterator[None]:
+    """Turns the errors of `zipfile` into `UserError`."""
     try:
         yield
     except OSError as error:
@@ -77,18 +83,21 @@ def _reading_archive() -> Iterator[None]:
 
 
 def _queue(archive: ZipFile) -> Contents:
+    """The contents of a queue.zip. An attachment is unpacked when it is first asked for."""
     if sum(member.file_size for member in archive.infolist()) > MAX_ARCHIVE_BYTES:
         raise UserError(f"The archive unpacks to more than the limit of {MAX_ARCHIVE_BYTES // 2**30} GiB. Split it.")
     names = set(archive.namelist())
     # Zipping an unpacked queue again tends to put it in a folder.
-    if not (index := min((name for name in names if PurePosixPath(name).name == "queue.json"), key=len, default="")):
+    index = min((name for name in names if PurePosixPath(name).name == "queue.json"), key=len, default="")
+    if not index:
         raise UserError("The archive holds no queue.json. Give a queue that WanGP saved.")
     with _reading_archive(), archive.open(index) as file:
         data = file.read(MAX_BYTES + 1)
 
     @cache
     def attachment(name: str) -> Path:
-        if (member := index.removesuffix("queue.json") + name) not in names:
+        member = index.removesuffix("queue.json") + name
+        if member not in names:
             raise UserError(f'"{name}" is not in the archive.')
         with _reading_archive():
             return _unpacked(archive, member)
@@ -97,7 +106,7 @@ def _queue(archive: ZipFile) -> Contents:
 
 
 def _unpacked(archive: ZipFile, member: str) -> Path:
-    """Named by content, so that reading a queue again gives the same jobs."""
+    """Unpacks one member into a folder named by its hash, so that reading a queue again gives the same jobs."""
     with archive.open(member) as source:
         digest = hashlib.file_digest(source, "sha256").hexdigest()[:24]  # type: ignore[call-overload]
         path = data_folder() / "imported" / digest / safe_name(PurePosixPath(member).name)
@@ -109,6 +118,7 @@ def _unpacked(archive: ZipFile, member: str) -> Path:
 
 
 def _metadata(path: Path) -> Any:
+    """The settings in a video's or an image's metadata, or else in the JSON file of the same name."""
     import av  # slow to import, and only media need it
 
     from shared.media.video import read_comment
@@ -122,12 +132,16 @@ def _metadata(path: Path) -> Any:
         settings = None
     if isinstance(settings, dict) and is_wangp(settings) and "_wangp_metadata_reserved" not in settings:
         return settings
-    if (sidecar := path.with_suffix(".json")).is_file() and is_wangp(settings := read_document(sidecar)):
-        return settings
+    sidecar = path.with_suffix(".json")
+    if sidecar.is_file():
+        settings = read_document(sidecar)
+        if is_wangp(settings):
+            return settings
     raise UserError("It holds no settings of Reelwright or WanGP. Give the file as it was saved: editors drop them.")
 
 
 def _image_comment(path: Path) -> str:
+    """The text that WanGP embeds in an image: a PNG's comment, or else the EXIF user comment."""
     from PIL import Image
 
     try:

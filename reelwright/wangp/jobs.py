@@ -1,4 +1,4 @@
-"""From WanGP's tasks to our jobs."""
+"""Turns the tasks in one of WanGP's files into jobs."""
 
 from collections.abc import Callable, Sequence
 from itertools import product
@@ -22,7 +22,8 @@ from reelwright.wangp.report import Finding, Imported, ImportReport
 from reelwright.wangp.speed import speed_keys
 from shared.errors import UserError
 
-# A file that names no model is laid over other choices, so it sets these job keys only if it states their source.
+# A file that names no model, such as an .lset, is applied on top of the user's other options. So it sets one of these
+# job keys only if it states the WanGP setting, not from WanGP's default.
 _STATED_BY = {
     "size": "resolution",
     "frames": "video_length",
@@ -38,9 +39,10 @@ _STATED_BY = {
 
 
 def read_jobs(path: Path, given: Job | None = None, look_around: bool = True) -> list[Imported]:
-    """One item for each video, or for each task that gives none. The keys of `given` win over the file's.
+    """Reads a file into one item for each video, and one for each task that fails.
 
-    Without `look_around`, no file that it names is opened, but for the members of an archive. Raises UserError if the
+    The keys of `given` win over the file's.
+    Without `look_around`, the only other files that are opened are an archive's members. Raises `UserError` if the
     file as a whole cannot be read.
     """
     places = Places.around(path) if look_around else Places(())
@@ -51,8 +53,8 @@ def read_jobs(path: Path, given: Job | None = None, look_around: bool = True) ->
             is_queued = isinstance(task, dict) and "params" in task
             label = f"task {task.get('id', number) if is_queued else number}"
             try:
-                reading = _Task(task["params"] if is_queued else task, places, contents.attachment, given or Job())
-                items += reading.videos(label, len(items))
+                translated = _Task(task["params"] if is_queued else task, places, contents.attachment, given or Job())
+                items += translated.videos(label, len(items))
             except TooManyJobs:
                 raise
             except UserError as error:
@@ -61,69 +63,84 @@ def read_jobs(path: Path, given: Job | None = None, look_around: bool = True) ->
 
 
 class _Task:
+    """One task, translated into the job keys that all its videos share."""
+
     def __init__(self, task: Any, places: Places, attachment: Callable[[str], Path], given: Job) -> None:
         if not isinstance(task, dict):
             raise UserError('Expected an object of settings, like {"model_type": "t2v"}.')
         if task.get("mode"):
             raise UserError(f'It was skipped: "{task["mode"]}" is post-processing, which Reelwright does not do.')
-        self.given, self.report = given, ImportReport()
+        self.given = given
+        self.report = ImportReport()
         task = from_lset(task) if "loras_mult" in task else task
         self.choice = choice = choose_model(task, places, given.model, self.report)
         self.stated = upgraded(task, choice.architecture)
-        settings = upgraded(choice.defaults, choice.architecture) | self.stated | _swaying(given)
+        settings = upgraded(choice.defaults, choice.architecture) | self.stated | _phase_overrides(given)
         self.options = options = read_options(settings)
         if options.image_mode not in (0, 1):
             raise UserError("It was skipped: Reelwright does not inpaint images (image_mode 2).")
         self.inputs = Inputs(options, attachment, given, self.report)
         self.inputs.read(choice.architecture)
         self.keys = _shared_keys(options, choice, self.inputs, places, self.report)
-        self.keys |= speed_keys(settings, given.model or (choice.model and choice.architecture.model), self.report)
+        base_model = choice.architecture.model if choice.model else None
+        self.keys |= speed_keys(settings, given.model or base_model, self.report)
         report_leftovers(settings, options, self.report)
 
-    def videos(self, label: str, before: int) -> list[Imported]:
-        options, prompts = self.options, self._prompts()
+    def videos(self, label: str, jobs_so_far: int) -> list[Imported]:
+        """One item for each combination of prompt and start image, and for each repeat."""
+        options = self.options
+        prompts = self._prompts()
         images: Sequence[str | None] = self.inputs.files.get("image") or (None,)
         repeats = options.repeat_generation * (options.batch_size if options.image_mode else 1)
         is_paired = options.multi_images_gen_type == 1
-        count = (max(len(prompts), len(images)) if is_paired else len(prompts) * len(images)) * repeats
-        check_count(before + count)
+        combinations = max(len(prompts), len(images)) if is_paired else len(prompts) * len(images)
+        check_count(jobs_so_far + combinations * repeats)
         if repeats > 1:
             self.report.applied("repeat_generation")
         sizes = {image: self.inputs.size(self.choice.architecture.multiple, image) for image in images}
-        findings, error = self._findings(), " ".join(self.report.faults) or None
+        findings = self._findings()
+        error = " ".join(self.report.errors) or None
+        seed = options.seed if options.seed >= 0 else None
         items = []
         for prompt, image in _paired(prompts, images) if is_paired else product(prompts, images):
-            # In WanGP only the first of the repeats has the stated seed. The others are all the same job.
-            for seed, times in [(options.seed if options.seed >= 0 else None, 1), (None, repeats - 1)][:repeats]:
-                keys = self.keys | prompt | {"image": image, "size": sizes[image], "seed": seed}
-                keys = {key: value for key, value in keys.items() if self._is_meant(_STATED_BY.get(key))}
-                items += [Imported(label, Job.parse(layered(keys, self.given.given())), findings, error)] * times
+            keys = self.keys | prompt | {"image": image, "size": sizes[image]}
+            items.append(Imported(label, self._job(keys | {"seed": seed}), findings, error))
+            if repeats > 1:  # in WanGP only the first repeat has the stated seed, and the others draw their own
+                items += [Imported(label, self._job(keys | {"seed": None}), findings, error)] * (repeats - 1)
         return items
 
-    def _is_meant(self, source: str | None) -> bool:
+    def _job(self, keys: dict[str, Any]) -> Job:
+        used = {key: value for key, value in keys.items() if self._is_used(_STATED_BY.get(key))}
+        return Job.parse(layered(used, self.given.given()))
+
+    def _is_used(self, source: str | None) -> bool:
+        """Whether the job takes a value from this WanGP setting. See `_STATED_BY`."""
         return self.choice.model is not None or source is None or source in self.stated
 
     def _findings(self) -> tuple[Finding, ...]:
-        unmeant = {source for source in _STATED_BY.values() if not self._is_meant(source)}
-        return tuple(finding for finding in self.report.findings() if finding.key not in unmeant)
+        """The report, without the settings that the jobs do not use."""
+        unused = {source for source in _STATED_BY.values() if not self._is_used(source)}
+        return tuple(finding for finding in self.report.findings() if finding.key not in unused)
 
     def _prompts(self) -> list[dict[str, Any]]:
+        """The prompt keys of each video. In the modes that end in W, each prompt belongs to a window of one video."""
         mode = self.options.multi_prompts_gen_type
-        if self.given.prompt or not (units := split_prompts(self.options.prompt, mode, self.report)):
+        prompts = [] if self.given.prompt else split_prompts(self.options.prompt, mode, self.report)
+        if not prompts:
             return [{}]
         self.report.applied("prompt")
-        if not mode.endswith("W") or not self.choice.architecture.letters:
-            return [{"prompt": unit} for unit in units]
-        if len(units) == 1:
-            return [{"prompt": units[0]}]
-        if "colour_match" in self.keys:  # there are joins
-            return [{"prompt": units[0], "window_prompts": units}]
+        if not mode.endswith("W") or not self.choice.architecture.start_letters:
+            return [{"prompt": prompt} for prompt in prompts]
+        if len(prompts) == 1:
+            return [{"prompt": prompts[0]}]
+        if "colour_match" in self.keys:  # set only where one window continues from another
+            return [{"prompt": prompts[0], "window_prompts": prompts}]
         self.report.changed("prompt", "the video is one window long, so only the first window's prompt is used.")
-        return [{"prompt": units[0]}]
+        return [{"prompt": prompts[0]}]
 
 
-def _swaying(given: Job) -> dict[str, Any]:
-    """The user's keys that move the phases, and with them the boundary and the LoRAs' steps."""
+def _phase_overrides(given: Job) -> dict[str, Any]:
+    """The user's own options that move the phases, under WanGP's names. The boundary and LoRA steps follow them."""
     keys = {"num_inference_steps": given.steps, "flow_shift": given.shift, "video_length": given.frames}
     return {key: value for key, value in keys.items() if value is not None}
 
@@ -131,6 +148,7 @@ def _swaying(given: Job) -> dict[str, Any]:
 def _shared_keys(
     options: WangpOptions, choice: Choice, inputs: Inputs, places: Places, report: ImportReport
 ) -> dict[str, Any]:
+    """The job keys that are the same for all of a task's videos."""
     phases = read_phases(options, choice.architecture.experts)
     keys = {
         "model": choice.model,
@@ -150,6 +168,7 @@ def _shared_keys(
 
 
 def _paired(prompts: Sequence[dict[str, Any]], images: Sequence[Any]) -> list[tuple[dict[str, Any], Any]]:
+    """Pairs prompts with images in order. The items of the shorter list are repeated evenly."""
     count = max(len(prompts), len(images))
     if count % len(prompts) or count % len(images):
         raise UserError(f"{len(prompts)} prompts cannot be paired with {len(images)} images. Add or remove some.")

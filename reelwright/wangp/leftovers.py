@@ -1,4 +1,4 @@
-"""The settings that no job key carries: named to the user if they would have changed the result."""
+"""Reports the settings that have no job key, where they would have changed the result."""
 
 import reprlib
 from difflib import get_close_matches
@@ -7,7 +7,7 @@ from typing import Any
 from reelwright.wangp.options import WangpOptions
 from reelwright.wangp.report import ImportReport
 
-# By key: its neutral value beside the empty ones, and what happens instead.
+# By key: the value that switches it off (as any empty value does), and what happens here instead.
 _UNSUPPORTED: dict[str, tuple[Any, str]] = {
     "apg_switch": (0, "guidance is not projected"),
     "motion_amplitude": (1, "motion is not exaggerated"),
@@ -25,13 +25,15 @@ _UNSUPPORTED: dict[str, tuple[Any, str]] = {
     "config": ("", "the model is loaded in its usual form"),
     "sub_parallel_window_size": (0, "windows run one after another"),
 }
-# These count only with a letter of `video_prompt_type` or `image_prompt_type`.
+# These act only when `video_prompt_type` or `image_prompt_type` has a letter. By key: which of the two, the letter,
+# and then as above.
 _WITH_LETTER: dict[str, tuple[str, str, Any, str]] = {
     "mask_expand": ("video", "A", 0, "the mask is used as it is"),
     "frames_positions": ("video", "F", "", "no image is placed at a frame"),
     "keep_frames_video_guide": ("video", "V", "", "every frame of the control video is used"),
     "keep_frames_video_source": ("image", "V", "", "the source video is continued from its end"),
 }
+# Known settings that are not reported here: they do not change the result, or they go with another that is reported.
 _SILENT = """
     settings_version model model_type base_model_type model_filename type modules video_quality image_quality mode
     generation_time creation_date creation_timestamp window_no client_id lset_name help plugin_data lset_note
@@ -49,18 +51,20 @@ _KNOWN = {*_SILENT.split(), *_UNSUPPORTED, *_WITH_LETTER, *WangpOptions.model_fi
 
 
 def report_leftovers(settings: dict[str, Any], options: WangpOptions, report: ImportReport) -> None:
-    rules = _UNSUPPORTED | {
-        key: (neutral, instead)
-        for key, (kind, letter, neutral, instead) in _WITH_LETTER.items()
-        if letter in getattr(options, f"{kind}_prompt_type")
-    }
-    if str(settings.get("video_guide_outpainting")).startswith("#"):
+    """Adds each setting that is unsupported or unknown to the report, unless it is switched off."""
+    rules = dict(_UNSUPPORTED)
+    for key, (kind, letter, off, instead) in _WITH_LETTER.items():
+        if letter in getattr(options, f"{kind}_prompt_type"):
+            rules[key] = (off, instead)
+    if str(settings.get("video_guide_outpainting")).startswith("#"):  # outpainting is switched off
         del rules["video_guide_outpainting"]
     else:
         rules["video_guide_outpainting_ratio"] = ("", "nothing is outpainted")
     for key, value in settings.items():
-        if key in rules and value and value != rules[key][0]:
-            report.unsupported(key, f"{reprlib.repr(value)} is left out, so {rules[key][1]}.")
+        if key in rules:
+            off, instead = rules[key]
+            if value and value != off:
+                report.unsupported(key, f"{reprlib.repr(value)} is left out, so {instead}.")
     if note := settings.get("lset_note"):
         report.changed("prompt", f"the prompt is kept as it is, without this comment on top: {note}")
     if settings.get("help"):
@@ -69,6 +73,7 @@ def report_leftovers(settings: dict[str, Any], options: WangpOptions, report: Im
 
 
 def _report_unknown(keys: list[str], report: ImportReport) -> None:
+    """Reports keys that WanGP is not known to have, with a suggestion for the first ten."""
     for number, key in enumerate(keys):
         close = get_close_matches(key[:100], sorted(_KNOWN), n=1) if number < 10 else []  # matching is slow
         report.unsupported(key, "it is not a known setting." + (f' Did you mean "{close[0]}"?' if close else ""))

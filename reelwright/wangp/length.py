@@ -1,4 +1,4 @@
-"""Frames, frame rate and sliding windows."""
+"""Imports the number of frames, the frame rate and the sliding windows."""
 
 import math
 import re
@@ -17,6 +17,7 @@ _FEWEST_VACE_FRAMES = 17
 def length_keys(
     options: WangpOptions, architecture: Architecture, continues: bool, report: ImportReport
 ) -> dict[str, Any]:
+    """The job keys for the video's length. `continues` says that the job continues a given video."""
     keys: dict[str, Any] = {}
     if re.fullmatch(r"[1-9][0-9]{0,3}", options.force_fps):
         keys["fps"] = int(options.force_fps)
@@ -28,22 +29,25 @@ def length_keys(
     if options.image_mode:
         report.applied("image_mode")
         return keys | {"frames": 1, "format": "png"}
-    keys["frames"] = frames = _frames(options.video_length, keys.get("fps", architecture.fps), architecture, report)
+    frames = _frames(options.video_length, keys.get("fps", architecture.fps), architecture, report)
+    keys["frames"] = frames
     if architecture.is_vace or architecture.starts_from_images:
         keys |= _windows(options, architecture, frames, continues, report)
-    elif architecture.letters and frames > options.sliding_window_size:
+    elif architecture.start_letters and frames > options.sliding_window_size:
         report.unsupported("sliding_window_size", "a text-to-video model makes all its frames in one window.")
     is_long = min(frames, keys.get("window", frames)) > _RIFLEX_SECONDS * architecture.fps + 1
-    if options.RIFLEx_setting == 1 or (options.RIFLEx_setting == 0 and is_long):
+    if options.RIFLEx_setting == 1 or (options.RIFLEx_setting == 0 and is_long):  # 1: on; 0: automatic
         keys["riflex"] = True
         report.applied("RIFLEx_setting")
     return keys
 
 
 def _frames(length: str, fps: int, architecture: Architecture, report: ImportReport) -> int:
+    """The number of frames, from a length such as 81 or "5s". It is always 4n + 1."""
     if not (match := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(s?)", length)):
         raise UserError(f'video_length {reprlib.repr(length)} is not a length. Write it like 81 or "5s".')
-    number, in_seconds = float(match[1]), bool(match[2])
+    number = float(match[1])
+    in_seconds = bool(match[2])
     frames = math.ceil((number * fps - 1) / 4 - 0.5) * 4 + 1 if in_seconds else _rounded_down(int(number))
     frames = max(frames, _FEWEST_VACE_FRAMES if architecture.is_vace else 1)
     report.applied("video_length")
@@ -55,17 +59,21 @@ def _frames(length: str, fps: int, architecture: Architecture, report: ImportRep
 def _windows(
     options: WangpOptions, architecture: Architecture, frames: int, continues: bool, report: ImportReport
 ) -> dict[str, Any]:
+    """The job keys for sliding windows."""
     window = _rounded_down(options.sliding_window_size)
     overlap = 1 if architecture.starts_from_images else min(_rounded_down(options.sliding_window_overlap), window - 4)
-    keys: dict[str, Any] = {"window": window, "overlap": overlap, "frames": frames + (overlap - 1) * continues}
-    has_several = keys["frames"] > window
-    if not (has_several or continues):
+    if continues:
+        frames += overlap - 1  # our count includes the frames that are taken from the source video
+    keys: dict[str, Any] = {"window": window, "overlap": overlap, "frames": frames}
+    has_several_windows = frames > window
+    if not (has_several_windows or continues):
         return keys
     keys["colour_match"] = options.sliding_window_color_correction_strength
     report.applied("sliding_window_size", "sliding_window_overlap", "sliding_window_color_correction_strength")
     if overlap != options.sliding_window_overlap:
         report.changed("sliding_window_overlap", f"{options.sliding_window_overlap} became {overlap}.")
-    if has_several and (discard := options.sliding_window_discard_last_frames // 4 * 4):
+    discard = options.sliding_window_discard_last_frames // 4 * 4
+    if has_several_windows and discard:
         keys["window"] = max(window - discard, overlap + 4)
         report.changed(
             "sliding_window_discard_last_frames",
@@ -77,4 +85,5 @@ def _windows(
 
 
 def _rounded_down(frames: int) -> int:
+    """Rounded down to 4n + 1."""
     return max(frames - 1, 0) // 4 * 4 + 1

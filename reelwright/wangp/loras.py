@@ -1,4 +1,7 @@
-"""LoRAs and their multipliers."""
+"""Imports LoRAs and their multipliers.
+
+Spaces separate the LoRAs' multipliers. Within one, ";" separates the phases and "," the steps, as in "1,0.5;0".
+"""
 
 import math
 import reprlib
@@ -14,67 +17,79 @@ from reelwright.wangp.places import Places, is_url, local_name
 from reelwright.wangp.report import ImportReport
 from shared.errors import UserError
 
+# Where earlier versions of WanGP kept LoRAs.
 _OLDER_FOLDERS = ("loras", "loras_i2v", "loras/1.3B", "loras/5B", "loras/14B")
 
 
 def read_loras(
     options: WangpOptions, choice: Choice, phases: Phases, places: Places, report: ImportReport
 ) -> list[dict[str, Any]]:
+    """The job's LoRA entries: a finetune's own first, then the task's."""
     if len(choice.loras) + len(options.activated_loras) > MAX_LORAS:
         raise UserError(f"There are more LoRAs than the limit of {MAX_LORAS}. Remove some.")
-    groups = {
-        "model.loras": (choice.loras, choice.multipliers),
-        "activated_loras": (options.activated_loras, options.loras_multipliers),
-    }
+    groups = [
+        ("model.loras", choice.loras, "model.loras_multipliers", choice.multipliers),
+        ("activated_loras", options.activated_loras, "loras_multipliers", options.loras_multipliers),
+    ]
     loras = []
-    for key, (names, multipliers) in groups.items():
-        for name, token in zip_longest(map(str, names), _tokens(multipliers)[: len(names)], fillvalue="1"):
+    for key, names, multipliers_key, multipliers in groups:
+        for name, multiplier in zip_longest(map(str, names), _split(multipliers)[: len(names)], fillvalue="1"):
             found = places.find(name, f"loras/{choice.architecture.lora_folder}", *_OLDER_FOLDERS)
             if is_url(name) and not found:
                 report.changed(key, f'{name} is not downloaded, but looked for as "{local_name(name)}".')
-            report.applied(key, f"{key.removesuffix('activated_loras') or 'loras'}_multipliers")
-            loras += [{"path": str(found or local_name(name))} | use for use in _uses(token, phases, options)]
+            report.applied(key, multipliers_key)
+            path = str(found or local_name(name))
+            loras += [{"path": path} | strength for strength in _strengths(multiplier, phases, options)]
     return loras
 
 
-def _tokens(multipliers: Any) -> list[str]:
+def _split(multipliers: Any) -> list[str]:
+    """Splits the multipliers into one string for each LoRA. Lines that start with # are comments."""
     if isinstance(multipliers, list):
-        return [str(token) for token in multipliers]
-    return " ".join(line for line in lines_of(str(multipliers)) if not line.startswith("#")).replace("|", " ").split()
+        return [str(multiplier) for multiplier in multipliers]
+    lines = [line for line in lines_of(str(multipliers)) if not line.startswith("#")]
+    return " ".join(lines).replace("|", " ").split()
 
 
-def _uses(token: str, phases: Phases, options: WangpOptions) -> list[dict[str, Any]]:
-    """A strength for the whole run, one for each expert, or failing that one for each step."""
-    parts = [_values(part, token) for part in token.split(";")]
-    if len(parts) == 1:
-        return [{"strength": parts[0]}]
-    if len(parts) > phases.count:
+def _strengths(multiplier: str, phases: Phases, options: WangpOptions) -> list[dict[str, Any]]:
+    """The `strength` and `expert` of each entry for one LoRA. There are two if each expert has its own strength."""
+    by_phase = [_values(part, multiplier) for part in multiplier.split(";")]
+    if len(by_phase) == 1:
+        return [{"strength": by_phase[0]}]
+    if len(by_phase) > phases.count:
         raise UserError(
-            f'The multiplier "{token[:40]}" has {len(parts)} phases, but guidance_phases is {phases.count}.'
+            f'The multiplier "{multiplier[:40]}" has {len(by_phase)} phases, but guidance_phases is {phases.count}.'
         )
-    if len(parts) < phases.count:
-        parts.insert(1, parts[0] if options.model_switch_phase == 2 else parts[1])
-    steps = [value for phase, part in enumerate(parts) for value in _spread(part, phases.of_step.count(phase))]
+    if len(by_phase) < phases.count:
+        # Two parts for three phases: the middle phase takes the values of the expert that runs it.
+        by_phase.insert(1, by_phase[0] if options.model_switch_phase == 2 else by_phase[1])
+    by_step = []
+    for phase, values in enumerate(by_phase):
+        by_step += _spread(values, phases.of_step.count(phase))
     if phases.first_low is None:
-        return [{"strength": steps}]
-    high, low = (
-        {value for part in some for value in part} for some in (parts[: phases.first_low], parts[phases.first_low :])
-    )
+        return [{"strength": by_step}]
+
+    high = {value for values in by_phase[: phases.first_low] for value in values}
+    low = {value for values in by_phase[phases.first_low :] for value in values}
     if len(high) == len(low) == 1:
         by_expert = {None: high} if high == low else {"high": high, "low": low}
-        return [{"strength": [*value], "expert": expert} for expert, value in by_expert.items() if value != {0}]
-    return [{"strength": steps, "expert": "high" if low == {0} else "low" if high == {0} else None}]
+        return [{"strength": [*values], "expert": expert} for expert, values in by_expert.items() if values != {0}]
+    if low == {0}:
+        return [{"strength": by_step, "expert": "high"}]
+    return [{"strength": by_step, "expert": "low" if high == {0} else None}]
 
 
-def _values(part: str, token: str) -> list[float]:
+def _values(part: str, multiplier: str) -> list[float]:
+    """The numbers in one phase's part of a multiplier."""
     try:
         values = [float(value) for value in part.split(",")]
     except ValueError:
         values = [math.nan]
     if not all(map(math.isfinite, values)):
-        raise UserError(f"The multiplier {reprlib.repr(token)} is not made of numbers. Write it like 0.8 or 1;0.")
+        raise UserError(f"The multiplier {reprlib.repr(multiplier)} is not made of numbers. Write it like 0.8 or 1;0.")
     return values
 
 
 def _spread(values: list[float], steps: int) -> list[float]:
+    """One value for each step, with the values spread evenly over the steps."""
     return [values[step * len(values) // steps] for step in range(steps)]

@@ -10,36 +10,41 @@ from reelwright.wangp.places import Places, local_name
 from reelwright.wangp.report import ImportReport
 from shared.errors import UserError
 
-_MOST_HOPS = 10
+_MOST_REFERENCES = 10  # from one finetune's definition to another; this ends any loop
 _OTHER_PARTS = {"modules": "extra weights", "text_encoder_URLs": "text encoder", "VAE_URLs": "VAE"}
 
 
 @dataclass(frozen=True)
 class Choice:
+    """The model that a task will run on, and the settings that come with it."""
+
     architecture: Architecture
-    model: str | None  # for the job; None where the file is only laid over a form, as a profile or an .lset is
+    model: str | None  # the job's `model`; None if the file names none, as with a profile or an .lset
     defaults: dict[str, Any]
-    loras: list[Any] = field(default_factory=list)  # built in, ahead of the user's
+    loras: list[Any] = field(default_factory=list)  # a finetune's own, which come before the user's
     multipliers: Any = ""
 
 
 def choose_model(settings: dict[str, Any], places: Places, asked: str | None, report: ImportReport) -> Choice:
-    """`asked` is the model that the user named beside the file."""
+    """Finds the task's model. `asked` is the model that the user named beside the file."""
     if isinstance(settings.get("model"), dict):
         return _finetune(settings, places, report)
-    name, base, file = (str(settings.get(key) or "") for key in ("model_type", "base_model_type", "model_filename"))
-    if stock := _spelt(name):
+    name = str(settings.get("model_type") or "")
+    base = str(settings.get("base_model_type") or "")
+    file = str(settings.get("model_filename") or "")
+    if stock := _architecture_named(name):
         report.applied("model_type")
         return _stock(stock)
     if name and (definition := _definition(name, places)):
         return _finetune(definition, places, report)
     by_file = next((id for part, id in BY_FILE_NAME.items() if part.lower() in file.lower()), "")
-    if not name and (stock := _spelt(base) or by_file):
+    if not name and (stock := _architecture_named(base) or by_file):
         report.changed("model_type", f'none is named, so {"its base" if base else "the file name"} gave "{stock}".')
         return _stock(stock)
     if not (name or base or file):
         return _unnamed(settings, asked, report)
-    architecture, defaults = VARIANTS.get(name) or (_spelt(base), {})
+    # A finetune whose definition is not at hand.
+    architecture, defaults = VARIANTS.get(name) or (_architecture_named(base), {})
     if not architecture:
         raise _not_wan(name or base or file)
     choice = _stock(architecture)
@@ -55,7 +60,8 @@ def choose_model(settings: dict[str, Any], places: Places, asked: str | None, re
     )
 
 
-def _spelt(name: str) -> str:
+def _architecture_named(name: str) -> str:
+    """The key of `ARCHITECTURES` that a name means in any case, or "" if there is none."""
     return next((id for id in ARCHITECTURES if id.lower() == name.strip().lower()), "")
 
 
@@ -67,11 +73,13 @@ def _not_wan(name: str) -> UserError:
 
 
 def _stock(name: str) -> Choice:
+    """One of WanGP's stock models, as it comes."""
     architecture = ARCHITECTURES[name]
-    return Choice(architecture, architecture.model, architecture.defaults | architecture.stock)
+    return Choice(architecture, architecture.model, architecture.defaults | architecture.stock_defaults)
 
 
 def _unnamed(settings: dict[str, Any], asked: str | None, report: ImportReport) -> Choice:
+    """For a file that names no model: assumes the architecture of the user's model, or else guesses by the phases."""
     has_phases = ";" in str(settings.get("loras_multipliers")) or settings.get("guidance_phases") in (2, 3)
     known = (id for id, architecture in ARCHITECTURES.items() if architecture.model == (asked or "").lower())
     if not asked:
@@ -80,6 +88,7 @@ def _unnamed(settings: dict[str, Any], asked: str | None, report: ImportReport) 
 
 
 def _definition(name: str, places: Places) -> dict[str, Any] | None:
+    """WanGP's definition of a finetune, if it is found in the installation."""
     if not (path := places.find(f"{name}.json", "finetunes", "defaults")):
         return None
     with blaming(path):
@@ -88,31 +97,36 @@ def _definition(name: str, places: Places) -> dict[str, Any] | None:
 
 
 def _finetune(definition: dict[str, Any], places: Places, report: ImportReport) -> Choice:
+    """The model that one of WanGP's finetune definitions describes."""
     model = definition["model"]
-    if not (name := _spelt(str(model.get("architecture")))):
+    if not (name := _architecture_named(str(model.get("architecture")))):
         raise _not_wan(str(model.get("architecture")))
     architecture = ARCHITECTURES[name]
-    weights, low = (_followed(model, key, places) for key in ("URLs", "URLs2"))
+    weights = _resolved_value(model, "URLs", places)
+    low = _resolved_value(model, "URLs2", places)  # the low-noise expert's weights
     if architecture.is_vace and weights in ("t2v", "t2v_1.3B"):
-        weights = name
-    if isinstance(weights, str) and _spelt(weights) and (not low or low == weights):
-        id = ARCHITECTURES[_spelt(weights)].model
+        weights = name  # WanGP builds VACE from a text-to-video model and a module, which our one file includes
+    if isinstance(weights, str) and _architecture_named(weights) and (not low or low == weights):
+        id = ARCHITECTURES[_architecture_named(weights)].model
         report.applied("model.URLs")
     else:
         id = _weights(str(model.get("name", name)), _as_list(weights), architecture, places, "model.URLs", report)
     for key, part in _OTHER_PARTS.items():
-        if model.get(key) and not (key == "modules" and architecture.is_vace and model[key] == [name]):
+        is_stock_vace_module = key == "modules" and architecture.is_vace and model.get(key) == [name]
+        if model.get(key) and not is_stock_vace_module:
             report.unsupported(f"model.{key}", f"the job runs without the finetune's own {part}.")
     defaults = architecture.defaults | {key: value for key, value in definition.items() if key != "model"}
-    multipliers = _followed(model, "loras_multipliers", places) or ""
-    return Choice(architecture, id, defaults, _as_list(_followed(model, "loras", places)), multipliers)
+    multipliers = _resolved_value(model, "loras_multipliers", places) or ""
+    return Choice(architecture, id, defaults, _as_list(_resolved_value(model, "loras", places)), multipliers)
 
 
-def _followed(model: dict[str, Any], key: str, places: Places) -> Any:
-    """A string in place of a list means that key of another model."""
+def _resolved_value(model: dict[str, Any], key: str, places: Places) -> Any:
+    """A key's value in a finetune's definition. A string in place of a list refers to that key of another model."""
     value = model.get(key)
-    for _ in range(_MOST_HOPS):
-        if not isinstance(value, str) or _spelt(value) or not (other := _definition(value, places)):
+    for _ in range(_MOST_REFERENCES):
+        is_reference = isinstance(value, str) and not _architecture_named(value)
+        other = _definition(str(value), places) if is_reference else None
+        if not other:
             break
         value = other["model"].get(key)
     return value
@@ -121,8 +135,12 @@ def _followed(model: dict[str, Any], key: str, places: Places) -> Any:
 def _weights(
     name: str, files: list[Any], architecture: Architecture, places: Places, key: str, report: ImportReport
 ) -> str:
-    """A job's `model` names one file, which serves neither two experts nor VACE's separate module."""
-    found = next((path for file in files if file and (path := places.find(str(file), "ckpts"))), None)
+    """The job's `model` for a finetune: its file if that is found, or else its base, with a notice.
+
+    A job names only one file, which is not enough for two experts, or for VACE with its separate module.
+    """
+    paths = (places.find(str(file), "ckpts") for file in files if file)
+    found = next(filter(None, paths), None)
     if found and architecture.experts == 1 and not architecture.is_vace:
         report.applied(key)
         return str(found)
@@ -137,4 +155,6 @@ def _weights(
 
 
 def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value] if value else []
+    if isinstance(value, list):
+        return value
+    return [value] if value else []

@@ -1,4 +1,4 @@
-"""WanGP's settings of any version, as one checked set of values."""
+"""Reads the settings of any version of WanGP into one validated set of values."""
 
 from typing import Annotated, Any
 
@@ -9,6 +9,7 @@ from reelwright.job.schema import Schema
 from reelwright.wangp.architectures import Architecture
 from shared.errors import UserError
 
+# Old keys, and their present names.
 _RENAMED = {
     "slg_switch": "perturbation_switch",
     "slg_layers": "perturbation_layers",
@@ -89,17 +90,19 @@ class WangpOptions(Schema):
 
 
 def read_options(settings: dict[str, Any]) -> WangpOptions:
+    """Validates the keys that `WangpOptions` knows. `leftovers.py` reports the others."""
     known = {key: value for key, value in settings.items() if key in WangpOptions.model_fields}
     return WangpOptions.parse({key: int(value) if isinstance(value, bool) else value for key, value in known.items()})
 
 
 def from_lset(preset: dict[str, Any]) -> dict[str, Any]:
+    """An .lset file, which is a preset of LoRAs, as ordinary settings."""
     prompt = {"prompt" if preset.get("full_prompt") else "lset_note": preset.get("prompt")}
     return {"activated_loras": preset.get("loras"), "loras_multipliers": preset["loras_mult"], **prompt}
 
 
 def upgraded(settings: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
-    """In today's spelling, and without nulls, which mean the default."""
+    """The settings as the latest WanGP would write them. Nulls, which mean the default, are dropped."""
     new = {_RENAMED.get(key, key): value for key, value in settings.items() if value is not None}
     if prompts := new.pop("prompts", None):
         new["prompt"] = prompts
@@ -107,9 +110,10 @@ def upgraded(settings: dict[str, Any], architecture: Architecture) -> dict[str, 
         new["image_prompt_type"] = "SE" if letters else "S"
     if speed := new.pop("tea_cache_setting", None):
         new |= {"skip_steps_cache_type": "tea", "skip_steps_multiplier": speed}
-    if (mode := str(new.get("multi_prompts_gen_type"))) in _OLD_PROMPT_MODES:
+    mode = str(new.get("multi_prompts_gen_type"))
+    if mode in _OLD_PROMPT_MODES:
         new["multi_prompts_gen_type"] = _OLD_PROMPT_MODES[mode]
-    version = _number(new, "settings_version") or float("inf")
+    version = _number(new, "settings_version") or float("inf")  # a file without one counts as the latest
     if version < 2.22 and new.get("remove_background_images_ref") == 2:
         new["video_prompt_type"] = str(new.get("video_prompt_type", "")).replace("I", "KI")
     if version < 2.24 and (architecture.experts == 2 or _number(new, "switch_threshold") > 0):
@@ -122,6 +126,7 @@ def upgraded(settings: dict[str, Any], architecture: Architecture) -> dict[str, 
 
 
 def _number(settings: dict[str, Any], key: str) -> float:
+    """A setting as a number, or 0 if it is absent."""
     try:
         return float(settings.get(key) or 0)
     except (TypeError, ValueError, OverflowError) as error:

@@ -1,4 +1,7 @@
-"""WanGP's guidance phases, as our sampler, guidance and expert boundary."""
+"""Imports the sampler, the guidance and the boundary between experts.
+
+WanGP splits the steps into up to three phases, each with its own guidance. We have one guidance for each expert.
+"""
 
 import reprlib
 from dataclasses import dataclass
@@ -9,32 +12,38 @@ from reelwright.wangp.report import ImportReport
 from shared.errors import UserError
 from shared.sampling.levels import noise_levels
 
+# WanGP's solvers, and our sampler for each.
 _SAMPLERS = {"": "unipc", "unipc": "unipc", "euler": "euler-full", "dpm++": "dpm++", "lcm": "euler", "causvid": "euler"}
-_CAUSVID = (1000, 934, 862, 756, 603, 410, 250, 140, 74)
-_MOST_STEPS = {"lcm": 8, "causvid": len(_CAUSVID)}
+_CAUSVID_TIMESTEPS = (1000, 934, 862, 756, 603, 410, 250, 140, 74)
+_MOST_STEPS = {"lcm": 8, "causvid": len(_CAUSVID_TIMESTEPS)}
 _GUIDANCE_KEYS = ("guidance_scale", "guidance2_scale", "guidance3_scale")
 
 
 @dataclass(frozen=True)
 class Phases:
+    """How WanGP would split a task's steps into phases."""
+
     count: int
     of_step: list[int]  # each step's phase, from 0
     first_low: int | None  # the phase in which the low-noise expert takes over; None on a model with one expert
 
     @property
     def high_steps(self) -> int:
+        """The number of steps that the high-noise expert runs, or all of them on a model with one expert."""
         return sum(self.first_low is None or phase < self.first_low for phase in self.of_step)
 
 
 def timesteps(solver: str, steps: int, shift: float) -> list[float]:
-    """WanGP's, for one of its solvers."""
+    """The timesteps at which one of WanGP's solvers calls the model."""
     if solver == "causvid":
-        return list(_CAUSVID[:steps])
+        return list(_CAUSVID_TIMESTEPS[:steps])
     return list(noise_levels("euler" if solver == "dpm++" else _SAMPLERS[solver], steps, shift).timesteps)
 
 
 def read_phases(options: WangpOptions, experts: int) -> Phases:
-    if (solver := options.sample_solver) not in _SAMPLERS:
+    """Works out each step's phase from the task's thresholds."""
+    solver = options.sample_solver
+    if solver not in _SAMPLERS:
         raise UserError(
             f"sample_solver {reprlib.repr(solver)} is unknown. Choose from: {', '.join(filter(None, _SAMPLERS))}."
         )
@@ -44,21 +53,27 @@ def read_phases(options: WangpOptions, experts: int) -> Phases:
         raise UserError("switch_threshold2 is above switch_threshold. Phase 3 must begin after phase 2.")
     steps = min(options.num_inference_steps, _MOST_STEPS.get(solver, options.num_inference_steps))
     times = timesteps(solver, steps, options.flow_shift)
-    first_low = None if experts == 1 else options.model_switch_phase if count == 3 else 1
-    return Phases(count, [sum(time <= threshold for threshold in thresholds) for time in times], first_low)
+    # A step's phase is the number of thresholds that its timestep has reached.
+    of_step = [sum(time <= threshold for threshold in thresholds) for time in times]
+    if experts == 1:
+        return Phases(count, of_step, first_low=None)
+    return Phases(count, of_step, first_low=options.model_switch_phase if count == 3 else 1)
 
 
 def sampling_keys(options: WangpOptions, phases: Phases, report: ImportReport) -> dict[str, Any]:
-    solver, steps, high = options.sample_solver, len(phases.of_step), phases.high_steps
+    """The job keys for the sampler, steps, shift, guidance and boundary."""
+    solver = options.sample_solver
+    steps = len(phases.of_step)
     keys: dict[str, Any] = {"sampler": _SAMPLERS[solver], "steps": steps, "shift": options.flow_shift}
     report.applied("num_inference_steps", "sample_solver", "flow_shift")
     if solver in _MOST_STEPS:
         report.changed("sample_solver", f"{solver} became euler, on euler's noise levels, with {steps} steps.")
-    keys["guidance"] = _guidance(options, phases.of_step[:high] or [0], report)
+    # An expert that runs no step takes the guidance of the phase in which it would have started.
+    high_phases = phases.of_step[: phases.high_steps] or [0]
+    keys["guidance"] = _guidance(options, high_phases, report)
     if phases.first_low is not None:
-        keys["guidance_low"] = _guidance(
-            options, phases.of_step[high:] or [min(phases.first_low, phases.count - 1)], report
-        )
+        low_phases = phases.of_step[phases.high_steps :] or [min(phases.first_low, phases.count - 1)]
+        keys["guidance_low"] = _guidance(options, low_phases, report)
         keys["boundary"] = _boundary(options, phases, report)
     if phases.count > 1:
         report.applied("guidance_phases")
@@ -66,7 +81,7 @@ def sampling_keys(options: WangpOptions, phases: Phases, report: ImportReport) -
 
 
 def _guidance(options: WangpOptions, phases: list[int], report: ImportReport) -> float:
-    """An expert has one guidance here: that of its first phase."""
+    """The guidance of the expert that runs these phases: that of the first. Any other value is reported."""
     first, *later = (_GUIDANCE_KEYS[phase] for phase in dict.fromkeys(phases))
     value: float = getattr(options, first)
     report.applied(first, *later)
@@ -77,16 +92,22 @@ def _guidance(options: WangpOptions, phases: list[int], report: ImportReport) ->
 
 
 def _boundary(options: WangpOptions, phases: Phases, report: ImportReport) -> float:
-    """One that hands over at the same step as WanGP, whose noise levels and comparison differ from ours."""
+    """A boundary at which our experts switch on the same step as WanGP's.
+
+    Its threshold cannot always be copied, because its noise levels and its comparison differ from ours.
+    """
     if phases.count == 1:
         return 0
     key = "switch_threshold2" if phases.first_low == 2 else "switch_threshold"
-    threshold, high = getattr(options, key), phases.high_steps
+    threshold = getattr(options, key)
+    high = phases.high_steps
     ours = noise_levels(_SAMPLERS[options.sample_solver], len(phases.of_step), options.flow_shift).timesteps
     if high == 0 and ours[0] > 999:
         report.changed(key, "the first step is always the high-noise expert's with this sampler.")
         return 1000
-    last_high, first_low = [1000, *ours][high], [*ours, -1][high]
+    # The boundary must lie between our timesteps on the two sides of the switch.
+    last_high = ours[high - 1] if high else 1000
+    first_low = ours[high] if high < len(ours) else -1
     if first_low < threshold <= last_high:
         report.applied(key)
         return float(threshold)

@@ -1,4 +1,4 @@
-"""Where the files that settings name may lie."""
+"""Finds the files that WanGP's settings name."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,19 +12,23 @@ _LEVELS = 3  # from loras/wan/ up to the installation
 
 @dataclass(frozen=True)
 class Places:
+    """The folders in which to look."""
+
     roots: tuple[Path, ...]
 
     @classmethod
     def around(cls, file: Path) -> "Places":
-        """Beside the file, then the WanGP installation that it lies in, where WanGP's relative paths start."""
+        """The file's own folder, then the WanGP installation that holds it, since relative paths start there."""
         folders = file.absolute().parents[:_LEVELS]
         return cls((folders[0], *(folder for folder in folders[1:] if (folder / "wgp.py").is_file())))
 
     def find(self, name: str, *subfolders: str) -> Path | None:
+        """The first file of that name, directly in a root or in one of these subfolders."""
         paths = (root / folder / local_name(name) for root in self.roots for folder in ("", *subfolders))
         return next((path for path in paths if is_file(path)), None)
 
     def attachment(self, name: str) -> Path:
+        """An image or video that a task names. Raises `UserError` if it is not found."""
         if not (path := self.find(name)):
             raise UserError(f'"{name}" is not found beside the settings.')
         return path
@@ -35,7 +39,7 @@ def is_url(name: str) -> bool:
 
 
 def local_name(name: str) -> str:
-    """WanGP keeps a download under the last part of its URL, and `URL|sub` in that folder."""
+    """The path under which WanGP keeps a file: for a URL its last part, and for "URL|sub" that part in sub/."""
     if not is_url(name):
         return name.replace("\\", "/")
     url, _, folder = name.partition("|")

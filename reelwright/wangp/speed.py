@@ -1,4 +1,4 @@
-"""Step caches and sparse attention."""
+"""Imports the settings for step caches and sparse attention."""
 
 from typing import Any
 
@@ -10,10 +10,11 @@ _WANGPS_RADIAL = {"attention": "radial", "radial_decay": 1, "dense_steps": 0, "d
 
 
 def speed_keys(settings: dict[str, Any], model: str | None, report: ImportReport) -> dict[str, Any]:
-    """`model` is the id of the bundled model that will run, or whose finetune will."""
+    """The job keys for both. `model` is the id of the bundled model that will run, or of a finetune's base."""
     keys: dict[str, Any] = {}
     if kind := str(settings.get("skip_steps_cache_type") or "").lower():
-        name, constants = _CACHES.get(kind, kind[:40]), bundled_constants(model or "")
+        name = _CACHES.get(kind, kind[:40])
+        constants = bundled_constants(model or "")
         if kind in _CACHES and getattr(constants, name.lower(), None):
             keys["cache"] = name.lower()
             report.changed(

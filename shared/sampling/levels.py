@@ -1,24 +1,30 @@
-"""Flow-matching noise levels, without torch, so that a plan knows the timestep of every step."""
+"""The noise level of each step of flow matching. It needs no torch, so a plan can know every timestep."""
 
 from dataclasses import dataclass
 
 _UNIPC_START = 0.9990000128746033  # 0.999 in fp32
-_FULL_RANGE = 0.999  # from 1 down to 0.001, both included
+_FULL_RANGE = 0.999  # euler-full's steps run from 1 down to 0.001, both included
 _DISTILLED_TIMESTEPS = 1000, 757, 522, 0
 _DISTILLED_SHIFT = 8
 
 
 @dataclass(frozen=True)
 class Levels:
+    """A sampler's schedule. A sigma is a noise level, from 1 (pure noise) down to 0."""
+
     sampler: str
     sigmas: tuple[float, ...]  # for the solver: one before each step, and a final 0
     timesteps: tuple[float, ...]  # for the model, from 1000 down
 
 
 def noise_levels(sampler: str, steps: int, shift: float) -> Levels:
-    """For unipc, dpm++, euler, euler-full, or renoise, which takes each estimate to the next level with fresh noise."""
+    """The schedule of a sampler: unipc, dpm++, euler, euler-full or renoise.
+
+    renoise is for distilled models. It takes each step's estimate to the next level with fresh noise.
+    """
     if sampler == "renoise":
         timesteps = [_distilled_timestep(step / steps) for step in range(steps)]
+        # Each timestep takes the nearest of the 1000 levels that the model was trained on.
         table = [_shifted(level / 1000, _DISTILLED_SHIFT) for level in range(1, 1001)]
         sigmas = [min(table, key=lambda sigma: abs(1000 * sigma - timestep)) for timestep in timesteps]
     else:
@@ -33,11 +39,12 @@ def noise_levels(sampler: str, steps: int, shift: float) -> Levels:
 
 
 def _shifted(level: float, shift: float) -> float:
+    """Moves a level towards 1, so that more of the steps are spent at high noise."""
     return shift * level / (1 + (shift - 1) * level)
 
 
 def _distilled_timestep(progress: float) -> float:
-    """Three steps are those that the model was distilled for; any other number lies on the lines between them."""
+    """The timestep at this share of the run. The model was distilled for three steps; others are interpolated."""
     index, share = divmod(progress * (len(_DISTILLED_TIMESTEPS) - 1), 1)
     above, below = _DISTILLED_TIMESTEPS[int(index) : int(index) + 2]
     return round(above + share * (below - above))

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, Self
 
+from models.footprint import Footprint, RunOptions, WindowSize
+
 # Where each part of a model is, such as "transformer" or "vae". The keys follow the order of `Family.parts`.
 Files = Mapping[str, Path]
 # A transformer's dimensions, as a frozen dataclass of the family's own. The application only compares these.
@@ -25,7 +27,16 @@ class Traits:
     heads: int
     head_width: int
     trained_attention: str | None  # the sparse attention mode that it was trained with, and must run with
-    vsa_density: float  # the share of tiles that the attention mode vsa keeps
+    riflex_from: int  # frames: RIFLEx changes nothing in a shorter window
+
+
+@dataclass(frozen=True)
+class SparseDefaults:
+    """The settings of one sparse attention mode that suit a model, for a job that gives none."""
+
+    density: float  # the share of attention blocks to compute
+    dense_share: float  # the share of the steps, from the first on, that stay dense
+    dense_layers: int  # how many of the first layers stay dense
 
 
 @dataclass(frozen=True)
@@ -62,6 +73,11 @@ class Spec(Protocol):
 
     def inspect_lora(self, path: Path) -> LoraInfo:
         """Raises `UserError` if the LoRA was made for another model."""
+
+    def sparse_defaults(self, mode: str) -> SparseDefaults: ...
+
+    def footprint(self, files: Files, window: WindowSize, options: RunOptions) -> Footprint:
+        """The bytes and operations of a job whose longest window has that size. The files need not be there yet."""
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from models.family import LoraInfo, Match, Traits
+from models.family import Files, LoraInfo, Match, SparseDefaults, Traits
+from models.footprint import RunOptions, WindowSize
 from models.wan.checks import check_definition, check_part, conditionings
 from models.wan.config import PATCH, TransformerConfig
 from models.wan.folders import REQUIRED_PARTS, find_parts
+from models.wan.footprint import WanFootprint
 from models.wan.lora import inspect_lora
 from models.wan.vae.config import VaeConfig
+from shared.attention.sparse.sparsity import Sparsity
 from shared.errors import UserError
 from shared.weights.header import read_json
+
+_RIFLEX_FROM = 181  # frames: a shorter window lies within the period that RIFLEx would stretch
+
+# These follow the settings that each method's authors give for Wan.
+_SPARSE_DENSITY = {"sol": 0.2, "sparge": 0.4}
+_DENSE_SHARE = {"sol": 0.2, "sparge": 0.2, "radial": 0.25}
 
 # For each kind of conditioning, the job keys of the images and videos that it takes.
 _INPUTS = {
@@ -44,7 +53,7 @@ class WanSpec:
             heads=config.heads,
             head_width=config.dim // config.heads,
             trained_attention="vsa" if config.gated else None,
-            vsa_density=config.vsa_density,
+            riflex_from=_RIFLEX_FROM,
         )
 
     def multiples(self, vae: Path) -> tuple[int, int]:
@@ -67,6 +76,15 @@ class WanSpec:
 
     def inspect_lora(self, path: Path) -> LoraInfo:
         return inspect_lora(path, self.config)
+
+    def sparse_defaults(self, mode: str) -> SparseDefaults:
+        if mode == "vsa":  # its checkpoints were trained without a dense warm-up
+            return SparseDefaults(self.config.vsa_density, dense_share=0.0, dense_layers=0)
+        density = _SPARSE_DENSITY.get(mode, Sparsity.density)
+        return SparseDefaults(density, _DENSE_SHARE[mode], dense_layers=1 if self.config.layers > 1 else 0)
+
+    def footprint(self, files: Files, window: WindowSize, options: RunOptions) -> WanFootprint:
+        return WanFootprint.of(self.config, files, window, options)
 
 
 class Wan:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from models.wan.footprint import Footprint
+from models.footprint import Footprint
 from reelwright.catalogue.model import Model
 from reelwright.job.options import ResolvedJob
 from reelwright.plan.machine import Machine
@@ -66,7 +66,7 @@ def does_not_fit(job: ResolvedJob, model: Model, needs: Footprint, machine: Mach
             nearest.append(f"--size {size}")
             break
     too_short = job.overlap if length_option == "window" else 0
-    for frames in range(length, too_short, -needs.vae.time_stride):
+    for frames in range(length, too_short, -needs.frame_stride):
         if fits(frames, job.size):
             nearest.append(f"--{length_option} {frames}")
             break

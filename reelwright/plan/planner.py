@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import NamedTuple
 
-from models.wan.footprint import Footprint
+from models.footprint import Footprint
 from reelwright.catalogue.model import Model
 from reelwright.job.options import ResolvedJob
 from reelwright.plan.backends import Backends, choose

@@ -1,13 +1,9 @@
 """What a job asks of any machine: its memory, from shapes and file headers, and its amount of work."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
-from models.wan.config import PATCH
-from models.wan.footprint import Footprint
-from models.wan.lora import inspect_lora
-from models.wan.vae.config import VaeConfig
+from models.footprint import Footprint, RunOptions, WindowSize
 from reelwright.catalogue.model import Model
 from reelwright.job.options import INPUTS, ResolvedJob
 from reelwright.plan.approximations import Approximations, approximations_of
@@ -15,41 +11,39 @@ from reelwright.plan.backends import Backends
 from reelwright.plan.machine import Machine
 from reelwright.plan.parallel import layout_notices, layout_of
 from reelwright.plan.schedule import phases_of, windows_of
-from reelwright.plan.split_footprint import SplitFootprint
 from shared.attention.sparse.sparsity import MOST_TOKENS
 from shared.errors import UserError
 from shared.parallel.layout import Layout
-from shared.weights.header import packed_block_bytes
+from shared.sampling.phases import Phase
 
-BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1}
-RIFLEX_FROM = 181  # frames: a shorter window lies within the period that RIFLEx would stretch
+BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1}  # of one number
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A job's work, before it is fitted into a machine's memory."""
+
     needs: Footprint  # with every expert that runs loaded at once
     passes: int  # of the transformer, in each window
     phases: int
-    windows: float  # in lengths of the first
+    windows: float  # the video's length in windows; a shorter last one counts as a fraction
     notices: tuple[str, ...]
     approximations: Approximations
     layout: Layout
 
 
 def workload_of(job: ResolvedJob, model: Model, backends: Backends, machine: Machine) -> Workload:
-    phases, windows, files = phases_of(job), windows_of(job), model.for_precision(backends.precision).locations
-    passes = [step.passes for phase in phases for step in phase.steps]
-    loras = {Path(lora.path): _lora_bytes(Path(lora.path), model) for lora in job.loras}
-    lora_bytes = max(sum(loras[path] for path, _ in phase.loras) for phase in phases)
-    on_disk = [path for path in (files["transformer"], files.get("transformer_low")) if path and path.is_file()]
-    vae = VaeConfig.find(files["vae"], model.config.out_channels)
-    approximations, layout = approximations_of(job, model, backends), layout_of(job, machine)
-    footprint = partial(SplitFootprint, layout=layout) if machine.ranks else Footprint
-    needs = footprint(
-        model.config,
-        vae,
-        vae.latent_shape(job.frames, job.height, job.width),
-        passes=max(1, max(passes) // layout.teams),
+    """Raises UserError for a job that these backends or ranks cannot run in any amount of memory."""
+    traits = model.spec.traits
+    phases = phases_of(job)
+    windows = windows_of(job)
+    passes_by_step = [step.passes for phase in phases for step in phase.steps]
+    lora_bytes = _lora_bytes(job, model, phases)
+    approximations = approximations_of(job, model, backends)
+    layout = layout_of(job, machine)
+
+    options = RunOptions(
+        passes=max(1, max(passes_by_step) // layout.teams),
         steps=job.steps,
         linear_bytes=BYTES[backends.precision],
         compute_bytes=BYTES[backends.compute],
@@ -57,50 +51,67 @@ def workload_of(job: ResolvedJob, model: Model, backends: Backends, machine: Mac
         vae_bytes=BYTES[backends.vae],
         attention=backends.attention,
         fused=backends.fused,
-        experts=len({phase.expert for phase in phases}),
-        encodes=len(windows) > 1 or model.definition.conditioning == "vace" or any(getattr(job, k) for k in INPUTS),
-        nag=job.nag_scale != 1,
-        lora_bytes=lora_bytes * BYTES[backends.compute] // 2,
         sparse=backends.sparse,
+        experts=len({phase.expert for phase in phases}),
+        encodes=len(windows) > 1 or traits.has_control or any(getattr(job, key) for key in INPUTS),
+        nag=job.nag_scale != 1,
         cached=approximations.cache is not None,
+        lora_bytes=lora_bytes * BYTES[backends.compute] // 2,
+        footage_bytes=_footage_bytes(job),
+        layout=layout,
     )
-    if packed := _packed_bytes(on_disk, needs, needs.linear_bytes):
-        exact = _packed_bytes(on_disk, needs, needs.compute_bytes)
-        needs = replace(needs, packed_bytes=packed, exact_packed_bytes=exact)
-    if backends.sparse and resized(needs, job).tokens > MOST_TOKENS:
+    files = model.for_precision(backends.precision).locations
+    needs = model.spec.footprint(files, _longest_window(job), options)
+
+    if backends.sparse and needs.tokens > MOST_TOKENS:
         raise UserError(f'Attention "{backends.sparse}" takes {MOST_TOKENS:,} tokens at most. Use a shorter window.')
-    _, frames, rows, columns = vae.latent_shape(windows[-1].frames, job.height, job.width)
-    if (tokens := frames * rows * columns // PATCH**2) < len(layout.members[0]):
-        raise UserError(f"A window of {tokens} tokens is too small for {layout.ranks} ranks. Run without torchrun.")
+    fewest_tokens = needs.video_tokens(WindowSize(windows[-1].frames, job.height, job.width))
+    if fewest_tokens < len(layout.members[0]):
+        raise UserError(
+            f"A window of {fewest_tokens} tokens is too small for {layout.ranks} ranks. Run without torchrun."
+        )
+
     notices = [*approximations.notices, *layout_notices(job, machine, layout)]
-    if job.riflex and windows[0].frames < RIFLEX_FROM:
-        notices.append(f"riflex changes nothing in a window of under {RIFLEX_FROM} frames.")
-    length = sum(window.frames for window in windows) / windows[0].frames
-    return Workload(resized(needs, job), sum(passes), len(phases), length, tuple(notices), approximations, layout)
+    if job.riflex and windows[0].frames < traits.riflex_from:
+        notices.append(f"riflex changes nothing in a window of under {traits.riflex_from} frames.")
+    return Workload(
+        needs=needs,
+        passes=sum(passes_by_step),
+        phases=len(phases),
+        windows=sum(window.frames for window in windows) / windows[0].frames,
+        notices=tuple(notices),
+        approximations=approximations,
+        layout=layout,
+    )
 
 
 def resized(needs: Footprint, job: ResolvedJob) -> Footprint:
-    """For the job's size and length."""
-    length = min(job.frames, job.window)
-    channels, frames, rows, columns = needs.vae.latent_shape(length, job.height, job.width)
-    videos = sum(map(bool, (job.video, job.control_video, job.control_mask)))
-    # A video is held twice while it is read, and the frames that a window carries on from in fp32 too.
-    held = (videos + bool(videos)) * length + (6 * job.overlap if job.continue_from or job.frames > job.window else 0)
-    latent = channels, frames + len(job.reference_images), rows, columns
-    return replace(needs, latent=latent, footage_bytes=3 * held * job.height * job.width)
+    """The needs of a job that differs only in its size and length."""
+    return replace(needs.resized(_longest_window(job)), footage_bytes=_footage_bytes(job))
 
 
-def _packed_bytes(files: list[Path], needs: Footprint, linear_bytes: int) -> int | None:
-    """The largest block of any expert, if some weights stay packed."""
-    sizes = [packed_block_bytes(path, linear_bytes) for path in files]
-    if not any(sizes):
-        return None
-    converted = replace(needs, linear_bytes=linear_bytes, lora_bytes=0).block_bytes
-    return max(size or converted for size in sizes)
+def _longest_window(job: ResolvedJob) -> WindowSize:
+    return WindowSize(min(job.frames, job.window), job.height, job.width, len(job.reference_images))
 
 
-def _lora_bytes(path: Path, model: Model) -> int:
-    """In one block. A file that is still to be downloaded is known only by its size."""
-    if path.is_file():
-        return inspect_lora(path, model.config).block_bytes
-    return max(source.bytes for source in model.loras) // model.config.layers
+def _footage_bytes(job: ResolvedJob) -> int:
+    """The RAM for one window of the input videos, and for the frames that a window continues from."""
+    videos = len([path for path in (job.video, job.control_video, job.control_mask) if path])
+    copies = videos + 1 if videos else 0  # a video is held twice while it is read
+    frames = copies * min(job.frames, job.window)
+    if job.continue_from or job.frames > job.window:
+        frames += 6 * job.overlap  # twice in 8 bits, and once in fp32
+    return 3 * frames * job.height * job.width
+
+
+def _lora_bytes(job: ResolvedJob, model: Model, phases: list[Phase]) -> int:
+    """The most that any phase's LoRAs add to one block, at 16 bits."""
+
+    def in_one_block(path: Path) -> int:
+        if path.is_file():
+            return model.spec.inspect_lora(path).block_bytes
+        # A file that is still to be downloaded is known only by its size.
+        return max(source.bytes for source in model.loras) // model.spec.traits.layers
+
+    sizes = {Path(lora.path): in_one_block(Path(lora.path)) for lora in job.loras}
+    return max(sum(sizes[path] for path, _ in phase.loras) for phase in phases)

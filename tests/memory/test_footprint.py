@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from models.wan.config import TransformerConfig
-from models.wan.footprint import Footprint
+from models.wan.footprint import WanFootprint
 from models.wan.vae.config import WAN_2_2, VaeConfig
 from models.wan.vae.decode import decode_strip
 from models.wan.vae.layers import fold_doubling, fold_time
@@ -71,7 +71,14 @@ def test_decoding_stays_just_below_its_prediction(no_collector, monkeypatch, con
                 pass
     peak = tensors.peak + sum(parameter.nbytes for parameter in model.decoder.parameters())
     sizes = dict.fromkeys(["linear_bytes", "compute_bytes", "text_bytes", "vae_bytes"], 2)
-    needs = Footprint(
-        TransformerConfig(1536, 8960, 12, 30), config, latent, 2, 50, **sizes, attention="int8", fused=fused
+    needs = WanFootprint(
+        TransformerConfig(1536, 8960, 12, 30),
+        config,
+        latent,
+        passes=2,
+        steps=50,
+        **sizes,
+        attention="int8",
+        fused=fused,
     )
     assert 1.1 * peak < needs.to_decode(strips) < 1.45 * peak  # the allocator needs the difference

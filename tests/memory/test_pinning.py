@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import save_file
 
-from models.wan.footprint import Footprint
+from models.wan.footprint import WanFootprint
 from reelwright import Job
 from reelwright.job.settings import Settings
 from reelwright.plan.describe import describe
@@ -104,7 +104,7 @@ def test_blocks_loras_and_ring_together_keep_to_the_limit(photo, vram, ram, qual
 def run(tiny_wan, tmp_path, monkeypatch, driver):
     """Runs a job whose blocks need converting, on a "card" with room for the two slots and nothing else."""
     for stage in ("to_prepare", "to_denoise", "to_decode"):
-        monkeypatch.setattr(Footprint, stage, lambda needs, *sizes: 0)
+        monkeypatch.setattr(WanFootprint, stage, lambda needs, *sizes: 0)
     lora = tmp_path / "style.safetensors"
     shapes = {"A": (16, 128), "B": (128, 16)}
     names = [(f"blocks.{block}.self_attn.q.lora_{side}.weight", side) for block in range(4) for side in shapes]

@@ -1,0 +1,126 @@
+"""What a model family tells the planner about one job: the bytes and operations that it takes. Imports no torch."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+from shared.parallel.layout import Layout
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """How a job runs, as far as that decides its memory. These are the same for every family."""
+
+    passes: int  # the most passes of the transformer in one step
+    steps: int
+    linear_bytes: int  # per weight and per input of a block's linears
+    compute_bytes: int  # per number of their outputs, and of attention
+    text_bytes: int  # per number in the text encoder
+    vae_bytes: int  # per number in the VAE
+    attention: str  # the dense mode
+    fused: bool  # our Triton kernels, not their PyTorch twins
+    sparse: str | None = None  # the sparse mode
+    graphs: bool = False  # blocks are recorded in CUDA graphs
+    experts: int = 1  # how many stay loaded side by side
+    encodes: bool = False  # images or video pass through the VAE
+    nag: bool = False  # normalised attention guidance is on
+    cached: bool = False  # a step cache is on
+    lora_bytes: int = 0  # of the LoRAs beside each block
+    footage_bytes: int = 0  # of the input videos, in RAM
+    layout: Layout = field(default_factory=Layout)  # how several ranks share the job
+
+
+class WindowSize(NamedTuple):
+    """The pixels of one window."""
+
+    frames: int
+    height: int
+    width: int
+    reference_images: int = 0
+
+
+class BlockWork(NamedTuple):
+    """One pass through one block, by kind of work."""
+
+    self_attention: int  # operations
+    cross_attention: int
+    linears: int
+    traffic: int  # bytes moved by the kernels that the memory's speed limits
+
+
+class DecodeWork(NamedTuple):
+    """The decoding of one window."""
+
+    operations: float
+    traffic: float  # bytes moved by the kernels that the memory's speed limits
+
+
+class Footprint(RunOptions, ABC):
+    """The needs of a job's longest window on the busiest rank, from shapes alone.
+
+    A family's subclass is a frozen dataclass, so the planner tries other options with `dataclasses.replace`.
+    It satisfies `shared.memory.plan.Needs`. The methods named `to_...` give peak bytes on the device, besides blocks.
+    """
+
+    @abstractmethod
+    def resized(self, window: WindowSize) -> Self:
+        """The same job with another size of window."""
+
+    @abstractmethod
+    def video_tokens(self, window: WindowSize) -> int:
+        """The tokens of a window's own frames, without reference images or padding."""
+
+    @property
+    @abstractmethod
+    def frame_stride(self) -> int:
+        """How many frames one latent frame stands for."""
+
+    @property
+    @abstractmethod
+    def tokens(self) -> int:
+        """The tokens that this rank computes."""
+
+    @property
+    @abstractmethod
+    def blocks(self) -> int:
+        """The number of blocks, of all the experts that stay loaded."""
+
+    @property
+    @abstractmethod
+    def block_bytes(self) -> int:
+        """The size of the largest block, with its LoRAs."""
+
+    @property
+    @abstractmethod
+    def text_keys_bytes(self) -> int:
+        """What it takes to keep every block's keys and values of the prompts from step to step."""
+
+    @abstractmethod
+    def to_prepare(self) -> int:
+        """For encoding the prompts and loading the blocks."""
+
+    @abstractmethod
+    def to_denoise(self, chunk: int, lanes: int) -> int:
+        """For a step in chunks of that many tokens, with that many guidance passes running together."""
+
+    @abstractmethod
+    def to_decode(self, strips: int) -> int:
+        """For the VAE, with each frame cut into that many strips."""
+
+    @property
+    @abstractmethod
+    def block_operations(self) -> int:
+        """The operations of one pass through one block, on this rank."""
+
+    @property
+    @abstractmethod
+    def decode_operations(self) -> int:
+        """A number in proportion to the operations of decoding, which is enough to scale a measured time."""
+
+    @abstractmethod
+    def block_work(self) -> BlockWork:
+        """For calculating a time on one card."""
+
+    @abstractmethod
+    def decode_work(self, strips: int) -> DecodeWork:
+        """For calculating a time on one card."""

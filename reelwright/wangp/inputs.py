@@ -6,7 +6,8 @@ WanGP switches them on with letters. In `image_prompt_type`:
 In `video_prompt_type`:
     V   a guide video                G   restyle the guide video
     A   a mask, ignored with U       N   invert the mask
-    I   reference images             K, F   the first reference sets the shape; with F they are frames of the video
+    I   reference images             K   the first reference is the background
+    F   the references are frames
 """
 
 import math

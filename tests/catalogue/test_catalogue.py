@@ -139,6 +139,13 @@ def test_an_expert_without_a_partner():
     assert "runs every step alone" in merged.notices[0]
 
 
+@pytest.mark.parametrize(
+    ("id", "last"), [("wan2.2-i2v-a14b", "transformer_low"), ("wan2.1-i2v-14b-480p", "image_encoder")]
+)
+def test_files_come_in_the_order_that_saved_latents_are_keyed_by(id, last):
+    assert list(find_model(id).locations) == ["transformer", "text_encoder", "tokenizer", "vae", last]
+
+
 def test_a_model_with_other_inputs_is_refused():
     file = hollow("fun.safetensors", published("wan2.1-t2v-1.3b") | {"patch_embedding.weight": [1536, 48, 1, 2, 2]})
     with pytest.raises(UserError, match="takes 48 channels and makes 16"):

@@ -1,4 +1,4 @@
-"""A Wan VAE's tensors under their original names and under those of diffusers."""
+"""Lists a Wan VAE's tensors, under their original names and under those of diffusers, which this project uses."""
 
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
@@ -9,18 +9,23 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Layers = Iterator[tuple[str, str, tuple[int, ...]]]  # original name, diffusers' name, shape
-CUBE = (3, 3, 3)
+CUBE = (3, 3, 3)  # a kernel's size in time, height and width
 
 
 def to_diffusers(config: "VaeConfig", tensors: Mapping[str, T]) -> dict[str, T]:
+    """A checkpoint's entries under the names of diffusers."""
     names = {original: ours for original, ours, _ in layers(config)}
     return {names.get(name, name): value for name, value in tensors.items()}
 
 
 def layers(config: "VaeConfig") -> Layers:
-    pixels, z = 3 * config.patch_size**2, config.z_dim
+    """Every tensor of a VAE of these dimensions."""
+    pixels = 3 * config.patch_size**2
+    z = config.z_dim
+    # The number of channels before each level, and after the last.
     down = [config.base_dim * factor for factor in (1, *config.dim_mult)]
-    up = [(config.decoder_base_dim or config.base_dim) * f for f in (config.dim_mult[-1], *config.dim_mult[::-1])]
+    decoder_dim = config.decoder_base_dim or config.base_dim
+    up = [decoder_dim * factor for factor in (config.dim_mult[-1], *config.dim_mult[::-1])]
     yield from _conv("conv1", "quant_conv", 2 * z, 2 * z, 1, 1, 1)
     yield from _conv("conv2", "post_quant_conv", z, z, 1, 1, 1)
     yield from _ends("encoder", (down[0], pixels), down[-1], (2 * z, down[-1]))
@@ -30,6 +35,7 @@ def layers(config: "VaeConfig") -> Layers:
 
 
 def _ends(half: str, first: tuple[int, int], middle: int, last: tuple[int, int]) -> Layers:
+    """The first convolution, the middle block and the output layer. `first` and `last` are (out, in) channels."""
     yield from _conv(f"{half}.conv1", f"{half}.conv_in", *first, *CUBE)
     for index in range(2):
         yield from _residual(f"{half}.middle.{2 * index}", f"{half}.mid_block.resnets.{index}", middle, middle)
@@ -42,31 +48,40 @@ def _ends(half: str, first: tuple[int, int], middle: int, last: tuple[int, int])
 
 
 def _levels(config: "VaeConfig", half: str, way: str, widths: list[int]) -> Layers:
-    """Wan 2.2 nests the layers of each level, where 2.1 numbers them all in one row."""
-    rising, nested = way == "up", config.is_residual
-    blocks, halving = config.num_res_blocks + rising, rising and not nested
-    in_time = config.temperal_downsample[:: -1 if rising else 1]
+    """The levels of the encoder (`way` is "down") or the decoder ("up"): residual blocks, then a change of size."""
+    is_decoder = way == "up"
+    # Wan 2.2 nests the layers of each level, whereas Wan 2.1 numbers them all in one sequence.
+    is_nested = config.is_residual
+    blocks = config.num_res_blocks + 1 if is_decoder else config.num_res_blocks
+    halves_channels = is_decoder and not is_nested  # in the Wan 2.1 VAE, upsampling does
+    resamples_time = config.temperal_downsample[::-1] if is_decoder else config.temperal_downsample
 
     def names(level: int, index: int) -> tuple[str, str]:
+        """The original and the diffusers name of a level's residual block or, after the last, of its resampler."""
         flat = level * (blocks + 1) + index
-        part = f"resnets.{index}" if index < blocks else f"{way}sampler" if nested else "upsamplers.0"
-        return (
-            f"{half}.{way}samples." + (f"{level}.{way}samples.{index}" if nested else str(flat)),
-            f"{half}.{way}_blocks." + (f"{level}.{part}" if nested or rising else str(flat)),
-        )
+        if index < blocks:
+            part = f"resnets.{index}"
+        else:
+            part = f"{way}sampler" if is_nested else "upsamplers.0"
+        original = f"{level}.{way}samples.{index}" if is_nested else flat
+        ours = f"{level}.{part}" if is_nested or is_decoder else flat
+        return f"{half}.{way}samples.{original}", f"{half}.{way}_blocks.{ours}"
 
-    for level, (before, width) in enumerate(pairwise(widths)):
-        entering = before // 2 if halving and level else before
+    for level, (previous_width, width) in enumerate(pairwise(widths)):
+        input_width = previous_width // 2 if halves_channels and level > 0 else previous_width
         for index in range(blocks):
-            yield from _residual(*names(level, index), width if index else entering, width)
-        if level < len(widths) - 2:
+            yield from _residual(*names(level, index), input_width if index == 0 else width, width)
+        if level < len(widths) - 2:  # the last level keeps its size
             original, ours = names(level, blocks)
-            yield from _conv(f"{original}.resample.1", f"{ours}.resample.1", width // (1 + halving), width, 3, 3)
-            if any(in_time[level : level + 1]):
-                yield from _conv(f"{original}.time_conv", f"{ours}.time_conv", width * (1 + rising), width, 3, 1, 1)
+            output_width = width // 2 if halves_channels else width
+            yield from _conv(f"{original}.resample.1", f"{ours}.resample.1", output_width, width, 3, 3)
+            if level < len(resamples_time) and resamples_time[level]:
+                time_width = 2 * width if is_decoder else width
+                yield from _conv(f"{original}.time_conv", f"{ours}.time_conv", time_width, width, 3, 1, 1)
 
 
 def _residual(original: str, ours: str, before: int, after: int) -> Layers:
+    """A residual block from `before` channels to `after`."""
     yield f"{original}.residual.0.gamma", f"{ours}.norm1.gamma", (before, 1, 1, 1)
     yield from _conv(f"{original}.residual.2", f"{ours}.conv1", after, before, *CUBE)
     yield f"{original}.residual.3.gamma", f"{ours}.norm2.gamma", (after, 1, 1, 1)
@@ -76,5 +91,6 @@ def _residual(original: str, ours: str, before: int, after: int) -> Layers:
 
 
 def _conv(original: str, ours: str, *weight: int) -> Layers:
+    """A convolution's weight of this shape, and its bias."""
     yield f"{original}.weight", f"{ours}.weight", weight
     yield f"{original}.bias", f"{ours}.bias", weight[:1]

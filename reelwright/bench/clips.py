@@ -17,20 +17,24 @@ from shared.monitor import Monitor
 
 PROMPT = "A glossy red ball rolls to the left across a green lawn, under a blue sky with white clouds. Fixed camera."
 DEMO_PROMPT = "a red circle moving left"
-FIRST_IMAGE, LAST_IMAGE = DEFAULTS / "bench" / "first.png", DEFAULTS / "bench" / "last.png"  # they show the prompt
-WIDTH, HEIGHT, MOST_FRAMES, MOST_STEPS = 832, 480, 17, 20
+# Drawings of the prompt, for models that need images.
+FIRST_IMAGE = DEFAULTS / "bench" / "first.png"
+LAST_IMAGE = DEFAULTS / "bench" / "last.png"
+WIDTH, HEIGHT = 832, 480
+MOST_FRAMES = 17
+MOST_STEPS = 20
 
 
 def prepare_clip(runner: Runner, wanted: Job) -> Task:
-    """The fast clip's task: `wanted`, with a prompt, images and a small size wherever it states none."""
+    """Plans the fast clip. It is the job `wanted`, with a prompt, images and a small size wherever that gives none."""
     preset = read_preset(wanted.preset)[0] if wanted.preset else Job()
     name = wanted.model or preset.model or default_model(runner.machine.device)
     model = find_model(name, runner.settings.model_folders)
-    # `auto` takes no 8-bit path on a CPU, so there the twins are asked for by name.
+    # `auto` picks no 8-bit path on a CPU, so there the kernels' PyTorch twins are chosen by name.
     eight_bits = "int8" if runner.machine.device == "cpu" else "auto"
     fixed = {
         "quality": "fast",
-        "attention": "auto" if model.config.gated else eight_bits,
+        "attention": "auto" if model.spec.traits.trained_attention else eight_bits,
         "precision": eight_bits,
         "format": "mp4",
         "name": _clip_name("fast"),
@@ -41,9 +45,9 @@ def prepare_clip(runner: Runner, wanted: Job) -> Task:
 
 
 def make_clips(runner: Runner, fast: Task, monitor: Monitor) -> Comparison:
-    """Both clips come from the fast job's files, so that `exact` does not download a second, finer set."""
+    """Makes and compares both clips. Both use the fast job's files, so that `exact` downloads no second set."""
     fast.model.files(monitor)
-    attention = fast.job.attention if fast.model.config.gated else "auto"
+    attention = fast.job.attention if fast.model.spec.traits.trained_attention else "auto"
     changes = {"quality": "exact", "attention": attention, "precision": "auto", "name": _clip_name("exact")}
     job = fast.job.model_copy(update=changes)
     exact: Task | Result
@@ -59,10 +63,12 @@ def _clip_name(quality: str) -> str:
 
 
 def _inputs(model: Model) -> dict[str, str]:
+    """A prompt, and the images that the model cannot do without."""
+    traits = model.spec.traits
     inputs = {"prompt": DEMO_PROMPT if model.vocabulary else PROMPT}
-    if model.definition.conditioning in ("image", "vace"):
+    if traits.needs_first_frame or traits.has_control:
         inputs["image"] = str(FIRST_IMAGE)
-    if model.config.image_positions:
+    if traits.needs_last_frame:
         inputs["end_image"] = str(LAST_IMAGE)
     return inputs
 
@@ -70,10 +76,13 @@ def _inputs(model: Model) -> dict[str, str]:
 def _shortened(usual: ResolvedJob, model: Model, own_image: bool) -> dict[str, str | int]:
     """The model's usual size, length and steps, cut down to what a small card makes in minutes."""
     width, height = usual.width, usual.height
-    if (scale := sqrt(WIDTH * HEIGHT / (width * height))) < 1:
+    scale = sqrt(WIDTH * HEIGHT / (width * height))
+    if scale < 1 and own_image:  # keep the image's aspect ratio
         multiple = model.definition.size_multiple
-        scaled = (max(int(side * scale) // multiple, 1) * multiple for side in (width, height))
-        width, height = scaled if own_image else (WIDTH, HEIGHT)
+        width = max(int(width * scale) // multiple, 1) * multiple
+        height = max(int(height * scale) // multiple, 1) * multiple
+    elif scale < 1:
+        width, height = WIDTH, HEIGHT
     return {
         "size": f"{width}x{height}",
         "frames": min(usual.frames, MOST_FRAMES),

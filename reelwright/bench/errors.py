@@ -1,16 +1,20 @@
-"""A path's errors in the blocks of a real model, and their summary."""
+"""The results of the block-by-block check: a path's error in each block of a real model, and their summary."""
 
 from dataclasses import dataclass
 from statistics import median
 
-from reelwright.bench.speed import Status, wrongness
+from reelwright.bench.speed import Status, why_wrong
 from reelwright.plan.backends import Backends
 
-LIMIT = 0.5  # unrelated output gives 1.4. Nobody knows yet what is usual for Wan, so only garbage counts as wrong
+# The largest error that passes. Unrelated output gives 1.4.
+# What is usual for real weights is not known yet, so only garbage counts as wrong.
+LIMIT = 0.5
 
 
 @dataclass(frozen=True)
 class BlockError:
+    """A path's error in one block at one timestep."""
+
     expert: str | None  # high or low, if the model has two
     block: str
     timestep: float
@@ -19,6 +23,8 @@ class BlockError:
 
 @dataclass(frozen=True)
 class PathErrors:
+    """All errors of one path."""
+
     attention: str
     precision: str
     status: Status
@@ -29,8 +35,16 @@ class PathErrors:
 
 
 def summarise(backends: Backends, errors: list[BlockError], fault: str | None) -> PathErrors:
+    """Judges a path by its worst block. `fault` says why it could not run to the end, if so."""
     worst = max(errors, key=lambda each: each.error, default=None)
-    middle = median(each.error for each in errors) if errors else None
-    wrong = wrongness(worst.error, LIMIT) if worst else None
-    status: Status = "failed" if fault else "wrong" if wrong else "ok"
-    return PathErrors(backends.attention, backends.precision, status, fault or wrong, middle, worst, errors)
+    median_error = median(each.error for each in errors) if errors else None
+    too_large = why_wrong(worst.error, LIMIT) if worst else None
+    status: Status
+    if fault:
+        status = "failed"
+    elif too_large:
+        status = "wrong"
+    else:
+        status = "ok"
+    reason = fault or too_large
+    return PathErrors(backends.attention, backends.precision, status, reason, median_error, worst, errors)

@@ -1,4 +1,4 @@
-"""From a path's choices to the objects that run it, and the reference that every path is held against."""
+"""The `Execution` that runs a path, and the reference that every path is compared with."""
 
 from collections.abc import Callable
 

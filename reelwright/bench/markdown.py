@@ -13,45 +13,48 @@ from shared.memory.plan import GIB
 
 
 def markdown(report: BenchReport) -> str:
-    paragraphs = [*_heading(report), *_blocks(report.speed), *_attention(report.speed)]
+    """The whole report. Each section gives a list of paragraphs, of which the empty ones are dropped."""
+    paragraphs = [*_heading(report), *_block_section(report.speed), *_attention_section(report.speed)]
     if report.weights:
-        paragraphs += [*_block_errors(report.weights), *_clips(report.weights)]
+        paragraphs += [*_errors_section(report.weights), *_clips_section(report.weights)]
     elif report.model_wanted:
         paragraphs += ["### Real weights", "This check was stopped before it ended."]
     return "\n\n".join(filter(None, paragraphs))
 
 
 def _heading(report: BenchReport) -> list[str]:
-    card, speed = report.card, report.speed
+    card = report.card
+    speed = report.speed
     architecture = " (kernels for sm{}{})".format(*card.capability) if card.capability else ""
     facts = [
         f"Result: {'passed' if report.passed else '**not passed**; see below'}",
         f"Device: {card.name}{architecture}, {card.usable_gib} GiB usable",
         f"Versions: {', '.join(f'{name} {version}' for name, version in report.versions.items())}",
-        f"`auto` at quality `fast`: {_described(speed.auto_fast)}",
-        f"`auto` at quality `exact`: {_described(speed.auto_exact)}",
+        f"`auto` at quality `fast`: {_describe_backends(speed.auto_fast)}",
+        f"`auto` at quality `exact`: {_describe_backends(speed.auto_exact)}",
         *map(anonymous, speed.auto_fast.notices),
     ]
-    no_card = (
-        "**No CUDA card is in use.** These are the demo model's small shapes, on the kernels' PyTorch twins. "
-        "The times say nothing about Wan on a card."
-    )
-    return [f"## Reelwright bench: {card.name}", "" if speed.real_shapes else no_card, _bullets(facts)]
+    paragraphs = [f"## Reelwright bench: {card.name}"]
+    if not speed.real_shapes:
+        paragraphs.append(
+            "**No CUDA card is in use.** These are the demo model's small shapes, on the kernels' PyTorch twins. "
+            "The times say nothing about Wan on a card."
+        )
+    return [*paragraphs, _bullets(facts)]
 
 
-def _described(backends: Backends) -> str:
-    parts = [
-        f"attention `{backends.attention}`",
-        f"linears `{backends.precision}`" + (f" (`{backends.rival}` is as fast)" if backends.rival else ""),
-        "fused kernels" if backends.fused else "plain PyTorch",
-        *(f"`{shape}`" for shape in (backends.attention_shape, backends.matmul_shape) if shape),
-    ]
+def _describe_backends(backends: Backends) -> str:
+    linears = f"linears `{backends.precision}`"
+    if backends.rival:
+        linears += f" (`{backends.rival}` is as fast)"
+    parts = [f"attention `{backends.attention}`", linears, "fused kernels" if backends.fused else "plain PyTorch"]
+    parts += [f"`{shape}`" for shape in (backends.attention_shape, backends.matmul_shape) if shape]
     if backends.unrecordable:
         parts.append(f"no CUDA graphs, because {anonymous(backends.unrecordable)}")
     return ", ".join(parts)
 
 
-def _blocks(speed: Speed) -> list[str]:
+def _block_section(speed: Speed) -> list[str]:
     def cells(row: SpeedRow) -> list[str]:
         whole_pass = _number(row.calculated_pass_seconds, " s")
         return [row.attention, str(row.precision), *_figures(row), whole_pass, row.status]
@@ -67,7 +70,7 @@ def _blocks(speed: Speed) -> list[str]:
     ]
 
 
-def _attention(speed: Speed) -> list[str]:
+def _attention_section(speed: Speed) -> list[str]:
     rows = ([row.backend or row.attention, *_figures(row), row.status] for row in speed.attention)
     return [
         "### Attention alone",
@@ -79,13 +82,14 @@ def _attention(speed: Speed) -> list[str]:
 
 
 def _figures(row: SpeedRow) -> list[str]:
+    """The cells that both timing tables have: time, TOPS, speed-up and error."""
     speedup = "" if row.speedup is None else f"{row.speedup:.2f}x"
     return [_number(row.milliseconds, " ms"), _number(row.tops), speedup, _error(row.error)]
 
 
-def _block_errors(check: ModelCheck) -> list[str]:
+def _errors_section(check: ModelCheck) -> list[str]:
     def cells(path: PathErrors) -> list[str]:
-        worst = [_error(path.worst.error), _place(path.worst)] if path.worst else ["", ""]
+        worst = [_error(path.worst.error), _location(path.worst)] if path.worst else ["", ""]
         return [path.attention, path.precision, _error(path.median), *worst, path.status]
 
     heading = f"### Real weights: {anonymous(check.model)}"
@@ -101,14 +105,15 @@ def _block_errors(check: ModelCheck) -> list[str]:
     ]
 
 
-def _place(error: BlockError) -> str:
+def _location(error: BlockError) -> str:
     expert = f"{error.expert}-noise " if error.expert else ""
     return f"{expert}{error.block}, timestep {error.timestep:.0f}"
 
 
-def _clips(check: ModelCheck) -> list[str]:
+def _clips_section(check: ModelCheck) -> list[str]:
     def cells(clip: BenchClip) -> list[str]:
-        ran = (clip.plan or "").partition("\n")[0].rpartition(": ")[2]
+        plan_heading = (clip.plan or "").partition("\n")[0]
+        ran = plan_heading.rpartition(": ")[2]  # the attention and the precision
         memory = _number(clip.peak_vram / GIB, " GiB") if clip.peak_vram else ""
         return [clip.quality, ran, _number(clip.denoising_seconds, " s"), memory, clip.file.name if clip.file else ""]
 
@@ -134,6 +139,7 @@ def _reasons(rows: Iterable[SpeedRow | PathErrors]) -> str:
 
 
 def _sentence(text: str) -> str:
+    """A message as one anonymous line that ends in a full stop."""
     return " ".join(anonymous(text).split()).rstrip(".") + "."
 
 
@@ -154,6 +160,7 @@ def _bullets(lines: Iterable[str]) -> str:
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """A Markdown table whose columns are padded to equal width."""
     lines = [headings, *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])

@@ -1,4 +1,4 @@
-"""Checks a model's real weights: a clip at `exact` and at `fast`, then each path's error by block."""
+"""Checks a model's real weights: makes a clip at `exact` and at `fast`, then measures each path's error by block."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ from shared.weights.quantised_formats import find_parts
 
 @dataclass(frozen=True)
 class BenchClip:
+    """The outcome of one of the two clips."""
+
     quality: str
     file: Path | None  # None if it failed
     fault: str | None
@@ -31,6 +33,8 @@ class BenchClip:
 
 @dataclass(frozen=True)
 class ModelCheck:
+    """The results of checking one model."""
+
     model: str  # an id, or the name of a file or folder
     stored_as: str  # the type of most of the transformer's weights
     loras: int
@@ -47,16 +51,16 @@ class ModelCheck:
 
 
 def check_model(settings: Settings, wanted: Job, speed: Speed, monitor: Monitor) -> ModelCheck:
-    """Downloads the model if need be. Only the paths that passed in `speed` are checked."""
-    task, comparison = _clips(settings, wanted, monitor)
-    clips = [_clip(row) for row in comparison.rows]
+    """Makes the clips and checks the blocks, on the paths that passed in `speed`. Downloads the model if need be."""
+    task, comparison = _make_clips(settings, wanted, monitor)
+    clips = [_bench_clip(row) for row in comparison.rows]
     source = next((clip.file for clip in clips if clip.file), None)
     # The task's own notices are left out: they may quote the prompt.
     notices = [text for row in comparison.rows for text in row.result.notices if text not in task.notices]
     if not source:
         notices.append("No clip was made, so the blocks were checked on noise alone.")
-    if task.model.config.gated:
-        notices.append('Both clips ran attention "vsa", but the blocks were checked with dense attention.')
+    if mode := task.model.spec.traits.trained_attention:
+        notices.append(f'Both clips ran attention "{mode}", but the blocks were checked with dense attention.')
     paths, fault = _block_errors(task, source, speed, monitor)
     psnr = comparison.rows[-1].psnr
     return ModelCheck(
@@ -76,19 +80,20 @@ def check_model(settings: Settings, wanted: Job, speed: Speed, monitor: Monitor)
     )
 
 
-def _clips(settings: Settings, wanted: Job, monitor: Monitor) -> tuple[Task, compare.Comparison]:
-    """The runner ends with this function, so that its weights leave the card before the blocks are checked."""
+def _make_clips(settings: Settings, wanted: Job, monitor: Monitor) -> tuple[Task, compare.Comparison]:
+    """Makes both clips on a runner of their own, so that its weights leave the GPU before the blocks are checked."""
     runner = Runner(settings)
     task = prepare_clip(runner, wanted)
     return task, make_clips(runner, task, monitor)
 
 
-def _clip(row: compare.Row) -> BenchClip:
+def _bench_clip(row: compare.Row) -> BenchClip:
     result = row.result
     return BenchClip(row.value, result.output, result.error, result.plan, row.seconds, result.peak_vram)
 
 
 def _block_errors(task: Task, clip: Path | None, speed: Speed, monitor: Monitor) -> tuple[list[PathErrors], str | None]:
+    """Each path's errors, or no paths and the reason why the check could not run."""
     with attention_packages_hidden():
         from reelwright.bench.blocks import check_blocks
         from shared.attention.registry import describe
@@ -105,6 +110,7 @@ def _block_errors(task: Task, clip: Path | None, speed: Speed, monitor: Monitor)
 
 
 def _stored_type(transformer: Path) -> str:
+    """The type in which most of a checkpoint's values are stored."""
     values: Counter[str] = Counter()
     for part in find_parts(transformer, read_header(transformer)).values():
         name = part.entry.type if part.rotation == 1 else f"rotated {part.entry.type}"

@@ -1,4 +1,4 @@
-"""Keeps the user's name and folders out of a report. They come in with the messages of errors and notices."""
+"""Removes the user's name and folders from a report. Error messages and notices can contain them."""
 
 import os
 import re
@@ -18,7 +18,10 @@ _NAME_VARIABLES = "USER", "USERNAME", "LOGNAME"
 def anonymous(text: str) -> str:
     """The text with each path cut down to its last part, and the user's name replaced."""
     text = _FOLDERS.sub(".../", text)
-    names = {Path.home().name, *(os.environ.get(variable, "") for variable in _NAME_VARIABLES)} - {""}
+    names = {os.environ.get(variable, "") for variable in _NAME_VARIABLES}
+    names.add(Path.home().name)
+    names.discard("")
     for name in sorted(names, key=len, reverse=True):
-        text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "USER", text, flags=re.IGNORECASE)
+        whole_word = rf"(?<![^\W_]){re.escape(name)}(?![^\W_])"  # an underscore also separates words
+        text = re.sub(whole_word, "USER", text, flags=re.IGNORECASE)
     return text

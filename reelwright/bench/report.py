@@ -1,4 +1,4 @@
-"""The benchmark's findings as one object, made fit to share."""
+"""The benchmark's results as one object, and as JSON that is safe to share."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -19,6 +19,8 @@ FREE_TEXT = "reason", "fault", "notices", "model", "unrecordable"  # the fields 
 
 @dataclass(frozen=True)
 class TestedCard:
+    """The device on which the benchmark ran."""
+
     name: str
     device: str
     capability: tuple[int, int] | None  # that the kernels are chosen for
@@ -27,6 +29,8 @@ class TestedCard:
 
 @dataclass(frozen=True)
 class BenchReport:
+    """Everything that the benchmark found. The fields' names are the keys of the JSON report."""
+
     versions: dict[str, str]
     card: TestedCard
     speed: Speed
@@ -35,7 +39,7 @@ class BenchReport:
 
     @property
     def passed(self) -> bool:
-        """Nothing gave wrong results or failed. What was skipped does not count."""
+        """Whether nothing failed or gave a wrong result. Skipped rows do not count."""
         if self.model_wanted and not self.weights:
             return False
         statuses = [row.status for row in (*self.speed.paths, *self.speed.attention)]
@@ -53,11 +57,13 @@ class BenchReport:
 
 
 def report_on(machine: Machine, speed: Speed, model_wanted: bool) -> BenchReport:
+    """A report of the timings, to which a model's check can be added."""
     card = TestedCard(machine.name, machine.device, machine.capability, round(machine.budget.vram / GIB, 1))
     return BenchReport(versions(), card, speed, model_wanted)
 
 
 def _shareable(value: Any, key: str = "") -> Any:
+    """The value as JSON can hold it, without folders or the user's name. `key` is the field that it is in."""
     if isinstance(value, dict):
         return {name: _shareable(item, name) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -65,5 +71,5 @@ def _shareable(value: Any, key: str = "") -> Any:
     if isinstance(value, Path):
         return value.name
     if isinstance(value, float) and not isfinite(value):
-        return None  # JSON cannot spell it, and the row's reason says what happened
+        return None  # JSON has no NaN or infinity, and the row's reason says what happened
     return anonymous(value) if isinstance(value, str) and key in FREE_TEXT else value

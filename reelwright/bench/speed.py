@@ -5,7 +5,6 @@ processes, so a package that crashes or hangs costs only its own row.
 """
 
 import time
-from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from math import isfinite
@@ -21,7 +20,7 @@ from shared.attention.modes import SPARSE, modes
 from shared.errors import UserError
 from shared.measurements import read_measurements
 from shared.monitor import Monitor
-from shared.trial.run import POLL, Answer, in_a_child, measure_missing
+from shared.trial.run import POLL, Answer, in_children, measure_missing
 from shared.trial.verdicts import MATMULS
 
 STAGE = "timing"
@@ -120,27 +119,21 @@ def _prepare(workload: BenchSize, attention: str, precision: str | None) -> Requ
 
 
 def _answers(device: str, requests: list[Request], monitor: Monitor) -> dict[Request, Answer]:
-    subjects = {TypeAdapter(Request).dump_json(request).decode(): request for request in requests}
-    # Our own modes share a child, and no package meets another.
+    """Runs the requests in child processes: one for our own modes, and one for each third-party mode."""
+    by_json = {TypeAdapter(Request).dump_json(request).decode(): request for request in requests}
     groups: dict[str | None, list[str]] = {}
-    for subject, request in subjects.items():
+    for subject, request in by_json.items():
         mode = request.backends.attention
         groups.setdefault(mode if modes()[mode].found() else None, []).append(subject)
     answers: dict[Request, Answer] = {}
     done: set[str] = set()
 
-    def in_turn() -> Generator[None, None, None]:
-        for waiting in groups.values():
-            while waiting:
-                for answer in (yield from in_a_child("reelwright.bench.child", device, waiting, done)):
-                    subject = waiting.pop(0)
-                    answers[subjects[subject]] = answer
-                    done.add(subject)
-                yield
+    def record(subject: str, answer: Answer) -> None:
+        answers[by_json[subject]] = answer
 
-    with closing(in_turn()) as polls:
+    with closing(in_children("reelwright.bench.child", device, groups.values(), done, record)) as polls:
         for _ in polls:
-            monitor.progress(STAGE, len(done), len(subjects))
+            monitor.progress(STAGE, len(done), len(by_json))
             time.sleep(POLL)
     return answers
 
@@ -154,7 +147,7 @@ def _row(request: Request, answer: Answer, operations: int) -> SpeedRow:
         return SpeedRow(attention, precision, "failed", fault)
     measured = Measurement(**answer)
     seconds = measured.milliseconds / 1000
-    reason = wrongness(measured.error, measured.limit)
+    reason = why_wrong(measured.error, measured.limit)
     return SpeedRow(
         attention,
         precision,
@@ -171,7 +164,7 @@ def _row(request: Request, answer: Answer, operations: int) -> SpeedRow:
     )
 
 
-def wrongness(error: float, limit: float) -> str | None:
+def why_wrong(error: float, limit: float) -> str | None:
     """Why a result with this error is wrong, or None if it is not."""
     if not isfinite(error):
         return "its result holds NaN or infinity"

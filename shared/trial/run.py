@@ -74,15 +74,7 @@ def _measure(trials: Trials, subjects: list[str], monitor: Monitor, meanwhile: C
         return bool(leads) and failed.issuperset(leads)
 
     def in_turn(groups: list[list[str]], is_card_free: Callable[[], bool]) -> Generator[None, None, None]:
-        for waiting in groups:
-            while waiting:
-                for answer in (yield from in_a_child("shared.trial.child", trials.device, waiting, done, is_card_free)):
-                    subject = waiting.pop(0)
-                    done.add(subject)
-                    record(subject, answer)
-                done.update(filter(is_pointless, waiting))
-                waiting[:] = [subject for subject in waiting if subject not in done]
-                yield
+        return in_children("shared.trial.child", trials.device, groups, done, record, is_card_free, is_pointless)
 
     with (
         closing(in_turn([own, *foreign.values()], lambda: not kernels)) as timed,
@@ -93,6 +85,31 @@ def _measure(trials: Trials, subjects: list[str], monitor: Monitor, meanwhile: C
             if poll == 0:
                 meanwhile()
             time.sleep(POLL)
+
+
+def in_children(
+    module: str,
+    device: str,
+    groups: Iterable[list[str]],
+    done: set[str],
+    on_answer: Callable[[str, Answer], None],
+    is_card_free: Callable[[], bool] = lambda: True,
+    is_pointless: Callable[[str], bool] = lambda subject: False,
+) -> Generator[None, None, None]:
+    """Runs each group of subjects in a child process of its own, one after the other, and yields while they work.
+
+    After a crash, a new child takes the rest of the group. Finished subjects move from their group to `done`.
+    """
+    for waiting in groups:
+        while waiting:
+            answers = yield from in_a_child(module, device, waiting, done, is_card_free)
+            for answer in answers:
+                subject = waiting.pop(0)
+                done.add(subject)
+                on_answer(subject, answer)
+            done.update(filter(is_pointless, waiting))
+            waiting[:] = [subject for subject in waiting if subject not in done]
+            yield
 
 
 def in_a_child(

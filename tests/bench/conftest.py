@@ -49,9 +49,9 @@ def untried(monkeypatch, package):
 def in_this_process(monkeypatch, untried):
     """Measures without child processes, and times one run."""
 
-    def in_a_child(module, device, subjects, done):
+    def in_a_child(module, device, subjects, done, is_card_free):
         yield from ()
         return [asdict(child.measure(subject, torch.device(device), torch.bfloat16)) for subject in subjects]
 
-    monkeypatch.setattr(speed, "in_a_child", in_a_child)
+    monkeypatch.setattr("shared.trial.run.in_a_child", in_a_child)
     monkeypatch.setattr(child, "MOST_RUNS", 1)

@@ -46,12 +46,12 @@ def answering(monkeypatch, untried):
     """Stands in for a card on which everything takes 500 ms, and lists the requests."""
     requests = []
 
-    def in_a_child(module, device, subjects, done):
+    def in_a_child(module, device, subjects, done, is_card_free):
         yield from ()
         requests.extend(map(json.loads, subjects))
         return [{"milliseconds": 500, "runs": 4, "error": 0.01, "limit": 0.1, "backend": "any"}] * len(subjects)
 
-    monkeypatch.setattr(speed, "in_a_child", in_a_child)
+    monkeypatch.setattr("shared.trial.run.in_a_child", in_a_child)
     return requests
 
 
@@ -183,7 +183,7 @@ def test_a_card_that_runs_out_of_memory_skips_the_row(bench, untried, monkeypatc
         yield from ()
         return [None]
 
-    monkeypatch.setattr(speed, "in_a_child", in_a_child)
+    monkeypatch.setattr("shared.trial.run.in_a_child", in_a_child)
     monkeypatch.setattr(speed, "POLL", 0)
     assert "skipped: the card ran out of memory." in bench().stdout
 

@@ -87,7 +87,7 @@ def _make_clips(settings: Settings, wanted: Job, monitor: Monitor) -> tuple[Task
     return task, make_clips(runner, task, monitor)
 
 
-def _bench_clip(row: compare.Row) -> BenchClip:
+def _bench_clip(row: compare.ComparisonRow) -> BenchClip:
     result = row.result
     return BenchClip(row.value, result.output, result.error, result.plan, row.seconds, result.peak_vram)
 

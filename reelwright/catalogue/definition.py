@@ -177,7 +177,8 @@ def _check_complete(definition: Definition) -> None:
 @cache
 def _config_reader(family: str) -> TypeAdapter[Config]:
     """Validates a definition's `transformer` as that family's dataclass."""
-    return TypeAdapter(FAMILIES[family].config_type | None, config=Schema.model_config)
+    config_or_none: Any = FAMILIES[family].config_type | None
+    return TypeAdapter(config_or_none, config=Schema.model_config)
 
 
 def _files_in(folder: Path) -> dict[str, Path]:

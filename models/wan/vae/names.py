@@ -59,10 +59,8 @@ def _levels(config: "VaeConfig", half: str, way: str, widths: list[int]) -> Laye
     def names(level: int, index: int) -> tuple[str, str]:
         """The original and the diffusers name of a level's residual block or, after the last, of its resampler."""
         flat = level * (blocks + 1) + index
-        if index < blocks:
-            part = f"resnets.{index}"
-        else:
-            part = f"{way}sampler" if is_nested else "upsamplers.0"
+        resampler = f"{way}sampler" if is_nested else "upsamplers.0"
+        part = f"resnets.{index}" if index < blocks else resampler
         original = f"{level}.{way}samples.{index}" if is_nested else flat
         ours = f"{level}.{part}" if is_nested or is_decoder else flat
         return f"{half}.{way}samples.{original}", f"{half}.{way}_blocks.{ours}"

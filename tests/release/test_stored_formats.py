@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from reelwright import Job, job_files, output, settings
+from reelwright import Job, output
+from reelwright.job import files as job_files
+from reelwright.job import settings
 from reelwright.queue import database
 from reelwright.queue.lease import Lease
 from reelwright.queue.store import Queue

@@ -51,22 +51,11 @@ def trials_shared_between_tests_on_a_card(request, home, tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_wan(tmp_path_factory):
     """A whole text-to-video Diffusers folder with random weights."""
-    from diffusers import WanTransformer3DModel
-
-    from tools import random_model
+    from tools.random_model import write_tiny_t2v
 
     folder = tmp_path_factory.mktemp("tiny-wan")
     torch.manual_seed(0)
-    with torch.device("meta"):
-        transformer = WanTransformer3DModel(
-            num_attention_heads=2, attention_head_dim=64, text_dim=32, ffn_dim=96, num_layers=4
-        )
-    random_model.write_transformer(folder / "transformer", transformer, torch.float32)
-    sizes = {"vocab_size": 32, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
-    random_model.write_text_encoder(folder / "text_encoder", torch.float32, **sizes)
-    random_model.write_tokenizer(folder / "tokenizer")
-    random_model.write_vae(folder / "vae", base_dim=8, num_res_blocks=1)
-    random_model.write_index(folder)
+    write_tiny_t2v(folder)
     return folder
 
 

@@ -109,14 +109,26 @@ def write_image_encoder(folder: Path, **sizes: Any) -> None:
     write_component(folder, "model", config.to_dict(), shapes, torch.float32, "cpu")
 
 
-def write_tiny_variant(folder: Path, variant: str, base: Path) -> None:
+def write_tiny_t2v(folder: Path, **changes: Any) -> None:
+    """A whole text-to-video model. `changes` go to the transformer's config."""
+    with torch.device("meta"):
+        transformer = WanTransformer3DModel(**TINY | {"attention_head_dim": 64, "num_layers": 4} | changes)
+    write_transformer(folder / "transformer", transformer, torch.float32)
+    sizes = {"vocab_size": 32, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
+    write_text_encoder(folder / "text_encoder", torch.float32, **sizes)
+    write_tokenizer(folder / "tokenizer")
+    write_vae(folder / "vae", base_dim=8, num_res_blocks=1)
+    write_index(folder)
+
+
+def write_tiny_variant(folder: Path, variant: str, base: Path, **sizes: Any) -> None:
     """One of `VARIANTS`, with the text encoder and, where it suits, the VAE of the tiny folder `base`."""
     changes, index = VARIANTS[variant]
     model = WanVACETransformer3DModel if "vace_layers" in changes else WanTransformer3DModel
     experts = ["transformer", "transformer_2"] if "boundary_ratio" in index else ["transformer"]
     for expert in experts:
         with torch.device("meta"):
-            transformer = model(**TINY | changes)
+            transformer = model(**TINY | changes | sizes)
         write_transformer(folder / expert, transformer, torch.float32)
     index = index | {expert: ["diffusers", model.__name__] for expert in experts}
     for part in ("text_encoder", "tokenizer", "vae"):

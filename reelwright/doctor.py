@@ -19,6 +19,8 @@ HEADINGS = "Name", "Status", "Error", "Time", "Runs", "With a mask", "Note"
 
 @dataclass(frozen=True)
 class DiagnosisRow:
+    """One attention mode, kernel or timing. The fields are the keys of `doctor --json`."""
+
     name: str
     status: str  # usable, broken, not installed, unavailable or not measured
     reason: str | None = None
@@ -30,20 +32,23 @@ class DiagnosisRow:
     shape: dict[str, int] | None = None  # the fastest launch shape
 
     def cells(self) -> list[str]:
-        """One for each of HEADINGS."""
+        """The row as text, with one cell for each of HEADINGS."""
         error = "" if self.error is None else f"{self.error:.2g}"
         time = "" if self.milliseconds is None else f"{self.milliseconds:.1f} ms"
         reason = None if self.reason == NOT_INSTALLED else self.reason
-        note = " ".join(f"{text[0].upper()}{text[1:].rstrip('.')}." for text in (reason, self.remedy) if text)
-        runs = self.backend or ", ".join(f"{size} {name}" for name, size in (self.shape or {}).items())
+        note = " ".join(_sentence(text) for text in (reason, self.remedy) if text)
+        shape = ", ".join(f"{size} {name}" for name, size in (self.shape or {}).items())
+        runs = self.backend or shape
         return [self.name, self.status, error, time, runs, self.masked or "", note]
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """What works on one device. The fields are the keys of `doctor --json`."""
+
     device: str
     card: str
-    auto: str
+    auto: str  # the attention mode that `auto` takes
     auto_exact: str  # under quality "exact"
     attention: list[DiagnosisRow]
     kernels: list[DiagnosisRow]
@@ -63,52 +68,80 @@ class Diagnosis:
 
 
 def read_report(machine: Machine) -> Diagnosis:
-    """From the saved trials, at once."""
+    """The diagnosis from the saved trials. It runs none, so it is quick."""
     trials = read_trials(machine)
-    attention, kernels = ([_row(trials, subject) for subject in subjects] for subjects in (modes(), KERNELS))
+    attention = [_row(trials, mode) for mode in modes()]
+    kernels = [_row(trials, kernel) for kernel in KERNELS]
+
+    # A follow-up, such as a trial in a CUDA graph, gets a row only if it failed or has not run.
     usable = [row.name for row in (*attention, *kernels) if row.status == "usable"]
-    kernels += [row for name in trials.with_follow_ups(usable) if (row := _row(trials, name)).status != "usable"]
-    auto, auto_exact = fastest(trials, False), fastest(trials, True)
-    missing = missing_for_triton() if machine.capability else None
+    follow_ups = [_row(trials, subject) for subject in trials.with_follow_ups(usable)]
+    kernels += [row for row in follow_ups if row.status != "usable"]
+
     return Diagnosis(
-        machine.device, machine.name, auto, auto_exact, attention, kernels, _speeds(trials), versions(), missing
+        device=machine.device,
+        card=machine.name,
+        auto=fastest(trials, exact=False),
+        auto_exact=fastest(trials, exact=True),
+        attention=attention,
+        kernels=kernels,
+        speeds=_speeds(trials),
+        versions=versions(),
+        missing=missing_for_triton() if machine.capability else None,
     )
 
 
 def run_trials(machine: Machine, monitor: Monitor, again: bool = False) -> Diagnosis:
     """Tries whatever is not measured or failed last time; with `again`, everything that is installed.
 
-    That includes the guard's checks, which need a checkpoint and so wait for its next job.
+    That includes the accuracy checks, which need a checkpoint and so wait for its next job.
     """
+    statuses_to_try = ["not measured", "broken"]
     if again:
+        statuses_to_try.append("usable")
         forget("errors")
-    before, statuses = read_report(machine), ["not measured", "broken", *["usable"] * again]
-    subjects = [row.name for row in (*before.attention, *before.kernels) if row.status in statuses]
+    before = read_report(machine)
+    subjects = [row.name for row in (*before.attention, *before.kernels) if row.status in statuses_to_try]
     measure(read_trials(machine), subjects, monitor)
     return read_report(machine)
 
 
 def _speeds(trials: Trials) -> list[DiagnosisRow]:
-    def row(name: str, timing: Timing, fields: tuple[str, ...]) -> DiagnosisRow:
-        shape = dict(zip(fields, timing.shape, strict=True)) if timing.shape else None
+    """The rows for the trials that compare precisions and launch shapes."""
+
+    def row(name: str, timing: Timing, shape_fields: tuple[str, ...]) -> DiagnosisRow:
+        shape = dict(zip(shape_fields, timing.shape, strict=True)) if timing.shape else None
         return DiagnosisRow(name, "usable", milliseconds=timing.milliseconds, shape=shape)
 
-    linears, attention = trials.timings(LINEAR_SPEED), trials.timings(ATTENTION_SHAPES)
-    return [
-        *(row(f"a linear in {name}", timing, MatmulShape._fields) for name, timing in linears.items()),
-        *(row(f"{name} attention, tuned", timing, AttentionShape._fields) for name, timing in attention.items()),
-    ]
+    rows = []
+    for precision, timing in trials.timings(LINEAR_SPEED).items():
+        rows.append(row(f"a linear in {precision}", timing, MatmulShape._fields))
+    for mode, timing in trials.timings(ATTENTION_SHAPES).items():
+        rows.append(row(f"{mode} attention, tuned", timing, AttentionShape._fields))
+    return rows
 
 
 def _row(trials: Trials, subject: str) -> DiagnosisRow:
+    """The row for one subject of the trials."""
     verdict = trials.verdict(subject)
     if verdict is None:
         return DiagnosisRow(subject, "not measured")
     if not verdict.fault:
         return DiagnosisRow(
-            subject, "usable", None, None, verdict.error, verdict.milliseconds, verdict.backend, verdict.masked
+            subject,
+            "usable",
+            error=verdict.error,
+            milliseconds=verdict.milliseconds,
+            backend=verdict.backend,
+            masked=verdict.masked,
         )
     if verdict.fault != NOT_INSTALLED and trials.obstacle(subject):
-        return DiagnosisRow(subject, "unavailable", verdict.fault)
+        return DiagnosisRow(subject, "unavailable", reason=verdict.fault)
     status = "not installed" if verdict.fault == NOT_INSTALLED else "broken"
-    return DiagnosisRow(subject, status, verdict.fault, modes()[subject].remedy if subject in modes() else None)
+    remedy = modes()[subject].remedy if subject in modes() else None
+    return DiagnosisRow(subject, status, reason=verdict.fault, remedy=remedy)
+
+
+def _sentence(text: str) -> str:
+    """The text with a capital letter and one full stop."""
+    return f"{text[0].upper()}{text[1:].rstrip('.')}."

@@ -19,7 +19,7 @@ OPTIONAL = *ATTENTION, "mmgp", "ray"
 
 
 def versions() -> dict[str, str]:
-    """By name. Whatever is expected but missing is "none"; optional packages are listed only if installed."""
+    """The versions, by name. A missing one is "none", but optional packages are listed only if installed."""
     found = {
         "Reelwright": __version__,
         "Python": platform.python_version(),
@@ -35,6 +35,7 @@ def versions() -> dict[str, str]:
 
 
 def _driver() -> str | None:
+    """The NVIDIA driver's version."""
     try:
         pynvml.nvmlInit()
         return str(pynvml.nvmlSystemGetDriverVersion())

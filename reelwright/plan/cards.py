@@ -17,6 +17,8 @@ LANE_BYTES_PER_SECOND = {3: 0.985e9, 4: 1.969e9, 5: 3.938e9}  # by PCIe generati
 
 @dataclass(frozen=True)
 class CardSpec:
+    """A card's published figures."""
+
     name: str
     vram_gb: int  # as on the box, which means GiB
     capability: tuple[int, int]
@@ -31,11 +33,12 @@ class CardSpec:
 
 @cache
 def known_cards() -> tuple[CardSpec, ...]:
+    """Every card in the file, with its rates worked out from its clock."""
     document = without_version(read_document(DEFAULTS / "cards.json"), VERSION)
     cards = []
     for card in document["cards"]:
         major, minor = map(int, card["capability"].split("."))
-        clocks = card["sms"] * card["boost_mhz"] * 1e6
+        clocks = card["sms"] * card["boost_mhz"] * 1e6  # a second, of all its multiprocessors together
         rates = document["rates"][card["capability"]]
         spec = CardSpec(
             name=card["name"],
@@ -50,7 +53,7 @@ def known_cards() -> tuple[CardSpec, ...]:
 
 
 def find_card(name: str) -> CardSpec:
-    """By any usual spelling, with or without its memory: "RTX 4070", "rtx-4060-ti-16gb", "4090"."""
+    """Finds a card by any usual spelling, with or without its memory: "RTX 4070", "rtx-4060-ti-16gb", "4090"."""
     cards: dict[str, CardSpec] = {}
     for card in known_cards():
         cards.setdefault(_key(card.name), card)
@@ -67,4 +70,5 @@ def find_card(name: str) -> CardSpec:
 
 
 def _key(name: str) -> str:
+    """A card's name without the parts that people leave out."""
     return re.sub(r"nvidia|geforce|rtx|[^a-z0-9]", "", name.lower()).removesuffix("b")  # "16G" is "16 GB"

@@ -20,25 +20,30 @@ DESKTOP_VRAM = 256 * MIB  # left free for whatever else draws on the card
 NCCL_BUFFERS = 512 * MIB  # an allowance, outside PyTorch's allocator
 SYSTEM_NAMES = {"linux": "Linux", "windows": "Windows", "wsl": "WSL", "macos": "macOS"}
 # The computer around a card that is only described:
-TYPICAL_RAM, TYPICAL_FREE_RAM = 32 * GIB, 26 * GIB
+TYPICAL_RAM = 32 * GIB
+TYPICAL_FREE_RAM = 26 * GIB
 TYPICAL_USED_VRAM = 768 * MIB  # by the driver and the desktop
 
 
 @dataclass(frozen=True)
 class Card:
+    """A GPU as its driver reports it."""
+
     name: str
-    free: int
+    free: int  # bytes of VRAM
     capability: tuple[int, int] | None  # NVIDIA's compute capability
 
 
 @dataclass(frozen=True)
 class Machine:
+    """The device that a job is planned for, its memory, and the settings for using them."""
+
     device: str  # cuda:N, mps or cpu
     name: str
     budget: Budget
     capability: tuple[int, int] | None = None
     offload: str = "auto"
-    profile: int = 4
+    profile: int = 4  # mmgp's
     graphs: str = "auto"
     # Under torchrun: each rank's own machine. The budget and the capability are then those of the weakest.
     ranks: tuple["Machine", ...] = ()
@@ -48,7 +53,7 @@ class Machine:
 
     @property
     def own_cards(self) -> bool:
-        """No two ranks share a device."""
+        """Whether every rank has a device to itself."""
         return len({rank.device for rank in self.ranks}) == len(self.ranks)
 
     @property
@@ -56,10 +61,12 @@ class Machine:
         return f"{self.name} under {SYSTEM_NAMES[self.system]}" if self.described else self.name
 
     def at_least(self, major: int, minor: int) -> bool:
+        """Whether it is an NVIDIA card of that compute capability or a later one."""
         return self.capability is not None and self.capability >= (major, minor)
 
 
 def read_machine(settings: Settings) -> Machine:
+    """This computer, its ranks under torchrun, or the card that --card describes."""
     if isinstance(settings, CardSettings):
         return _described(settings)
     if isinstance(settings, RankSettings):
@@ -68,57 +75,89 @@ def read_machine(settings: Settings) -> Machine:
 
 
 def in_common(ranks: list[Machine], parallel: str) -> Machine:
-    """What every rank can count on, so that one plan serves them all."""
-    first, devices = replace(ranks[0], ranks=tuple(ranks), parallel=parallel), [rank.device for rank in ranks]
-    vram = min(rank.budget.vram // devices.count(rank.device) for rank in ranks)
-    context = first.budget.context + NCCL_BUFFERS * first.own_cards
-    pinnable = first.budget.pinnable and first.budget.pinnable // len(ranks)
-    budget = replace(first.budget, vram=vram, ram=first.budget.ram // len(ranks), context=context, pinnable=pinnable)
-    capability = min((rank.capability for rank in ranks), key=lambda capability: capability or (0, 0))
-    return replace(first, budget=budget, capability=capability)
+    """The machine that every rank can count on, so that one plan serves them all."""
+    machine = replace(ranks[0], ranks=tuple(ranks), parallel=parallel)
+    devices = [rank.device for rank in ranks]
+    first = machine.budget
+    budget = replace(
+        first,
+        vram=min(rank.budget.vram // devices.count(rank.device) for rank in ranks),
+        ram=first.ram // len(ranks),
+        context=first.context + (NCCL_BUFFERS if machine.own_cards else 0),
+        pinnable=None if first.pinnable is None else first.pinnable // len(ranks),
+    )
+    oldest = min((rank.capability for rank in ranks), key=lambda capability: capability or (0, 0))
+    return replace(machine, budget=budget, capability=oldest)
 
 
 def _described(settings: CardSettings) -> Machine:
     """The named card in a typical PC. Of this computer it takes only the system, and only if none is named."""
-    card, here = find_card(settings.card), system.read_host().system
-    name = settings.system or (here if here in SYSTEMS else "windows")
-    total, free = (int(settings.ram * GIB),) * 2 if settings.ram else (TYPICAL_RAM, TYPICAL_FREE_RAM)
-    vram = int(settings.vram * GIB) if settings.vram else card.vram_gb * GIB - TYPICAL_USED_VRAM - DESKTOP_VRAM
-    budget = Budget(vram, free, CUDA_CONTEXT, pinnable=system.Host(name, total, free).pinnable)
-    choices = settings.offload, settings.profile, settings.graphs
-    return Machine("cuda:0", card.full_name, budget, card.capability, *choices, system=name, described=True)
+    card = find_card(settings.card)
+    this_system = system.read_host().system
+    system_name = settings.system or (this_system if this_system in SYSTEMS else "windows")
+    host = system.Host(system_name, _bytes(settings.ram, TYPICAL_RAM), _bytes(settings.ram, TYPICAL_FREE_RAM))
+    vram = _bytes(settings.vram, card.vram_gb * GIB - TYPICAL_USED_VRAM - DESKTOP_VRAM)
+    budget = Budget(vram, host.free_ram, CUDA_CONTEXT, pinnable=host.pinnable)
+    machine = Machine("cuda:0", card.full_name, budget, card.capability, system=system_name, described=True)
+    return _with_settings(machine, settings)
 
 
 def _read(settings: Settings, rank: int) -> Machine:
+    """The device of this computer that one rank would use."""
     wanted = settings.device
     if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]{1,3})?", wanted):
         raise UserError(f'device "{wanted}" is unknown. Use auto, cpu, mps, cuda or cuda:N.')
-    host = system.read_host()
-    ram = int(settings.ram * GIB) if settings.ram else host.free_ram
-    vram = int(settings.vram * GIB) if settings.vram else None
-    choices = settings.offload, settings.profile, settings.graphs
     cards = [] if wanted in ("cpu", "mps") else _cards()
     if wanted.startswith("cuda") or cards:
-        index = int(wanted.partition(":")[2] or rank % max(len(cards), 1))
-        if index >= len(cards):
-            raise UserError(
-                f'device "{wanted}" is not there: this installation of torch can use {len(cards)} cards. '
-                "Check the driver, or use --device cpu."
-            )
-        configure_cuda()
-        card = cards[index]
-        budget = Budget(vram or card.free - DESKTOP_VRAM, ram, CUDA_CONTEXT, pinnable=host.pinnable)
-        return Machine(f"cuda:{index}", card.name, budget, card.capability, *choices, system=host.system)
-    apple = host.system == "macos" and platform.machine() == "arm64"
-    if wanted == "mps" and not apple:
+        return _with_settings(_on_a_card(settings, cards, rank), settings)
+    return _with_settings(_with_unified_memory(settings), settings)
+
+
+def _on_a_card(settings: Settings, cards: list[Card], rank: int) -> Machine:
+    """The card that the settings name. Without an index, ranks take the cards in turn."""
+    named_index = settings.device.partition(":")[2]
+    index = int(named_index) if named_index else rank % max(len(cards), 1)
+    if index >= len(cards):
+        raise UserError(
+            f'device "{settings.device}" is not there: this installation of torch can use {len(cards)} cards. '
+            "Check the driver, or use --device cpu."
+        )
+    configure_cuda()
+    card = cards[index]
+    host = system.read_host()
+    vram = _bytes(settings.vram, card.free - DESKTOP_VRAM)
+    ram = _bytes(settings.ram, host.free_ram)
+    budget = Budget(vram, ram, CUDA_CONTEXT, pinnable=host.pinnable)
+    return Machine(f"cuda:{index}", card.name, budget, card.capability, system=host.system)
+
+
+def _with_unified_memory(settings: Settings) -> Machine:
+    """The CPU or an Apple GPU, whose memory is the RAM."""
+    host = system.read_host()
+    is_apple_silicon = host.system == "macos" and platform.machine() == "arm64"
+    if settings.device == "mps" and not is_apple_silicon:
         raise UserError('device "mps" needs a Mac with Apple silicon. Use --device auto.')
-    # macOS compresses and frees memory on demand, so what is "available" there says little.
-    shared = vram or (host.total_ram * 2 // 3 if apple and not settings.ram else ram)
-    device, name = ("mps", "Apple GPU") if apple and wanted != "cpu" else ("cpu", "CPU")
-    return Machine(device, name, Budget(shared, ram, unified=True), None, *choices, system=host.system)
+    ram = _bytes(settings.ram, host.free_ram)
+    usable = ram
+    if is_apple_silicon and not settings.ram:
+        usable = host.total_ram * 2 // 3  # macOS compresses and frees memory on demand, so "available" says little
+    budget = Budget(_bytes(settings.vram, usable), ram, unified=True)
+    if is_apple_silicon and settings.device != "cpu":
+        return Machine("mps", "Apple GPU", budget, system=host.system)
+    return Machine("cpu", "CPU", budget, system=host.system)
+
+
+def _with_settings(machine: Machine, settings: Settings) -> Machine:
+    return replace(machine, offload=settings.offload, profile=settings.profile, graphs=settings.graphs)
+
+
+def _bytes(gib: float | None, default: int) -> int:
+    """A setting in GiB as bytes, or the default if it is not set."""
+    return int(gib * GIB) if gib else default
 
 
 def configure_cuda() -> None:
+    """Sets CUDA's environment variables. Call it before torch first uses a card."""
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # so that torch numbers the cards as NVML does
     # With expandable segments, freed memory leaves no islands. Windows ignores them, and under WSL they fail.
     if system.read_host().system == "linux" and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
@@ -126,7 +165,7 @@ def configure_cuda() -> None:
 
 
 def _cards() -> list[Card]:
-    """Those that torch can use, in its order."""
+    """The cards that torch can use, in its order."""
     build = metadata.version("torch").partition("+")[2]
     if build == "cpu" or (platform.system() == "Windows" and not build):  # PyPI's build for Windows has no CUDA
         return []
@@ -141,6 +180,7 @@ def _visible_names(count: int) -> list[str]:
 
 
 def _nvidia_cards() -> list[Card]:
+    """The visible NVIDIA cards and MIG parts, from NVML."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:  # no driver
@@ -165,18 +205,21 @@ def _nvidia_cards() -> list[Card]:
 
 
 def _nvidia_card(handle: object, whole_card: object) -> Card:
-    """The two handles differ for a MIG part, which has its own name and memory but states no capability."""
-    name, own = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetCudaComputeCapability(whole_card)
-    capability = target_capability(own)
-    if capability != own:  # trials and timings are stored by name
+    """One card. For a MIG part the two handles differ: it has its own name and memory, but states no capability."""
+    name = pynvml.nvmlDeviceGetName(handle)
+    real_capability = pynvml.nvmlDeviceGetCudaComputeCapability(whole_card)
+    capability = target_capability(real_capability)
+    if capability != real_capability:  # measurements are stored by the card's name
         name += " (standing in for an RTX 30)"
     return Card(name, pynvml.nvmlDeviceGetMemoryInfo(handle).free, capability)
 
 
 def _amd_cards() -> list[Card]:
-    def free(total: Path) -> int:
-        return int(total.read_text()) - int(total.with_name("mem_info_vram_used").read_text())
+    """The visible AMD cards, from the files of Linux's driver."""
 
-    totals = sorted(Path("/sys/class/drm").glob("card?/device/mem_info_vram_total"))
-    cards = {str(index): Card("AMD GPU", free(total), None) for index, total in enumerate(totals)}
+    def free(total_file: Path) -> int:
+        return int(total_file.read_text()) - int(total_file.with_name("mem_info_vram_used").read_text())
+
+    total_files = sorted(Path("/sys/class/drm").glob("card?/device/mem_info_vram_total"))
+    cards = {str(index): Card("AMD GPU", free(file), None) for index, file in enumerate(total_files)}
     return [cards[name] for name in _visible_names(len(cards)) if name in cards]

@@ -7,7 +7,7 @@ FULL_RATE_FP8 = 9, 10  # the major capabilities of Hopper and B200; on RTX cards
 
 
 def by_preference(capability: Capability | None) -> list[str]:
-    """The 8-bit precisions. The first is the favourite, which is taken to win until it has been measured."""
+    """The 8-bit precisions. The first is the default, which is assumed to be fastest until it has been measured."""
     return ["fp8", "int8"] if capability and capability[0] in FULL_RATE_FP8 else ["int8", "fp8"]
 
 
@@ -18,7 +18,7 @@ def fault_at_full_size(trials: Trials, precision: str) -> str | None:
 
 
 def fastest_precisions(trials: Trials, usable: list[str], native: str) -> list[str]:
-    """Those of the usable 8-bit precisions that nothing clearly beats, in their order. Otherwise, the native type."""
+    """The usable 8-bit precisions that nothing clearly beats, in their order. If there are none, the native type."""
     times = {name: timing.milliseconds for name, timing in trials.timings(LINEAR_SPEED).items()}
     timed = [name for name in usable if name in times]
     if not timed:
@@ -28,6 +28,6 @@ def fastest_precisions(trials: Trials, usable: list[str], native: str) -> list[s
 
 
 def fastest_matmul_shape(trials: Trials, precision: str) -> MatmulShape | None:
-    """None stands for the default."""
+    """The launch shape that won for this precision's matmul. None stands for the default."""
     timing = trials.timings(LINEAR_SPEED).get(precision)
     return MatmulShape(*timing.shape) if timing and timing.shape else None

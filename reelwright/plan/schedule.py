@@ -14,6 +14,8 @@ EXPERTS = "high", "low"
 
 @dataclass(frozen=True)
 class Window:
+    """A run of frames that is denoised at once. A long video is a series of overlapping windows."""
+
     index: int
     start: int  # its first frame's place in the video
     frames: int
@@ -22,6 +24,7 @@ class Window:
 
 
 def windows_of(job: ResolvedJob) -> list[Window]:
+    """The job's windows, in order. The last may be shorter."""
     if job.continue_from and job.frames <= job.overlap:
         raise UserError(
             f"All {job.frames} frames would be continue_from's own last {job.overlap}. Ask for more frames."
@@ -30,41 +33,54 @@ def windows_of(job: ResolvedJob) -> list[Window]:
         raise UserError("One frame cannot be both image and end_image. Ask for more frames.")
     prompts = job.window_prompts or (job.prompt,)
     starts = [0] if job.frames <= job.window else range(0, job.frames - job.overlap, job.window - job.overlap)
-    return [
-        Window(
-            index,
-            start,
-            min(job.window, job.frames - start),
-            job.overlap if index or job.continue_from else 0,
-            prompts[min(index, len(prompts) - 1)],
-        )
-        for index, start in enumerate(starts)
-    ]
+    windows = []
+    for index, start in enumerate(starts):
+        frames = min(job.window, job.frames - start)
+        lead = job.overlap if index > 0 or job.continue_from else 0
+        prompt = prompts[min(index, len(prompts) - 1)]  # the last prompt serves all later windows
+        windows.append(Window(index, start, frames, lead, prompt))
+    return windows
 
 
 def levels_of(job: ResolvedJob) -> Levels:
+    """The noise level and the timestep of each of the job's steps."""
     return noise_levels("renoise" if job.sampler == "fastwan" else job.sampler, job.steps, job.shift)
 
 
 def phases_of(job: ResolvedJob) -> list[Phase]:
+    """The steps that the job runs, grouped so that each phase has one expert and one set of LoRA strengths."""
     timesteps = levels_of(job).timesteps
-    skipping = range(*(_steps_in(share, job) for share in job.skip_span))
+    skip_start, skip_end = (_steps_in(share, job) for share in job.skip_span)
 
-    def expert(index: int) -> int:
-        return int(job.boundary is not None and timesteps[index] < job.boundary)
+    def expert_at(index: int) -> int:
+        is_low_noise = job.boundary is not None and timesteps[index] < job.boundary
+        return 1 if is_low_noise else 0
 
-    def weights(index: int) -> tuple[int, tuple[tuple[Path, float], ...]]:
-        own = (lora for lora in job.loras if lora.expert in (None, EXPERTS[expert(index)]))
-        strengths = ((Path(lora.path), lora.strength_at(index, job.steps)) for lora in own)
-        return expert(index), tuple(pair for pair in strengths if pair[1])
+    def weights_at(index: int) -> tuple[int, tuple[tuple[Path, float], ...]]:
+        """The expert, and each LoRA that is on with its strength."""
+        expert = expert_at(index)
+        loras = []
+        for lora in job.loras:
+            if lora.expert in (None, EXPERTS[expert]) and (strength := lora.strength_at(index, job.steps)):
+                loras.append((Path(lora.path), strength))
+        return expert, tuple(loras)
 
-    def step(index: int) -> Step:
-        guidance = job.guidance_low if expert(index) and job.guidance_low is not None else job.guidance
-        return Step(index, guidance, job.skip_layers if index in skipping else (), index < job.cfg_zero_steps)
+    def step_at(index: int) -> Step:
+        guidance = job.guidance
+        if expert_at(index) == 1 and job.guidance_low is not None:
+            guidance = job.guidance_low
+        skipped_layers = job.skip_layers if skip_start <= index < skip_end else ()
+        is_zeroed = index < job.cfg_zero_steps
+        return Step(index, guidance, skipped_layers, is_zeroed)
 
-    run = job.steps if job.strength is None else max(_steps_in(job.strength, job), 1)
-    return [Phase(*key, tuple(map(step, same))) for key, same in groupby(range(job.steps - run, job.steps), weights)]
+    # Video-to-video starts part of the way through, by its strength.
+    count = job.steps if job.strength is None else max(_steps_in(job.strength, job), 1)
+    phases = []
+    for (expert, loras), indices in groupby(range(job.steps - count, job.steps), weights_at):
+        phases.append(Phase(expert, loras, tuple(step_at(index) for index in indices)))
+    return phases
 
 
 def _steps_in(share: float, job: ResolvedJob) -> int:
-    return int(round(share * job.steps, 6))  # 0.29 * 100 is a hair below 29
+    """How many whole steps that share of the job is."""
+    return int(round(share * job.steps, 6))  # in floating point, 0.29 * 100 is just below 29

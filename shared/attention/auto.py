@@ -1,4 +1,4 @@
-"""Which mode `auto` is, and the launch shape of `int8`, from the trials."""
+"""Which attention mode `auto` is, and the launch shape of `int8`, from the trials."""
 
 from shared.attention.modes import SPARSE, modes
 from shared.kernels.target import AttentionShape
@@ -6,7 +6,7 @@ from shared.trial.verdicts import ATTENTION_SHAPES, MARGIN, Trials
 
 
 def candidates(trials: Trials, exact: bool) -> list[str]:
-    """The modes worth a trial: none where sdpa is the only choice."""
+    """The dense modes worth a trial. There are none where sdpa is the only choice."""
     if not trials.device.startswith("cuda"):
         return []
     dense = [name for name, mode in modes().items() if name not in SPARSE and mode.bits >= _fewest_bits(exact)]
@@ -15,20 +15,22 @@ def candidates(trials: Trials, exact: bool) -> list[str]:
 
 
 def fastest(trials: Trials, exact: bool) -> str:
-    """Until it has been measured, the favourite is taken to pass and to win."""
+    """The mode that `auto` takes. Until it has been measured, the default is assumed to pass and to be fastest."""
     verdicts = {name: trials.verdict(name) for name in candidates(trials, exact)}
-    favourite = "int8" if "int8" in verdicts and not trials.fault("int8") else "sdpa"
-    times = {
-        name: verdict.milliseconds
-        for name, verdict in verdicts.items()
-        if verdict and verdict.milliseconds and verdict.bits >= _fewest_bits(exact)
-    }
-    if not times or not verdicts[favourite]:
-        return favourite
-    if "int8" in times and (tuned := trials.timings(ATTENTION_SHAPES).get("int8")):
+    default = "int8" if "int8" in verdicts and not trials.fault("int8") else "sdpa"
+    times = {}
+    for name, verdict in verdicts.items():
+        if verdict and verdict.milliseconds and verdict.bits >= _fewest_bits(exact):
+            times[name] = verdict.milliseconds
+    if not times or not verdicts[default]:
+        return default
+    tuned = trials.timings(ATTENTION_SHAPES).get("int8")
+    if tuned and "int8" in times:
         times["int8"] = min(times["int8"], tuned.milliseconds)
-    best = min(times, key=times.__getitem__)
-    return favourite if favourite in times and times[favourite] < MARGIN * times[best] else best
+    best = min(times, key=lambda name: times[name])
+    if default in times and times[default] < MARGIN * times[best]:
+        return default
+    return best
 
 
 def fastest_shape(trials: Trials) -> AttentionShape | None:
@@ -38,5 +40,5 @@ def fastest_shape(trials: Trials) -> AttentionShape | None:
 
 
 def _fewest_bits(exact: bool) -> int:
-    """4 bits change a video visibly, so they run only when asked for by name."""
+    """The lowest precision that `auto` may take. 4 bits change a video visibly, so they run only when named."""
     return 16 if exact else 8

@@ -1,22 +1,29 @@
-"""How to fit a job into given VRAM and RAM. Pure arithmetic on bytes, with no torch."""
+"""How to fit a job into given VRAM and RAM. Pure arithmetic on bytes, with no torch.
 
-from dataclasses import dataclass, replace
+A block of the transformer is either resident on the device, or streamed to it at each pass from RAM or from disk.
+Tokens go through a block in chunks, and frames through the VAE in strips, so that their temporaries stay small.
+"""
+
+from dataclasses import dataclass
+from math import ceil
 from typing import NamedTuple, Protocol
 
-MIB, GIB = 2**20, 2**30
-SLOTS = 2  # on the device: one computes while the other fills
+MIB = 2**20
+GIB = 2**30
+SLOTS = 2  # buffers for streamed blocks on the device: one computes while the other fills
 RING = 2  # pinned buffers through which unpinned blocks reach the slots
 CUDA_CONTEXT = 896 * MIB  # the driver's and the libraries' own, outside PyTorch's allocator
 PROCESS_RAM = 5 * GIB // 2  # Python, the libraries, the VAE's weights and the video encoder
 FULL_SPEED_CHUNK = 8192  # smaller chunks leave parts of a large card idle
 LARGEST_CHUNK = 32768  # larger ones are no faster
 SMALLEST_CHUNK = 512
+CHUNK_MULTIPLE = 128
 HIDDEN_TRANSFER_TOKENS = 16384  # from here on one pass computes for longer than its block takes to arrive
 MOST_STRIPS = 16
 
 
 class Needs(Protocol):
-    """What a model wants of the device, in bytes, besides its blocks."""
+    """What a model needs of the device. `models.footprint.Footprint` says what each member means."""
 
     @property
     def tokens(self) -> int: ...
@@ -37,6 +44,8 @@ class Needs(Protocol):
 
 @dataclass(frozen=True)
 class Budget:
+    """The bytes that a job may use."""
+
     vram: int
     ram: int
     context: int = 0  # the part of `vram` that tensors cannot use
@@ -46,14 +55,16 @@ class Budget:
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """Where a job's blocks live, and how finely its work is divided."""
+
     resident: int  # blocks on the device
     pinned: int  # blocks in pinned RAM
     mapped: int  # blocks read from disk, through whatever cache the system keeps
-    chunk: int
-    together: bool  # both guidance passes use each block while it is there, and share the first's self-attention
-    strips: int
-    vram: int  # the predicted peaks
-    ram: int
+    chunk: int  # tokens that go through a block at once
+    together: bool  # the guidance passes share each visit of a block, and the first block's self-attention
+    strips: int  # that the VAE cuts each frame into
+    vram: int  # the predicted peak
+    ram: int  # the predicted peak
     keeps_text_keys: bool = False  # every block's keys and values of the prompts, from step to step
     pageable: int = 0  # blocks in ordinary RAM, as the system would not pin them
     pinned_bytes: int = 0  # the predicted peak, of blocks, LoRAs and the ring
@@ -77,78 +88,127 @@ def fit(needs: Needs, budget: Budget, may_stream: bool = True) -> MemoryPlan | N
     """
     if budget.ram < PROCESS_RAM and not budget.unified:
         return None
-    room, chunks = budget.vram - budget.context, _chunks(needs.tokens)
-    comfortable = [chunk for chunk in chunks if chunk > FULL_SPEED_CHUNK // 2 or chunk == needs.tokens]
-    beside_blocks = room - needs.blocks * needs.block_bytes
-    if plan := _resident(needs, budget, beside_blocks, comfortable, 1 if may_stream else MOST_STRIPS):
-        return plan
-    streamed = _streamed(needs, budget, room, chunks) if may_stream else None
-    return streamed or _resident(needs, budget, beside_blocks, chunks, MOST_STRIPS)
+    room = budget.vram - budget.context
+    room_beside_blocks = room - needs.blocks * needs.block_bytes
+    chunks = _chunk_sizes(needs.tokens)
+    fast_chunks = [chunk for chunk in chunks if chunk > FULL_SPEED_CHUNK // 2 or chunk == needs.tokens]
+
+    plan = _all_resident(needs, budget, room_beside_blocks, fast_chunks, most_strips=1 if may_stream else MOST_STRIPS)
+    if not plan and may_stream:
+        plan = _streamed(needs, budget, room, chunks)
+    return plan or _all_resident(needs, budget, room_beside_blocks, chunks, MOST_STRIPS)
 
 
-def _chunks(tokens: int) -> list[int]:
+def _chunk_sizes(tokens: int) -> list[int]:
     """Sizes that split the tokens evenly, largest first."""
-    sizes, limit = [], LARGEST_CHUNK
+    sizes = set()
+    limit = LARGEST_CHUNK
     while limit >= SMALLEST_CHUNK:
-        count = -(-tokens // limit)
-        sizes.append(min(-(-tokens // (count * 128)) * 128, tokens))
+        count = ceil(tokens / limit)
+        size = ceil(tokens / (count * CHUNK_MULTIPLE)) * CHUNK_MULTIPLE
+        sizes.add(min(size, tokens))
         limit //= 2
-    return sorted(set(sizes), reverse=True)
+    return sorted(sizes, reverse=True)
+
+
+def _largest_chunk(needs: Needs, room: int, chunks: list[int], lanes: int) -> int | None:
+    return next((chunk for chunk in chunks if needs.to_denoise(chunk, lanes) <= room), None)
 
 
 def _fewest_strips(needs: Needs, room: int, most: int) -> int | None:
     return next((strips for strips in range(1, most + 1) if needs.to_decode(strips) <= room), None)
 
 
-def _resident(needs: Needs, budget: Budget, room: int, chunks: list[int], most_strips: int) -> MemoryPlan | None:
-    chunk = next((chunk for chunk in chunks if needs.to_denoise(chunk, 1) <= room), None)
+def _all_resident(needs: Needs, budget: Budget, room: int, chunks: list[int], most_strips: int) -> MemoryPlan | None:
+    """A plan with every block on the device. `room` is what they leave free."""
+    chunk = _largest_chunk(needs, room, chunks, lanes=1)
     strips = _fewest_strips(needs, room, most_strips)
     if chunk is None or strips is None or needs.to_prepare() > room:
         return None
+
     # Spare memory buys two small savings. A short clip forgoes the first, as it would have twice the graphs to record.
     together = needs.passes > 1 and needs.tokens >= HIDDEN_TRANSFER_TOKENS and needs.to_denoise(chunk, 2) <= room
-    denoising = needs.to_denoise(chunk, 1 + together)
-    keeps = denoising + needs.text_keys_bytes <= room
-    working = max(needs.to_prepare(), denoising + keeps * needs.text_keys_bytes, needs.to_decode(strips))
-    vram = budget.context + needs.blocks * needs.block_bytes + working
-    return MemoryPlan(needs.blocks, 0, 0, chunk, together, strips, vram, PROCESS_RAM, keeps)
+    denoising = needs.to_denoise(chunk, 2 if together else 1)
+    keeps_text_keys = denoising + needs.text_keys_bytes <= room
+    if keeps_text_keys:
+        denoising += needs.text_keys_bytes
+
+    working = max(needs.to_prepare(), denoising, needs.to_decode(strips))
+    return MemoryPlan(
+        resident=needs.blocks,
+        pinned=0,
+        mapped=0,
+        chunk=chunk,
+        together=together,
+        strips=strips,
+        vram=budget.context + needs.blocks * needs.block_bytes + working,
+        ram=PROCESS_RAM,
+        keeps_text_keys=keeps_text_keys,
+    )
 
 
 def _streamed(needs: Needs, budget: Budget, room: int, chunks: list[int]) -> MemoryPlan | None:
-    size, strips = needs.block_bytes, _fewest_strips(needs, room, MOST_STRIPS)
+    """A plan that streams the blocks that do not fit."""
+    strips = _fewest_strips(needs, room, MOST_STRIPS)
     if strips is None or needs.to_prepare() > room:
         return None
+    chunks = [chunk for chunk in chunks if chunk <= 2 * FULL_SPEED_CHUNK]
+    in_turn = _streamed_in_lanes(needs, budget, room, chunks, strips, lanes=1)
+    if in_turn is None or needs.passes == 1:
+        return in_turn
+    if not in_turn.mapped and needs.tokens >= HIDDEN_TRANSFER_TOKENS:
+        return in_turn
 
-    def with_lanes(lanes: int, sizes: list[int]) -> MemoryPlan | None:
-        chunk = next((chunk for chunk in sizes if needs.to_denoise(chunk, lanes) + SLOTS * size <= room), None)
-        if chunk is None:
-            return None
-        working = max(needs.to_prepare(), needs.to_denoise(chunk, lanes) + SLOTS * size, needs.to_decode(strips))
-        resident = min((room - working) // size, needs.blocks)
-        away = _in_ram(needs, budget, needs.blocks - resident)
-        ram = PROCESS_RAM + away.bytes
-        if ram > budget.ram and not budget.unified:
-            return None
-        vram = budget.context + resident * size + working
-        memory = MemoryPlan(resident, away.pinned, away.mapped, chunk, lanes > 1, strips, vram, ram)
-        return replace(memory, pageable=away.pageable, pinned_bytes=away.pinned_bytes)
+    # The card would wait for its blocks, so let the passes share each transfer, unless the chunks get too small.
+    smallest = min(in_turn.chunk, FULL_SPEED_CHUNK // 4)
+    chunks = [chunk for chunk in chunks if chunk >= smallest]
+    return _streamed_in_lanes(needs, budget, room, chunks, strips, lanes=needs.passes) or in_turn
 
-    sizes = [chunk for chunk in chunks if chunk <= 2 * FULL_SPEED_CHUNK]
-    in_turn = with_lanes(1, sizes)
-    if in_turn and needs.passes > 1 and (in_turn.mapped or needs.tokens < HIDDEN_TRANSFER_TOKENS):
-        return with_lanes(needs.passes, [c for c in sizes if c >= min(in_turn.chunk, FULL_SPEED_CHUNK // 4)]) or in_turn
-    return in_turn
+
+def _streamed_in_lanes(
+    needs: Needs, budget: Budget, room: int, chunks: list[int], strips: int, lanes: int
+) -> MemoryPlan | None:
+    """A streaming plan in which that many guidance passes run together."""
+    slots = SLOTS * needs.block_bytes
+    chunk = _largest_chunk(needs, room - slots, chunks, lanes)
+    if chunk is None:
+        return None
+    working = max(needs.to_prepare(), needs.to_denoise(chunk, lanes) + slots, needs.to_decode(strips))
+    resident = min((room - working) // needs.block_bytes, needs.blocks)
+    streamed = _in_ram(needs, budget, needs.blocks - resident)
+    ram = PROCESS_RAM + streamed.bytes
+    if ram > budget.ram and not budget.unified:
+        return None
+    return MemoryPlan(
+        resident=resident,
+        pinned=streamed.pinned,
+        pageable=streamed.pageable,
+        mapped=streamed.mapped,
+        chunk=chunk,
+        together=lanes > 1,
+        strips=strips,
+        vram=budget.context + resident * needs.block_bytes + working,
+        ram=ram,
+        pinned_bytes=streamed.pinned_bytes,
+    )
 
 
 def _in_ram(needs: Needs, budget: Budget, blocks: int) -> _InRam:
-    """As many blocks as may be pinned, then as many as ordinary RAM holds. The rest stay in their files."""
+    """Places the streamed blocks: as many as may be pinned, then as many as ordinary RAM holds, the rest on disk."""
     spare = 0 if budget.unified else budget.ram - PROCESS_RAM
     pinnable = spare if budget.pinnable is None else min(budget.pinnable, spare)
-    if (everything := blocks * needs.block_bytes) <= pinnable:
-        return _InRam(blocks, 0, 0, everything, everything)
-    weights = needs.block_bytes - needs.lora_bytes
-    ring_and_loras = RING * needs.block_bytes + blocks * needs.lora_bytes
-    held = min(max(spare - ring_and_loras, 0) // weights, blocks)
-    pinned = max(pinnable - ring_and_loras, 0) // weights
-    pinned_bytes = min(ring_and_loras + pinned * weights, pinnable)
-    return _InRam(pinned, held - pinned, blocks - held, ring_and_loras + held * weights, pinned_bytes)
+    all_bytes = blocks * needs.block_bytes
+    if all_bytes <= pinnable:
+        return _InRam(pinned=blocks, pageable=0, mapped=0, bytes=all_bytes, pinned_bytes=all_bytes)
+
+    weight_bytes = needs.block_bytes - needs.lora_bytes
+    always_pinned = RING * needs.block_bytes + blocks * needs.lora_bytes
+    in_ram = min(max(spare - always_pinned, 0) // weight_bytes, blocks)
+    pinned = max(pinnable - always_pinned, 0) // weight_bytes
+    return _InRam(
+        pinned=pinned,
+        pageable=in_ram - pinned,
+        mapped=blocks - in_ram,
+        bytes=always_pinned + in_ram * weight_bytes,
+        pinned_bytes=min(always_pinned + pinned * weight_bytes, pinnable),
+    )

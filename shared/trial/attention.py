@@ -20,8 +20,10 @@ from shared.trial.timing import Wait, Work, compile_each, median_milliseconds, n
 
 WIDTH = 128
 OPTIONS = Options(WIDTH**-0.5)
-ON_A_CARD, ELSEWHERE = (32_760, 12), (1020, 2)  # tokens and heads: 100 MB a tensor, and no whole number of tiles
-LIMITS = {16: 0.02, 8: 0.1, 4: 0.4}  # by bits: about twice what that rounding costs
+# The tokens and heads that are timed. Neither is a whole number of tiles.
+ON_A_CARD = 32_760, 12  # 100 MB a tensor
+ELSEWHERE = 1020, 2
+LIMITS = {16: 0.02, 8: 0.1, 4: 0.4}  # the largest error that passes, by bits: about twice what that rounding costs
 CHECKED_ROWS = 32
 TUNING_SECONDS = 7.0  # after these, no further shape is compiled
 
@@ -29,24 +31,28 @@ Inputs = tuple[Tensor, Tensor, Tensor]
 
 
 def try_attention(mode: str, device: torch.device, dtype: torch.dtype, wait: Wait = no_wait) -> Verdict:
-    backend, video = import_backend(mode, device), _video_inputs(device, dtype)
+    """Checks a dense mode against fp32, and times it."""
+    backend = import_backend(mode, device)
+    video = _video_inputs(device, dtype)
     error = _check(backend, video)
     wait()
     milliseconds = median_milliseconds(partial(_attend, backend, *video))
     masked = backend.name if "mask" in backend.features else "sdpa"
-    return Verdict(None, error, milliseconds, backend.name, masked, backend.bits)
+    return Verdict(error=error, milliseconds=milliseconds, backend=backend.name, masked=masked, bits=backend.bits)
 
 
 def try_attention_recorded(mode: str, device: torch.device, dtype: torch.dtype) -> Verdict:
+    """Checks a dense mode in a CUDA graph."""
     backend = import_backend(mode, device)
-    if backend.graph_safe:  # jobs record no other
+    if backend.graph_safe:  # otherwise no job will record it
         _check_recorded(backend, _video_inputs(device, dtype))
     return Verdict()
 
 
 def try_attention_shapes(device: torch.device, dtype: torch.dtype, wait: Wait = no_wait) -> Verdict:
     """Times `int8` in each launch shape. A winner must then pass every check that the default has passed."""
-    capability, video = capability_of(device), _video_inputs(device, dtype)
+    capability = capability_of(device)
+    video = _video_inputs(device, dtype)
     assert capability
     default, *others = attention_shapes(capability)
 
@@ -59,11 +65,11 @@ def try_attention_shapes(device: torch.device, dtype: torch.dtype, wait: Wait = 
         backend = import_backend("int8", device, shape)
         _check(backend, video)
         _check_recorded(backend, video)
-        return entrants[shape]
+        return candidates[shape]
 
-    entrants = {default: build(default)} | compile_each(others, build, perf_counter() + TUNING_SECONDS)
+    candidates = {default: build(default)} | compile_each(others, build, perf_counter() + TUNING_SECONDS)
     wait()
-    times = race(entrants)
+    times = race(candidates)
     best = winner(times, default)
     if best != default and not compile_each([best], confirm):
         best = default
@@ -71,6 +77,7 @@ def try_attention_shapes(device: torch.device, dtype: torch.dtype, wait: Wait = 
 
 
 def _video_inputs(device: torch.device, dtype: torch.dtype) -> Inputs:
+    """Random Q, K and V, of a video's size on a card."""
     tokens, heads = ON_A_CARD if device.type == "cuda" else ELSEWHERE
     q, k, v = (torch.randn(1, tokens, heads, WIDTH, device=device, dtype=dtype) for _ in "qkv")
     return q, k, v
@@ -83,8 +90,9 @@ def _attend(backend: Backend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _check(backend: Backend, video: Inputs) -> float:
-    """The worst error."""
-    limit, errors = LIMITS[backend.bits], []
+    """Runs every check outside a graph. Returns the worst error, and raises if one is above the limit."""
+    limit = LIMITS[backend.bits]
+    errors = []
     for case, q, k, v in _hard_inputs(video[0]):
         errors.append(checked_error(_attend(backend, q, k, v), reference(q, k, v), limit, case))
     errors.append(_check_long(backend, *video))
@@ -93,11 +101,14 @@ def _check(backend: Backend, video: Inputs) -> float:
 
 
 def _check_long(backend: Backend, q: Tensor, k: Tensor, v: Tensor) -> float:
-    last_rows, expected = _attend(backend, q, k, v)[:, -CHECKED_ROWS:], reference(q[:, -CHECKED_ROWS:], k, v)
+    """Checks a long sequence by its last rows, since the reference for all would not fit in memory."""
+    last_rows = _attend(backend, q, k, v)[:, -CHECKED_ROWS:]
+    expected = reference(q[:, -CHECKED_ROWS:], k, v)
     return checked_error(last_rows, expected, LIMITS[backend.bits], "a long sequence")
 
 
 def _check_raw(backend: Backend, q: Tensor, k: Tensor, v: Tensor) -> None:
+    """Checks a backend that applies the queries' norm and RoPE itself."""
     gain, rope = _norm_and_rope(q)
     expected = reference(Kernels().rms_rope(q.flatten(2)[0].clone(), gain, rope).view(q.shape), k, v)
     for case, out in _raw_results(backend.prepare(k, v, OPTIONS), 3 * q, gain, rope).items():
@@ -105,6 +116,7 @@ def _check_raw(backend: Backend, q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def _check_recorded(backend: Backend, video: Inputs) -> None:
+    """Checks that a CUDA graph gives what direct launches give."""
     q, k, v = video
     few = q[:, -CHECKED_ROWS:]
     gain, rope = _norm_and_rope(few)
@@ -118,13 +130,14 @@ def _check_recorded(backend: Backend, video: Inputs) -> None:
 
 
 def _norm_and_rope(q: Tensor) -> tuple[Tensor, Tensor]:
+    """A random gain for the queries' norm, and random RoPE angles as cosines and sines."""
     gain = torch.rand(q.shape[2] * WIDTH, device=q.device) + 0.5
     angles = torch.randn(q.shape[1], WIDTH // 2, device=q.device)
     return gain, torch.stack((angles.cos(), angles.sin()), 2)
 
 
 def _raw_results(attend: Attend, q: Tensor, gain: Tensor, rope: Tensor) -> dict[str, Tensor]:
-    """From queries before their norm, in each type that a job may ask for: FP8 too where the card has FP8 linears."""
+    """The results from queries before their norm, in each output type: FP8 too, where the card has FP8 linears."""
     if not isinstance(attend, Fusing):
         return {}
     capability = capability_of(q.device)
@@ -136,6 +149,7 @@ def _raw_results(attend: Attend, q: Tensor, gain: Tensor, rope: Tensor) -> dict[
 
 
 def _hard_inputs(like: Tensor) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
+    """Named cases on which quantised attention tends to fail."""
     q, k, v = (like.new_empty(1, tokens, *like.shape[2:]).normal_() for tokens in (201, 4090, 4090))
     uneven = k + 10 * k[:, :1]
     uneven[..., 0] *= 3
@@ -146,5 +160,6 @@ def _hard_inputs(like: Tensor) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
 
 
 def reference(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Attention as it is defined, in fp32."""
     logits = torch.einsum("bqhd,bkhd->bhqk", q.float() * WIDTH**-0.5, k.float())
     return torch.einsum("bhqk,bkhd->bqhd", logits.softmax(3), v.float())

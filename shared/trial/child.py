@@ -1,4 +1,4 @@
-"""The trial's process. Arguments: a folder for the verdicts, a device, and the subjects."""
+"""The child process that runs trials. Its arguments: a folder for the verdicts, a device, and the subjects."""
 
 import json
 import os
@@ -34,20 +34,31 @@ def main(folder: str, device_name: str, *subjects: str, wait: Wait = no_wait) ->
 
 
 def _try(wait: Wait, subject: str, device: torch.device, dtype: torch.dtype) -> Verdict:
+    """Runs the trial that the subject names."""
     if subject == LINEAR_SPEED:
         return try_linear_speed(device, dtype, wait)
     if subject == ATTENTION_SHAPES:
         return try_attention_shapes(device, dtype, wait)
-    name = subject.removesuffix(RECORDED)
-    if name in KERNELS:
-        return (try_kernels if name == subject else try_kernels_recorded)(name, device, dtype)
-    if name != subject:
-        return (try_sparse_recorded if name in SPARSE else try_attention_recorded)(name, device, dtype)
-    return (try_sparse if name in SPARSE else try_attention)(name, device, dtype, wait)
+    if subject.endswith(RECORDED):
+        return _try_recorded(subject.removesuffix(RECORDED), device, dtype)
+    if subject in KERNELS:
+        return try_kernels(subject, device, dtype)
+    if subject in SPARSE:
+        return try_sparse(subject, device, dtype, wait)
+    return try_attention(subject, device, dtype, wait)
+
+
+def _try_recorded(subject: str, device: torch.device, dtype: torch.dtype) -> Verdict:
+    """Runs the subject's trial in a CUDA graph."""
+    if subject in KERNELS:
+        return try_kernels_recorded(subject, device, dtype)
+    if subject in SPARSE:
+        return try_sparse_recorded(subject, device, dtype)
+    return try_attention_recorded(subject, device, dtype)
 
 
 def fault_of(error: Exception, device_name: str) -> str:
-    """A compiler's error says little to a user, so what the system lacks comes first."""
+    """An error as a verdict's fault. A compiler's error says little to a user, so what the system lacks comes first."""
     missing = missing_for_triton() if device_name.startswith("cuda") and not isinstance(error, UserError) else None
     return f"{missing}; the error was {describe(error)}" if missing else describe(error)
 
@@ -62,15 +73,16 @@ def serve(check: Check, folder: str, device_name: str, *subjects: str) -> None:
                 torch.cuda.set_device(device)
             torch.manual_seed(0)
             capability = capability_of(device)
-            old_card = capability is not None and capability < AMPERE
-            verdict, sound = check(subject, device, torch.float16 if old_card else torch.bfloat16), True
+            lacks_bf16 = capability is not None and capability < AMPERE
+            verdict = check(subject, device, torch.float16 if lacks_bf16 else torch.bfloat16)
+            can_go_on = True
         except Exception as error:
             # A full card says nothing about the subject.
-            verdict = None if "out of memory" in str(error) else Verdict(fault_of(error, device_name))
-            sound = isinstance(error, UserError)
+            verdict = None if "out of memory" in str(error) else Verdict(fault=fault_of(error, device_name))
+            can_go_on = isinstance(error, UserError)  # a wrong result, not a broken device
         with atomic(Path(folder, f"{number}.json")) as file:
             file.write_text(json.dumps(asdict(verdict) if verdict else None), encoding="utf-8")
-        if not sound:  # after a CUDA error, every later subject would fail too
+        if not can_go_on:  # after a CUDA error, every later subject would fail too
             return
 
 

@@ -1,4 +1,4 @@
-"""How far a result may lie from its reference."""
+"""Compares a trial's result with its reference."""
 
 from torch import Tensor
 

@@ -12,14 +12,18 @@ from shared.trial.packed import packed_matrices
 from shared.trial.recording import check_recorded
 from shared.trial.verdicts import FP8_MATMUL, FUSED
 
-ROWS, WIDTH = 259, 1536  # some faults of FP8 matmuls show only from 256 rows on
-OUTPUTS, RANK = 256, 64
-LIMIT = 0.02
+ROWS = 259  # some faults of FP8 matmuls show only from 256 rows on
+WIDTH = 1536
+OUTPUTS = 256  # of the linear
+RANK = 64  # of the LoRA
+LIMIT = 0.02  # the largest relative error that passes
 ROUNDING_LIMIT = 0.06  # for a result in 8 bits, against the unrounded one
 
 
 def try_kernels(subject: str, device: torch.device, dtype: torch.dtype) -> Verdict:
-    kernels, inputs = load_kernels(fused=True), _Inputs(device, dtype)
+    """Checks the fused kernels, or one of the 8-bit matmuls, against the PyTorch twins."""
+    kernels = load_kernels(fused=True)
+    inputs = _Inputs(device, dtype)
     if subject == FUSED:
         return Verdict(error=_compare(inputs.fused_operations(kernels), inputs.fused_operations(Kernels()), LIMIT))
     encoding = _encoding(subject)
@@ -30,7 +34,9 @@ def try_kernels(subject: str, device: torch.device, dtype: torch.dtype) -> Verdi
 
 
 def try_kernels_recorded(subject: str, device: torch.device, dtype: torch.dtype) -> Verdict:
-    kernels, inputs = load_kernels(fused=True), _Inputs(device, dtype)
+    """Checks the same kernels in a CUDA graph."""
+    kernels = load_kernels(fused=True)
+    inputs = _Inputs(device, dtype)
     if subject == FUSED:
         check_recorded(lambda: inputs.fused_operations(kernels))
     else:
@@ -44,7 +50,7 @@ def _encoding(subject: str) -> Encoding:
 
 
 def _compare(ours: dict[str, Tensor], twins: dict[str, Tensor], limit: float) -> float:
-    """The worst error."""
+    """The worst error of any case. Raises if one is above the limit."""
     errors = []
     for case, twin in twins.items():
         peaks = twin.float().abs().amax(1, keepdim=True).clamp(min=1)  # or one large row would hide the others
@@ -58,7 +64,8 @@ class _Inputs:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.dtype = dtype
         self.x = torch.randn(ROWS, WIDTH, device=device)
-        self.x[1], self.x[2] = 0, self.x[2] * 1e3
+        self.x[1] = 0
+        self.x[2] *= 1e3
         self.weight, self.bias, self.gate = torch.randn(3, 1, WIDTH, device=device)
         self.branch = torch.randn_like(self.x).to(dtype)
         angles = torch.randn(ROWS, 64, device=device)
@@ -70,8 +77,12 @@ class _Inputs:
         self.packed = packed_matrices(device)
 
     def fused_operations(self, kernels: Kernels) -> dict[str, Tensor]:
-        x, dtype, weight = self.x, self.dtype, self.weight[0]
-        residual, with_lora = x.clone(), x.to(dtype, copy=True)
+        """The result of each kernel that needs no 8-bit matmul."""
+        x = self.x
+        dtype = self.dtype
+        weight = self.weight[0]
+        residual = x.clone()
+        with_lora = x.to(dtype, copy=True)
         kernels.add(residual, self.branch, self.gate, None)
         kernels.add_low_rank(with_lora, self.narrow, self.up)
         terms = [term.view(-1, 96).to(dtype, copy=True) for term in (x, self.branch)]
@@ -97,8 +108,11 @@ class _Inputs:
         return {case: result.float() for case, result in rows.items()}
 
     def linear(self, kernels: Kernels, encoding: Encoding) -> dict[str, Tensor]:
-        x, weight = quantise(self.x, *encoding), quantise(self.matrix, *encoding)
-        bias, lora = self.bias[0, :OUTPUTS].to(self.dtype), LowRank(self.narrow, self.up[:OUTPUTS])
+        """The results of quantising an input, and of an 8-bit linear with a LoRA."""
+        x = quantise(self.x, *encoding)
+        weight = quantise(self.matrix, *encoding)
+        bias = self.bias[0, :OUTPUTS].to(self.dtype)
+        lora = LowRank(self.narrow, self.up[:OUTPUTS])
         return {
             "rounding": kernels.quantise(self.x.to(self.dtype), encoding).float(),
             "a linear layer": kernels.scaled_matmul(x, weight, bias, bias.new_empty(ROWS, OUTPUTS), lora),

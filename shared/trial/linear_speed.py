@@ -17,14 +17,17 @@ from shared.trial.recording import check_recorded
 from shared.trial.timing import Wait, Work, compile_each, no_wait, race, winner
 from shared.trial.verdicts import MATMULS, OLDEST_CARD, SIXTEEN_BITS
 
-ROWS, WIDTH, RANK = 8190, 5120, 64
+ROWS = 8190
+WIDTH = 5120
+RANK = 64  # of the LoRA
 CALLS = 4  # in one timed run, so that the first launch's delay counts for little
-CHECKED_ROWS, LIMIT = 256, 0.08  # fp8 costs 0.04
+CHECKED_ROWS = 256
+LIMIT = 0.08  # the largest relative error that passes; fp8 costs 0.04
 CONTENDING = 1.25  # another shape would not save a precision that is this much slower than the fastest
 TUNING_SECONDS = 7.0  # after these, no further shape is compiled
 ENCODINGS = {"int8": Encoding(torch.int8, group_for(WIDTH)), "fp8": Encoding(FP8)}
 
-Entrant = tuple[str, MatmulShape | None]  # a precision, and the shape of its matmul
+Candidate = tuple[str, MatmulShape | None]  # a precision, and the shape of its matmul
 
 
 class _Linear:
@@ -33,7 +36,8 @@ class _Linear:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.x = torch.randn(ROWS, WIDTH, device=device, dtype=dtype)
         self.weight = torch.randn(WIDTH, WIDTH, device=device, dtype=dtype) / WIDTH**0.5
-        self.bias, self.out = torch.randn(WIDTH, device=device, dtype=dtype), torch.empty_like(self.x)
+        self.bias = torch.randn(WIDTH, device=device, dtype=dtype)
+        self.out = torch.empty_like(self.x)
         self.expected = self.in_sixteen_bits()[-CHECKED_ROWS:].clone()
 
     def in_sixteen_bits(self) -> Tensor:
@@ -41,10 +45,11 @@ class _Linear:
             torch.addmm(self.bias, self.x, self.weight.t(), out=self.out)
         return self.out
 
-    def in_eight_bits(self, entrant: Entrant, lora: LowRank | None = None) -> Work:
-        """Compiles the work, and checks its result."""
-        precision, shape = entrant
-        kernels, encoding = load_kernels(True, shape), ENCODINGS[precision]
+    def in_eight_bits(self, candidate: Candidate, lora: LowRank | None = None) -> Work:
+        """The work of one candidate, compiled and checked."""
+        precision, shape = candidate
+        kernels = load_kernels(True, shape)
+        encoding = ENCODINGS[precision]
         weight = quantise(self.weight, *encoding)
 
         def work() -> Tensor:
@@ -52,21 +57,23 @@ class _Linear:
                 kernels.scaled_matmul(kernels.quantise(self.x, encoding), weight, self.bias, self.out, lora)
             return self.out
 
-        self.out.zero_()  # it holds the last entrant's result
+        self.out.zero_()  # it holds the last candidate's result
         expected = self.expected if lora is None else self.expected + lora.narrow[-CHECKED_ROWS:] @ lora.up.t()
         checked_error(work()[-CHECKED_ROWS:], expected, LIMIT, "a large linear")
         return work
 
-    def confirm(self, entrant: Entrant) -> Work:
+    def confirm(self, candidate: Candidate) -> Work:
         """Tries a winner in a CUDA graph, and with a LoRA, whose build of the kernel may need more shared memory."""
         narrow, up = (self.x.new_empty(rows, RANK).normal_() for rows in (ROWS, WIDTH))
-        work = self.in_eight_bits(entrant, LowRank(narrow / RANK**0.5, up))
+        work = self.in_eight_bits(candidate, LowRank(narrow / RANK**0.5, up))
         check_recorded(lambda: {"a large linear": work()[-CHECKED_ROWS:].clone()})
         return work
 
 
 def try_linear_speed(device: torch.device, dtype: torch.dtype, wait: Wait = no_wait) -> Verdict:
-    capability, linear = capability_of(device), _Linear(device, dtype)
+    """Times each precision in its default launch shape, and then the faster ones in their other shapes."""
+    capability = capability_of(device)
+    linear = _Linear(device, dtype)
     assert capability
     shapes = matmul_shapes(capability)
     default = shapes[0] if shapes else None
@@ -74,27 +81,26 @@ def try_linear_speed(device: torch.device, dtype: torch.dtype, wait: Wait = no_w
 
     faults = []
 
-    def on_fault(entrant: Entrant, error: Exception) -> None:
-        faults.append(f"{entrant[0]} failed at a 14B model's size ({describe(error)})")
+    def on_fault(candidate: Candidate, error: Exception) -> None:
+        faults.append(f"{candidate[0]} failed at a 14B model's size ({describe(error)})")
 
-    entrants: dict[Entrant, Work] = {(SIXTEEN_BITS, None): linear.in_sixteen_bits}
-    entrants |= compile_each([(name, default) for name in precisions], linear.in_eight_bits, on_fault=on_fault)
+    candidates: dict[Candidate, Work] = {(SIXTEEN_BITS, None): linear.in_sixteen_bits}
+    candidates |= compile_each([(name, default) for name in precisions], linear.in_eight_bits, on_fault=on_fault)
     wait()
-    times = race(entrants)
+    times = race(candidates)
 
-    slowest = CONTENDING * min(times.values())
-    contenders = [
-        name for name, shape in sorted(times, key=times.__getitem__) if shape and times[name, shape] < slowest
-    ]
-    others: list[Entrant] = [(name, shape) for name in contenders for shape in shapes[1:]]
+    too_slow = CONTENDING * min(times.values())
+    fastest_first = sorted(times, key=lambda candidate: times[candidate])
+    contenders = [name for name, shape in fastest_first if shape and times[name, shape] < too_slow]
+    others: list[Candidate] = [(name, shape) for name in contenders for shape in shapes[1:]]
     if built := compile_each(others, linear.in_eight_bits, perf_counter() + TUNING_SECONDS):
-        times = race(entrants | built)
+        times = race(candidates | built)
 
     timings = {}
-    for name, shape in entrants:
-        by_shape = {entrant[1]: time for entrant, time in times.items() if entrant[0] == name}
+    for name, shape in candidates:
+        by_shape = {candidate[1]: time for candidate, time in times.items() if candidate[0] == name}
         best = winner(by_shape, shape)
         if best != shape and not compile_each([(name, best)], linear.confirm):
             best = shape
         timings[name] = Timing(by_shape[best] / CALLS, best)
-    return Verdict("; ".join(faults) or None, timings=timings)
+    return Verdict(fault="; ".join(faults) or None, timings=timings)

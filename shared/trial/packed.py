@@ -10,12 +10,13 @@ from torch import Tensor
 from shared.kernels.unpack.comfy_twin import ComfyMatrix
 from shared.kernels.unpack.types import COMFY_PACKINGS, GROUP, PACKINGS
 
-ROWS, WIDTH = 128, 1536  # nvfp4 keeps its scales in tiles of 128 rows
+ROWS = 128  # nvfp4 keeps its scales in tiles of 128 rows
+WIDTH = 1536
 SCALE_BYTES = 0x30, 0x50  # in FP8, these stand for 0.5 to 8
 
 
 def packed_matrices(device: torch.device) -> dict[str, Tensor | ComfyMatrix]:
-    """By the name of the format."""
+    """One matrix in each sampled format, by the format's name."""
 
     def random_bytes(*shape: int, between: tuple[int, int] = (0, 256)) -> Tensor:
         return torch.randint(*between, shape, dtype=torch.uint8, device=device)

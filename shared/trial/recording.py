@@ -1,4 +1,4 @@
-"""Trying work as a job runs it in a CUDA graph. A kernel that is sound when launched may still fail or hang there."""
+"""Checks work in a CUDA graph. A kernel that is right when launched directly may still fail or hang there."""
 
 from collections.abc import Callable
 
@@ -15,14 +15,16 @@ LIMIT = 0.01  # a replay runs the same kernels, but some sum in no fixed order
 
 def check_recorded(work: Results) -> None:
     """Raises unless a replay gives what the launches give."""
-    launched, recorded, graphs = work(), {}, Graphs()
+    launched = work()
+    recorded = {}
+    graphs = Graphs()
 
     def call() -> None:
         recorded.update(work())
 
-    graphs.run("trial", 0, call)
+    graphs.run("trial", 0, call)  # records
     for result in recorded.values():
         result.fill_(torch.nan)  # so that only the replay can put it right
-    graphs.run("trial", 0, call)
+    graphs.run("trial", 0, call)  # replays
     for case, expected in launched.items():
         checked_error(recorded[case], expected, LIMIT, f"{case} in a CUDA graph")

@@ -22,7 +22,7 @@ from shared.trial.verdicts import KERNELS, RECORDED, Trials
 
 STAGE = "trying kernels"
 PATIENCE = 180.0  # seconds for one subject, which may have to compile its kernels
-POLL = 0.1
+POLL = 0.1  # seconds
 
 Answer = dict[str, Any] | None  # a result's fields, or a "fault"; None if the card was too full
 
@@ -30,6 +30,7 @@ Answer = dict[str, Any] | None  # a result's fields, or a "fault"; None if the c
 def measure_missing(
     trials: Trials, subjects: Iterable[str], monitor: Monitor, meanwhile: Callable[[], object] = lambda: None
 ) -> None:
+    """Tries those of the subjects and of their follow-ups that have no verdict yet, and saves the verdicts."""
     wanted = trials.with_follow_ups(subject for subject in subjects if not trials.fault(subject))
     _measure(trials, [subject for subject in wanted if trials.verdict(subject) is None], monitor, meanwhile)
 
@@ -37,26 +38,17 @@ def measure_missing(
 def measure(
     trials: Trials, subjects: list[str], monitor: Monitor, meanwhile: Callable[[], object] = lambda: None
 ) -> None:
+    """Tries the subjects and their follow-ups, even if they have verdicts, and saves the verdicts."""
     _measure(trials, trials.with_follow_ups(subjects), monitor, meanwhile)
 
 
 def _measure(trials: Trials, subjects: list[str], monitor: Monitor, meanwhile: Callable[[], object]) -> None:
-    """The time goes into importing and compiling, so two children work at once, and this process does `meanwhile`.
+    """Runs the trials in two series of child processes at once, while this process calls `meanwhile`.
 
-    One tries the kernels. The other has all that is timed, and starts no clock until the first has ended.
-    Our own modes share a child, and no package meets another.
+    Most of the time goes into importing and compiling, which can overlap. One series checks the kernels. The other has
+    all that is timed, and starts no clock until the first has ended.
     """
-    kernels, own = [], []
-    foreign: dict[str, list[str]] = {}
-    for subject in subjects:
-        name = subject.removesuffix(RECORDED)
-        if name in KERNELS:
-            kernels.append(subject)
-        elif name in modes() and modes()[name].found():
-            foreign.setdefault(name, []).append(subject)
-        else:
-            own.append(subject)
-    own.sort(key=lambda subject: subject != "int8")  # it has the most to compile while it waits for the card
+    kernels, timed_groups = _grouped(subjects)
     done: set[str] = set()
     failed: set[str] = set()
 
@@ -69,7 +61,7 @@ def _measure(trials: Trials, subjects: list[str], monitor: Monitor, meanwhile: C
             failed.add(subject)
 
     def is_pointless(subject: str) -> bool:
-        """It follows up on subjects that have just failed."""
+        """Whether it follows up only on subjects that have just failed."""
         leads = [lead for lead in subjects if subject in trials.follow_ups(lead)]
         return bool(leads) and failed.issuperset(leads)
 
@@ -77,7 +69,7 @@ def _measure(trials: Trials, subjects: list[str], monitor: Monitor, meanwhile: C
         return in_children("shared.trial.child", trials.device, groups, done, record, is_card_free, is_pointless)
 
     with (
-        closing(in_turn([own, *foreign.values()], lambda: not kernels)) as timed,
+        closing(in_turn(timed_groups, lambda: not kernels)) as timed,
         closing(in_turn([kernels], lambda: True)) as untimed,
     ):
         for poll, _ in enumerate(zip_longest(timed, untimed)):
@@ -85,6 +77,26 @@ def _measure(trials: Trials, subjects: list[str], monitor: Monitor, meanwhile: C
             if poll == 0:
                 meanwhile()
             time.sleep(POLL)
+
+
+def _grouped(subjects: list[str]) -> tuple[list[str], list[list[str]]]:
+    """The subjects that check kernels, and the timed ones in a group for each child.
+
+    Our own modes share a child. Each third-party package gets its own, so that no two are imported together.
+    """
+    kernels = []
+    own = []
+    third_party: dict[str, list[str]] = {}
+    for subject in subjects:
+        name = subject.removesuffix(RECORDED)
+        if name in KERNELS:
+            kernels.append(subject)
+        elif name in modes() and modes()[name].found():
+            third_party.setdefault(name, []).append(subject)
+        else:
+            own.append(subject)
+    own.sort(key=lambda subject: subject != "int8")  # int8 first: it has most to compile while it waits for the card
+    return kernels, [own, *third_party.values()]
 
 
 def in_children(
@@ -117,7 +129,7 @@ def in_a_child(
 ) -> Generator[None, None, list[Answer]]:
     """Runs a module that calls `child.serve`, and yields while it works. Its input is closed once the card is free.
 
-    Returns the answers on the first few subjects, at least one.
+    Returns the answers for the first few subjects, at least one. A crash or a hang is the fault of the next subject.
     """
     with TemporaryDirectory(ignore_cleanup_errors=True) as name:
         folder = Path(name)
@@ -130,15 +142,17 @@ def in_a_child(
             )  # fmt: skip
         assert child.stdin
         try:
-            finished, since = 0, time.monotonic()
-            while (status := child.poll()) is None and time.monotonic() - since < PATIENCE:
+            finished = 0
+            last_progress = time.monotonic()
+            while (status := child.poll()) is None and time.monotonic() - last_progress < PATIENCE:
                 if is_card_free():
                     child.stdin.close()
                 yield
-                if not child.stdin.closed:  # it may be waiting, which is no hang
-                    since = time.monotonic()
+                if not child.stdin.closed:  # it may be waiting for the card, which is no hang
+                    last_progress = time.monotonic()
                 if _finished(folder) > finished:
-                    finished, since = _finished(folder), time.monotonic()
+                    finished = _finished(folder)
+                    last_progress = time.monotonic()
                     done.update(subjects[:finished])
         finally:
             child.kill()
@@ -156,14 +170,16 @@ def read_verdict(fields: dict[str, Any]) -> Verdict:
 
 
 def _finished(folder: Path) -> int:
+    """How many subjects the child has answered."""
     return len(list(folder.glob("*.json")))
 
 
 def _cause(status: int | None, log: str) -> str:
+    """Why a child gave no answer, from its exit status (None if it hung) and its log."""
     if status is None:
         return f"its trial did not end within {PATIENCE:.0f} seconds"
     ending = f"exit status {status}"
     with suppress(ValueError):
         ending = signal.Signals(-status).name
-    last_words = [line.strip()[:300] for line in log.splitlines() if line.strip()][-1:]
-    return ": ".join([f"it crashed the trial's process ({ending})", *last_words])
+    last_line = [line.strip()[:300] for line in log.splitlines() if line.strip()][-1:]
+    return ": ".join([f"it crashed the trial's process ({ending})", *last_line])

@@ -14,33 +14,51 @@ from shared.trial.judging import checked_error
 from shared.trial.recording import check_recorded
 from shared.trial.timing import Wait, median_milliseconds, no_wait
 
-TWO_FRAMES = 2, 9, 21  # radial keeps all of them
-ON_A_CARD, ELSEWHERE = ((21, 30, 52), 12), ((5, 12, 17), 2)  # the grid and heads that are timed
+# Grids of tokens, as frames, rows and columns:
+TWO_FRAMES = 2, 9, 21  # radial keeps all of its blocks
+SMALL_GRID = 5, 12, 17
+VIDEO_GRID = 21, 30, 52
+FEW_HEADS = 2
+VIDEO_HEADS = 12
 TWIN_LIMIT = 0.06  # each rounds its probabilities to 8 bits in its own way
 
 
 def try_sparse(mode: str, device: torch.device, dtype: torch.dtype, wait: Wait = no_wait) -> Verdict:
+    """Checks a sparse mode, and times it at the size of a video (on a card) or at a small one."""
     inputs = partial(_inputs, mode, device, dtype)
-    whole, qkv = load_method(Sparsity(mode, density=1), TWO_FRAMES, device), inputs(TWO_FRAMES, 2)
-    real = slice(None) if whole.real is None else whole.real
-    error = checked_error(_attend(whole, qkv)[:, real], reference(*qkv[:, :, real]), LIMITS[8], "every block")
-    method, qkv = load_method(Sparsity(mode), ELSEWHERE[0], device), inputs(*ELSEWHERE)
-    out, method.kernels = _attend(method, qkv), twin
+
+    # With every block kept, it must match dense attention.
+    method = load_method(Sparsity(mode, density=1), TWO_FRAMES, device)
+    qkv = inputs(TWO_FRAMES, FEW_HEADS)
+    unpadded = slice(None) if method.real is None else method.real
+    error = checked_error(_attend(method, qkv)[:, unpadded], reference(*qkv[:, :, unpadded]), LIMITS[8], "every block")
+
+    # With blocks left out, it must match its PyTorch twin.
+    method = load_method(Sparsity(mode), SMALL_GRID, device)
+    qkv = inputs(SMALL_GRID, FEW_HEADS)
+    out = _attend(method, qkv)
+    method.kernels = twin
     checked_error(out, _attend(method, qkv), TWIN_LIMIT, "chosen blocks")
-    grid, heads = ON_A_CARD if device.type == "cuda" else ELSEWHERE
-    method, qkv = load_method(Sparsity(mode), grid, device), inputs(grid, heads)
-    _attend(method, qkv).sum().item()  # this size has builds of its own, whose compiling must not be timed
+
+    grid, heads = (VIDEO_GRID, VIDEO_HEADS) if device.type == "cuda" else (SMALL_GRID, FEW_HEADS)
+    method = load_method(Sparsity(mode), grid, device)
+    qkv = inputs(grid, heads)
+    _attend(method, qkv).sum().item()  # this size compiles kernels of its own, which must not be timed
     wait()
-    return Verdict(None, error, median_milliseconds(lambda: _attend(method, qkv)), mode, "sdpa", bits=8)
+    milliseconds = median_milliseconds(lambda: _attend(method, qkv))
+    return Verdict(error=error, milliseconds=milliseconds, backend=mode, masked="sdpa", bits=8)
 
 
 def try_sparse_recorded(mode: str, device: torch.device, dtype: torch.dtype) -> Verdict:
-    method, qkv = load_method(Sparsity(mode), ELSEWHERE[0], device), _inputs(mode, device, dtype, *ELSEWHERE)
+    """Checks a sparse mode in a CUDA graph."""
+    method = load_method(Sparsity(mode), SMALL_GRID, device)
+    qkv = _inputs(mode, device, dtype, SMALL_GRID, FEW_HEADS)
     check_recorded(lambda: {"chosen blocks": _attend(method, qkv)})
     return Verdict()
 
 
 def _inputs(mode: str, device: torch.device, dtype: torch.dtype, grid: Grid, heads: int) -> Tensor:
+    """Random Q, K and V, stacked."""
     return torch.randn(3, 1, slots(mode, grid), heads, WIDTH, device=device, dtype=dtype)
 
 

@@ -17,23 +17,23 @@ TIMED_SECONDS = 0.3  # for each piece of work
 
 
 def no_wait() -> None:
-    """For a trial that runs alone."""
+    """The `Wait` of a trial that has the card to itself."""
 
 
 def median_milliseconds(work: Work) -> float:
     return race({"alone": work}, rounds=1)["alone"]
 
 
-def race(entrants: Mapping[Key, Work], rounds: int = 3) -> dict[Key, float]:
-    """Each entrant's median time in milliseconds, over at least `rounds` runs.
+def race(candidates: Mapping[Key, Work], rounds: int = 3) -> dict[Key, float]:
+    """Each candidate's median time in milliseconds, over at least `rounds` runs.
 
     They take turns, because a card slows down as it warms up.
     """
-    times: dict[Key, list[float]] = {key: [] for key in entrants}
-    end = perf_counter() + TIMED_SECONDS * len(entrants)
-    while entrants and (rounds > 0 or perf_counter() < end):
+    times: dict[Key, list[float]] = {key: [] for key in candidates}
+    end = perf_counter() + TIMED_SECONDS * len(candidates)
+    while candidates and (rounds > 0 or perf_counter() < end):
         rounds -= 1
-        for key, work in entrants.items():
+        for key, work in candidates.items():
             start = perf_counter()
             out = work()
             out[(0,) * out.ndim].item()  # waits for the device
@@ -48,9 +48,9 @@ def compile_each(
     deadline: float = float("inf"),
     on_fault: Callable[[Key, Exception], None] = lambda key, error: None,
 ) -> dict[Key, Work]:
-    """The work for each key that can be built. `build` compiles it and checks its result.
+    """The work of each key that can be built. `build` compiles it and checks its result.
 
-    Compiling takes seconds, so none is begun after `deadline`, a time on the clock of `perf_counter`.
+    Compiling takes seconds, so no build starts after `deadline`, a time on the clock of `perf_counter`.
     """
     built = {}
     for key in keys:
@@ -58,7 +58,7 @@ def compile_each(
             break
         try:
             built[key] = build(key)
-        except Exception as error:  # too little shared memory, a compiler's fault or a wrong result: it is passed over
+        except Exception as error:  # too little shared memory, a compiler's fault or a wrong result: skip it
             if "out of memory" in str(error):
                 raise
             on_fault(key, error)
@@ -67,5 +67,5 @@ def compile_each(
 
 def winner(times: Mapping[Key, float], default: Key) -> Key:
     """The fastest key, if it clearly beats the default."""
-    fastest = min(times, key=times.__getitem__)
+    fastest = min(times, key=lambda key: times[key])
     return fastest if MARGIN * times[fastest] <= times[default] else default

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -27,20 +28,56 @@ class Execution:
     contexts: dict[tuple[int, int], Tensor] | None = None  # cross-attention's K and V, cached by block and sample
 
 
+class Norm(NamedTuple):
+    """A layer norm. `weight` and `bias` have one row, or one for each timestep if tokens differ in that."""
+
+    weight: Tensor
+    bias: Tensor
+    encoding: Encoding  # of the result: the form that the next linear takes
+
+
 class Chunk:
-    """Consecutive tokens of a residual stream, which are updated in place."""
+    """Consecutive tokens of a residual stream, which are updated in place.
 
-    def __init__(self, stream: Tensor, rope: Tensor, groups: Tensor | None, rows: slice, kernels: Kernels) -> None:
+    `add` is lazy. It only remembers its branch, and the next `norm` adds it in the same kernel, which saves a trip
+    through memory. So a function that adds must end with `norm` or `flush`: a CUDA graph records no Python state.
+    """
+
+    def __init__(self, stream: Tensor, groups: Tensor | None, rows: slice, kernels: Kernels) -> None:
         self.rows = rows
-        self.kernels = kernels
-        self.x = stream[rows]
-        self.rope = rope[rows]
-        self.groups = None if groups is None else groups[rows]
+        self.values = stream[rows]
+        self._groups = None if groups is None else groups[rows]
+        self._kernels = kernels
+        self._pending: tuple[Tensor, Tensor | None] | None = None  # a branch and its gate
+        self._cached: tuple[Norm, Rows] | None = None
 
-    def norm(
-        self, weight: Tensor, bias: Tensor, encoding: Encoding, add: Tensor | None = None, gate: Tensor | None = None
-    ) -> Rows:
-        return self.kernels.norm(self.x, weight, bias, self.groups, encoding, add, gate)
+    def add(self, branch: Tensor, gate: Tensor | None = None) -> None:
+        """x += gate * branch, at the next `norm` or `flush`."""
+        self.flush()
+        self._pending = branch, gate
+        self._cached = None
 
-    def add(self, branch: Tensor, gate: Tensor | None) -> None:
-        self.kernels.add(self.x, branch, gate, self.groups)
+    def norm(self, norm: Norm) -> Rows:
+        """The layer norm of these tokens, with every branch added."""
+        if self._cached is not None and self._cached[0] is norm:
+            return self._cached[1]
+        branch, gate = self._pending or (None, None)
+        self._pending = None
+        return self._kernels.norm(self.values, norm.weight, norm.bias, self._groups, norm.encoding, branch, gate)
+
+    def cache_norm(self, norm: Norm) -> None:
+        """Computes a norm now, and keeps it for `norm` to return until the next `add`."""
+        self._cached = norm, self.norm(norm)
+
+    def flush(self) -> None:
+        """Adds the pending branch, if there is one."""
+        if self._pending is not None:
+            branch, gate = self._pending
+            self._pending = None
+            self._kernels.add(self.values, branch, gate, self._groups)
+
+
+def chunks_of(stream: Tensor, groups: Tensor | None, run: Execution) -> list[Chunk]:
+    """Splits a residual stream [tokens, dim]. `groups` says which timestep each token has, if there are several."""
+    size = run.chunk or len(stream)
+    return [Chunk(stream, groups, slice(start, start + size), run.kernels) for start in range(0, len(stream), size)]

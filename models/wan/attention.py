@@ -1,102 +1,159 @@
 """A block's two attention layers. Each prepares its keys and values once, then takes queries chunk by chunk."""
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from models.wan.config import TEXT_ROWS
 from models.wan.state import Pass, context_shape
 from shared.attention.backend import Fusing
-from shared.execution import Chunk, Execution
+from shared.execution import Chunk, Execution, Norm
 from shared.kernels.plain import Context, Encoding, Kernels, Rows
 from shared.sampling.guidance import guide_attention
 from shared.weights.linear import Affine, Linear, Weights, within
 
-Attend = Callable[..., Tensor]
-
 
 class Projections(nn.Module):
+    """The weights that both kinds of attention have: four linears, and the RMS norms of Q and K."""
+
     def __init__(self, weights: Weights, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.q, self.k, self.v, self.o = (Linear(within(weights, name)) for name in "qkvo")
-        self.norm_q, self.norm_k = (Affine(within(weights, name)) for name in ("norm_q", "norm_k"))
+        self.q = Linear(within(weights, "q"))
+        self.k = Linear(within(weights, "k"))
+        self.v = Linear(within(weights, "v"))
+        self.o = Linear(within(weights, "o"))
+        self.norm_q = Affine(within(weights, "norm_q"))
+        self.norm_k = Affine(within(weights, "norm_k"))
 
     def split_heads(self, x: Tensor) -> Tensor:
+        """[tokens, dim] to [1, tokens, heads, width]."""
         return x.view(1, len(x), self.heads, -1)
 
 
+class VideoKeys(NamedTuple):
+    """The keys and values of all the video's tokens, ready for queries."""
+
+    attend: Callable[..., Tensor]  # takes a chunk of queries and the position of its first
+    rope: Tensor  # the rotary table, which the queries need too
+
+
 class SelfAttention(Projections):
+    """Attention among the video's tokens, through the run's attention backend or its sparse method."""
+
     def __init__(self, weights: Weights, heads: int) -> None:
         super().__init__(weights, heads)
-        gate = within(weights, "to_gate_compress")
+        gate = within(weights, "to_gate_compress")  # only in models that were trained with the sparse method vsa
         self.to_gate_compress = Linear(gate) if gate else None
 
-    def prepare(self, chunks: list[Chunk], normed: Callable[[Chunk], Rows], run: Execution) -> Attend:
-        shape = sum(len(chunk.x) for chunk in chunks), chunks[0].x.shape[1]
-        k, v = (chunks[0].x.new_empty(shape, dtype=self.k.gives) for _ in "kv")
+    def prepare(self, chunks: list[Chunk], norm: Norm, rope: Tensor, run: Execution) -> VideoKeys:
+        """Computes K and V chunk by chunk, and hands them to the backend."""
+        if len(chunks) == 1:
+            # The queries need the same norm. Caching it for several chunks would undo their saving of memory.
+            chunks[0].cache_norm(norm)
+        first = chunks[0].values
+        shape = sum(len(chunk.values) for chunk in chunks), first.shape[1]
+        k = first.new_empty(shape, dtype=self.k.gives)
+        v = first.new_empty(shape, dtype=self.k.gives)
         for chunk in chunks:
-            h = normed(chunk)
-            run.kernels.rms_rope(self.k(h, run.kernels, k[chunk.rows]), self.norm_k.weight, chunk.rope)
-            self.v(h, run.kernels, v[chunk.rows])
-            del h
-        return (run.sparse or run.attention).prepare(self.split_heads(k), self.split_heads(v))
+            normed = chunk.norm(norm)
+            self.k(normed, run.kernels, out=k[chunk.rows])
+            run.kernels.rms_rope(k[chunk.rows], self.norm_k.weight, rope[chunk.rows])
+            self.v(normed, run.kernels, out=v[chunk.rows])
+            del normed
+        attention = run.sparse or run.attention
+        return VideoKeys(attention.prepare(self.split_heads(k), self.split_heads(v)), rope)
 
-    def forward(self, h: Rows, chunk: Chunk, attend: Attend, run: Execution) -> Tensor:
-        kernels, weight = run.kernels, self.norm_q.weight
+    def forward(self, normed: Rows, rows: slice, video: VideoKeys, run: Execution) -> Tensor:
+        """The layer's output for one chunk, whose place among the tokens is `rows`."""
+        kernels = run.kernels
+        attend = video.attend
+        rope = video.rope[rows]
         if self.to_gate_compress is not None and run.sparse is not None:
-            attend = partial(attend, gate=self.split_heads(self.to_gate_compress(h, kernels)))
-        x = self.q(h, kernels)
-        if isinstance(attend, Fusing):
-            x, scale, _ = attend.raw(self.split_heads(x), weight, chunk.rope, self.o.takes.dtype)
+            attend = partial(attend, gate=self.split_heads(self.to_gate_compress(normed, kernels)))
+
+        # One name holds the queries and then the result, so that each is freed as early as it can be.
+        x = self.q(normed, kernels)
+        if isinstance(attend, Fusing):  # the backend applies the norm and RoPE itself, and may write FP8
+            x, scale, _ = attend.raw(self.split_heads(x), self.norm_q.weight, rope, self.o.takes.dtype)
         else:
-            x = attend(self.split_heads(kernels.rms_rope(x, weight, chunk.rope)), chunk.rows.start)
-            x, scale = x.flatten(2)[0].contiguous(), None
-        rows = kernels.quantise(x, self.o.takes) if scale is None else Rows(x, scale)
+            kernels.rms_rope(x, self.norm_q.weight, rope)
+            x = attend(self.split_heads(x), rows.start)
+            x = x.flatten(2)[0].contiguous()
+            scale = None
+        attended = kernels.quantise(x, self.o.takes) if scale is None else Rows(x, scale)
         del x
-        out: Tensor = self.o(rows, kernels)
+        out: Tensor = self.o(attended, kernels)
         return out
+
+
+class TextKeys(NamedTuple):
+    """The keys and values that cross-attention reads."""
+
+    prompts: list[Context]  # the prompt's and, with NAG, the negative prompt's
+    images: list[Context]  # of the CLIP tokens: one or none
+    nag_scale: Tensor | None
 
 
 class CrossAttention(Projections):
-    """Always exact: over so few keys, 8 bits would save nothing."""
+    """Attention from the video to the text, plus that to the CLIP tokens in models that take them.
+
+    It is always exact: over so few keys, 8 bits would save nothing.
+    """
 
     def __init__(self, weights: Weights, heads: int) -> None:
         super().__init__(weights, heads)
-        self.sees_image = "k_img.weight" in weights
-        if self.sees_image:
-            self.k_img, self.v_img = (Linear(within(weights, name)) for name in ("k_img", "v_img"))
+        self.takes_image = "k_img.weight" in weights
+        if self.takes_image:
+            self.k_img = Linear(within(weights, "k_img"))
+            self.v_img = Linear(within(weights, "v_img"))
             self.norm_k_img = Affine(within(weights, "norm_k_img"))
 
     def project(self, state: Pass, kernels: Kernels) -> Tensor:
-        """[(K, V), rows, dim]: of the text and then the image. They do not change from step to step."""
-        text, both = state.text.flatten(0, 1), state.text.new_empty(context_shape(state.text, state.image))
-        parts = [(text, both[:, : len(text)], self.k, self.norm_k, self.v)]
-        if self.sees_image and state.image is not None:
-            parts.append((state.image, both[:, len(text) :], self.k_img, self.norm_k_img, self.v_img))
-        for tokens, (k, v), to_k, norm, to_v in parts:
+        """K and V of the text and then the image: [(K, V), rows, dim]. They are the same at every step."""
+        text = state.text.flatten(0, 1)
+        context = state.text.new_empty(context_shape(state.text, state.image))
+        parts = [(text, context[:, : len(text)], self.k, self.norm_k, self.v)]
+        if self.takes_image and state.image is not None:
+            parts.append((state.image, context[:, len(text) :], self.k_img, self.norm_k_img, self.v_img))
+        for tokens, (k, v), to_k, norm_k, to_v in parts:
             rows = kernels.quantise(tokens, to_k.takes)
-            kernels.rms_rope(to_k(rows, kernels, k), norm.weight, None)
-            to_v(rows, kernels, v)
-        return both
+            to_k(rows, kernels, out=k)
+            kernels.rms_rope(k, norm_k.weight, None)
+            to_v(rows, kernels, out=v)
+        return context
 
-    def prepare(self, state: Pass, kernels: Kernels) -> Callable[[Tensor], Rows]:
-        both = (self.project(state, kernels) if state.context is None else state.context).unflatten(2, (self.heads, -1))
-        (prompts, rows, _), takes = state.text.shape, self.o.takes
-        texts = [Context(k, v, TEXT_ROWS + 1 - rows) for k, v in both[:, : prompts * rows].split(rows, 1)]
-        images = [Context(*both[:, prompts * rows :])] if self.sees_image and state.image is not None else []
+    def prepare(self, state: Pass, kernels: Kernels) -> TextKeys:
+        """Computes K and V unless the pass brings them, and splits them by prompt and image."""
+        context = self.project(state, kernels) if state.context is None else state.context
+        context = context.unflatten(2, (self.heads, -1))
+        prompt_count, rows, _ = state.text.shape
+        text_rows = prompt_count * rows
+        padding = TEXT_ROWS + 1 - rows  # how many equal rows a prompt's last one stands for
+        prompts = [Context(k, v, repeats=padding) for k, v in context[:, :text_rows].split(rows, 1)]
+        images = []
+        if self.takes_image and state.image is not None:
+            images.append(Context(*context[:, text_rows:]))
+        return TextKeys(prompts, images, state.nag_scale)
 
-        def attend(q: Tensor) -> Rows:
-            if state.nag_scale is None:
-                return kernels.attend_contexts(q, self.norm_q.weight, texts + images, takes)
-            unrounded = Encoding(q.dtype)
-            each = (kernels.attend_contexts(q, self.norm_q.weight, [one], unrounded).data for one in texts + images)
-            out = guide_attention(self.split_heads(next(each)), self.split_heads(next(each)), state.nag_scale)
-            return kernels.quantise(reduce(Tensor.add_, each, out.view(q.shape)), takes)
-
-        return attend
-
-    def forward(self, h: Rows, attend: Callable[[Tensor], Rows], kernels: Kernels) -> Tensor:
-        out: Tensor = self.o(attend(self.q(h, kernels)), kernels)
+    def forward(self, normed: Rows, text: TextKeys, kernels: Kernels) -> Tensor:
+        """The layer's output for one chunk."""
+        attended = self._attend(self.q(normed, kernels), text, kernels)
+        out: Tensor = self.o(attended, kernels)
         return out
+
+    def _attend(self, q: Tensor, text: TextKeys, kernels: Kernels) -> Rows:
+        if text.nag_scale is None:
+            return kernels.attend_contexts(q, self.norm_q.weight, text.prompts + text.images, self.o.takes)
+
+        def attend_to(context: Context) -> Tensor:
+            unquantised = kernels.attend_contexts(q, self.norm_q.weight, [context], Encoding(q.dtype))
+            return self.split_heads(unquantised.data)
+
+        positive, negative = text.prompts
+        out = guide_attention(attend_to(positive), attend_to(negative), text.nag_scale)
+        for image in text.images:
+            out.add_(attend_to(image))
+        return kernels.quantise(out.view(q.shape), self.o.takes)

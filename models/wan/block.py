@@ -1,31 +1,48 @@
-"""A Wan block: a function of its weights and its inputs, with static shapes and no host sync.
+"""Wan's transformer block: self-attention, cross-attention and a feed-forward layer, each added to the stream.
 
-Only K and V need every token, so all else runs chunk by chunk.
+A block is a function of its weights and its inputs, with static shapes and no host sync. Only self-attention's K and V
+need every token, so everything else runs chunk by chunk.
 """
 
 from collections.abc import Sequence
-from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from models.wan.attention import CrossAttention, SelfAttention
-from models.wan.state import Pass, chunks_of
-from shared.execution import Chunk, Execution
+from models.wan.state import Pass
+from shared.execution import Execution, Norm, chunks_of
 from shared.kernels.plain import Kernels, Rows
 from shared.weights.linear import Affine, Linear, Weights, frozen, within
 
 
 class FeedForward(nn.Module):
+    """Linear, GELU, linear."""
+
     def __init__(self, weights: Weights) -> None:
         super().__init__()
-        self.up, self.down = Linear(within(weights, "0")), Linear(within(weights, "2"))
+        self.up = Linear(within(weights, "0"))
+        self.down = Linear(within(weights, "2"))
 
-    def forward(self, h: Rows, kernels: Kernels) -> Tensor:
-        out: Tensor = self.down(kernels.gelu(self.up(h, kernels), self.down.takes), kernels)
+    def forward(self, normed: Rows, kernels: Kernels) -> Tensor:
+        hidden = kernels.gelu(self.up(normed, kernels), self.down.takes)
+        out: Tensor = self.down(hidden, kernels)
         return out
 
 
+class Modulation(NamedTuple):
+    """The norm before each of a block's layers and the gate after it, at one timestep. Cross-attention has no gate."""
+
+    self_norm: Norm
+    self_gate: Tensor
+    cross_norm: Norm
+    ffn_norm: Norm
+    ffn_gate: Tensor
+
+
 class Block(nn.Module):
+    """One block, built on tensors that it does not copy. They may be resident weights or a streaming slot."""
+
     def __init__(self, weights: Weights, heads: int) -> None:
         super().__init__()
         self.modulation = frozen(weights["modulation"])
@@ -34,49 +51,73 @@ class Block(nn.Module):
         self.cross_attn = CrossAttention(within(weights, "cross_attn"), heads)
         self.ffn = FeedForward(within(weights, "ffn"))
 
-    def forward(self, states: Sequence[Pass], run: Execution) -> None:
-        """Several states must differ only in their text. They then share the self-attention."""
-        self.transform([state.x for state in states], states, run)
+    def forward(self, state: Pass, run: Execution) -> None:
+        """Updates `state.x` in place."""
+        self._transform(state.x, state, run)
 
-    def transform(self, streams: Sequence[Tensor], states: Sequence[Pass], run: Execution) -> None:
-        assert self.norm3.bias is not None
-        shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = states[0].time + self.modulation.view(6, 1, -1)
-        scale, ffn_scale, norm3 = 1 + scale, 1 + ffn_scale, (self.norm3.weight[None], self.norm3.bias[None])
-        lanes = [chunks_of(stream, state, run) for stream, state in zip(streams, states, strict=True)]
-        normed = partial(Chunk.norm, weight=scale, bias=shift, encoding=self.self_attn.q.takes)
-        kept = [normed(lanes[0][0])] if len(lanes[0]) == 1 else []  # several would cost what chunks are there to save
-        video = self.self_attn.prepare(lanes[0], lambda x: kept[0] if kept else normed(x), run)
-        contexts = [self.cross_attn.prepare(state, run.kernels) for state in states]
-        for chunks in zip(*lanes, strict=True):
-            attended = self.self_attn(kept.pop() if kept else normed(chunks[0]), chunks[0], video, run)
-            # Each norm first adds the branch before it, which saves a trip through memory.
-            waiting = [x.norm(*norm3, self.cross_attn.q.takes, add=attended, gate=gate) for x in chunks]
+    def _transform(self, stream: Tensor, state: Pass, run: Execution) -> None:
+        self_norm, self_gate, cross_norm, ffn_norm, ffn_gate = self._modulate(state.time)
+        chunks = chunks_of(stream, state.groups, run)
+        video = self.self_attn.prepare(chunks, self_norm, state.rope, run)  # K and V of every token
+        text = self.cross_attn.prepare(state, run.kernels)
+        for x in chunks:
+            x.add(self.self_attn(x.norm(self_norm), x.rows, video, run), self_gate)
+            x.add(self.cross_attn(x.norm(cross_norm), text, run.kernels))
+            x.add(self.ffn(x.norm(ffn_norm), run.kernels), ffn_gate)
+            x.flush()
+
+    def forward_sharing_self_attention(self, states: Sequence[Pass], run: Execution) -> None:
+        """`forward` for passes that differ only in their text, as the two of guidance do before the first block.
+
+        Their self-attention is equal, so it is computed once.
+        """
+        self_norm, self_gate, cross_norm, ffn_norm, ffn_gate = self._modulate(states[0].time)
+        lanes = [chunks_of(state.x, state.groups, run) for state in states]
+        video = self.self_attn.prepare(lanes[0], self_norm, states[0].rope, run)
+        texts = [self.cross_attn.prepare(state, run.kernels) for state in states]
+        for chunks in zip(*lanes, strict=True):  # the same tokens of each pass
+            attended = self.self_attn(chunks[0].norm(self_norm), chunks[0].rows, video, run)
+            for x in chunks:
+                x.add(attended, self_gate)
+                x.cache_norm(cross_norm)  # in 8 bits this waits in less memory than `attended` would
             del attended
-            for x, context in zip(chunks, contexts, strict=True):
-                h = x.norm(
-                    ffn_scale, ffn_shift, self.ffn.up.takes, add=self.cross_attn(waiting.pop(0), context, run.kernels)
-                )
-                x.add(self.ffn(h, run.kernels), ffn_gate)
-                del h
+            for x, text in zip(chunks, texts, strict=True):
+                x.add(self.cross_attn(x.norm(cross_norm), text, run.kernels))
+                x.add(self.ffn(x.norm(ffn_norm), run.kernels), ffn_gate)
+                x.flush()
+
+    def _modulate(self, time: Tensor) -> Modulation:
+        assert self.norm3.bias is not None
+        shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = time + self.modulation.view(6, 1, -1)
+        return Modulation(
+            self_norm=Norm(1 + scale, shift, self.self_attn.q.takes),
+            self_gate=gate,
+            cross_norm=Norm(self.norm3.weight[None], self.norm3.bias[None], self.cross_attn.q.takes),
+            ffn_norm=Norm(1 + ffn_scale, ffn_shift, self.ffn.up.takes),
+            ffn_gate=ffn_gate,
+        )
 
 
 class ControlBlock(Block):
-    """A VACE block: an ordinary block on the control stream, whose projection steers the main one."""
+    """A VACE block: an ordinary block on the control stream, whose projection is added to the main one as a hint."""
 
     def __init__(self, weights: Weights, heads: int) -> None:
         super().__init__(weights, heads)
         self.after_proj = Linear(within(weights, "after_proj"))
 
-    def forward(self, states: Sequence[Pass], run: Execution) -> None:
-        controls = [state.control for state in states if state.control is not None]
-        if not controls:
+    def forward(self, state: Pass, run: Execution) -> None:
+        """Updates `state.control` and `state.x` in place."""
+        if state.control is None:
             return
-        self.transform(controls, states, run)
-        for control, state in zip(controls, states, strict=True):
-            for x in chunks_of(state.x, state, run):
-                hint = run.kernels.quantise(control[x.rows], self.after_proj.takes)
-                x.add(self.after_proj(hint, run.kernels), state.control_gate)
+        self._transform(state.control, state, run)
+        for x in chunks_of(state.x, state.groups, run):
+            control = run.kernels.quantise(state.control[x.rows], self.after_proj.takes)
+            x.add(self.after_proj(control, run.kernels), state.control_gate)
+            x.flush()
 
 
 def build_block(weights: Weights, heads: int) -> Block:
-    return (ControlBlock if "after_proj.weight" in weights else Block)(weights, heads)
+    """The kind of block that `weights` belong to."""
+    if "after_proj.weight" in weights:
+        return ControlBlock(weights, heads)
+    return Block(weights, heads)

@@ -11,7 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from models.wan.conditioning.base import Conditioning
 from models.wan.state import Adjustments
-from models.wan.transformer import WanTransformer, grid_of
+from models.wan.tokens import grid_of
+from models.wan.transformer import WanTransformer
 from shared.attention.sparse.method import load_method
 from shared.attention.sparse.sparsity import Sparsity
 from shared.errors import UserError
@@ -102,19 +103,20 @@ class Denoiser:
             nonlocal execution
             if step.zero:
                 return torch.zeros_like(x)
+            time = given.time(times[step.index], times[-1], x.shape[2])[None]
             if step.index in to_skip and residuals:
                 self.skipped.add(step.index)
+                velocities = model.predict_from_residuals(given.model_input(x), time, residuals, step.passes, execution)
             else:
                 residuals.clear()
                 if sparsity and step.index >= sparsity.dense_steps:
                     execution = replace(execution, sparse=method)
-            keeps = bool(residuals or observer) or step.index + 1 in to_skip
-            time = given.time(times[step.index], times[-1], x.shape[2])[None]
-            adjustments = Adjustments(sampling.riflex, unwanted, sampling.nag_scale, step.skip_layers)
-            velocities = model.predict(
-                given.model_input(x), time, text[: step.passes], execution, image, control, given.control_scale,
-                adjustments, residuals if keeps else None,
-            )  # fmt: skip
+                on_residual = residuals.append if observer or step.index + 1 in to_skip else None
+                adjustments = Adjustments(sampling.riflex, unwanted, sampling.nag_scale, step.skip_layers)
+                velocities = model.predict(
+                    given.model_input(x), time, text[: step.passes], execution, image, control, given.control_scale,
+                    adjustments, on_residual,
+                )  # fmt: skip
             if observer:
                 observer(step.index, residuals)
             if step.passes == 1:

@@ -1,42 +1,36 @@
-"""What the blocks work on."""
+"""The records that carry a prediction's inputs to the blocks."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
-from shared.execution import Chunk, Execution
-
 
 class Pass(NamedTuple):
-    """One sample on its way through the blocks. Only tensors, so that a graph can be replayed on new values."""
+    """One sample on its way through the blocks. It holds only tensors, so a CUDA graph can replay on new values."""
 
     x: Tensor  # the residual stream: [tokens, dim], fp32, updated in place
-    time: Tensor  # [6, timesteps, dim]
+    time: Tensor  # the modulation: [6, timesteps, dim]
     groups: Tensor | None  # which timestep each token has, if there are several
     rope: Tensor  # [tokens, pairs, (cos, sin)]
     text: Tensor  # [prompts, rows, dim]; the last row stands for all the padding, and a second prompt is NAG's
     image: Tensor | None  # [CLIP tokens, dim]
-    control: Tensor | None  # the control blocks' own residual stream
-    control_gate: Tensor | None  # [1, dim]
-    nag_scale: Tensor | None = None  # no axes
-    context: Tensor | None = None  # the coming block's keys and values of the text and image, if they are kept
+    control: Tensor | None  # the residual stream of the VACE blocks
+    control_gate: Tensor | None  # the strength of VACE's hints: [1, dim]
+    nag_scale: Tensor | None = None  # a scalar
+    context: Tensor | None = None  # the next block's cross-attention K and V, if those are cached
 
 
 def context_shape(text: Tensor, image: Tensor | None) -> tuple[int, int, int]:
+    """The shape of `Pass.context`: [(K, V), the rows of all prompts and then the image's, dim]."""
     prompts, rows, dim = text.shape
-    return 2, prompts * rows + (0 if image is None else len(image)), dim
+    image_rows = 0 if image is None else len(image)
+    return 2, prompts * rows + image_rows, dim
 
 
 class Adjustments(NamedTuple):
-    """Where a prediction departs from the plain model."""
+    """The options that make a prediction depart from the plain model's."""
 
-    riflex: bool = False
-    unwanted: Tensor | None = None  # embedded text that cross-attention steers away from
+    riflex: bool = False  # slows one rotary frequency, so that a long video does not repeat
+    unwanted: Tensor | None = None  # the embedded negative prompt of normalised attention guidance (NAG)
     nag_scale: float = 1.0
-    skip_layers: tuple[int, ...] = ()  # for every sample but the first
-
-
-def chunks_of(stream: Tensor, state: Pass, run: Execution) -> list[Chunk]:
-    size = run.chunk or len(stream)
-    starts = range(0, len(stream), size)
-    return [Chunk(stream, state.rope, state.groups, slice(start, start + size), run.kernels) for start in starts]
+    skip_layers: tuple[int, ...] = ()  # blocks that every sample but the first leaves out

@@ -146,11 +146,12 @@ class _Probe:
             yield cast(Block, self)
             self._loaded.clear()
 
-    def __call__(self, states: Sequence[Pass], run: Execution) -> None:
+    def __call__(self, state: Pass, run: Execution) -> None:
         """The transformer calls this for each sample in turn, so once for each timestep."""
-        (state,), name, timestep = states, self._names[self._index], next(self._samples)
+        name = self._names[self._index]
+        timestep = next(self._samples)
         before = _copy(state)
-        self._block(self._compute)([state], REFERENCE)
+        self._block(self._compute)(state, REFERENCE)
         if not all(stream.sum().isfinite() for stream in _streams(state)):
             raise UserError(f"the exact path itself gives NaN or infinity in {name}, at timestep {timestep:.0f}")
         for path in self._paths:
@@ -166,7 +167,7 @@ class _Probe:
     def _error(self, path: _Path, before: Pass, expected: Pass) -> float:
         """Relative to what the exact block adds. A VACE block changes two streams, and the worse one counts."""
         actual = _copy(before)
-        self._block(path.backends.precision)([actual], path.run)
+        self._block(path.backends.precision)(actual, path.run)
         streams = zip(_streams(before), _streams(expected), _streams(actual), strict=True)
         errors = [
             torch.dist(got, wanted) / torch.dist(wanted, start).clamp(min=1e-20) for start, wanted, got in streams

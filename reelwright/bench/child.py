@@ -45,7 +45,7 @@ def _block(request: Request, device: torch.device) -> Measurement:
     state = random_input(config, request.grid, compute, device)
 
     def one_block() -> Tensor:
-        block([state], run)
+        block(state, run)
         return state.x
 
     before = state.x[CHECKED_ROWS].clone()
@@ -65,7 +65,7 @@ def _expected_update(
     block = random_block(config, compute, compute, device)
     state = random_input(config, grid, compute, device)
     before = state.x[CHECKED_ROWS].clone()
-    block([state], REFERENCE)
+    block(state, REFERENCE)
     return (state.x[CHECKED_ROWS] - before).cpu()
 
 

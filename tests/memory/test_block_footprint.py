@@ -11,7 +11,7 @@ import torch
 
 from models.wan.block import build_block
 from models.wan.config import TransformerConfig
-from models.wan.footprint import WORKSPACE, Footprint
+from models.wan.footprint import WORKSPACE, WanFootprint
 from models.wan.transformer import WanTransformer
 from models.wan.vae.config import VaeConfig
 from shared.attention.backend import Backend
@@ -83,10 +83,10 @@ def test_a_prediction_stays_just_below_its_footprint(path, name, chunk, lanes):
         control = meta(1, 96, *LATENT[1:], dtype=torch.bfloat16) if config.vace_layers else None
         model.predict(meta(1, *LATENT), meta(1, 1, 7, config.dim), text, run, None, control)
 
-    sizes = dict.fromkeys(["compute_bytes", "text_bytes", "vae_bytes"], 2)
+    sizes = dict.fromkeys(["compute_bytes", "text_bytes", "vae_bytes"], 2) | {"linear_bytes": linears.itemsize}
     fused = type(kernels) is not Kernels
-    footprint = Footprint(
-        config, VaeConfig(), LATENT, 2, 50, linears.itemsize, **sizes, attention=attention.mode, fused=fused
+    footprint = WanFootprint(
+        config, VaeConfig(), LATENT, passes=2, steps=50, **sizes, attention=attention.mode, fused=fused
     )
     predicted = footprint.to_denoise(chunk, lanes) - WORKSPACE  # that part is for memory which no tensor owns
     assert tensors.peak < predicted < MOST_OVERESTIMATE[fused, attention.mode] * tensors.peak

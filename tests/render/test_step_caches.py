@@ -63,13 +63,13 @@ def test_magcache_skips_what_its_published_loop_does(runner, model, steps):
 
 
 def test_teacache_skips_what_its_published_loop_does(runner, job_for, spy):
-    passes, task = spy(WanTransformer, "predict"), runner.prepare(job_for("t2v", steps=20, guidance=1))
+    heads, task = spy(WanTransformer, "_run_head"), runner.prepare(job_for("t2v", steps=20, guidance=1))
     published = cache_of(runner, "wan2.1-t2v-14b", cache="teacache")
     assert (published.rule.threshold, published.rule.coefficients[0]) == (0.1, -303318.725)
     cache = StepCache(TeaCache(1.0, (0.5, 1.0, 0.01)), published.exempt)
     workload = replace(task.plan.workload, approximations=replace(task.plan.workload.approximations, cache=cache))
     result = runner.run(replace(task, plan=replace(task.plan, workload=workload)), Monitor())
-    signals, total, expected = [call[2][0, 0, :6] for call in passes], 0, []
+    signals, total, expected = [call[2][0, :6] for call in heads], 0, []
     for step in range(5, 20):
         change = (signals[step] - signals[step - 1]).abs().mean() / signals[step - 1].abs().mean()
         total += np.polyval(cache.rule.coefficients, float(change))
@@ -96,18 +96,23 @@ def test_no_model_inherits_another_ones_constants(tiny_wan):
 
 @pytest.mark.parametrize(("name", "attention"), [("t2v", "sdpa"), ("vace", "sdpa"), ("t2v", "sol")])
 def test_a_skipped_step_adds_each_passes_own_residual(runner, cached, monkeypatch, name, attention):
-    embedded, heads, unpatch = [], [], WanTransformer._unpatch
-    predict = WanTransformer.predict
+    added = []
+    embed_patches, run_head = WanTransformer._embed_patches, WanTransformer._run_head
 
-    def watched(model, latents, time, text, run, *rest):
-        order = run.sparse.order if run.sparse else None
-        embedded.append(model._patch(model.patch_embedding, latents[0], slice(None) if order is None else order))
-        return predict(model, latents, time, text, run, *rest)
+    def embedding(model, layer, latents, tokens):
+        x = embed_patches(model, layer, latents, tokens)
+        if layer is model.patch_embedding:
+            embedding.latest = x.clone()
+        return x
 
-    monkeypatch.setattr(WanTransformer, "predict", watched)
-    monkeypatch.setattr(WanTransformer, "_unpatch", lambda *given: heads.append(given[1].x.clone()) or unpatch(*given))
+    def head(model, x, *rest):
+        added.append(x - embedding.latest)
+        return run_head(model, x, *rest)
+
+    monkeypatch.setattr(WanTransformer, "_embed_patches", embedding)
+    monkeypatch.setattr(WanTransformer, "_run_head", head)
     result = runner.generate(cached(name, attention=attention, dense_steps=1 if attention == "sol" else None))
-    added = torch.stack(heads).unflatten(0, (8, 2)) - torch.stack(embedded)[:, None]
+    added = torch.stack(added).unflatten(0, (8, 2))
     assert result.skipped_steps == [1, 2, 4, 5, 7]
     assert [step for step in range(1, 8) if relative_error(added[step], added[step - 1]) < 1e-5] == [1, 2, 4, 5, 7]
     assert relative_error(added[1, 0], added[1, 1]) > 1e-3
@@ -156,7 +161,7 @@ def test_so_does_one_that_runs_out_of_memory(runner, cached, spy, monkeypatch, f
     job = cached("t2v")
     expected = runner.generate(job)
     monkeypatch.setattr(type(runner.prepare(job).plan), "smaller", lambda plan: plan)
-    spy(WanTransformer, "_unpatch", fails=[failing_pass])
+    spy(WanTransformer, "_run_head", fails=[failing_pass])
     result = runner.generate(job)
     assert np.array_equal(read_pngs(result.output), read_pngs(expected.output))
     assert result.skipped_steps == expected.skipped_steps and "ran out of memory" in " ".join(result.notices)
@@ -169,12 +174,12 @@ def test_a_model_without_constants_is_refused_until_it_is_calibrated(runner, job
     task = runner.prepare(job_for("t2v", quality="turbo", steps=10))
     assert task.plan.workload.approximations.cache is None and "so every step runs" in " ".join(task.notices)
 
-    residuals, predict = [], WanTransformer.predict
-    monkeypatch.setattr(WanTransformer, "predict", lambda *a: (predict(*a), residuals.append(list(a[-1])))[0])
+    residuals, residual_of = [], WanTransformer._residual
+    monkeypatch.setattr(WanTransformer, "_residual", lambda *a: residuals.append(residual_of(*a)) or residuals[-1])
     monkeypatch.setattr(calibrate, "load_settings", lambda: runner.settings)
     calibrate.main([str(tiny_wan), "a cat", "--size", "32x32", "--frames", "5", "--steps", "3"])
     ratios = runner.prepare(job_for("t2v", cache="magcache", steps=3)).plan.workload.approximations.cache.rule.ratios
-    norms = torch.stack([torch.stack(step) for step in residuals]).norm(dim=3)
+    norms = torch.stack(residuals).unflatten(0, (3, 2)).norm(dim=3)
     assert torch.tensor(ratios).T[1:].allclose((norms[1:] / norms[:-1]).mean(2), atol=1e-5)
 
 

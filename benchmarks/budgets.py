@@ -126,7 +126,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("cases", nargs="*", default=[*CASES, PEER])
     arguments = parser.parse_args()
-    import_module("reelwright.render.engine")  # once, for all the forked processes
+    for module in ("reelwright.render.pipeline", "models.wan.runtime"):
+        import_module(module)  # once, for all the forked processes
     for case in arguments.cases:
         work = partial(run_peer, arguments.folder) if case == PEER else partial(run_job, arguments.folder, case)
         process = multiprocessing.get_context("fork").Process(target=work)

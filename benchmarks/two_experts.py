@@ -134,7 +134,8 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
     arguments = parser.parse_args()
     folder = arguments.folder.absolute()
-    import_module("reelwright.render.engine")  # once, for all the forked processes
+    for module in ("reelwright.render.pipeline", "models.wan.runtime"):
+        import_module(module)  # once, for all the forked processes
     for files in dict.fromkeys(CASES[name].files for name in arguments.cases):
         with tempfile.TemporaryDirectory(dir=folder.parent) as work:
             in_a_process(write_files, Path(work), folder, files, CONFIG, "cuda")

@@ -3,9 +3,12 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from models.footprint import Footprint, RunOptions, WindowSize
+
+if TYPE_CHECKING:
+    from models.runtime import Runtime
 
 # Where each part of a model is, such as "transformer" or "vae". The keys follow the order of `Family.parts`.
 Files = Mapping[str, Path]
@@ -79,6 +82,9 @@ class Spec(Protocol):
     def footprint(self, files: Files, window: WindowSize, options: RunOptions) -> Footprint:
         """The bytes and operations of a job whose longest window has that size. The files need not be there yet."""
 
+    def runtime(self, files: Files) -> "Runtime":
+        """The model with these files, ready to load and run. This imports torch."""
+
 
 @dataclass(frozen=True)
 class Match:
@@ -112,3 +118,6 @@ class Family(Protocol):
 
     def spec(self, config: Config, conditioning: str) -> Spec:
         """The model whose transformer has these dimensions."""
+
+    def import_runtime(self) -> None:
+        """Imports what `Spec.runtime` needs, which takes seconds, with `attention_packages_hidden`."""

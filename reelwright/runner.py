@@ -1,9 +1,15 @@
-"""The one road from a job to a file, for the command line, the web page and Python alike."""
+"""Takes a job to a video file. The command line, the web page and Python all go through `Runner`.
+
+Start reading here. A job is done in two calls:
+
+1. `Runner.prepare` resolves and plans it. That loads no weights and imports no torch, so it is also the dry run.
+2. `Runner.run` renders it (`render/pipeline.py`) into a file (`output.py`).
+"""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,78 +33,84 @@ from shared.monitor import Monitor
 from shared.trial.run import measure_missing
 
 if TYPE_CHECKING:
-    import numpy as np
+    from reelwright.render.facts import Facts
+    from reelwright.render.model_cache import ModelCache
+    from reelwright.render.sink import FrameSink
+    from shared.media.video import WriteFrame
 
-    from reelwright.render.engine import Engine
-
-    OnFrame = Callable[[np.ndarray], None]
-
+# Jobs that differ only in these options share a plan.
 NO_PART_IN_A_PLAN = {"prompt", "negative_prompt", "seed", "name", "preset"}
 
 
 @dataclass(frozen=True)
 class Task:
-    """A job that is valid and planned. No weight has been loaded for it."""
+    """A job that is valid and planned. No weights have been loaded for it."""
 
     job: ResolvedJob
     model: Model
     plan: Plan
     notices: list[str]
     output_folder: Path
-    mark: str | None = None  # recorded in the video, for a batch to know its finished jobs by
+    mark: str | None = None  # recorded in the video, so that a batch can recognise its finished jobs
 
     def planned(self) -> Result:
-        download = recall((self.model.identity, self.model.loras), self.model.download_notice)
-        notices = [notice for notice in (*self.notices, download) if notice]
+        """The result of a dry run."""
+        notices = list(self.notices)
+        if download := recall((self.model.identity, self.model.loras), self.model.download_notice):
+            notices.append(download)
         plan = describe(self.plan).text()
         return Result("planned", self.job, attention=self.plan.attention, notices=notices, plan=plan)
 
 
 class Runner:
-    """Keeps models loaded from one job to the next."""
+    """Runs jobs on this machine, and keeps their models loaded from one to the next."""
 
     def __init__(self, settings: Settings | None = None) -> None:
         self.settings = settings or load_settings()
         self.machine = read_machine(self.settings)
+        self._models: ModelCache | None = None
+
+    def generate(self, job: Job, monitor: Monitor | None = None) -> Result:
+        """Prepares a job and runs it."""
+        return self.run(self.prepare(job), monitor or Monitor())
 
     def prepare(self, job: Job) -> Task:
+        """Checks a job, fills in its defaults and plans it. Raises `UserError` if it cannot be done."""
         resolved, model, notices = checked(job, self.settings, self.machine.device)
-        key = resolved.model_dump_json(exclude=NO_PART_IN_A_PLAN), self.machine
+        key = (resolved.model_dump_json(exclude=NO_PART_IN_A_PLAN), self.machine)
         plan = recall(key, lambda: make_plan(resolved, model, self.machine, read_measurements()))
         model = model.for_precision(plan.backends.precision)
         return Task(resolved, model, plan, [*notices, *plan.notices], user_path(self.settings.output_dir))
 
-    def run(self, task: Task, monitor: Monitor, on_frame: "OnFrame | None" = None) -> Result:
-        from reelwright.output import check_writable, room_for, save  # PyAV and NumPy would slow a dry run
+    def run(self, task: Task, monitor: Monitor, on_frame: "WriteFrame | None" = None) -> Result:
+        """Renders a task and saves its video. `on_frame` sees each frame before it is compressed."""
+        from reelwright.output import ClipWriter, check_writable  # PyAV and NumPy would slow a dry run
 
         assert not self.machine.described, "a card that is not here can only be planned for"
-        task = self._tried(task, monitor)
+        task = self._run_trials(task, monitor)
         for notice in task.notices:
             monitor.notice(notice)
         with monitor.timed("total"):
             check_writable(task.output_folder)
-            with room_for(task.job):
-                files = task.model.files(monitor)
-                rendering = self._engine.render(task.job, task.model, files, task.plan, monitor)
-            frames = _watched(rendering.frames, on_frame) if on_frame else rendering.frames
-            facts = {"attention": rendering.attention, "notice": task.model.definition.notice, "mark": task.mark}
-            output = save(frames, task.job, task.output_folder, **facts)
-            rendering.finish()
+            extras = {"notice": task.model.definition.notice, "mark": task.mark}
+            with ClipWriter(task.job, task.output_folder, extras, on_frame) as clip:
+                facts = self._render(task, monitor, clip)
+        plan = replace(facts.plan, measurements=read_measurements())  # so that its estimate counts this job's time
         return Result(
             "done",
             task.job,
-            output,
-            rendering.attention,
-            monitor.notices,
+            output=clip.path,
+            attention=facts.attention,
+            notices=monitor.notices,
             seconds=monitor.seconds,
-            peak_vram=rendering.peak_vram(),
-            plan=describe(replace(rendering.plan, measurements=read_measurements())).text(),  # with this job's time
-            density=rendering.density,
-            skipped_steps=rendering.skipped_steps,
+            peak_vram=facts.peak_vram,
+            plan=describe(plan).text(),
+            density=facts.density,
+            skipped_steps=list(facts.skipped_steps),
         )
 
-    def attempt(self, task: Task, monitor: Monitor, on_frame: "OnFrame | None" = None) -> Result:
-        """Like `run`, but a fault gives a failed result, so that it need not cost the jobs that follow."""
+    def attempt(self, task: Task, monitor: Monitor, on_frame: "WriteFrame | None" = None) -> Result:
+        """Like `run`, but returns a failed result instead of raising, so that a batch can go on."""
         try:
             return self.run(task, monitor, on_frame)
         except Cancelled:
@@ -110,14 +122,12 @@ class Runner:
             message = f"{type(error).__name__}: {error}"
         return Result("failed", task.job, notices=monitor.notices, error=message, seconds=monitor.seconds)
 
-    def generate(self, job: Job, monitor: Monitor | None = None) -> Result:
-        return self.run(self.prepare(job), monitor or Monitor())
-
-    def _tried(self, task: Task, monitor: Monitor) -> Task:
-        """Runs the trials that the plan only assumed, and plans again with what they found."""
+    def _run_trials(self, task: Task, monitor: Monitor) -> Task:
+        """Tests the kernels that this card has not tried yet, and plans again if that changes the choice."""
+        meanwhile = partial(_import_renderer, task.model)
         subjects = subjects_for(task.job, self.machine, read_measurements())
         for card in self.machine.ranks or [self.machine]:
-            measure_missing(read_trials(card), subjects, monitor, lambda: self._engine)
+            measure_missing(read_trials(card), subjects, monitor, meanwhile)
         measurements = read_measurements()
         if choose(task.job, self.machine, measurements) == task.plan.backends:
             return task
@@ -126,28 +136,33 @@ class Runner:
         model = task.model.for_precision(plan.backends.precision)
         return replace(task, model=model, plan=plan, notices=[*kept, *plan.notices])
 
-    @cached_property
-    def _engine(self) -> "Engine":
+    def _render(self, task: Task, monitor: Monitor, sink: "FrameSink") -> "Facts":
+        """Downloads any missing weights, and runs the pipeline. This is where torch comes in."""
+        files = task.model.files(monitor)
         with attention_packages_hidden():
-            from reelwright.render.engine import Engine
+            from reelwright.render.model_cache import ModelCache
+            from reelwright.render.pipeline import render
 
-        return Engine()
+        if self._models is None:
+            self._models = ModelCache(task.plan.machine.device)
+        return render(task.job, task.model, files, task.plan, self._models, monitor, sink)
 
 
 def checked(job: Job, settings: Settings, device: str) -> tuple[ResolvedJob, Model, list[str]]:
-    """All that can be settled before a plan."""
+    """Resolves a job, with every check that needs no plan. Returns the job, its model, and notices for the user."""
     resolved, model, notices = resolve(job, settings, device, partial(find_model, folders=settings.model_folders))
     if resolved.name:
         output_name(resolved)  # a bad template must fail now, not after sampling
     return resolved, model, notices
 
 
-def _watched(frames: "Iterable[np.ndarray]", on_frame: "OnFrame") -> "Iterator[np.ndarray]":
-    for frame in frames:
-        on_frame(frame)
-        yield frame
-
-
 def generate(job: Job) -> Result:
-    """Makes one video under the saved settings, and raises UserError for a job that cannot be done."""
+    """Makes one video under the saved settings. Raises `UserError` for a job that cannot be done."""
     return Runner().generate(job)
+
+
+def _import_renderer(model: Model) -> None:
+    """Imports torch and the model's code. That takes seconds, which can pass while trials run in other processes."""
+    with attention_packages_hidden():
+        import_module("reelwright.render.pipeline")
+    model.family.import_runtime()

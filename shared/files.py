@@ -51,16 +51,6 @@ def atomic(path: Path) -> Iterator[Path]:
         remove(partial)
 
 
-def move(source: Path, target: Path) -> None:
-    """Moves a file or a folder, also across disks. The source is removed only once the target is complete."""
-    with atomic(target) as partial:
-        if source.is_dir():
-            shutil.copytree(source, partial)
-        else:
-            shutil.copyfile(source, partial)
-    remove(source)
-
-
 def remove(path: Path) -> None:
     """Deletes a file or a folder, and ignores any failure."""
     with suppress(OSError):

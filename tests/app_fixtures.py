@@ -3,14 +3,12 @@
 import json
 import socket
 from pathlib import Path
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from click.testing import CliRunner
 
 from reelwright.cli.main import commands
-from reelwright.runner import Runner
+from tests.fake_renderer import FakeRenderer
 
 
 @pytest.fixture
@@ -42,16 +40,7 @@ def cli():
 
 @pytest.fixture
 def grey_engine(monkeypatch):
-    """Stands in for the engine. Lists the prompts that it saw, and raises what `faults` holds for a prompt."""
-
-    def render(job, model, files, plan, monitor):
-        engine.prompts.append(job.prompt)
-        if job.prompt in engine.faults:
-            raise engine.faults[job.prompt]
-        frames = (np.full((job.height, job.width, 3), 128, np.uint8) for _ in range(job.frames))
-        ran = {"attention": "sdpa", "density": None, "skipped_steps": []}
-        return SimpleNamespace(frames=frames, plan=plan, **ran, peak_vram=lambda: None, finish=lambda: None)
-
-    engine = SimpleNamespace(render=render, prompts=[], faults={})
-    monkeypatch.setattr(Runner, "_engine", engine)
-    return engine
+    """A `FakeRenderer` that paints grey, in place of the real one."""
+    renderer = FakeRenderer()
+    renderer.install(monkeypatch.setitem)
+    return renderer

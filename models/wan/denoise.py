@@ -1,7 +1,7 @@
 """The denoising loop of every variant. It keeps its place, so that it can go on under another plan or process."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 from math import prod
 
@@ -9,31 +9,18 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from models.runtime import Sampling
 from models.wan.conditioning.base import Conditioning
 from models.wan.state import Adjustments
 from models.wan.tokens import grid_of
 from models.wan.transformer import WanTransformer
 from shared.attention.sparse.method import load_method
-from shared.attention.sparse.sparsity import Sparsity
 from shared.errors import UserError
 from shared.execution import Execution
 from shared.sampling.caches import StepCache
 from shared.sampling.guidance import guide
-from shared.sampling.levels import Levels
 from shared.sampling.phases import Step
 from shared.sampling.solver import Solver
-
-
-@dataclass(frozen=True)
-class Sampling:
-    levels: Levels
-    seed: int
-    first_step: int = 0  # the earlier ones are left out, to keep something of a source video
-    nag_scale: float = 1.0
-    cfg_zero_star: bool = False
-    riflex: bool = False
-    sparsity: Sparsity | None = None
-    cache: StepCache | None = None
 
 
 class Denoiser:

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from models.family import Files, LoraInfo, Match, SparseDefaults, Traits
 from models.footprint import RunOptions, WindowSize
@@ -13,9 +14,13 @@ from models.wan.folders import REQUIRED_PARTS, find_parts
 from models.wan.footprint import WanFootprint
 from models.wan.lora import inspect_lora
 from models.wan.vae.config import VaeConfig
+from shared.attention.shield import attention_packages_hidden
 from shared.attention.sparse.sparsity import Sparsity
 from shared.errors import UserError
 from shared.weights.header import read_json
+
+if TYPE_CHECKING:
+    from models.runtime import Runtime
 
 _RIFLEX_FROM = 181  # frames: a shorter window lies within the period that RIFLEx would stretch
 
@@ -86,6 +91,12 @@ class WanSpec:
     def footprint(self, files: Files, window: WindowSize, options: RunOptions) -> WanFootprint:
         return WanFootprint.of(self.config, files, window, options)
 
+    def runtime(self, files: Files) -> "Runtime":
+        with attention_packages_hidden():
+            from models.wan.runtime import WanRuntime
+
+        return WanRuntime(self.config, self.conditioning, files)
+
 
 class Wan:
     """The Wan family. See `models.family.Family`."""
@@ -125,6 +136,10 @@ class Wan:
 
     def spec(self, config: TransformerConfig, conditioning: str) -> WanSpec:
         return WanSpec(config, conditioning)
+
+    def import_runtime(self) -> None:
+        with attention_packages_hidden():
+            import_module("models.wan.runtime")
 
 
 def _model_index(path: Path) -> dict[str, Any]:

@@ -14,9 +14,11 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from models.runtime import Sampling
 from models.wan.block import Block
 from models.wan.conditioning import KINDS
-from models.wan.denoise import Denoiser, Sampling
+from models.wan.conditioning.pixels import source_frames
+from models.wan.denoise import Denoiser
 from models.wan.loading import LoadedTransformer
 from models.wan.lora import match_lora
 from models.wan.state import Pass
@@ -24,10 +26,11 @@ from reelwright.bench.errors import BlockError, PathErrors, summarise
 from reelwright.bench.execution import REFERENCE, execution_of
 from reelwright.plan.backends import Backends
 from reelwright.plan.schedule import EXPERTS, levels_of, phases_of, windows_of
+from reelwright.render.budget import Budget
 from reelwright.render.disk_caches import block_cache
-from reelwright.render.encoders import Workshop
-from reelwright.render.inputs import Footage
-from reelwright.render.model_cache import Loaded
+from reelwright.render.encoders import Encoders
+from reelwright.render.inputs import InputMedia
+from reelwright.render.model_cache import ModelCache
 from reelwright.runner import Task
 from shared.attention.registry import describe
 from shared.errors import UserError
@@ -57,8 +60,10 @@ def check_blocks(task: Task, clip: Path | None, backends: Sequence[Backends], mo
     """The model's input is `clip`, encoded and noised to each timestep. Without a clip it is noise alone."""
     device = torch.device(task.plan.machine.device)
     release(device)
-    shop = Workshop(task.model.locations, task.plan, Loaded(device), monitor)
-    inputs = _Inputs(task, clip, shop)
+    files = task.model.locations
+    budget = Budget(task.plan, device, monitor)
+    encoders = Encoders(task.model.spec.runtime(files), files, ModelCache(str(device)), budget, monitor)
+    inputs = _Inputs(task, clip, encoders)
     paths = [_Path(each, execution_of(each, CHUNK, monitor.notice)) for each in backends]
     passes = checked_steps(phases_of(task.job))
     total, done = len(passes) * len(task.model.config.block_names()), count(1)
@@ -66,7 +71,7 @@ def check_blocks(task: Task, clip: Path | None, backends: Sequence[Backends], mo
     for phase, steps in passes:
         timesteps = [inputs.levels.timesteps[step] for step in steps]
         probe = _Probe(task, phase, timesteps, paths, device)
-        with shop.within_budget():
+        with budget.enforced():
             inputs.run_through(probe, steps, lambda: monitor.progress(STAGE, next(done), total))
     return [summarise(path.backends, path.errors, path.fault) for path in paths]
 
@@ -86,17 +91,18 @@ def checked_steps(phases: Sequence[Phase]) -> list[tuple[Phase, list[int]]]:
 class _Inputs:
     """What the transformer gets in the job: the encoded prompt, the conditioning and noised latents."""
 
-    def __init__(self, task: Task, clip: Path | None, shop: Workshop) -> None:
+    def __init__(self, task: Task, clip: Path | None, encoders: Encoders) -> None:
         job, model = task.job, task.model
         window = windows_of(job)[0]
-        footage = Footage(job.model_copy(update={"video": clip and str(clip)}))
-        frames = footage.source(window)
+        media = InputMedia(job.model_copy(update={"video": clip and str(clip)}))
+        inputs = media.for_window(window, None)
+        frames = source_frames(inputs)
         self.levels = levels_of(job)
         self._seed = job.seed
-        self._text = shop.read(job.prompt)
-        self._conditioning = KINDS[model.definition.conditioning](footage.material(window, None), shop, model.config)
+        self._text = encoders.encode_text(job.prompt)
+        self._conditioning = KINDS[model.definition.conditioning](inputs, encoders, model.config)
         self._shape = task.plan.needs.vae.latent_shape(window.frames, job.height, job.width)
-        self._clean = None if frames is None else shop.encode(frames)
+        self._clean = None if frames is None else encoders.encode_video(frames)
 
     def run_through(self, probe: "_Probe", steps: list[int], on_block: Callable[[], None]) -> None:
         """One pass, with a sample for each step."""

@@ -15,7 +15,7 @@ from reelwright.cluster.transfer import Contents, JobPacker, RemoteJob, inputs_o
 from reelwright.job.name_template import output_name
 from reelwright.job.options import Job, ResolvedJob
 from reelwright.job.settings import Settings
-from reelwright.output import check_writable, deliver
+from reelwright.output import check_writable, save
 from reelwright.result import Result
 from reelwright.runner import NO_PART_IN_A_PLAN, Task, checked
 from shared.errors import UserError
@@ -174,7 +174,7 @@ class Cluster:
             return replace(self._failed(state, f"{slot.name}: {result.error}"), seconds=result.seconds)
         job, folder = state.task.job, state.task.output_folder
         try:
-            output = deliver(partial(write, contents), folder, output_name(job), ".mp4" * (job.format == "mp4"))
+            output = save(partial(write, contents), folder, output_name(job), ".mp4" * (job.format == "mp4"))
         except UserError as error:
             return self._failed(state, str(error))
         return replace(result, job=job, output=output, notices=state.monitor.notices)

@@ -15,8 +15,7 @@ from filelock import FileLock
 from reelwright.compare import Comparison, closeness, compare
 from reelwright.job.options import Job
 from reelwright.job.settings import Settings
-from reelwright.output import check_writable
-from reelwright.queue.delivery import deliver
+from reelwright.output import check_writable, deliver
 from reelwright.queue.entry import Made, QueueEntry
 from reelwright.queue.lease import Lease
 from reelwright.queue.watch import watched
@@ -72,7 +71,7 @@ class QueueWorker:
                 remove(staging)
                 made = self._make(entry, staging)
                 lease.keep(made)
-            saved = [deliver(staging / file, outputs / file) for file in made.files]
+            saved = [deliver(staging / file, outputs / file, repeatable=True) for file in made.files]
             lease.finish("done", saved[0])
             remove(staging)
         except Cancelled:

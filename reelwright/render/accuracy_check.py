@@ -13,14 +13,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from models.wan.fidelity import difference
-from models.wan.loading import LoadedTransformer
+from models.runtime import Runtime
 from reelwright.catalogue.model import Model
 from reelwright.job.options import ResolvedJob
 from reelwright.plan.backends import Backends
 from reelwright.plan.planner import Plan, make_plan
 from reelwright.plan.trials import read_trials
 from reelwright.render.disk_caches import block_cache
+from reelwright.render.model_cache import Transformer
 from shared.attention.auto import fastest
 from shared.attention.router import Attention
 from shared.errors import UserError
@@ -46,8 +46,11 @@ class _NotMeasured(Exception):
 class AccuracyCheck:
     """One job's check. Its checkpoints share a path, so the worst of them counts."""
 
-    def __init__(self, job: ResolvedJob, model: Model, checkpoints: Iterable[Path], monitor: Monitor) -> None:
+    def __init__(
+        self, job: ResolvedJob, model: Model, runtime: Runtime, checkpoints: Iterable[Path], monitor: Monitor
+    ) -> None:
         self._job, self._model, self._monitor = job, model, monitor
+        self._runtime = runtime
         self._checkpoints = list(dict.fromkeys(checkpoints))
         self._settled = False
 
@@ -138,13 +141,15 @@ class AccuracyCheck:
         backends, device = plan.backends, torch.device(plan.machine.device)
         kernels = load_kernels(backends.fused, backends.matmul_shape)
 
-        def opened(linears: str, converter: Kernels) -> LoadedTransformer:
+        def opened(linears: str, converter: Kernels) -> Transformer:
             precision = Precision(DTYPES[linears], DTYPES[backends.compute])
-            return LoadedTransformer(checkpoint, self._model.config, precision, device, block_cache(), converter)
+            return self._runtime.open_transformer(checkpoint, precision, device, block_cache(), converter)
 
         attention = Attention(backends.attention, shape=backends.attention_shape)
         run = Execution(kernels, attention, between_blocks=self._monitor.check)
-        return difference(opened(backends.precision, kernels), run, opened(backends.compute, Kernels()), text)
+        return self._runtime.fast_path_error(
+            opened(backends.precision, kernels), run, opened(backends.compute, Kernels()), text
+        )
 
 
 def _describe(backends: Backends) -> str:

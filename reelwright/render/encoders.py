@@ -1,10 +1,9 @@
-"""One job's use of the device and of the smaller models. Running out of memory costs it no finished work."""
+"""Runs the models around the transformer: the text encoder, the image encoder, and the VAE in both directions."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, suppress
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing, suppress
 from functools import partial
-from itertools import count, islice
-from typing import TypeVar
+from itertools import islice
 
 import numpy as np
 import torch
@@ -12,135 +11,121 @@ from PIL.Image import Image
 from torch import Tensor
 
 from models.family import Files
-from models.wan.preview import fit_colours
-from models.wan.vae.decode import decode
-from models.wan.vae.encode import encode
-from models.wan.vae.model import Vae
-from reelwright.plan.planner import Plan
+from models.runtime import Runtime, VideoVae
+from reelwright.render.budget import Budget
 from reelwright.render.disk_caches import preview_cache, prompt_cache
-from reelwright.render.model_cache import Loaded
+from reelwright.render.model_cache import ModelCache
 from shared.errors import UserError
 from shared.folders import data_folder
 from shared.kernels.plain import Kernels
 from shared.kernels.select import load_kernels
-from shared.memory.device import capped, recognising_oom, release
-from shared.memory.pinning import PinningRefused, pinned_memory
+from shared.media.preview import fit_colours
 from shared.memory.plan import MOST_STRIPS
 from shared.monitor import Monitor
 from shared.weights.header import identity
+from shared.weights.precision import DTYPES
 
-T = TypeVar("T")
 
+class Encoders:
+    """One job's encoders and decoder. Each is loaded when first needed, and runs within the budget.
 
-class Workshop:
-    def __init__(self, files: Files, plan: Plan, loaded: Loaded, monitor: Monitor) -> None:
-        self.files, self.loaded, self.monitor = files, loaded, monitor
-        self.plan = plan.pinning_at_most(pinned_memory.learned_limit)
-        pinned_memory.planned_limit = plan.machine.budget.pinnable
+    If the VAE runs out of memory, it tries again with the picture cut into twice as many strips.
+    """
+
+    def __init__(self, runtime: Runtime, files: Files, models: ModelCache, budget: Budget, monitor: Monitor) -> None:
+        self._runtime = runtime
+        self._files = files
+        self._models = models
+        self._budget = budget
+        self._monitor = monitor
         self._fewest_strips = 1
 
-    @property
-    def kernels(self) -> Kernels:
-        return load_kernels(self.plan.backends.fused, self.plan.backends.matmul_shape)
-
-    def within_budget(self) -> AbstractContextManager[None]:
-        budget = self.plan.machine.budget
-        return capped(self.loaded.device, budget.vram - budget.context)
-
-    def shrinking(self, work: Callable[[], T]) -> T:
-        """Does the work again under a smaller plan for as long as it runs out of memory."""
-        while True:
-            try:
-                with recognising_oom():
-                    return work()
-            except PinningRefused:
-                self.plan = self.plan.pinning_at_most(pinned_memory.learned_limit)
-                self.monitor.notice("The system refused to pin more RAM, so the job goes on with less of it pinned.")
-            except torch.OutOfMemoryError as error:
-                if not (smaller := self.plan.smaller()):
-                    raise UserError(
-                        "The card ran out of memory even on the smallest plan. Close other programs that use it, or "
-                        "choose a smaller size or fewer frames."
-                    ) from error
-                self.plan = smaller
-                self.monitor.notice("The card ran out of memory, so the job goes on from its last step with less.")
-            release(self.loaded.device)
-
-    def read(self, prompt: str) -> Tensor:
-        files, backends = self.files, self.plan.backends
-        key = prompt, identity(files["text_encoder"]), str(files["tokenizer"]), backends.text, self.plan.machine.name
-        with self.monitor.timed("text"), self.within_budget():
-            if not (encoded := prompt_cache().get(key)):
-                encoder = self.loaded.text_encoder(files, backends)
-                rows, dropped = encoder.encode(prompt, partial(self.monitor.progress, "text"))
+    def encode_text(self, prompt: str) -> Tensor:
+        """A prompt's embeddings [tokens, width], from the disk cache if they are there."""
+        plan = self._budget.plan
+        weights = identity(self._files["text_encoder"])
+        tokenizer = self._files["tokenizer"]
+        dtype = plan.backends.text
+        key = (prompt, weights, str(tokenizer), dtype, plan.machine.name)
+        with self._monitor.timed("text"), self._budget.enforced():
+            encoded = prompt_cache().get(key)
+            if not encoded:
+                load = partial(self._runtime.load_text_encoder, self._models.device, DTYPES[dtype])
+                encoder = self._models.get("text_encoder", (weights, tokenizer, dtype), load)
+                rows, dropped = encoder.encode(prompt, partial(self._monitor.progress, "text"))
                 encoded = prompt_cache().put(key, {"rows": rows, "dropped": torch.tensor(dropped)})
         if dropped := int(encoded["dropped"]):
-            self.monitor.notice(f"A prompt is too long for the model: its last {dropped} tokens have no effect.")
+            self._monitor.notice(f"A prompt is too long for the model: its last {dropped} tokens have no effect.")
         return encoded["rows"]
 
-    def see(self, images: Sequence[Image]) -> Tensor:
-        with self.monitor.timed("image"), self.within_budget():
-            return self.loaded.image_encoder(self.files).encode(images, partial(self.monitor.progress, "image"))
+    def encode_images(self, images: Sequence[Image]) -> Tensor:
+        """The images' embeddings [images, tokens, width]."""
+        with self._monitor.timed("image"), self._budget.enforced():
+            load = partial(self._runtime.load_image_encoder, self._models.device)
+            encoder = self._models.get("image_encoder", identity(self._files["image_encoder"]), load)
+            return encoder.encode(images, partial(self._monitor.progress, "image"))
 
-    def encode(self, video: Iterable[Tensor]) -> Tensor:
-        frames, rows = sum(1 for _ in video), len(next(iter(video))) // self.plan.needs.vae.stride
+    def encode_video(self, video: Iterable[Tensor]) -> Tensor:
+        """The latents [C, F, H, W], on the CPU, of frames [height, width, 3] in -1 to 1."""
+        on_progress = partial(self._monitor.progress, "encode")
         while True:
             try:
-                with self.monitor.timed("encode"), self.within_budget():
-                    on_frame = self._counter("encode", frames * min(self._strips, rows))
-                    return encode(self._vae(), video, self.kernels, self._strips, on_frame).cpu()
+                with self._monitor.timed("encode"), self._budget.enforced():
+                    return self._vae().encode(video, self._kernels(), self._strips(), on_progress).cpu()
             except torch.OutOfMemoryError:
-                if self._strips >= MOST_STRIPS:
+                if self._strips() >= MOST_STRIPS:
                     raise
-            self._make_room("encoding")
+            self._use_less_memory("encoding")
 
-    def decode(self, latents: Tensor) -> Iterator[np.ndarray]:
-        """Raises torch's error if even the narrowest strips do not fit."""
-        given = 0
+    def decode(self, latents: Tensor) -> Generator[np.ndarray, None, None]:
+        """Yields uint8 frames. Raises `torch.OutOfMemoryError` if even the narrowest strips do not fit."""
+        yielded = 0  # a retry starts again from the first frame, so it must skip this many
         while True:
             try:
-                with self.within_budget(), closing(self._decoded(latents)) as frames:
-                    for frame in islice(frames, given, None):
-                        given += 1
+                with self._budget.enforced(), closing(self._decode_once(latents)) as frames:
+                    for frame in islice(frames, yielded, None):
+                        yielded += 1
                         yield frame
                 return
             except torch.OutOfMemoryError:
-                if self._strips >= MOST_STRIPS:
+                if self._strips() >= MOST_STRIPS:
                     raise
-            self._make_room("decoding")
+            self._use_less_memory("decoding")
 
     def colour_map(self) -> Tensor:
-        """For previews."""
-        key = identity(self.files["vae"])
-        if saved := preview_cache().get(key):
-            return saved["map"]
-        with self.monitor.timed("load"), self.within_budget():
+        """The map from this VAE's latents to RGB, for previews. It is fitted once, and cached on disk."""
+        key = identity(self._files["vae"])
+        if cached := preview_cache().get(key):
+            return cached["map"]
+        with self._monitor.timed("load"), self._budget.enforced():
             vae = self._vae()
-            fitted = fit_colours(
-                lambda video: encode(vae, video, self.kernels, 1, self.monitor.check).cpu(), vae.config
-            )
-        with suppress(UserError):  # it is quick to fit again
+
+            def encode(video: Tensor) -> Tensor:
+                return vae.encode(video, self._kernels(), 1, lambda done, total: self._monitor.check()).cpu()
+
+            fitted = fit_colours(encode, vae.stride, vae.time_stride)
+        with suppress(UserError):  # a full disk is no matter: the map is quick to fit again
             preview_cache().put(key, {"map": fitted})
         return fitted
 
-    @property
+    def _decode_once(self, latents: Tensor) -> Generator[np.ndarray, None, None]:
+        on_progress = partial(self._monitor.progress, "decode")
+        with self._monitor.timed("decode"):
+            yield from self._vae().decode(latents, self._kernels(), self._strips(), data_folder(), on_progress)
+
+    def _use_less_memory(self, activity: str) -> None:
+        self._fewest_strips = 2 * self._strips()
+        self._monitor.notice(f"The card ran out of memory while {activity}, so it goes on in strips.")
+        self._models.evict_blocks()
+
+    def _vae(self) -> VideoVae:
+        dtype = self._budget.plan.backends.vae
+        load = partial(self._runtime.load_vae, self._models.device, DTYPES[dtype])
+        return self._models.get("vae", (identity(self._files["vae"]), dtype), load)
+
+    def _kernels(self) -> Kernels:
+        backends = self._budget.plan.backends
+        return load_kernels(backends.fused, backends.matmul_shape)
+
     def _strips(self) -> int:
-        return max(self.plan.memory.strips, self._fewest_strips)
-
-    def _vae(self) -> Vae:
-        return self.loaded.vae(self.files, self.plan.backends)
-
-    def _make_room(self, doing: str) -> None:
-        self._fewest_strips = 2 * self._strips
-        self.monitor.notice(f"The card ran out of memory while {doing}, so it goes on in strips.")
-        self.loaded.evict()
-
-    def _decoded(self, latents: Tensor) -> Generator[np.ndarray, None, None]:
-        frames = (latents.shape[1] - 1) * self.plan.needs.vae.time_stride + 1
-        on_frame = self._counter("decode", frames * min(self._strips, latents.shape[2]))
-        with self.monitor.timed("decode"):
-            yield from decode(self._vae(), latents, self.kernels, self._strips, data_folder(), on_frame)
-
-    def _counter(self, stage: str, total: int) -> Callable[[], None]:
-        done = count(1)
-        return lambda: self.monitor.progress(stage, next(done), total)
+        return max(self._budget.plan.memory.strips, self._fewest_strips)

@@ -1,52 +1,53 @@
-"""A job's images and videos, cut into what each window needs."""
-
-from collections.abc import Iterable
+"""Reads a job's images and videos, and cuts them into what each window needs."""
 
 import numpy as np
-from torch import Tensor
 
-from models.wan.conditioning.base import Material
-from models.wan.conditioning.pixels import Frames, signed
+from models.runtime import WindowInputs
 from reelwright.job.options import ResolvedJob
 from reelwright.plan.schedule import Window
 from shared.media.inputs import count_frames, load_image, load_video
 
 
-class Footage:
-    """Videos are read a window at a time, so RAM does not grow with their length."""
+class InputMedia:
+    """A job's input files. Videos are read a window at a time, so RAM does not grow with their length."""
 
     def __init__(self, job: ResolvedJob) -> None:
-        self._job, self._size = job, (job.width, job.height)
-        self._image, self._end_image = (load_image(path) if path else None for path in (job.image, job.end_image))
+        self._job = job
+        self._size = (job.width, job.height)
+        self._image = load_image(job.image) if job.image else None
+        self._end_image = load_image(job.end_image) if job.end_image else None
         self._references = [load_image(path) for path in job.reference_images]
-        self.lead: np.ndarray | None = None  # the end of the clip that the job continues
-        if job.continue_from:
-            ending = load_video(job.continue_from, job.fps, self._size, job.overlap, from_end=True)
-            self.lead = ending[np.arange(len(ending) - job.overlap, len(ending)).clip(0)]
 
-    def material(self, window: Window, lead: np.ndarray | None) -> Material:
+    def continued_frames(self) -> list[np.ndarray]:
+        """The last `overlap` frames of the clip that the job continues, if any. A shorter clip repeats its first."""
         job = self._job
+        if not job.continue_from:
+            return []
+        ending = load_video(job.continue_from, job.fps, self._size, job.overlap, from_end=True)
+        return [ending[max(index, 0)] for index in range(len(ending) - job.overlap, len(ending))]
+
+    def for_window(self, window: Window, lead: np.ndarray | None) -> WindowInputs:
+        """One window's inputs. `lead` holds the frames that it continues from."""
+        job = self._job
+        is_first = window.index == 0
+        is_last = window.start + window.frames == job.frames
         is_controlled = job.control_video and window.start < count_frames(job.control_video, job.fps)
-        return Material(
+        return WindowInputs(
             window.frames,
             job.height,
             job.width,
-            lead,
-            self._image if window.index == 0 else None,
-            self._end_image if window.start + window.frames == job.frames else None,
-            self._part(job.control_video, window) if is_controlled else None,
-            self._part(job.control_mask, window),
-            job.control_scale,
-            self._references,
+            lead=lead,
+            image=self._image if is_first else None,
+            end_image=self._end_image if is_last else None,
+            control_video=self._read(job.control_video, window) if is_controlled else None,
+            control_mask=self._read(job.control_mask, window),
+            source_video=self._read(job.video, window),
+            control_scale=job.control_scale,
+            references=self._references,
         )
 
-    def source(self, window: Window) -> Iterable[Tensor] | None:
-        """The video to restyle."""
-        video = self._part(self._job.video, window)
-        return None if video is None else Frames(window.frames, lambda frame: signed(video[frame]))
-
-    def _part(self, path: str | None, window: Window) -> np.ndarray | None:
-        """Of a video that has ended before the window, its last frame."""
+    def _read(self, path: str | None, window: Window) -> np.ndarray | None:
+        """A video's frames within the window, or its last frame if it ends before the window starts."""
         if not path:
             return None
         start = min(window.start, count_frames(path, self._job.fps) - 1)

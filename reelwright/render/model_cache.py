@@ -1,4 +1,4 @@
-"""The models that stay loaded from one job to the next: one of each kind, or a pair of experts."""
+"""The models that stay loaded from one job to the next."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -7,73 +7,56 @@ from weakref import WeakSet
 
 import torch
 
-from models.family import Files
-from models.wan.clip import ImageEncoder
-from models.wan.config import TransformerConfig
-from models.wan.loading import LoadedTransformer
-from models.wan.text import TextEncoder
-from models.wan.vae.model import Vae
+from models.runtime import Runtime
 from reelwright.plan.backends import Backends
 from reelwright.render.disk_caches import block_cache
 from shared.kernels.select import load_kernels
 from shared.memory.device import release
+from shared.streamed_model import StreamedModel
 from shared.weights.header import identity
 from shared.weights.precision import DTYPES, Precision
 
 T = TypeVar("T")
+Transformer = StreamedModel[Any, Any]
 
 
-class Loaded:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._kept: dict[str, tuple[object, Any]] = {}
-        self._transformers: dict[object, LoadedTransformer] = {}
-        self.placed: WeakSet[LoadedTransformer] = WeakSet()  # those that hold blocks in memory
+class ModelCache:
+    """One device's loaded models: at most one of each part, and one or two transformers."""
 
-    def transformers(
-        self, paths: Mapping[int, Path], config: TransformerConfig, backends: Backends
-    ) -> dict[int, LoadedTransformer]:
-        """By expert. Any other is let go first."""
+    def __init__(self, device: str) -> None:
+        self.device = torch.device(device)
+        self.placed: WeakSet[Transformer] = WeakSet()  # the transformers that hold blocks in memory
+        self._parts: dict[str, tuple[object, Any]] = {}  # each part's key and model
+        self._transformers: dict[object, Transformer] = {}
+
+    def get(self, part: str, key: object, load: Callable[[], T]) -> T:
+        """The model for a part such as "vae". If the cached one has another key, it is freed before `load` runs."""
+        if part in self._parts and self._parts[part][0] != key:
+            del self._parts[part]
+            release(self.device)
+        if part not in self._parts:
+            self._parts[part] = (key, load())
+        model: T = self._parts[part][1]
+        return model
+
+    def transformers(self, runtime: Runtime, paths: Mapping[int, Path], backends: Backends) -> dict[int, Transformer]:
+        """The transformers at `paths`, by expert. Any others are freed before these are opened."""
         precision = Precision(DTYPES[backends.precision], DTYPES[backends.compute])
         keys = {expert: (expert, identity(path), precision) for expert, path in paths.items()}
-        if self._transformers.keys() - keys.values():
-            self._transformers = {key: kept for key, kept in self._transformers.items() if key in keys.values()}
+        unwanted = self._transformers.keys() - keys.values()
+        for stale in unwanted:
+            del self._transformers[stale]
+        if unwanted:
             release(self.device)
         for expert, key in keys.items():
             if key not in self._transformers:
-                self._transformers[key] = LoadedTransformer(
-                    paths[expert], config, precision, self.device, block_cache(), load_kernels(backends.fused)
+                self._transformers[key] = runtime.open_transformer(
+                    paths[expert], precision, self.device, block_cache(), load_kernels(backends.fused)
                 )
         return {expert: self._transformers[key] for expert, key in keys.items()}
 
-    def evict(self) -> None:
-        """Frees the device of blocks."""
+    def evict_blocks(self) -> None:
+        """Frees the transformer blocks that are on the device. The next phase loads them again."""
         for transformer in self._transformers.values():
             transformer.store.evict()
         release(self.device)
-
-    def image_encoder(self, files: Files) -> ImageEncoder:
-        path = files.get("image_encoder")
-        assert path is not None
-        return self._keep("image", identity(path), lambda: ImageEncoder(path, self.device))
-
-    def text_encoder(self, files: Files, backends: Backends) -> TextEncoder:
-        return self._keep(
-            "text",
-            (identity(files["text_encoder"]), files["tokenizer"], backends.text),
-            lambda: TextEncoder(files["text_encoder"], files["tokenizer"], self.device, DTYPES[backends.text]),
-        )
-
-    def vae(self, files: Files, backends: Backends) -> Vae:
-        return self._keep(
-            "vae", (identity(files["vae"]), backends.vae), lambda: Vae(files["vae"], self.device, DTYPES[backends.vae])
-        )
-
-    def _keep(self, kind: str, key: object, load: Callable[[], T]) -> T:
-        if kind in self._kept and self._kept[kind][0] != key:
-            del self._kept[kind]
-            release(self.device)
-        if kind not in self._kept:
-            self._kept[kind] = key, load()
-        model: T = self._kept[kind][1]
-        return model

@@ -1,7 +1,8 @@
-"""One job's way from prompt to frames, window by window."""
+"""The render pipeline: condition, denoise and decode, one window after another."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
 from functools import partial
 from itertools import islice
 
@@ -10,144 +11,168 @@ import torch
 from torch import Tensor
 
 from models.family import Files
-from models.wan.conditioning import KINDS
-from models.wan.denoise import Denoiser, Sampling
-from models.wan.preview import picture
+from models.runtime import Denoising, Sampling
 from reelwright.catalogue.model import Model
 from reelwright.job.options import MAX_SEED, ResolvedJob
 from reelwright.plan.planner import Plan
 from reelwright.plan.schedule import Window, levels_of, phases_of, windows_of
 from reelwright.plan.time_estimate import record_times
 from reelwright.render.accuracy_check import AccuracyCheck
-from reelwright.render.distributed import LeadingExperts
-from reelwright.render.encoders import Workshop
-from reelwright.render.inputs import Footage
-from reelwright.render.model_cache import Loaded
+from reelwright.render.budget import Budget
+from reelwright.render.distributed import DistributedTransformers
+from reelwright.render.encoders import Encoders
+from reelwright.render.facts import Facts
+from reelwright.render.inputs import InputMedia
+from reelwright.render.model_cache import ModelCache
+from reelwright.render.progress import Progress
 from reelwright.render.resume import ResumeStore
+from reelwright.render.sink import FrameSink
 from reelwright.render.transformers import Transformers
 from shared.errors import UserError
 from shared.media.colour import matched
 from shared.monitor import Monitor
+from shared.sampling.phases import Phase
 
 
-class Rendering:
-    """Making one denoises the first window. Reading `frames` decodes it, and makes each later one in its turn."""
+def render(
+    job: ResolvedJob, model: Model, files: Files, plan: Plan, models: ModelCache, monitor: Monitor, sink: FrameSink
+) -> Facts:
+    """Makes the job's video, and writes each frame to `sink` as soon as it is decoded."""
+    windows = windows_of(job)
+    phases = phases_of(job)
+    first_step = phases[0].steps[0].index
 
-    def __init__(
-        self, job: ResolvedJob, model: Model, files: Files, plan: Plan, loaded: Loaded, monitor: Monitor
-    ) -> None:
-        self._job, self._model, self._device, self._monitor = job, model, loaded.device, monitor
-        self._windows, self._phases = windows_of(job), phases_of(job)
-        self._first_step = self._phases[0].steps[0].index
-        self._footage, self._saved = Footage(job), ResumeStore(job, files, monitor)
-        self._shop = Workshop(files, plan, loaded, monitor)
-        self._experts = (LeadingExperts if plan.machine.ranks else Transformers)(self._shop, model.config, self._phases)
-        self._guard = AccuracyCheck(job, model, self._experts.paths.values(), monitor)
-        # Now, or blocks that the last job left loaded would be let go.
-        self._shop.plan = self._guard.recall(self._shop.plan)
-        self._colour_map: Tensor | None = None
-        self._tallies: list[list[int]] = []
-        self.skipped_steps: list[int] = []  # counted from 0, on through the windows
-        if self._device.type == "cuda":
-            torch.cuda.init()
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats(self._device)
-        self.frames = self._frames(self._latents(self._windows[0], self._footage.lead))
+    runtime = model.spec.runtime(files)
+    media = InputMedia(job)
+    recent_frames = deque(media.continued_frames(), maxlen=job.overlap)  # the next window continues from these
+    saved = ResumeStore(job, files, monitor)
+    progress = Progress(len(windows), range(first_step, job.steps), monitor)
+    budget = Budget(plan, models.device, monitor)
+    encoders = Encoders(runtime, files, models, budget, monitor)
+    transformers_class = DistributedTransformers if plan.machine.ranks else Transformers
+    transformers = transformers_class(runtime, files, phases, models, budget, monitor)
+    accuracy = AccuracyCheck(job, model, runtime, transformers.paths.values(), monitor)
+    # Apply an earlier job's verdict now. Under the unchecked plan, the blocks that it left loaded might be freed.
+    budget.plan = accuracy.recall(budget.plan)
+    _reset_peak_vram(models.device)
 
-    @property
-    def plan(self) -> Plan:
-        return self._shop.plan
+    def condition(window: Window) -> Denoising:
+        """Encodes the window's prompts, images and videos, and draws its noise."""
+        inputs = media.for_window(window, np.stack(recent_frames) if window.lead else None)
+        transformers.make_room_for(phases[0].expert)
+        texts = [encoders.encode_text(prompt) for prompt in _prompts(job, window, phases)]
+        with monitor.timed("load"), budget.enforced():
+            budget.plan = accuracy.check(budget.plan, texts[0])
+        progress.prepare_previews(encoders)
+        return runtime.begin(inputs, texts, _sampling(job, window, first_step, budget.plan), encoders)
 
-    @property
-    def attention(self) -> str:
-        sparse = [str(self.plan.backends.sparse)] if self.density else []
-        return "+".join([*sparse, *sorted(self._experts.ran)]) or self.plan.attention
+    def denoise(window: Window, phase: Phase, denoiser: Denoising) -> None:
+        """Takes the phase's remaining steps, and saves the state from time to time."""
 
-    @property
-    def density(self) -> float | None:
-        """The share of blocks that the sparse calls computed."""
-        total = sum(tally[1] for tally in self._tallies)
-        return sum(tally[0] for tally in self._tallies) / total if total else None
+        def report() -> None:
+            progress.report(window, denoiser.step)
 
-    def peak_vram(self) -> int | None:
-        return torch.cuda.max_memory_reserved(self._device) if self._device.type == "cuda" else None
+        def after_step(estimate: Tensor) -> None:
+            saved.save_state_if_due(window, denoiser)
+            progress.preview(estimate)
+            report()
 
-    def finish(self) -> None:
-        """For when the video is safely on disk."""
-        self._saved.discard()
-        if not self._saved.used:
-            record_times(self.plan, self._monitor.seconds)
+        transformers.denoise(phase, denoiser, report, after_step)
 
-    def _frames(self, latents: Tensor) -> Iterator[np.ndarray]:
-        recent = deque(() if self._footage.lead is None else self._footage.lead, self._job.overlap)
-        yield from recent
-        for window in self._windows:
-            if window.index:
-                latents = self._latents(window, np.stack(recent))
-            frames: Iterator[np.ndarray] = islice(self._decode(latents), window.lead, None)
-            for frame in matched(frames, recent[-1], self._job.colour_match) if window.lead else frames:
-                recent.append(frame)
-                yield frame
+    sparse_tallies: list[list[int]] = []
+    skipped_steps: list[int] = []
+    for window in windows:
+        latents, state = saved.load(window)
+        if latents is None:
+            denoiser = budget.retry_on_oom(partial(condition, window))
+            if state:
+                saved.resume(window, denoiser, state)
+            for phase in phases:
+                if denoiser.step <= phase.steps[-1].index:
+                    budget.retry_on_oom(partial(denoise, window, phase, denoiser))
+            sparse_tallies.append(denoiser.tally)
+            skipped_steps += [window.index * job.steps + step for step in sorted(denoiser.skipped)]
+            latents = denoiser.latents
+            saved.save_latents(window, latents)
+            del denoiser, state  # frees the conditioning and the solver's history before decoding
 
-    def _decode(self, latents: Tensor) -> Iterator[np.ndarray]:
-        try:
-            yield from self._shop.decode(latents)
-        except torch.OutOfMemoryError as error:
-            raise UserError(
-                "The card ran out of memory while decoding. The latents are kept: free some memory and run the same "
-                f"job with --seed {self._job.seed} to decode them."
-            ) from error
+        if window.index == 0:
+            sink.start(_attention_used(budget.plan, transformers.attention_modes, sparse_tallies))
+            for frame in recent_frames:
+                sink.write(frame)
+        with closing(_decode(job, encoders, latents)) as decoded:
+            new_frames: Iterable[np.ndarray] = islice(decoded, window.lead, None)
+            if window.lead:
+                new_frames = matched(new_frames, recent_frames[-1], job.colour_match)
+            for frame in new_frames:
+                recent_frames.append(frame)
+                sink.write(frame)
 
-    def _latents(self, window: Window, lead: np.ndarray | None) -> Tensor:
-        saved, part = self._saved.get(window), f" window {window.index + 1}" * (len(self._windows) > 1)
-        if "latents" in saved:
-            self._monitor.notice(f"An earlier run of this job had finished denoising{part}, so it is only decoded.")
-            return saved["latents"]
-        denoiser = self._shop.shrinking(partial(self._begin, window, lead))
-        if saved:
-            denoiser.restore(saved)
-            self._monitor.notice(f"An earlier run of this job had denoised{part} to step {denoiser.step}: it goes on.")
-        for phase in self._phases:
-            if phase.steps[-1].index >= denoiser.step:
-                report, on_step = (partial(call, window, denoiser) for call in (self._report, self._after_step))
-                self._shop.shrinking(partial(self._experts.run, phase, denoiser, report, on_step))
-        self._tallies.append(denoiser.tally)
-        self.skipped_steps += [window.index * self._job.steps + step for step in sorted(denoiser.skipped)]
-        self._saved.put(window, {"latents": denoiser.latents})
-        return denoiser.latents
+    sink.finish()
+    saved.discard()
+    if not saved.was_used:  # a resumed job did only part of the work, so its times would mislead
+        record_times(budget.plan, monitor.seconds)
+    return Facts(
+        plan=budget.plan,
+        attention=_attention_used(budget.plan, transformers.attention_modes, sparse_tallies),
+        density=_density(sparse_tallies),
+        skipped_steps=tuple(skipped_steps),
+        peak_vram=_peak_vram(models.device),
+    )
 
-    def _begin(self, window: Window, lead: np.ndarray | None) -> Denoiser:
-        job, model, shop = self._job, self._model, self._shop
-        material, source = self._footage.material(window, lead), self._footage.source(window)
-        self._experts.make_way(self._phases[0].expert)
-        needs_negative = job.nag_scale != 1 or any(step.passes > 1 for phase in self._phases for step in phase.steps)
-        texts = [shop.read(prompt) for prompt in (window.prompt, job.negative_prompt)[: 1 + needs_negative]]
-        with self._monitor.timed("load"), shop.within_budget():
-            shop.plan = self._guard.check(shop.plan, texts[0])
-        if self._monitor.on_preview and self._colour_map is None:
-            self._colour_map = shop.colour_map()
-        conditioning = KINDS[model.definition.conditioning](material, shop, model.config)
-        sampling = Sampling(
-            levels_of(job),
-            (job.seed + window.index) % (MAX_SEED + 1),
-            self._first_step,
-            job.nag_scale,
-            job.cfg_zero_star,
-            job.riflex,
-            shop.plan.workload.approximations.sparsity,
-            shop.plan.workload.approximations.cache,
-        )
-        shape = shop.plan.needs.vae.latent_shape(window.frames, job.height, job.width)
-        return Denoiser(shape, texts, conditioning, sampling, None if source is None else shop.encode(source))
 
-    def _after_step(self, window: Window, denoiser: Denoiser, estimate: Tensor) -> None:
-        if self._saved.is_due:
-            self._saved.put(window, denoiser.state())
-        if self._monitor.on_preview and self._colour_map is not None:
-            self._monitor.on_preview(picture(estimate, self._colour_map))
-        self._report(window, denoiser)
+def _prompts(job: ResolvedJob, window: Window, phases: Sequence[Phase]) -> list[str]:
+    """The window's prompt, and the negative prompt if CFG or NAG will use it."""
+    uses_cfg = any(step.passes > 1 for phase in phases for step in phase.steps)
+    if uses_cfg or job.nag_scale != 1:
+        return [window.prompt, job.negative_prompt]
+    return [window.prompt]
 
-    def _report(self, window: Window, denoiser: Denoiser) -> None:
-        steps = self._job.steps - self._first_step
-        done = window.index * steps + denoiser.step - self._first_step
-        self._monitor.progress("denoise", done, len(self._windows) * steps)
+
+def _sampling(job: ResolvedJob, window: Window, first_step: int, plan: Plan) -> Sampling:
+    return Sampling(
+        levels=levels_of(job),
+        seed=(job.seed + window.index) % (MAX_SEED + 1),
+        first_step=first_step,
+        nag_scale=job.nag_scale,
+        cfg_zero_star=job.cfg_zero_star,
+        riflex=job.riflex,
+        sparsity=plan.workload.approximations.sparsity,
+        cache=plan.workload.approximations.cache,
+    )
+
+
+def _decode(job: ResolvedJob, encoders: Encoders, latents: Tensor) -> Generator[np.ndarray, None, None]:
+    try:
+        yield from encoders.decode(latents)
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            "The card ran out of memory while decoding. The latents are kept: free some memory and run the same "
+            f"job with --seed {job.seed} to decode them."
+        ) from error
+
+
+def _attention_used(plan: Plan, dense_modes: set[str], sparse_tallies: list[list[int]]) -> str:
+    """The modes that have run, such as "sol+int8". If every window was resumed, none has: then the planned ones."""
+    modes = sorted(dense_modes)
+    if _density(sparse_tallies):
+        modes.insert(0, str(plan.backends.sparse))
+    return "+".join(modes) or plan.attention
+
+
+def _density(sparse_tallies: list[list[int]]) -> float | None:
+    """The share of blocks that sparse attention computed, or None if it never ran."""
+    computed = sum(computed for computed, _ in sparse_tallies)
+    total = sum(total for _, total in sparse_tallies)
+    return computed / total if total else None
+
+
+def _reset_peak_vram(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.init()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+def _peak_vram(device: torch.device) -> int | None:
+    return torch.cuda.max_memory_reserved(device) if device.type == "cuda" else None

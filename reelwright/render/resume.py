@@ -1,4 +1,4 @@
-"""A job's work so far, kept on disk so that the same job, run again, goes on from there."""
+"""Saves a job's work as it goes, so that the same job, run again, resumes from there."""
 
 import time
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from models.family import Files
+from models.runtime import Denoising
 from reelwright.job.options import ResolvedJob
 from reelwright.plan.schedule import Window, windows_of
 from reelwright.render.disk_caches import latent_cache
@@ -18,32 +19,60 @@ SAVE_EVERY = 30.0  # seconds
 
 
 class ResumeStore:
-    """An entry for each window: the denoiser's state, and in the end its `latents` alone."""
+    """One job's saved work. Each window has one entry: the denoiser's state at first, and in the end only its latents.
+
+    The key covers the job's options and the stamp of every file that it reads, so a changed input resumes nothing.
+    """
 
     def __init__(self, job: ResolvedJob, files: Files, monitor: Monitor) -> None:
-        self._job, self._monitor, self._saved_at = job, monitor, time.monotonic()
+        self.was_used = False  # whether an earlier run had left anything
+        self._windows = windows_of(job)
+        self._monitor = monitor
+        self._saved_at = time.monotonic()
         self._key = (
             job.with_paths(lambda path: repr(stamp(Path(path)))).model_dump(exclude={"format", "preset", "name"}),
             [repr(stamp(path)) for path in files.values()],
         )
-        self.used = False
 
-    @property
-    def is_due(self) -> bool:
-        return time.monotonic() - self._saved_at >= SAVE_EVERY
+    def load(self, window: Window) -> tuple[Tensor | None, dict[str, Tensor] | None]:
+        """What an earlier run left of the window: its finished latents, or else its denoiser's state, or neither."""
+        entry = latent_cache().get((self._key, window.index))
+        if not entry:
+            return None, None
+        self.was_used = True
+        if "latents" not in entry:
+            return None, entry
+        self._monitor.notice(
+            f"An earlier run of this job had finished denoising{self._which(window)}, so it is only decoded."
+        )
+        return entry["latents"], None
 
-    def get(self, window: Window) -> dict[str, Tensor]:
-        saved = latent_cache().get((self._key, window.index)) or {}
-        self.used |= bool(saved)
-        return saved
+    def resume(self, window: Window, denoiser: Denoising, state: Mapping[str, Tensor]) -> None:
+        """Puts the denoiser into a state that `load` gave, and tells the user."""
+        denoiser.restore(state)
+        self._monitor.notice(
+            f"An earlier run of this job had denoised{self._which(window)} to step {denoiser.step}: it goes on."
+        )
 
-    def put(self, window: Window, tensors: Mapping[str, Tensor]) -> None:
+    def save_state_if_due(self, window: Window, denoiser: Denoising) -> None:
+        if time.monotonic() - self._saved_at >= SAVE_EVERY:
+            self._save(window, denoiser.state())
+
+    def save_latents(self, window: Window, latents: Tensor) -> None:
+        self._save(window, {"latents": latents})
+
+    def discard(self) -> None:
+        """Deletes the saved work. Call it only once the video is safe."""
+        for window in self._windows:
+            latent_cache().discard((self._key, window.index))
+
+    def _save(self, window: Window, tensors: Mapping[str, Tensor]) -> None:
         try:
             latent_cache().put((self._key, window.index), tensors)
-        except UserError as error:  # the video may still have room
+        except UserError as error:  # the disk is full, but the video's space is reserved, so the job can go on
             self._monitor.notice(str(error))
         self._saved_at = time.monotonic()
 
-    def discard(self) -> None:
-        for window in windows_of(self._job):
-            latent_cache().discard((self._key, window.index))
+    def _which(self, window: Window) -> str:
+        """The words that name the window in a notice. A job with one window needs none."""
+        return f" window {window.index + 1}" if len(self._windows) > 1 else ""

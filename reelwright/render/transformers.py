@@ -1,99 +1,142 @@
-"""A job's one or two transformers, each brought in for its phases within the plan's memory."""
+"""Loads a job's transformers within the memory plan, and runs each phase of denoising on the right one."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
-from models.wan.config import TransformerConfig
-from models.wan.denoise import Denoiser
-from models.wan.loading import LoadedTransformer
-from reelwright.render.encoders import Workshop
+from models.family import Files
+from models.runtime import Denoising, Runtime
+from reelwright.render.budget import Budget
+from reelwright.render.model_cache import ModelCache, Transformer
 from shared.attention.router import Attention
 from shared.execution import Execution
+from shared.kernels.select import load_kernels
 from shared.memory.device import paced
 from shared.memory.graphs import Eager, Graphs
 from shared.memory.read_ahead import reading_ahead
+from shared.monitor import Monitor
 from shared.parallel.portion import Portion
 from shared.sampling.phases import Phase
 from shared.weights.header import weight_files
 
+OnReady = Callable[[], None]  # called when the weights are loaded, before a phase's first step
+OnStep = Callable[[Tensor], None]  # called after each step, with the estimate of the clean latents
+
 
 class Transformers:
-    def __init__(self, shop: Workshop, config: TransformerConfig, phases: Sequence[Phase]) -> None:
-        self._shop, self._config, self._phases = shop, config, phases
-        files = shop.files["transformer"], shop.files.get("transformer_low") or shop.files["transformer"]
-        self.paths: dict[int, Path] = {phase.expert: files[phase.expert] for phase in phases}
-        self.ran: set[str] = set()  # attention modes
+    """A job's one transformer, or its two experts: 0 for high noise and 1 for low."""
 
-    def make_way(self, expert: int) -> dict[int, LoadedTransformer]:
-        """Lets go of what may not stay beside this expert, and brings what stays within the plan."""
-        shop = self._shop
-        kept = list(self.paths) if shop.plan.needs.experts > 1 else [expert]
-        paths = {number: self.paths[number] for number in kept}
-        transformers = shop.loaded.transformers(paths, self._config, shop.plan.backends)
-        for number, transformer in transformers.items():
-            if transformer in shop.loaded.placed:
-                self._place(transformer, number)
-        return transformers
-
-    def bring_in(self, expert: int) -> dict[int, LoadedTransformer]:
-        transformers = self.make_way(expert)
-        self._place(transformers[expert], expert)
-        return transformers
-
-    def run(
-        self, phase: Phase, denoiser: Denoiser, on_ready: Callable[[], None], on_step: Callable[[Tensor], None]
-    ) -> None:
-        self.run_portion(phase, denoiser, on_ready, on_step, Portion())
-
-    def run_portion(
+    def __init__(
         self,
-        phase: Phase,
-        denoiser: Denoiser,
-        on_ready: Callable[[], None],
-        on_step: Callable[[Tensor], None],
-        portion: Portion,
+        runtime: Runtime,
+        files: Files,
+        phases: Sequence[Phase],
+        models: ModelCache,
+        budget: Budget,
+        monitor: Monitor,
     ) -> None:
-        shop, monitor = self._shop, self._shop.monitor
-        machine, memory, transformers = shop.plan.machine, shop.plan.memory, self.bring_in(phase.expert)
+        self._runtime = runtime
+        self._files = files
+        self._phases = phases
+        self._models = models
+        self._budget = budget
+        self._monitor = monitor
+        checkpoints = (files["transformer"], files.get("transformer_low", files["transformer"]))
+        self.paths: dict[int, Path] = {phase.expert: checkpoints[phase.expert] for phase in phases}
+        self.attention_modes: set[str] = set()  # the dense modes that have run
+
+    def make_room_for(self, expert: int) -> dict[int, Transformer]:
+        """Unloads the other expert if both do not fit, and moves blocks that are already loaded to suit the plan.
+
+        Returns the transformers that stay, by expert.
+        """
+        plan = self._budget.plan
+        both_fit = plan.needs.experts > 1
+        paths = self.paths if both_fit else {expert: self.paths[expert]}
+        transformers = self._models.transformers(self._runtime, paths, plan.backends)
+        for number, transformer in transformers.items():
+            if transformer in self._models.placed:
+                self._place_blocks(transformer, number)
+        return transformers
+
+    def load(self, expert: int) -> dict[int, Transformer]:
+        """As `make_room_for`, and then loads the expert's blocks."""
+        transformers = self.make_room_for(expert)
+        self._place_blocks(transformers[expert], expert)
+        return transformers
+
+    def denoise(self, phase: Phase, denoiser: Denoising, on_ready: OnReady, on_step: OnStep) -> None:
+        """Takes the phase's remaining steps."""
+        self.denoise_portion(phase, denoiser, on_ready, on_step, Portion())
+
+    def denoise_portion(
+        self, phase: Phase, denoiser: Denoising, on_ready: OnReady, on_step: OnStep, portion: Portion
+    ) -> None:
+        """As `denoise`, computing only this rank's portion of the tokens and passes."""
+        plan = self._budget.plan
+        transformers = self.load(phase.expert)
         transformer = transformers[phase.expert]
-        coming = [
-            file
-            for number, path in self.paths.items()
-            if number > phase.expert and (number not in transformers or transformers[number] not in shop.loaded.placed)
-            for file in weight_files(path)
-        ]
-        running = (
-            transformer.running_under_mmgp(machine.profile, phase.loras, monitor)
-            if machine.offload == "mmgp"
-            else transformer.running(phase.loras, monitor)
-        )
-        backends = shop.plan.backends
-        attention = portion.attention(Attention(backends.attention, monitor.notice, self.ran, backends.attention_shape))
-        with shop.within_budget(), running as model, reading_ahead(coming, shop.plan.spare_ram()):
-            pace = paced(transformer.store.link, monitor.check)
-            graphs, chunk = self._graphs(attention), portion.chunk(memory.chunk)
-            contexts: dict[tuple[int, int], Tensor] | None = {} if memory.keeps_text_keys else None
-            execution = Execution(
-                shop.kernels, attention, graphs, chunk, memory.together, pace, None, portion, contexts
-            )
+        upcoming_files = self._files_to_read_ahead(phase, transformers)
+        with (
+            self._budget.enforced(),
+            self._running(transformer, phase) as model,
+            reading_ahead(upcoming_files, plan.spare_ram()),
+        ):
+            execution = self._execution(transformer, portion)
             on_ready()
-            with monitor.timed("denoise"):
+            with self._monitor.timed("denoise"):
                 denoiser.run(model, execution, phase.steps, on_step)
 
-    def _place(self, transformer: LoadedTransformer, expert: int) -> None:
-        shop = self._shop
-        if shop.plan.machine.offload != "mmgp":
-            shop.loaded.placed.add(transformer)  # first, as even a load that fails holds memory
-            share = shop.plan.share(expert)
-            with shop.monitor.timed("load"), shop.within_budget():
-                transformer.store.arrange(share.resident, share.pinned, shop.monitor, share.pageable)
+    def _place_blocks(self, transformer: Transformer, expert: int) -> None:
+        """Puts each block where the plan wants it: on the device, in RAM, or in its file."""
+        plan = self._budget.plan
+        if plan.machine.offload == "mmgp":
+            return
+        self._models.placed.add(transformer)  # first, since even a load that fails holds memory
+        share = plan.share(expert)
+        with self._monitor.timed("load"), self._budget.enforced():
+            transformer.store.arrange(share.resident, share.pinned, self._monitor, share.pageable)
+
+    def _files_to_read_ahead(self, phase: Phase, transformers: dict[int, Transformer]) -> list[Path]:
+        """The files of a later expert that is not loaded yet."""
+        files: list[Path] = []
+        for expert, path in self.paths.items():
+            is_loaded = expert in transformers and transformers[expert] in self._models.placed
+            if expert > phase.expert and not is_loaded:
+                files += weight_files(path)
+        return files
+
+    def _running(self, transformer: Transformer, phase: Phase) -> AbstractContextManager[Any]:
+        machine = self._budget.plan.machine
+        if machine.offload == "mmgp":
+            return transformer.running_under_mmgp(machine.profile, phase.loras, self._monitor)
+        return transformer.running(phase.loras, self._monitor)
+
+    def _execution(self, transformer: Transformer, portion: Portion) -> Execution:
+        """How the blocks are to run under the current plan."""
+        backends = self._budget.plan.backends
+        memory = self._budget.plan.memory
+        attention = portion.attention(
+            Attention(backends.attention, self._monitor.notice, self.attention_modes, backends.attention_shape)
+        )
+        return Execution(
+            kernels=load_kernels(backends.fused, backends.matmul_shape),
+            attention=attention,
+            graphs=self._graphs(attention),
+            chunk=portion.chunk(memory.chunk),
+            together=memory.together,
+            between_blocks=paced(transformer.store.link, self._monitor.check),
+            portion=portion,
+            contexts={} if memory.keeps_text_keys else None,
+        )
 
     def _graphs(self, attention: Attention) -> Eager:
-        if not self._shop.plan.needs.graphs:
+        if not self._budget.plan.needs.graphs:
             return Eager()
-        if not attention.graph_safe(self._shop.loaded.device):
-            self._shop.monitor.notice(f'Graphs are off, because attention "{attention.mode}" is not safe to record.')
+        if not attention.graph_safe(self._models.device):
+            self._monitor.notice(f'Graphs are off, because attention "{attention.mode}" is not safe to record.')
             return Eager()
         return Graphs()

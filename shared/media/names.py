@@ -3,7 +3,6 @@
 import re
 import secrets
 from datetime import datetime
-from pathlib import Path
 
 MAX_HINT_BYTES = 60
 MAX_NAME_BYTES = 160  # leaves room for a folder within Windows' 260 characters
@@ -25,16 +24,6 @@ def safe_name(text: str) -> str:
     if _WINDOWS_DEVICE.match(name):
         return f"_{name}"
     return name or "video"
-
-
-def free_path(folder: Path, name: str, suffix: str) -> Path:
-    """The first of `name`, `name(2)`, `name(3)` and so on that does not exist in the folder."""
-    path = folder / f"{name}{suffix}"
-    number = 1
-    while path.exists():
-        number += 1
-        path = folder / f"{name}({number}){suffix}"
-    return path
 
 
 def _cut(text: str, most_bytes: int) -> str:

@@ -1,6 +1,8 @@
-"""Clips on disk, as an mp4 or a folder of PNG frames. Either carries a comment."""
+"""Writes a clip as an mp4 or as a folder of PNG frames. Either carries a comment, which can be read back."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ from av.video.reformatter import ColorRange, Colorspace, Interpolation
 from PIL import Image
 
 from shared.files import atomic
+
+WriteFrame = Callable[[np.ndarray], None]  # takes uint8 RGB, [height, width, 3]
 
 COMMENT_FILE = "record.json"
 # Without these flags FFmpeg truncates, and colours darken with every conversion.
@@ -21,20 +25,26 @@ _FRAMES_AT_ONCE = 12  # PyAV's default, slices of one frame, keeps few cores bus
 _QUALITY = {"crf": "16"}
 
 
-def write_mp4(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int], fps: int, comment: str) -> None:
-    """Encodes uint8 RGB frames as they arrive, in the form that every browser plays."""
+@contextmanager
+def mp4_writer(path: Path, size: tuple[int, int], fps: int, comment: str) -> Iterator[WriteFrame]:
+    """Yields a function that encodes one frame, in the form of H.264 that every browser plays.
+
+    The file appears at `path` only when the context ends without an error.
+    """
     with atomic(path) as partial, av.open(str(partial), "w", "mp4", options={"movflags": "+faststart"}) as container:
         container.metadata["comment"] = comment
         stream = container.add_stream("libx264", rate=fps, options=_QUALITY)
         assert isinstance(stream, av.VideoStream)
         codec = stream.codec_context
         codec.width, codec.height = size
-        codec.thread_type, codec.thread_count = "FRAME", _FRAMES_AT_ONCE
+        codec.thread_type = "FRAME"
+        codec.thread_count = _FRAMES_AT_ONCE
         codec.pix_fmt = "yuv420p"
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         codec.color_range = ColorRange.MPEG
         container.start_encoding()
-        for pixels in frames:
+
+        def write(pixels: np.ndarray) -> None:
             # Left to itself the encoder converts with BT.601, whatever the tags say.
             frame = av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
                 format="yuv420p",
@@ -43,18 +53,34 @@ def write_mp4(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int], f
                 interpolation=EXACT_ROUNDING,
             )
             container.mux(stream.encode(frame))
-        container.mux(stream.encode())
+
+        yield write
+        container.mux(stream.encode())  # the frames that the encoder still holds
 
 
-def write_pngs(folder: Path, frames: Iterable[np.ndarray], comment: str) -> None:
+@contextmanager
+def png_writer(folder: Path, comment: str) -> Iterator[WriteFrame]:
+    """Yields a function that saves one frame. The folder appears only when the context ends without an error."""
     with atomic(folder) as partial:
         partial.mkdir()
         (partial / COMMENT_FILE).write_text(comment, encoding="utf-8")
-        for index, pixels in enumerate(frames):
-            Image.fromarray(pixels).save(partial / f"{index:05d}.png")
+        numbers = count()
+
+        def write(pixels: np.ndarray) -> None:
+            Image.fromarray(pixels).save(partial / f"{next(numbers):05d}.png")
+
+        yield write
+
+
+def write_mp4(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int], fps: int, comment: str) -> None:
+    """Writes a whole clip with `mp4_writer`."""
+    with mp4_writer(path, size, fps, comment) as write:
+        for frame in frames:
+            write(frame)
 
 
 def read_comment(path: Path) -> str:
+    """The comment of a video file, or of a folder of frames."""
     if path.is_dir():
         return (path / COMMENT_FILE).read_text(encoding="utf-8-sig")
     # The format is named, so that a playlist cannot pose as a video. With no decoder allowed, only the header is read.

@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 import zipfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import av
@@ -182,12 +183,12 @@ def test_a_template_names_the_file(cli, grey_engine, template, prompt, name):
 
 
 def test_a_disk_that_is_full_at_the_end_costs_no_sampling(cli, monkeypatch):
-    def write_to_full_disk(path, frames, *rest):
+    def write_to_full_disk(frame):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     command = ["generate", "a red circle", "--model", "demo", "--size", "32x32", "--frames", "5", "--steps", "2"]
     with monkeypatch.context() as patch:
-        patch.setattr("reelwright.output.write_mp4", write_to_full_disk)
+        patch.setattr("reelwright.output.mp4_writer", lambda *arguments: nullcontext(write_to_full_disk))
         status, [line] = cli(*command)
     seed = line["job"]["seed"]
     assert (status, "No space left" in line["error"], f"--seed {seed}" in line["error"]) == (1, True, True)

@@ -46,8 +46,7 @@ def test_figures_are_against_the_exact_run_of_the_same_seed():
 
 
 def test_the_others_stand_when_the_exact_run_fails(grey_engine):
-    render = grey_engine.render
-    grey_engine.render = lambda job, *rest: render(job, *rest) if job.precision != "fp32" else 1 / 0
+    grey_engine.paint = lambda job, monitor: 128 if job.precision != "fp32" else 1 / 0
     comparison = run("precision", ["bf16"])
     rows = [(row.value, row.result.status, row.psnr) for row in comparison.rows]
     assert rows == [("fp32", "failed", None), ("bf16", "done", None)]

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from models.wan.block import Block
-from models.wan.loading import BlockSource
 from models.wan.text import TextEncoder
 from models.wan.transformer import WanTransformer
 from models.wan.vae import decode
@@ -20,6 +19,7 @@ from reelwright.runner import Runner
 from shared.errors import Cancelled, UserError
 from shared.memory.device import recognising_oom
 from shared.monitor import Monitor
+from shared.streamed_model import BlockSource
 from tests.measures import psnr, read_pngs
 
 EVERY_CALL = range(sys.maxsize)

@@ -1,16 +1,21 @@
 import errno
 import json
+import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from threading import Barrier
 
 import av
 import numpy as np
 import pytest
 
-from reelwright import UserError
-from reelwright.output import read_job
+from reelwright import Job, UserError, output
+from reelwright.job.settings import Settings
+from reelwright.output import ClipWriter, deliver, read_job
+from reelwright.runner import Runner
 from shared.media.names import unique_name
-from shared.media.video import EXACT_ROUNDING, write_mp4, write_pngs
+from shared.media.video import EXACT_ROUNDING, mp4_writer, png_writer, write_mp4
 
 COLOURS = np.array(
     [[255, 0, 0], [0, 255, 0], [0, 0, 255], [191, 191, 0], [200, 150, 120], [128] * 3, [0] * 3, [255] * 3]
@@ -55,18 +60,58 @@ def test_colours_do_not_drift_over_five_generations():
     assert np.abs(frames[1][16, 16::32] - COLOURS).max() <= 3
 
 
-@pytest.mark.parametrize("write", [lambda *to: write_mp4(*to, SIZE, 16, ""), lambda *to: write_pngs(*to, "")])
-def test_an_interrupted_clip_leaves_nothing(write):
+@pytest.mark.parametrize("writer", [lambda path: mp4_writer(path, SIZE, 16, ""), lambda path: png_writer(path, "")])
+def test_an_interrupted_clip_leaves_nothing(writer):
     clip = Path("clips/a")
-
-    def frames():
-        yield from [BARS] * 3
+    with pytest.raises(KeyboardInterrupt), writer(clip) as write:
+        for _ in range(3):
+            write(BARS)
         assert not clip.exists()
         raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        write(clip, frames())
     assert list(clip.parent.iterdir()) == []
+
+
+def test_disk_space_stays_reserved_for_the_frames_still_to_come(monkeypatch):
+    def temporary_file(**options):
+        reservations.append(real(**options))
+        return reservations[-1]
+
+    reservations = []
+    real = output.TemporaryFile
+    monkeypatch.setattr(output, "TemporaryFile", temporary_file)
+    job = Runner(Settings(device="cpu")).prepare(Job(prompt="a red circle", size="256x256", frames=9, format="png")).job
+    sizes = []
+    with ClipWriter(job, Path("out"), {}) as clip:
+        [reserved] = reservations
+        clip.start("sdpa")
+        for _ in range(9):
+            sizes.append(os.fstat(reserved.fileno()).st_size)
+            clip.write(np.zeros((256, 256, 3), np.uint8))
+        clip.finish()
+    assert sizes == [left * 2 * 256 * 256 - 2**16 for left in range(9, 0, -1)]
+    assert reserved.closed
+    assert len(list(clip.path.glob("*.png"))) == 9
+
+
+@pytest.mark.parametrize(("name", "inner"), [("a.b.mp4", ""), ("a.b", "00000.png")])
+def test_clips_that_are_delivered_at_once_all_get_a_name_of_their_own(monkeypatch, name, inner):
+    def take_name_together(path, wanted):
+        if wanted.name == name:
+            together.wait(10)
+        return take_name(path, wanted)
+
+    together = Barrier(4)
+    take_name = output._take_name
+    monkeypatch.setattr(output, "_take_name", take_name_together)
+    sources = [Path(f"made{number}", name) for number in range(4)]
+    for source in sources:
+        (source / inner).parent.mkdir(parents=True)
+        (source / inner).write_text(str(source))
+    with ThreadPoolExecutor(4) as pool:
+        delivered = list(pool.map(lambda source: deliver(source, Path("out", name)), sources))
+    assert [(path / inner).read_text() for path in delivered] == [str(source) for source in sources]
+    numbered = {name.replace("a.b", f"a.b{number}") for number in ("", "(2)", "(3)", "(4)")}
+    assert {path.name for path in Path("out").iterdir()} == numbered
 
 
 def test_the_output_folder_is_checked_before_sampling(cli, grey_engine):

@@ -17,7 +17,7 @@ from reelwright import Job
 from reelwright.catalogue.step_cache_constants import calibration_file
 from reelwright.job.settings import RankSettings, Settings
 from reelwright.render import resume as saving
-from reelwright.render.encoders import Workshop
+from reelwright.render.encoders import Encoders
 from reelwright.runner import Runner
 from shared.errors import Cancelled
 from shared.monitor import Monitor
@@ -73,12 +73,12 @@ def run(world, given, references, tmp_path, monkeypatch):
     monkeypatch.setenv("REELWRIGHT_HOME", str(world.home))
     decoded = []
 
-    def decode(shop, latents):
+    def decode(encoders, latents):
         decoded.append(latents)
         job = decode.job
         yield from np.full((latents.shape[1] * 4 - 3, job.height, job.width, 3), 100, np.uint8)
 
-    monkeypatch.setattr(Workshop, "decode", decode)
+    monkeypatch.setattr(Encoders, "decode", decode)
     monkeypatch.setattr("reelwright.plan.time_estimate.save_duration", lambda duration, attention: None)
 
     def run(strategy, model="t2v", memory=None, monitor=None, **options):

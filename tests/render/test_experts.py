@@ -12,19 +12,21 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
-from models.wan.loading import BlockSource, LoadedTransformer
-from reelwright import Job, denoising
+from models.wan.loading import LoadedTransformer
+from reelwright import Job
 from reelwright.job.settings import Settings
 from reelwright.plan.describe import describe
 from reelwright.plan.machine import Machine
 from reelwright.plan.schedule import phases_of
 from reelwright.plan.time_estimate import estimate_seconds, record_times
+from reelwright.render import transformers
 from reelwright.runner import Runner
 from shared.errors import UserError
 from shared.measurements import read_measurements
 from shared.memory.plan import CUDA_CONTEXT, GIB, MIB, Budget
 from shared.memory.read_ahead import read_through
 from shared.monitor import Monitor
+from shared.streamed_model import BlockSource
 from tests.measures import psnr, read_pngs
 from tests.weights.writers import CONFIG, WRITERS, random_weights
 
@@ -69,7 +71,7 @@ def test_each_phase_runs_with_its_own_expert_and_loras(make, spy, tmp_path):
 
 
 def test_experts_stay_loaded_between_jobs_or_take_turns_to_the_same_result(runner, job_for, spy):
-    task, ahead = runner.prepare(job_for("t2v-experts")), spy(denoising, "reading_ahead")
+    task, ahead = runner.prepare(job_for("t2v-experts")), spy(transformers, "reading_ahead")
     expected = read_pngs(runner.run(task, Monitor()).output)
     low = task.model.locations.get("transformer_low")
     assert [[file.parent for file in files] for files, _ in ahead] == [[low], []]
@@ -79,7 +81,7 @@ def test_experts_stay_loaded_between_jobs_or_take_turns_to_the_same_result(runne
     assert not ahead[2][0]
 
     held = []
-    monitor = Monitor(lambda stage, done, total: held.append(len(runner._engine._loaded.placed)))
+    monitor = Monitor(lambda stage, done, total: held.append(len(runner._models.placed)))
     memory = replace(task.plan.memory, resident=1, pinned=1)
     in_turn = replace(task.plan, needs=replace(task.plan.needs, experts=1), memory=memory)
     assert np.array_equal(read_pngs(runner.run(replace(task, plan=in_turn), monitor).output), expected)

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from models.wan import runtime
 from models.wan.transformer import WanTransformer
-from reelwright import Job, workshop
+from reelwright import Job
+from reelwright.render import encoders
 from reelwright.render import resume as saving
 from reelwright.runner import Runner
 from shared.errors import Cancelled
@@ -32,7 +34,7 @@ def test_a_job_resumes_from_its_last_saved_step_to_the_same_bits(
     runner, job_for, saved, clip, spy, home, saving_every_step, sampler, after
 ):
     job = job_for("i2v-experts", image=saved(clip[0]), sampler=sampler, steps=5, frames=9, window=5, overlap=1)
-    decoded = spy(workshop.Workshop, "decode")
+    decoded = spy(encoders.Encoders, "decode")
     expected = read_pngs(runner.generate(job).output)
     stop(runner, job, after)
     passes = spy(WanTransformer, "predict")
@@ -60,14 +62,14 @@ def test_a_short_run_saves_no_step(runner, job_for, home):
 
 def test_encoding_that_runs_out_of_memory_goes_on_in_strips(make, saved, clip, spy):
     expected = make("i2v", image=saved(clip[0]))
-    calls = spy(workshop, "encode", fails=[1])
+    calls = spy(runtime, "encode", fails=[1])
     assert psnr(make("i2v", image=saved(clip[0])), expected) > 60
     assert [call[3] for call in calls] == [1, 2]
 
 
 def test_previews_show_the_video_and_cost_nothing_unless_watched(runner, spy):
     job = Job(model="demo", prompt="a red square moving left", steps=8, seed=2, format="png")
-    fits, previews = spy(workshop, "fit_colours"), []
+    fits, previews = spy(encoders, "fit_colours"), []
     brief, watching = job.model_copy(update={"steps": 3, "frames": 1}), Monitor(on_preview=previews.append)
     unwatched = read_pngs(runner.generate(brief).output)
     assert not fits

@@ -18,7 +18,7 @@ from transformers import BatchFeature
 
 from models.wan.clip import ImageEncoder
 from models.wan.conditioning.pixels import signed, stretched
-from reelwright.render.encoders import Workshop
+from reelwright.render.encoders import Encoders
 from shared.errors import UserError
 from shared.weights.checkpoint import map_tensors
 from shared.weights.linear import within
@@ -59,7 +59,7 @@ def theirs(variant, spy):
 
 @pytest.fixture
 def ours(make, spy):
-    decoded = spy(Workshop, "decode")
+    decoded = spy(Encoders, "decode")
     return lambda name, **options: (make(name, **options), decoded[-1][1])
 
 

@@ -1,3 +1,5 @@
+import errno
+
 import numpy as np
 import pytest
 import torch
@@ -9,11 +11,13 @@ from models.wan.transformer import WanTransformer
 from reelwright import Job
 from reelwright.job.options import ResolvedJob
 from reelwright.plan.schedule import windows_of
-from reelwright.render.encoders import Workshop
+from reelwright.render.encoders import Encoders
+from reelwright.render.inputs import InputMedia
 from shared.errors import UserError
 from shared.media.colour import matched
 from shared.media.video import write_mp4
 from shared.monitor import Monitor
+from shared.sampling.solver import Solver
 from tests.measures import psnr, read_pngs
 from tools.demo.clips import ClipPainter, to_frames
 from tools.demo.score import LIT_LEVEL, PROMPTS, score
@@ -51,7 +55,7 @@ def test_frames_of_the_overlap_are_masked_by_the_official_rule(make, saved, clip
 
 
 def test_each_window_gets_its_own_part_of_the_input_videos(make, saved, clip, spy):
-    calls, masks = spy(Workshop, "encode"), np.zeros_like(clip[:1])
+    calls, masks = spy(Encoders, "encode_video"), np.zeros_like(clip[:1])
     inputs = {"video": saved(clip[8:]), "control_video": saved(clip[:15]), "control_mask": saved(masks)}
     frames = make("vace", **inputs, frames=17, window=9, overlap=1, steps=1)
     kept, _, source = (torch.stack(list(video)) for _, video in calls[3:])
@@ -62,7 +66,7 @@ def test_each_window_gets_its_own_part_of_the_input_videos(make, saved, clip, sp
 def test_a_window_past_the_end_of_an_mp4_control_video_is_free(make, spy, tmp_path):
     levels = np.arange(7, dtype=np.uint8) * 30 + 20
     write_mp4(tmp_path / "control.mp4", (np.full((32, 64, 3), level) for level in levels), (64, 32), 16, "")
-    calls = spy(Workshop, "encode")
+    calls = spy(Encoders, "encode_video")
     make("vace", control_video=str(tmp_path / "control.mp4"), fps=16, frames=13, window=5, overlap=1, steps=1)
     shown = [127.5 * (1 + float(frame.mean())) for _, made in calls[1::2] for frame in list(made)[1:]]
     assert shown == pytest.approx([*levels[1:], *[127.5] * 6], abs=3)
@@ -77,9 +81,23 @@ def test_a_job_with_no_frame_left_to_make_is_refused(runner, job_for, saved, cli
 
 def test_frames_reach_the_encoder_before_the_next_window_is_denoised(runner, job_for, saved, clip, spy):
     task = runner.prepare(job_for("ti2v", image=saved(clip[0]), frames=13, window=5, overlap=1, steps=1))
-    calls, monitor = spy(WanTransformer, "predict"), Monitor()
-    rendering = runner._engine.render(task.job, task.model, task.model.files(monitor), task.plan, monitor)
-    assert [len(calls) for _ in rendering.frames] == [1] * 5 + [2] * 4 + [3] * 4
+    steps = spy(Solver, "step")
+    steps_before_each_frame = []
+    runner.run(task, Monitor(), lambda frame: steps_before_each_frame.append(len(steps)))
+    assert steps_before_each_frame == [1] * 5 + [2] * 4 + [3] * 4
+
+
+def test_an_io_error_in_a_later_window_is_not_blamed_on_the_video(runner, job_for, saved, clip, monkeypatch, home):
+    def read_only_the_first(media, window, lead):
+        if window.index:
+            raise OSError(errno.EIO, "Input/output error")
+        return for_window(media, window, lead)
+
+    for_window = InputMedia.for_window
+    monkeypatch.setattr(InputMedia, "for_window", read_only_the_first)
+    job = job_for("ti2v", image=saved(clip[0]), frames=9, window=5, overlap=1, steps=1, format="mp4")
+    assert runner.attempt(runner.prepare(job), Monitor()).error == "OSError: [Errno 5] Input/output error"
+    assert not list((home / "unsaved").iterdir())
 
 
 def test_colour_matching_undoes_a_cast_and_keeps_later_changes(clip):

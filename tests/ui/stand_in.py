@@ -1,4 +1,4 @@
-"""An app whose worker has a light engine. Run it as a program, or give `work` to a Supervisor.
+"""An app whose worker has a fake renderer. Run it as a program, or give `work` to a Supervisor.
 
 A job's prompt can order a fault. Each start of a job is logged in `runs.log` in the home folder.
 """
@@ -14,30 +14,31 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from reelwright import output
 from reelwright.job.settings import Settings
-from reelwright.queue import delivery, worker
+from reelwright.queue import worker
 from reelwright.queue.store import Queue
 from reelwright.queue.supervisor import Supervisor
 from reelwright.runner import Runner
 from shared.folders import data_folder
+from tests.fake_renderer import FakeRenderer
 
 STEP = 0.02
 
 
-def render(job, model, files, plan, monitor):
-    with (data_folder() / "runs.log").open("a", encoding="utf-8") as log:
-        log.write(f"{os.getpid()} {job.prompt}\n")
-    if job.prompt == "abort":
-        os._exit(9)
-    if job.prompt == "fault":
-        raise RuntimeError("CUDA error: an illegal memory access")
-    for step in range(job.steps):
-        time.sleep(STEP)
-        monitor.on_preview(np.zeros((8, 8, 3), np.uint8))
-        monitor.progress("denoise", step + 1, job.steps)
-    frames = (np.full((job.height, job.width, 3), job.seed % 256, np.uint8) for _ in range(job.frames))
-    ran = {"attention": "sdpa", "density": None, "skipped_steps": []}
-    return SimpleNamespace(frames=frames, **ran, peak_vram=lambda: None, finish=lambda: None, plan=plan)
+class ScriptedRenderer(FakeRenderer):
+    def paint(self, job, monitor):
+        with (data_folder() / "runs.log").open("a", encoding="utf-8") as log:
+            log.write(f"{os.getpid()} {job.prompt}\n")
+        if job.prompt == "abort":
+            os._exit(9)
+        if job.prompt == "fault":
+            raise RuntimeError("CUDA error: an illegal memory access")
+        for step in range(job.steps):
+            time.sleep(STEP)
+            monitor.on_preview(np.zeros((8, 8, 3), np.uint8))
+            monitor.progress("denoise", step + 1, job.steps)
+        return job.seed % 256
 
 
 def slow_copy(source, target):
@@ -51,8 +52,14 @@ def slow_copy(source, target):
         file.write(data[len(data) // 2 :])
 
 
-def slow_delivery(source, wanted):
-    target = delivery.deliver(source, wanted)
+def copy_file(source, target):
+    """Only the copy from the queue's folder to the output folder is slow, or can fail."""
+    is_draft = Path(source).is_relative_to(data_folder() / "unsaved")
+    (shutil.copyfile if is_draft else slow_copy)(source, target)
+
+
+def slow_delivery(source, wanted, **options):
+    target = output.deliver(source, wanted, **options)
     time.sleep(5 * STEP)
     while (data_folder() / "hold after saving").exists():
         time.sleep(STEP)
@@ -60,9 +67,9 @@ def slow_delivery(source, wanted):
 
 
 def work(*arguments):
-    Runner._engine = SimpleNamespace(render=render)
-    Runner._tried = lambda self, task, monitor: task
-    delivery.shutil = SimpleNamespace(copyfile=slow_copy, copytree=shutil.copytree)
+    ScriptedRenderer().install()
+    Runner._run_trials = lambda self, task, monitor: task
+    output.shutil = SimpleNamespace(copyfile=copy_file, copytree=shutil.copytree)
     worker.deliver = slow_delivery
     worker.work(*arguments)
 

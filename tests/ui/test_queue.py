@@ -12,8 +12,7 @@ from processes import until
 
 from reelwright import UserError
 from reelwright.job.settings import Settings
-from reelwright.output import read_job
-from reelwright.queue.delivery import deliver
+from reelwright.output import deliver, read_job
 from reelwright.queue.entry import Made
 from reelwright.queue.lease import Lease
 from reelwright.queue.store import Queue
@@ -120,7 +119,7 @@ def test_delivery_replaces_nothing_and_can_be_repeated(tmp_path):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
     for name in ("a.mp4", "b.1") * 2:
-        deliver(Path("made", name), Path("out", name))
+        deliver(Path("made", name), Path("out", name), repeatable=True)
     found = {file.as_posix(): file.read_text() for file in Path("out").rglob("*") if file.is_file()}
     assert found == {"out/a.mp4": "old", "out/a(2).mp4": "new", "out/b.1/0.png": "old", "out/b.1(2)/0.png": "new"}
 

@@ -1,4 +1,4 @@
-"""The guard's choices. The CPU stands in for a card: `auto` is made to mean what a test says, and runs on the twins."""
+"""The accuracy check's choices. The CPU stands in for a card, with `auto` made to mean what each test says."""
 
 import re
 from dataclasses import replace
@@ -6,11 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from models.wan import runtime
 from models.wan.fidelity import difference
-from reelwright import Job, guard, loaded, plan, runner
+from reelwright import Job, runner
 from reelwright.doctor import run_trials
 from reelwright.job.settings import Settings
+from reelwright.plan import planner
 from reelwright.plan.backends import choose
+from reelwright.render.accuracy_check import AccuracyCheck
 from shared.execution import Execution
 from shared.kernels.int8_attention import twin
 from shared.kernels.plain import FP8, Kernels
@@ -30,7 +33,7 @@ def auto(monkeypatch):
             backends = replace(backends, precision=meaning["precision"], rival=meaning["rival"])
         return backends
 
-    for module in (plan, runner):
+    for module in (planner, runner):
         monkeypatch.setattr(module, "choose", as_on_a_card)
     return meaning
 
@@ -85,7 +88,7 @@ def test_auto_steps_down_only_as_far_as_it_must_on_every_job(run, auto, break_ma
     auto["attention"] = "int8"
     break_matmul(*broken)
     first = run()
-    measured, opened = spy(guard, "difference"), spy(loaded, "LoadedTransformer")
+    measured, opened = spy(runtime, "difference"), spy(runtime, "LoadedTransformer")
     for result in (first, run()):
         assert f"attention int8, precision {precision}" in result.plan
         assert any("too inaccurate" in notice and "runs instead" in notice for notice in result.notices)
@@ -98,13 +101,13 @@ def test_broken_attention_does_not_cost_the_8_bit_linears(run, auto, monkeypatch
     assert "attention sdpa, precision fp8" in run().plan
 
 
-def test_the_guard_converts_weights_with_the_jobs_own_kernels(run, monkeypatch):
+def test_the_check_converts_weights_with_the_jobs_own_kernels(run, monkeypatch):
     def measure(fast, execution, exact, text):
         converters.append((execution.kernels, fast.sources[0].kernels, exact.sources[0].kernels))
         return 0.01
 
     converters = []
-    monkeypatch.setattr(guard, "difference", measure)
+    monkeypatch.setattr(runtime, "difference", measure)
     run()
     ((jobs, fast, exact),) = converters
     assert fast is jobs and exact is not jobs
@@ -134,8 +137,8 @@ def test_the_worse_of_two_experts_decides(tiny_wan, auto, machine_runner, tmp_pa
     def measure(self, plan, checkpoint, text):
         return 0.3 if (checkpoint, plan.backends.precision) == (low, "fp8") else 0.03
 
-    monkeypatch.setattr(guard.Guard, "_measure", measure)
-    checked = guard.Guard(task.job, task.model, [high, low], Monitor()).check(task.plan, torch.zeros(1))
+    monkeypatch.setattr(AccuracyCheck, "_measure", measure)
+    checked = AccuracyCheck(task.job, task.model, None, [high, low], Monitor()).check(task.plan, torch.zeros(1))
     assert checked.backends.precision == "int8"
 
 

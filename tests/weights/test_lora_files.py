@@ -179,7 +179,7 @@ def test_a_lora_is_the_same_wherever_blocks_live_and_leaves_no_trace(saved, monk
             assert torch.equal(velocity(model), adapted)
         assert torch.equal(output(loaded), base)
     assert torch.equal(output(loaded, [(loras[0][0], 0.0)]), base)
-    monkeypatch.setattr("models.wan.loading.moved_by_mmgp", lambda blocks, profile: nullcontext(blocks))
+    monkeypatch.setattr("shared.streamed_model.moved_by_mmgp", lambda blocks, profile: nullcontext(blocks))
     with loaded.running_under_mmgp(4, loras) as model:
         assert torch.equal(velocity(model), adapted)
 

@@ -3,15 +3,16 @@
 import torch
 from torch import Tensor
 
-from models.wan.conditioning.base import Conditioning, Encoders, Material
+from models.runtime import MediaEncoders, WindowInputs
+from models.wan.conditioning.base import Conditioning
 from models.wan.conditioning.pixels import covering, given_frames
 from models.wan.config import TransformerConfig
 
 
 class FirstFrame(Conditioning):
-    def __init__(self, material: Material, encoders: Encoders, config: TransformerConfig) -> None:
-        given = given_frames(material, covering)
-        self._known = encoders.encode(list(given.values()))[None] if given else None
+    def __init__(self, inputs: WindowInputs, encoders: MediaEncoders, config: TransformerConfig) -> None:
+        given = given_frames(inputs, covering)
+        self._known = encoders.encode_video(list(given.values()))[None] if given else None
 
     def time(self, noisy: Tensor, clean: Tensor, frames: int) -> Tensor:
         if self._known is None:

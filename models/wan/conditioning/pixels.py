@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn import functional as F
 
-from models.wan.conditioning.base import Material
+from models.runtime import WindowInputs
 
 SNAP = 16  # a size that follows an image's shape is still up to this many pixels off on a side
 
@@ -52,8 +52,16 @@ def on_white(image: Image.Image, height: int, width: int) -> Tensor:
     return canvas
 
 
-def given_frames(material: Material, fit: Callable[[Image.Image, int, int], Tensor]) -> dict[int, Tensor]:
+def given_frames(inputs: WindowInputs, fit: Callable[[Image.Image, int, int], Tensor]) -> dict[int, Tensor]:
     """The frames that the window must show, by their place in it."""
-    images = (material.frames - 1, material.end_image), (0, material.image)
-    given = {place: fit(image, material.height, material.width) for place, image in images if image}
-    return given if material.lead is None else given | dict(enumerate(map(signed, material.lead)))
+    images = (inputs.frames - 1, inputs.end_image), (0, inputs.image)
+    given = {place: fit(image, inputs.height, inputs.width) for place, image in images if image}
+    return given if inputs.lead is None else given | dict(enumerate(map(signed, inputs.lead)))
+
+
+def source_frames(inputs: WindowInputs) -> Frames | None:
+    """The frames of the video to restyle, if there is one."""
+    video = inputs.source_video
+    if video is None:
+        return None
+    return Frames(inputs.frames, lambda frame: signed(video[frame]))

@@ -5,8 +5,8 @@ import os
 import signal
 import sys
 import time
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from types import SimpleNamespace
 
 STAGE = Path(os.environ["STAGE"])
 LOOPBACK = {None, "localhost", "127.0.0.1", "::1", "::ffff:127.0.0.1"}
@@ -26,17 +26,19 @@ def stay_on_this_host(event, arguments):
         raise OSError(f"The tests may not reach {host}.")
 
 
-class Engine:
-    """Needs no torch. Does what the prompt says, and paints a digest of the seed and the files that it was given."""
+def load_fake_renderer():
+    """By its path, since the project is not on `sys.path` yet."""
+    spec = spec_from_file_location("fake_renderer", Path(__file__).parents[2] / "fake_renderer.py")
+    module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module.FakeRenderer
 
-    def __init__(self):
-        self.jobs = 0
 
-    def render(self, job, model, files, plan, monitor):
-        import numpy as np
+class ScriptedRenderer(load_fake_renderer()):
+    """Does what the prompt says, and paints a digest of the seed and the files that it was given."""
 
-        self.jobs += 1
-        monitor.notice(f"job {self.jobs} of process {os.getpid()}")
+    def paint(self, job, monitor):
+        monitor.notice(f"job {self.jobs_since_loading} of process {os.getpid()}")
         if job.prompt == "die":
             os.kill(os.getpid(), signal.SIGKILL)
         if job.prompt == "fail":
@@ -51,9 +53,7 @@ class Engine:
             time.sleep(0.2)  # long enough to be killed in
         digest = hashlib.sha256(str(job.seed).encode())
         job.with_paths(lambda path: digest.update(contents(Path(path))) or path)
-        frame = np.resize(np.frombuffer(digest.digest(), np.uint8), (job.height, job.width, 3))
-        ran = {"attention": "sdpa", "density": None, "skipped_steps": []}
-        return SimpleNamespace(frames=[frame] * job.frames, plan=plan, **ran, peak_vram=lambda: None, finish=bool)
+        return list(digest.digest())
 
 
 def contents(path):
@@ -65,7 +65,7 @@ def contents(path):
 sys.addaudithook(stay_on_this_host)
 mode = (STAGE / "mode").read_text()
 if mode != "real":
-    sys.modules["reelwright.render.engine"] = SimpleNamespace(Engine=Engine)
+    ScriptedRenderer().install()
 if any(argument.endswith("default_worker.py") for argument in sys.orig_argv):
     if mode == "absent":
         sys.modules["reelwright"] = None

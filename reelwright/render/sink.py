@@ -1,0 +1,18 @@
+"""Where a render sends its frames."""
+
+from typing import Protocol
+
+import numpy as np
+
+
+class FrameSink(Protocol):
+    """Takes one video, a frame at a time. `reelwright.output.ClipWriter` is the sink that saves it."""
+
+    def start(self, attention: str) -> None:
+        """Called before the first frame, with the attention that has run so far, for the video's record."""
+
+    def write(self, frame: np.ndarray) -> None:
+        """Takes the next frame, uint8 [height, width, 3]."""
+
+    def finish(self) -> None:
+        """Called after the last frame. When it returns, the video is safe."""

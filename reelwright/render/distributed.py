@@ -18,7 +18,7 @@ from reelwright.render.model_cache import ModelCache
 from reelwright.render.transformers import OnReady, OnStep, Transformers
 from shared.memory.device import release
 from shared.monitor import Monitor
-from shared.parallel.crew import RankGroups
+from shared.parallel.rank_groups import RankGroups
 from shared.parallel.split import Split
 from shared.parallel.world import World, joined_world
 from shared.sampling.phases import Phase

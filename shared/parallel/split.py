@@ -5,9 +5,9 @@ from typing import TypeVar
 from torch import Tensor
 
 from shared.attention.router import Attention
-from shared.parallel.crew import RankGroups
 from shared.parallel.layout import spans
 from shared.parallel.portion import Portion
+from shared.parallel.rank_groups import RankGroups
 from shared.parallel.ring import RingAttention
 from shared.parallel.ulysses import Ulysses
 

@@ -17,8 +17,8 @@ from reelwright.job.settings import RankSettings, Settings
 from reelwright.runner import Runner
 from shared.attention.router import Attention
 from shared.monitor import Monitor
-from shared.parallel.crew import RankGroups
 from shared.parallel.layout import Layout
+from shared.parallel.rank_groups import RankGroups
 from shared.parallel.ulysses import Ulysses
 from tests.measures import psnr, read_pngs
 from tests.parallel.worlds import world_of

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from shared.kernels.int8_attention import kernel, quantise
+from shared.kernels.int8_attention import dense, quantise, sparse
 from shared.kernels.int8_attention.scheme import BLOCK, Variant, padded_width, rotation, spread
 from shared.kernels.plain import EPSILON, FP8, LARGEST, Rows
 
@@ -120,7 +120,7 @@ def _attend(
             *counts, width, maxnreg=hopper.REGISTERS,
         )  # fmt: skip
         return
-    kernel.attention[(len(q) // variant.queries,)](
+    dense.attention[(len(q) // variant.queries,)](
         q, q_scales, *_sources(keys.tiles, variant), keys.stats, _spread(keys), keys.lengths,
         None if mask is None else mask.view(torch.uint8), out, bound, lse, None if mask is None else mask.stride(),
         *counts, width, padded_width(width), variant.queries, variant.keys, variant.tma,
@@ -141,7 +141,7 @@ def attend_blocks(q: Tensor, keys: Keys, scale: float, chosen: Tensor, sizes: Te
     if keys.means and not _in_warpgroups(keys, width):
         left_out = rows.new_empty(len(rows), _tiles(blocks, BLOCK) * BLOCK)
     most = max(1 << (blocks - 1).bit_length(), 128)
-    kernel.list_blocks[(len(rows),)](rows, sizes, lists, left_out, blocks, BLOCK, most)
+    sparse.list_blocks[(len(rows),)](rows, sizes, lists, left_out, blocks, BLOCK, most)
     q_tiles, q_scales = _quantise_queries(q, keys, scale, None)
     out, count = q.new_empty(q.shape), lists[:, 1].sum()
     if _in_warpgroups(keys, width):
@@ -153,7 +153,7 @@ def attend_blocks(q: Tensor, keys: Keys, scale: float, chosen: Tensor, sizes: Te
             heads, tokens, blocks, len(rows), width, maxnreg=hopper_sparse.REGISTERS,
         )  # fmt: skip
         return out, count
-    kernel.block_attention[(len(q_tiles) // BLOCK,)](
+    sparse.block_attention[(len(q_tiles) // BLOCK,)](
         q_tiles, q_scales, *_sources(keys.tiles, variant), keys.stats, _spread(keys), lists, sizes, left_out,
         *(_sources(keys.means, variant) if keys.means else (None, None, None, None)), out,
         heads, tokens, blocks, len(rows), width, padded_width(width), BLOCK, variant.tma,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 from models.footprint import Footprint, RunOptions, WindowSize
 
 if TYPE_CHECKING:
+    from models.bench import Bench
     from models.runtime import Runtime
 
 # Where each part of a model is, such as "transformer" or "vae". The keys follow the order of `Family.parts`.
@@ -84,6 +85,9 @@ class Spec(Protocol):
 
     def runtime(self, files: Files) -> "Runtime":
         """The model with these files, ready to load and run. This imports torch."""
+
+    def bench(self) -> "Bench":
+        """What the `bench` command needs of the model. This imports torch."""
 
 
 @dataclass(frozen=True)

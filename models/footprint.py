@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
+from shared.attention.sparse.sparsity import Grid
 from shared.parallel.layout import Layout
 
 
@@ -69,6 +70,11 @@ class Footprint(RunOptions, ABC):
     @abstractmethod
     def video_tokens(self, window: WindowSize) -> int:
         """The tokens of a window's own frames, without reference images or padding."""
+
+    @property
+    @abstractmethod
+    def grid(self) -> Grid:
+        """The window's tokens along frames, rows and columns."""
 
     @property
     @abstractmethod

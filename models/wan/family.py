@@ -20,6 +20,7 @@ from shared.errors import UserError
 from shared.weights.header import read_json
 
 if TYPE_CHECKING:
+    from models.bench import Bench
     from models.runtime import Runtime
 
 _RIFLEX_FROM = 181  # frames: a shorter window lies within the period that RIFLEx would stretch
@@ -96,6 +97,12 @@ class WanSpec:
             from models.wan.runtime import WanRuntime
 
         return WanRuntime(self.config, self.conditioning, files)
+
+    def bench(self) -> "Bench":
+        with attention_packages_hidden():
+            from models.wan.bench import WanBench
+
+        return WanBench(self.config, self.conditioning)
 
 
 class Wan:

@@ -13,7 +13,7 @@ from models.family import Files
 from models.footprint import BlockWork, DecodeWork, Footprint, RunOptions, WindowSize
 from models.wan.config import PATCH, TEXT_ROWS, TransformerConfig
 from models.wan.vae.config import VaeConfig
-from shared.attention.sparse.sparsity import slots
+from shared.attention.sparse.sparsity import Grid, slots
 from shared.memory.plan import MIB
 from shared.weights.header import packed_block_bytes
 
@@ -65,14 +65,18 @@ class WanFootprint(Footprint):
         return frames * rows * columns // PATCH**2
 
     @property
+    def grid(self) -> Grid:
+        _, frames, rows, columns = self.latent
+        return frames, rows // PATCH, columns // PATCH
+
+    @property
     def frame_stride(self) -> int:
         return self.vae.time_stride
 
     @cached_property
     def all_tokens(self) -> int:
         """The tokens of all ranks together."""
-        _, frames, rows, columns = self.latent
-        return slots(self.sparse, (frames, rows // PATCH, columns // PATCH))
+        return slots(self.sparse, self.grid)
 
     @cached_property
     def tokens(self) -> int:

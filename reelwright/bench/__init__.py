@@ -1,5 +1,5 @@
-"""The `bench` command's work: a card's speed and accuracy, as a report that its owner can share.
+"""The `bench` command: measures a GPU's speed and accuracy, and writes a report that its owner can share.
 
-`speed.measure_speed` needs no model. `model.check_model` checks real weights. `report` turns their data into text.
-Only `child`, `blocks`, `random_block` and `execution` import torch.
+`speed.measure_speed` needs no model files. `model.check_model` checks real weights. `report` and `markdown` turn the
+results into text. Only `child`, `blocks` and `execution` import torch. `models/bench.py` is what a family provides.
 """

@@ -1,4 +1,4 @@
-"""The process that times and checks. Arguments: a folder for the answers, a device, and each `Request` as JSON."""
+"""The child process that times and checks. Arguments: a folder for its answers, a device, and requests as JSON."""
 
 import os
 import sys
@@ -12,17 +12,18 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from models.wan.config import TransformerConfig
+from models.bench import Bench
 from reelwright.bench.execution import REFERENCE, execution_of
-from reelwright.bench.random_block import random_block, random_input
 from reelwright.bench.workload import Measurement, Request
+from shared.attention.sparse.sparsity import Grid
 from shared.errors import UserError
 from shared.memory.device import capped, release
 from shared.trial.attention import LIMITS, reference
 from shared.trial.child import serve
-from shared.weights.precision import DTYPES
+from shared.weights.precision import DTYPES, Precision
 
-BLOCK_LIMITS = {16: 0.03, 8: 0.15}  # by bits. bf16 costs this block 0.006, fp8 0.07, and useless attention 0.3
+# The largest error of a block, by its path's bits. bf16 gives 0.006, fp8 0.07, and attention that only averages 0.3.
+BLOCK_LIMITS = {16: 0.03, 8: 0.15}
 TIMED_SECONDS = 2.0  # a slow card fills them with one run
 MOST_RUNS = 15
 CHECKED_ROWS = slice(None, None, 13)  # of a block's output: every tile of every kernel has some
@@ -30,51 +31,54 @@ CHECKED_QUERIES = 64
 
 
 def measure(subject: str, device: torch.device, half: torch.dtype) -> Measurement:
+    """Answers one request. `half` is the 16-bit dtype of this device."""
     request = TypeAdapter(Request).validate_json(subject)
     release(device)
     with capped(device, request.memory):
-        return _block(request, device) if request.whole_block else _attention(request, device, half)
+        return _measure_block(request, device) if request.whole_block else _measure_attention(request, device, half)
 
 
-def _block(request: Request, device: torch.device) -> Measurement:
-    config, backends = request.config, request.backends
-    linears, compute = DTYPES[backends.precision], DTYPES[backends.compute]
-    expected = _expected_update(config, request.grid, compute, device)
-    run = execution_of(backends, request.chunk, _refuse)
-    block = random_block(config, linears, compute, device)
-    state = random_input(config, request.grid, compute, device)
+def _measure_block(request: Request, device: torch.device) -> Measurement:
+    """Checks one random block against the reference, and times it."""
+    bench = request.spec().bench()
+    backends = request.backends
+    precision = Precision(DTYPES[backends.precision], DTYPES[backends.compute])
+    expected = _expected_update(bench, request.grid, precision.compute, device)
+    execution = execution_of(backends, request.chunk, _refuse_fallback)
+    block = bench.random_block(precision, device)
+    state = bench.random_state(request.grid, precision.compute, device)
+    stream = bench.streams(state)[0]
 
     def one_block() -> Tensor:
-        block(state, run)
-        return state.x
+        block(state, execution)
+        return stream
 
-    before = state.x[CHECKED_ROWS].clone()
+    before = stream[CHECKED_ROWS].clone()
     update = one_block()[CHECKED_ROWS] - before  # this first run also compiles the kernels
-    error = _relative_error(update.cpu(), expected) if state.x.sum().isfinite() else inf
+    error = _relative_error(update.cpu(), expected) if stream.sum().isfinite() else inf
     del before, update
-    backend = run.attention.chosen(device)
-    is_exact = backend.bits == 16 and linears.itemsize > 1
+    backend = execution.attention.chosen(device)
+    is_exact = backend.bits == 16 and not precision.quantised
     return Measurement(*_timed(one_block), error, BLOCK_LIMITS[16 if is_exact else 8], backend.name)
 
 
 @cache
-def _expected_update(
-    config: TransformerConfig, grid: tuple[int, int, int], compute: torch.dtype, device: torch.device
-) -> Tensor:
-    """What the block adds to its input. The input itself would hide the errors."""
-    block = random_block(config, compute, compute, device)
-    state = random_input(config, grid, compute, device)
-    before = state.x[CHECKED_ROWS].clone()
+def _expected_update(bench: Bench, grid: Grid, compute: torch.dtype, device: torch.device) -> Tensor:
+    """What the reference block adds to its input. In the whole output, the input would hide the errors."""
+    block = bench.random_block(Precision(compute, compute), device)
+    state = bench.random_state(grid, compute, device)
+    stream = bench.streams(state)[0]
+    before = stream[CHECKED_ROWS].clone()
     block(state, REFERENCE)
-    return (state.x[CHECKED_ROWS] - before).cpu()
+    return (stream[CHECKED_ROWS] - before).cpu()
 
 
-def _attention(request: Request, device: torch.device, half: torch.dtype) -> Measurement:
-    """One call on all queries, with whatever quantisation the mode needs."""
-    heads = request.config.heads
-    attention = execution_of(request.backends, request.chunk, _refuse).attention
+def _measure_attention(request: Request, device: torch.device, half: torch.dtype) -> Measurement:
+    """Checks and times one attention call on all queries, including any quantisation that the mode needs."""
+    traits = request.spec().traits
+    attention = execution_of(request.backends, request.chunk, _refuse_fallback).attention
     torch.manual_seed(0)
-    shape = 1, prod(request.grid), heads, request.config.dim // heads
+    shape = 1, prod(request.grid), traits.heads, traits.head_width
     q, k, v = (torch.randn(shape, device=device, dtype=half) for _ in "qkv")
 
     rows = torch.linspace(0, shape[1] - 1, CHECKED_QUERIES, device=device).long()
@@ -105,8 +109,8 @@ def _relative_error(actual: Tensor, expected: Tensor) -> float:
     return float(torch.dist(actual.float(), expected) / expected.norm())
 
 
-def _refuse(fallback: str) -> None:
-    """Or SDPA's time would be reported under another mode's name."""
+def _refuse_fallback(fallback: str) -> None:
+    """Makes a fallback an error. Otherwise SDPA's time would be reported under another mode's name."""
     raise UserError(fallback)
 
 

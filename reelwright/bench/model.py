@@ -98,7 +98,7 @@ def _block_errors(task: Task, clip: Path | None, speed: Speed, monitor: Monitor)
         from reelwright.bench.blocks import check_blocks
         from shared.attention.registry import describe
 
-    passed = [row.backends for row in speed.paths if row.status == "ok" and row.backends]
+    passed = [row.choices for row in speed.paths if row.status == "ok" and row.choices]
     try:
         return check_blocks(task, clip, passed, monitor), None
     except Cancelled:

@@ -44,12 +44,14 @@ class SpeedRow:
     speedup: float | None = None  # over the first row of its table
     error: float | None = None  # relative L2
     calculated_pass_seconds: float | None = None  # a block's time, times the number of blocks
-    backends: Backends | None = None
+    choices: Backends | None = None  # how it ran; the field's name is a key of the JSON report
     chunk: int | None = None
 
 
 @dataclass(frozen=True)
 class Speed:
+    """The results of all timings."""
+
     model: str  # whose shapes were timed
     size: str
     frames: int
@@ -64,24 +66,30 @@ class Speed:
 
 
 def measure_speed(machine: Machine, monitor: Monitor) -> Speed:
+    """Runs the trials that are missing, then times every path and every installed attention mode."""
     workload = workload_for(machine)
     dense = [name for name in modes() if name not in SPARSE]
     installed = [name for name in dense if modes()[name].installed()]
-    # The trials settle what `auto` takes and the launch shapes, and keep broken packages out of what follows.
+    # The trials decide what `auto` picks and the launch shapes, and keep broken packages out of the timings.
     subjects = [*installed, *subjects_for(workload.job, workload.machine, read_measurements())]
     measure_missing(read_trials(machine), dict.fromkeys(subjects), monitor)
 
     fast = choose(workload.job, workload.machine, read_measurements())
     exact = choose(workload.job_with(quality="exact"), workload.machine, read_measurements())
-    paths = [_prepare(workload, attention, precision) for attention, precision in _paths(exact, fast)]
-    alone = [_prepare(workload, attention, None) for attention in installed]
+    paths = [_request_or_row(workload, attention, precision) for attention, precision in _paths(exact, fast)]
+    alone = [_request_or_row(workload, attention, None) for attention in installed]
     requests = [item for item in (*paths, *alone) if isinstance(item, Request)]
     answers = _answers(machine.device, requests, monitor)
 
     needs = workload.plan(quality="exact").needs
+    traits = workload.model.spec.traits
+    attention_operations = 4 * needs.tokens**2 * traits.heads * traits.head_width
 
     def table(items: list[Request | SpeedRow], operations: int) -> list[SpeedRow]:
-        rows = [item if isinstance(item, SpeedRow) else _row(item, answers[item], operations) for item in items]
+        rows = [
+            item if isinstance(item, SpeedRow) else _row(item, answers[item], operations, traits.layers)
+            for item in items
+        ]
         return [_with_speedup(row, rows[0]) for row in rows]
 
     return Speed(
@@ -89,29 +97,33 @@ def measure_speed(machine: Machine, monitor: Monitor) -> Speed:
         size=workload.job.size,
         frames=workload.job.frames,
         tokens=needs.tokens,
-        layers=needs.transformer.layers,
+        layers=traits.layers,
         real_shapes=machine.device.startswith("cuda"),
         auto_fast=fast,
         auto_exact=exact,
         paths=table(paths, needs.block_operations),
-        attention=table(alone, 4 * needs.tokens**2 * needs.transformer.dim),
+        attention=table(alone, attention_operations),
         not_installed=[name for name in dense if name not in installed],
     )
 
 
 def _paths(exact: Backends, fast: Backends) -> list[tuple[str, str]]:
-    """Each 8-bit part alone and both together, so that an error can be traced to its part. Then what `auto` takes."""
+    """The (attention, precision) pairs to time, ending with the pair that `auto` picks.
+
+    8-bit attention and 8-bit linears are each timed alone and together, so that an error can be traced to one of them.
+    """
     precisions = exact.precision, *MATMULS
     pairs = [(attention, precision) for attention in (exact.attention, "int8") for precision in precisions]
     return list(dict.fromkeys([*pairs, (fast.attention, fast.precision)]))
 
 
-def _prepare(workload: BenchSize, attention: str, precision: str | None) -> Request | SpeedRow:
+def _request_or_row(workload: BenchSize, attention: str, precision: str | None) -> Request | SpeedRow:
     """What to ask of a child process, or a finished row if this cannot run."""
     options = {"attention": attention, "precision": precision or "auto", "quality": "fast" if precision else "exact"}
     try:
-        return request_for(workload.plan(**options), whole_block=precision is not None)
+        return request_for(workload.model, workload.plan(**options), whole_block=precision is not None)
     except UserError as error:
+        # A trial's own fault says more than the planner's refusal.
         trials = read_trials(workload.machine)
         faults = map(trials.fault, subjects_for(workload.job_with(**options), workload.machine, read_measurements()))
         reason = next(filter(None, faults), str(error))
@@ -138,7 +150,8 @@ def _answers(device: str, requests: list[Request], monitor: Monitor) -> dict[Req
     return answers
 
 
-def _row(request: Request, answer: Answer, operations: int) -> SpeedRow:
+def _row(request: Request, answer: Answer, operations: int, layers: int) -> SpeedRow:
+    """The table's row for a child's answer."""
     attention = request.backends.attention
     precision = request.backends.precision if request.whole_block else None
     if answer is None:
@@ -158,8 +171,8 @@ def _row(request: Request, answer: Answer, operations: int) -> SpeedRow:
         runs=measured.runs,
         tops=operations / seconds / 1e12,
         error=measured.error,
-        calculated_pass_seconds=seconds * request.config.layers if request.whole_block else None,
-        backends=request.backends,
+        calculated_pass_seconds=seconds * layers if request.whole_block else None,
+        choices=request.backends,
         chunk=request.chunk if request.whole_block else None,
     )
 

@@ -3,7 +3,10 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from models.wan.config import PATCH, TransformerConfig
+from pydantic import TypeAdapter
+
+from models.family import Config, Spec
+from models.registry import FAMILIES
 from reelwright.catalogue.model import DEMO, Model
 from reelwright.job.options import Job, ResolvedJob
 from reelwright.job.settings import Settings
@@ -11,17 +14,21 @@ from reelwright.plan.backends import Backends
 from reelwright.plan.machine import Machine
 from reelwright.plan.planner import Plan, make_plan
 from reelwright.runner import checked
+from shared.attention.sparse.sparsity import Grid
 from shared.errors import UserError
 from shared.measurements import read_measurements
 from shared.memory.plan import GIB
 
-REAL_MODEL, REAL_SIZE = "wan2.1-t2v-14b", "832x480"
+REAL_MODEL = "wan2.1-t2v-14b"
+REAL_SIZE = "832x480"
 REAL_FRAMES = 81, 49, 17  # the first that fits the card is taken
 AMPLE_RAM = 1024 * GIB
 
 
 @dataclass(frozen=True)
 class BenchSize:
+    """The model and the size that are timed, as a job that is planned but never run."""
+
     job: ResolvedJob
     model: Model
     machine: Machine
@@ -39,10 +46,17 @@ class Request:
 
     whole_block: bool  # or attention alone
     backends: Backends
-    config: TransformerConfig
-    grid: tuple[int, int, int]  # tokens along frames, rows and columns
+    family: str
+    conditioning: str
+    config: Config  # in the child, the dictionary that JSON made of it
+    grid: Grid
     chunk: int
     memory: int  # the most bytes that tensors may take
+
+    def spec(self) -> Spec:
+        """The model whose shapes are timed."""
+        family = FAMILIES[self.family]
+        return family.spec(TypeAdapter(family.config_type).validate_python(self.config), self.conditioning)
 
 
 @dataclass(frozen=True)
@@ -58,7 +72,7 @@ class Measurement:
 
 def workload_for(machine: Machine) -> BenchSize:
     """Wan 14B's shapes on a card, and the demo's small ones elsewhere."""
-    # One block is on the device and none in RAM, so RAM and the settings for offloading have no say.
+    # One block is on the device and none in RAM, so the RAM and the offloading settings must not limit the plan.
     budget = replace(machine.budget, ram=AMPLE_RAM, pinnable=None)
     machine = replace(machine, budget=budget, offload="auto", graphs="off")
 
@@ -79,14 +93,16 @@ def workload_for(machine: Machine) -> BenchSize:
     )
 
 
-def request_for(plan: Plan, whole_block: bool) -> Request:
-    _, frames, rows, columns = plan.needs.latent
+def request_for(model: Model, plan: Plan, whole_block: bool) -> Request:
+    """The request to time a block, or attention alone, as this plan would run it."""
     budget = plan.machine.budget
     return Request(
-        whole_block,
-        replace(plan.backends, notices=()),
-        plan.needs.transformer,
-        (frames, rows // PATCH, columns // PATCH),
-        plan.memory.chunk,
-        budget.vram - budget.context,
+        whole_block=whole_block,
+        backends=replace(plan.backends, notices=()),
+        family=model.definition.family,
+        conditioning=model.definition.conditioning,
+        config=model.config,
+        grid=plan.needs.grid,
+        chunk=plan.memory.chunk,
+        memory=budget.vram - budget.context,
     )

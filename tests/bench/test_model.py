@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from models.wan.config import TransformerConfig
 from models.wan.loading import LoadedTransformer
+from models.wan.noised_window import WanNoisedWindow
 from reelwright import Job
 from reelwright.bench import blocks, speed
 from reelwright.bench.clips import prepare_clip
@@ -128,11 +129,11 @@ def test_a_path_that_raises_costs_only_its_own_row(check, tiny_wan, monkeypatch)
 
 @pytest.mark.slow
 def test_the_blocks_get_the_noised_clip(check, spy):
-    noised = spy(blocks._Inputs, "_noised")
+    noised = spy(WanNoisedWindow, "noised")
     check("demo")
-    inputs, last_step = noised[-1]
-    sigma, clean = inputs.levels.sigmas[last_step], inputs._clean
-    noise = (inputs._noised(last_step)[0] - (1 - sigma) * clean) / sigma
+    window, last_step = noised[-1]
+    sigma, clean = window.sampling.levels.sigmas[last_step], window.clean
+    noise = (window.noised(last_step)[0] - (1 - sigma) * clean) / sigma
     assert last_step == 3 and clean.std() > 0.1
     assert torch.allclose(noise, torch.randn(noise.shape, generator=torch.Generator().manual_seed(0)), atol=1e-4)
 

@@ -61,6 +61,7 @@ def test_a_child_process_measures_a_block_and_attention_alone(bench, untried, mo
     measured = json.loads(bench("--json").stdout)["speed"]
     (path,), (alone,) = measured["paths"], measured["attention"]
     assert path["status"] == alone["status"] == "ok" and path["error"] > 1e-3 and path["runs"] >= 1
+    assert (path["choices"]["attention"], path["choices"]["precision"]) == ("sdpa", "int8")
 
 
 @pytest.mark.slow

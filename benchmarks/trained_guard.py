@@ -1,7 +1,7 @@
-"""What the guard would see on trained models, for sound paths and faulty ones: python -m benchmarks.trained_guard
+"""The accuracy check's errors on trained models, for correct and faulty paths: python -m benchmarks.trained_guard
 
 Its limit is set from these figures. Each is the relative L2 error in what the first four blocks add to the output. The
-demo is measured by the guard's own function, and the two other models in the same way. It runs on a CPU.
+demo is measured by the check's own function, and the two other models in the same way. It runs on a CPU.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Images to CLIP tokens. Like the text encoder's, its layers visit the device one at a time."""
+"""The CLIP image encoder. As with the text encoder, only one layer is on the device at a time."""
 
 from collections.abc import Callable, Sequence
 from math import isqrt
@@ -17,8 +17,9 @@ from shared.weights.header import read_json
 from shared.weights.linear import Weights, within
 from shared.weights.stored import companions, is_companion
 
-MEAN, STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
-HEADS = 16  # of ViT-H/14; the one size that a single file does not tell
+MEAN = (0.48145466, 0.4578275, 0.40821073)
+STD = (0.26862954, 0.26130258, 0.27577711)
+HEADS = 16  # of ViT-H/14, for a single file, whose shapes do not give the number of heads
 _FROM_ORIGINAL = {
     "patch_embedding": "embeddings.patch_embedding",
     "pre_norm": "pre_layrnorm",
@@ -31,16 +32,16 @@ _FROM_ORIGINAL = {
 
 
 class ImageEncoder:
-    """Takes a Diffusers `image_encoder` folder, or one file with those names or the original ones. It runs in fp32."""
+    """CLIP's vision tower, in fp32. It reads a Diffusers folder, or one file with those names or the original ones."""
 
     def __init__(self, path: Path, device: torch.device) -> None:
         self._device = device
         stored = map_tensors(path)
-        self._tensors = _renamed(within(stored, "visual")) or within(stored, "vision_model") or stored
+        self._tensors = _with_transformers_names(within(stored, "visual")) or within(stored, "vision_model") or stored
         try:
             width, _, patch, _ = self._tensors["embeddings.patch_embedding.weight"].shape
             positions = len(self._tensors["embeddings.position_embedding.weight"])
-            inner = len(self._tensors["encoder.layers.0.mlp.fc1.weight"])
+            ffn_width = len(self._tensors["encoder.layers.0.mlp.fc1.weight"])
         except KeyError as error:
             raise UserError(
                 f'"{path}" is not a CLIP vision encoder that Reelwright knows: it lacks {error}. Use '
@@ -49,7 +50,7 @@ class ImageEncoder:
         stated = read_json(path / "config.json") if (path / "config.json").is_file() else {}
         self._config = CLIPVisionConfig(
             hidden_size=width,
-            intermediate_size=inner,
+            intermediate_size=ffn_width,
             num_hidden_layers=len({name.split(".")[0] for name in within(self._tensors, "encoder.layers")}),
             num_attention_heads=stated.get("num_attention_heads", HEADS),
             image_size=patch * isqrt(positions - 1),
@@ -60,29 +61,32 @@ class ImageEncoder:
 
     @torch.no_grad()
     def encode(self, images: Sequence[Image], on_layer: Callable[[int, int], None]) -> Tensor:
-        """[images, tokens, width]: what the last layer but one gives, with no final norm."""
-        config, side = self._config, self._config.image_size
+        """The output [images, tokens, width] of the second-last layer, with no final norm."""
+        config = self._config
+        side = config.image_size
         pixels = torch.stack([resized(signed(image), side, side, "bicubic") for image in images])
         pixels = ((pixels + 1) / 2 - torch.tensor(MEAN)) / torch.tensor(STD)
         with torch.device("meta"):
-            norm, layer = nn.LayerNorm(config.hidden_size, config.layer_norm_eps), CLIPEncoderLayer(config).eval()
-        x: Tensor = self._filled(CLIPVisionEmbeddings(config), "embeddings")(
+            norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
+            layer = CLIPEncoderLayer(config).eval()
+        x: Tensor = self._with_weights(CLIPVisionEmbeddings(config), "embeddings")(
             pixels.permute(0, 3, 1, 2).to(self._device)
         )
-        x = self._filled(norm, "pre_layrnorm")(x)
+        x = self._with_weights(norm, "pre_layrnorm")(x)
         for index in range(config.num_hidden_layers - 1):
             on_layer(index, config.num_hidden_layers - 1)
-            x = self._filled(layer, f"encoder.layers.{index}")(x, None)
+            x = self._with_weights(layer, f"encoder.layers.{index}")(x, None)
         return x.cpu()
 
-    def _filled(self, module: nn.Module, name: str) -> nn.Module:
+    def _with_weights(self, module: nn.Module, name: str) -> nn.Module:
+        """Loads the weights under `name` into the module, on the device, in place of those that it had."""
         stored = within(self._tensors, name)
         weights = {key: real_value(stored, key, self._device, torch.float32) for key in module.state_dict()}
         module.load_state_dict(weights, assign=True)
         return module.to(self._device)
 
 
-def _renamed(original: Weights) -> dict[str, Tensor]:
+def _with_transformers_names(original: Weights) -> dict[str, Tensor]:
     """The vision tower of Wan's own CLIP file, under transformers' names."""
     tensors = {}
     for name, tensor in original.items():

@@ -1,4 +1,4 @@
-"""The denoising loop of every variant. It keeps its place, so that it can go on under another plan or process."""
+"""The denoising loop of every Wan variant. It can stop after any step, and resume under another plan or process."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -24,6 +24,8 @@ from shared.sampling.solver import Solver
 
 
 class Denoiser:
+    """One window's noisy latents, and the loop that denoises them. See `models.runtime.Denoising`."""
+
     def __init__(
         self,
         shape: tuple[int, int, int, int],
@@ -32,22 +34,36 @@ class Denoiser:
         sampling: Sampling,
         source: Tensor | None = None,
     ) -> None:
-        """`texts` holds the prompt's rows and, if anything needs them, the negative prompt's."""
-        self._texts, self._conditioning, self._sampling = texts, conditioning, sampling
-        self._solver, self._frames = Solver(sampling.levels), shape[1]
-        prefix = torch.empty(1, shape[0], 0, *shape[2:]) if conditioning.prefix is None else conditioning.prefix
-        generator, sigma = torch.Generator().manual_seed(sampling.seed), sampling.levels.sigmas[sampling.first_step]
-        noise = torch.randn(1, shape[0], prefix.shape[2] + shape[1], *shape[2:], generator=generator, device="cpu")
-        start = noise if source is None else torch.cat((prefix, source[None]), 2).lerp(noise, sigma)
-        self._latents = conditioning.constrain(start)
-        self._history, self.step = Solver.begin(generator), sampling.first_step
-        self._rewind: dict[str, Tensor] | None = None
-        self.skipped: set[int] = set()  # steps
+        """Draws the noise for latents of `shape`, [C, F, H, W].
+
+        `texts` holds the prompt's embeddings and, if the job needs them, the negative prompt's. `source` is the latents
+        of a video to restyle, which are mixed with the noise.
+        """
+        self.step = sampling.first_step  # the next one to take
+        self.skipped: set[int] = set()  # the steps that a step cache skipped
         self.tally = [0, 0]  # of sparse attention: the blocks computed, and the blocks in all
+        self._texts = texts
+        self._conditioning = conditioning
+        self._sampling = sampling
+        self._solver = Solver(sampling.levels)
+        self._rewind: dict[str, Tensor] | None = None  # see `state`
+
+        channels, frames, height, width = shape
+        self._frames = frames
+        prefix = conditioning.prefix
+        if prefix is None:
+            prefix = torch.empty(1, channels, 0, height, width)
+        generator = torch.Generator().manual_seed(sampling.seed)
+        start = torch.randn(1, channels, prefix.shape[2] + frames, height, width, generator=generator, device="cpu")
+        if source is not None:
+            sigma = sampling.levels.sigmas[sampling.first_step]
+            start = torch.cat((prefix, source[None]), 2).lerp(start, sigma)
+        self._latents = conditioning.constrain(start)
+        self._history = Solver.begin(generator)
 
     @property
     def latents(self) -> Tensor:
-        """The video's own, [C, F, H, W]."""
+        """The video's latents [C, F, H, W], without the conditioning's prefix."""
         return self._latents[0, :, -self._frames :].cpu().contiguous()
 
     @property
@@ -55,12 +71,18 @@ class Denoiser:
         return prod(grid_of(self._latents))
 
     def state(self) -> dict[str, Tensor]:
-        """Where to go on from. Residuals are too large to save, so before a skipped step that is the last computed."""
+        """The state to resume from.
+
+        A skipped step needs the last computed step's residuals, which are too large to save. So if the next step is to
+        be skipped, this is the state from before that computed step.
+        """
         return self._rewind or {"step": torch.tensor(self.step), "noisy": self._latents, **self._history}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        history = {name: tensor.cpu() for name, tensor in state.items()}
-        self.step, self._latents, self._history = int(history.pop("step")), history.pop("noisy"), history
+        tensors = {name: tensor.cpu() for name, tensor in state.items()}
+        self.step = int(tensors.pop("step"))
+        self._latents = tensors.pop("noisy")
+        self._history = tensors
         self._rewind = None
 
     def run(
@@ -70,73 +92,123 @@ class Denoiser:
         steps: Sequence[Step],
         on_step: Callable[[Tensor], None],
     ) -> None:
-        """Takes those of `steps` that are still to come. `on_step` gets the clean latents as they look so far."""
-        sampling, given, levels = self._sampling, self._conditioning, self._sampling.levels
-        times = model.embed_time(torch.tensor([*levels.timesteps, 0], dtype=torch.float32))
-        text = model.embed_text(pad_sequence(self._texts, batch_first=True))
-        image = None if given.clip is None else model.embed_image(given.clip)
-        control = None if given.control is None else given.control.to(model.device, model.dtype)
-        unwanted = text[-1] if sampling.nag_scale != 1 else None
-        if self._rewind:
+        """Takes those of `steps` that are still to come. `on_step` gets the estimate of the clean latents."""
+        if self._rewind:  # an earlier attempt failed, and its residuals are gone
             self.restore(self._rewind)
-        sparsity, observer = sampling.sparsity, sampling.cache.observer if sampling.cache else None
-        method = load_method(sparsity, grid_of(self._latents), model.device) if sparsity else None
-        to_skip = (
-            execution.portion.agreed(steps_to_skip(sampling.cache, steps, times[:-1])) if sampling.cache else set()
-        )
-        residuals: list[Tensor] = []  # of the last computed step, which also settles their order of tokens
-
-        def predict(x: Tensor, step: Step) -> Tensor:
-            nonlocal execution
-            if step.zero:
-                return torch.zeros_like(x)
-            time = given.time(times[step.index], times[-1], x.shape[2])[None]
-            if step.index in to_skip and residuals:
-                self.skipped.add(step.index)
-                velocities = model.predict_from_residuals(given.model_input(x), time, residuals, step.passes, execution)
-            else:
-                residuals.clear()
-                if sparsity and step.index >= sparsity.dense_steps:
-                    execution = replace(execution, sparse=method)
-                on_residual = residuals.append if observer or step.index + 1 in to_skip else None
-                adjustments = Adjustments(sampling.riflex, unwanted, sampling.nag_scale, step.skip_layers)
-                velocities = model.predict(
-                    given.model_input(x), time, text[: step.passes], execution, image, control, given.control_scale,
-                    adjustments, on_residual,
-                )  # fmt: skip
-            if observer:
-                observer(step.index, residuals)
-            if step.passes == 1:
-                return velocities
-            return guide(velocities[:1], velocities[1:], step.guidance, sampling.cfg_zero_star)
-
-        def take(step: Step) -> None:
-            x = self._latents.to(model.device)
-            velocity = predict(x, step)
-            latents, history = self._solver.step(step.index, x, velocity, self._history)
-            if not latents.isfinite().all():
-                raise UserError(
-                    f"The latents turned NaN at step {step.index + 1} of {len(levels.timesteps)}, with attention "
-                    f'"{execution.attention.mode}". Try --quality exact; if that fails too, the weights are at fault.'
-                )
-            latents, rewind = given.constrain(latents), self.state() if step.index + 1 in to_skip else None
-            self._latents, self._rewind = latents, rewind
-            self._history, self.step = history, step.index + 1
-            on_step(given.constrain(x - levels.sigmas[step.index] * velocity)[0, :, -self._frames :])
-
+        grid = grid_of(self._latents)
+        predictor = _Predictor(model, execution, self._texts, self._conditioning, self._sampling, grid, steps)
         for step in steps:
             if step.index >= self.step:
-                take(step)
-        if method:
-            self.tally = [before + more for before, more in zip(self.tally, method.tally.tolist(), strict=True)]
-        self.restore(self.state())  # leaves the device to whatever loads next
+                self._take_step(step, predictor, on_step)
+        if predictor.sparse_method:
+            computed, total = predictor.sparse_method.tally.tolist()
+            self.tally = [self.tally[0] + computed, self.tally[1] + total]
+        self.restore(self.state())  # moves everything to the CPU, so that the device is free for what loads next
+
+    def _take_step(self, step: Step, predictor: "_Predictor", on_step: Callable[[Tensor], None]) -> None:
+        """Takes one step. The state changes only after the solver has succeeded, so a failed step can be retried."""
+        levels = self._sampling.levels
+        x = self._latents.to(predictor.model.device)
+        if predictor.skips(step):
+            self.skipped.add(step.index)
+        velocity = predictor.velocity(x, step)
+        latents, history = self._solver.step(step.index, x, velocity, self._history)
+        if not latents.isfinite().all():
+            raise UserError(
+                f"The latents turned NaN at step {step.index + 1} of {len(levels.timesteps)}, with attention "
+                f'"{predictor.execution.attention.mode}". Try --quality exact; if that fails too, the weights are at '
+                "fault."
+            )
+        latents = self._conditioning.constrain(latents)
+
+        self._rewind = self.state() if step.index + 1 in predictor.to_skip else None
+        self._latents = latents
+        self._history = history
+        self.step = step.index + 1
+
+        estimate = self._conditioning.constrain(x - levels.sigmas[step.index] * velocity)
+        on_step(estimate[0, :, -self._frames :])
+
+
+class _Predictor:
+    """The guided velocity at each step of one phase. It holds on the device what those steps share."""
+
+    def __init__(
+        self,
+        model: WanTransformer,
+        execution: Execution,
+        texts: list[Tensor],
+        conditioning: Conditioning,
+        sampling: Sampling,
+        grid: tuple[int, int, int],
+        steps: Sequence[Step],
+    ) -> None:
+        self.model = model
+        self.execution = execution
+        self._conditioning = conditioning
+        self._sampling = sampling
+        # Each step's timestep, and last the timestep 0 of frames that are already clean.
+        self._times = model.embed_time(torch.tensor([*sampling.levels.timesteps, 0], dtype=torch.float32))
+        self._text = model.embed_text(pad_sequence(texts, batch_first=True))
+        self._image = None if conditioning.clip is None else model.embed_image(conditioning.clip)
+        self._control = None if conditioning.control is None else conditioning.control.to(model.device, model.dtype)
+        self._nag_text = self._text[-1] if sampling.nag_scale != 1 else None
+        self.sparse_method = load_method(sampling.sparsity, grid, model.device) if sampling.sparsity else None
+        self.to_skip: set[int] = set()
+        if sampling.cache:
+            self.to_skip = execution.portion.agreed(steps_to_skip(sampling.cache, steps, self._times[:-1]))
+        self._observer = sampling.cache.observer if sampling.cache else None
+        self._residuals: list[Tensor] = []  # what the blocks added in the last computed step, for each pass
+
+    def skips(self, step: Step) -> bool:
+        """Whether the step cache stands in for the blocks at this step."""
+        return not step.zero and step.index in self.to_skip and bool(self._residuals)
+
+    def velocity(self, x: Tensor, step: Step) -> Tensor:
+        """The velocity of latents `x`, after classifier-free guidance."""
+        if step.zero:
+            return torch.zeros_like(x)
+        time = self._conditioning.time(self._times[step.index], self._times[-1], x.shape[2])[None]
+        if self.skips(step):
+            velocities = self.model.predict_from_residuals(
+                self._conditioning.model_input(x), time, self._residuals, step.passes, self.execution
+            )
+        else:
+            velocities = self._compute(x, time, step)
+        if self._observer:
+            self._observer(step.index, self._residuals)
+        if step.passes == 1:
+            return velocities
+        return guide(velocities[:1], velocities[1:], step.guidance, self._sampling.cfg_zero_star)
+
+    def _compute(self, x: Tensor, time: Tensor, step: Step) -> Tensor:
+        """Runs the whole transformer, once for each guidance pass."""
+        sampling = self._sampling
+        self._residuals.clear()
+        # Turn sparsity on only in a computed step: it reorders the tokens, and kept residuals have the old order.
+        if sampling.sparsity and step.index >= sampling.sparsity.dense_steps:
+            self.execution = replace(self.execution, sparse=self.sparse_method)
+        keeps_residuals = self._observer or step.index + 1 in self.to_skip
+        return self.model.predict(
+            self._conditioning.model_input(x),
+            time,
+            self._text[: step.passes],
+            self.execution,
+            self._image,
+            self._control,
+            self._conditioning.control_scale,
+            Adjustments(sampling.riflex, self._nag_text, sampling.nag_scale, step.skip_layers),
+            self._residuals.append if keeps_residuals else None,
+        )
 
 
 def steps_to_skip(cache: StepCache, steps: Sequence[Step], times: Tensor) -> set[int]:
-    """`times` is the whole schedule's, embedded. A residual serves only steps whose passes run the same blocks."""
+    """Those of `steps` that the cache skips. `times` is the embedded timesteps of the whole schedule."""
     modulation = times[:, :6].flatten(1)
-    changes = [0.0, *(modulation.diff(dim=0).abs().mean(1) / modulation[:-1].abs().mean(1)).tolist()]
+    relative_changes = modulation.diff(dim=0).abs().mean(1) / modulation[:-1].abs().mean(1)
+    changes = [0.0, *relative_changes.tolist()]
     skipped: set[int] = set()
+    # A residual can be reused only by steps that have the same passes and run the same blocks.
     for (passes, _), alike in groupby(steps, lambda step: (step.passes, step.skip_layers)):
         if passes:
             skipped |= cache.skipped([step.index for step in alike], changes, passes)

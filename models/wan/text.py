@@ -1,4 +1,4 @@
-"""Prompts to UMT5 embeddings. The encoder's layers visit the device one at a time, so 11 GB never has to fit."""
+"""The UMT5 text encoder. Only one layer is on the device at a time, so its 11 GB never have to fit."""
 
 import html
 from collections.abc import Callable
@@ -25,11 +25,12 @@ END_TOKEN = 1
 
 
 def clean(prompt: str) -> str:
+    """Mends broken Unicode and HTML escapes, and collapses white space, as Wan's own code does."""
     return " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
 
 
 def read_tokenizer(folder: Path) -> Tokenizer:
-    """The file as it is: transformers would rebuild it as T5's, whose unknown token is UMT5's start token."""
+    """Reads the file as it is. transformers would rebuild it as T5's, whose unknown token is UMT5's start token."""
     file = folder / "tokenizer.json"
     try:
         tokenizer = Tokenizer.from_buffer(file.read_bytes())
@@ -43,8 +44,11 @@ def read_tokenizer(folder: Path) -> Tokenizer:
 
 
 class TextEncoder:
+    """transformers' UMT5, with hooks that load each layer's weights just before it runs and free them after."""
+
     def __init__(self, weights: Path, tokenizer: Path, device: torch.device, dtype: torch.dtype) -> None:
-        self._device, self._dtype = device, dtype
+        self._device = device
+        self._dtype = dtype
         self._tokenizer = read_tokenizer(tokenizer)
         found = TextConfig.from_path(weights)
         config = read_config(weights) or asdict(found)
@@ -55,23 +59,23 @@ class TextEncoder:
 
     @torch.no_grad()
     def encode(self, prompt: str, on_layer: Callable[[int, int], None]) -> tuple[Tensor, int]:
-        """The rows [tokens, width] of the prompt and its end token, and how many tokens did not fit."""
+        """The embeddings [tokens, width] of the prompt and its end token, and how many tokens did not fit."""
         tokens = self._tokenizer.encode(clean(prompt), add_special_tokens=False).ids
         kept = [*tokens[: TEXT_ROWS - 1], END_TOKEN]
         layers = {f"encoder.block.{index}": block for index, block in enumerate(self._encoder.block)}
         layers["encoder.final_layer_norm"] = self._encoder.final_layer_norm
 
-        def fetch(index: int, name: str, layer: nn.Module, inputs: object) -> None:
+        def load_layer(index: int, name: str, layer: nn.Module, inputs: object) -> None:
             on_layer(index, len(layers))
             layer.load_state_dict(real_values(within(self._tensors, name), self._device, self._dtype), assign=True)
 
-        def release(layer: nn.Module, inputs: object, output: object) -> None:
+        def free_layer(layer: nn.Module, inputs: object, output: object) -> None:
             layer.to("meta")
 
         hooks = []
         for index, (name, layer) in enumerate(layers.items()):
-            hooks.append(layer.register_forward_pre_hook(partial(fetch, index, name)))
-            hooks.append(layer.register_forward_hook(release, always_call=True))
+            hooks.append(layer.register_forward_pre_hook(partial(load_layer, index, name)))
+            hooks.append(layer.register_forward_hook(free_layer, always_call=True))
         try:
             table = StoredWeight.of(self._tensors, "shared.weight").select(torch.tensor(kept))
             embedded = table.to(self._device).real(self._dtype)
@@ -81,4 +85,5 @@ class TextEncoder:
                 hook.remove()
         if not rows.isfinite().all():
             raise UserError("The text encoder gave NaN. Its files may be damaged: download them again.")
-        return rows.cpu(), len(tokens) + 1 - len(kept)
+        dropped = len(tokens) + 1 - len(kept)
+        return rows.cpu(), dropped

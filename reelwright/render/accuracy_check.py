@@ -1,7 +1,8 @@
-"""Checks the fast path on a checkpoint's first job, because real weights can hold what no test did.
+"""The accuracy check: compares the fast path with the exact one on a checkpoint's first job.
 
-A path is an attention mode with a precision. Its error is measured against 16-bit arithmetic on the values that the
-file holds, so a quantised file is not blamed for its own rounding.
+Real weights can hold values that no test did. A path is an attention mode together with a precision. Its error is
+measured against 16-bit arithmetic on the values that the file holds, so a quantised file is not blamed for its own
+rounding.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -33,53 +34,57 @@ from shared.trial.verdicts import MATMULS
 from shared.weights.header import identity
 from shared.weights.precision import DTYPES, Precision
 
-# Twice the largest error of a sound path on trained models, 0.083. `benchmarks/trained_guard.py` measures it.
+# Twice the largest error of a correct path on trained models, 0.083. `benchmarks/trained_guard.py` measures it.
 LIMIT = 0.17
 
 ErrorOf = Callable[[Plan], float]
 
 
 class _NotMeasured(Exception):
-    """The guard needs an error that is not on disk, and has no prompt yet to measure it with."""
+    """An error is needed that no earlier job has measured, and there is no encoded prompt yet to measure it with."""
 
 
 class AccuracyCheck:
-    """One job's check. Its checkpoints share a path, so the worst of them counts."""
+    """One job's check. Two experts run on the same path, so the worse one counts."""
 
     def __init__(
         self, job: ResolvedJob, model: Model, runtime: Runtime, checkpoints: Iterable[Path], monitor: Monitor
     ) -> None:
-        self._job, self._model, self._monitor = job, model, monitor
+        self._job = job
+        self._model = model
         self._runtime = runtime
         self._checkpoints = list(dict.fromkeys(checkpoints))
-        self._settled = False
+        self._monitor = monitor
+        self._is_done = False
 
     def recall(self, plan: Plan) -> Plan:
-        """As `check`, if earlier jobs have measured all that it needs. Otherwise the plan as it is."""
+        """As `check`, if earlier jobs have measured all that it needs. Otherwise returns the plan unchanged."""
         with suppress(_NotMeasured):
             return self.check(plan, None)
         return plan
 
     def check(self, plan: Plan, text: Tensor | None) -> Plan:
-        """The plan to run. It differs only in what the job left to `auto`, and uses the same files."""
-        if not self._settled:
-            error_of = partial(self._error, text)
-            best = min((plan, *self._rival(plan)), key=error_of)
-            if error_of(best) > LIMIT:
-                best = self._step_down(best, error_of)
-            elif best is not plan:
-                planned, kept = plan.backends.precision, best.backends.precision
-                self._monitor.notice(
-                    f'Precision "{kept}" is as fast as "{planned}" here, and more accurate, so it runs.'
-                )
-            plan, self._settled = best, True
-        return plan
+        """The plan to run. It uses the same files as `plan`, and differs only in what the job left at `auto`."""
+        if self._is_done:
+            return plan
+        error_of = partial(self._error, text)
+        candidates = [plan]
+        if plan.backends.rival:  # the other 8-bit precision, if it is as fast on this card
+            rival = self._replanned(plan, plan.backends.attention, plan.backends.rival)
+            if rival:
+                candidates.append(rival)
+        best = min(candidates, key=error_of)
+        if error_of(best) > LIMIT:
+            best = self._fall_back(best, error_of)
+        elif best is not plan:
+            self._monitor.notice(
+                f'Precision "{best.backends.precision}" is as fast as "{plan.backends.precision}" here, and more '
+                "accurate, so it runs."
+            )
+        self._is_done = True
+        return best
 
-    def _rival(self, plan: Plan) -> Iterator[Plan]:
-        if plan.backends.rival:
-            yield from self._planned(plan, plan.backends.attention, plan.backends.rival)
-
-    def _step_down(self, plan: Plan, error_of: ErrorOf) -> Plan:
+    def _fall_back(self, plan: Plan, error_of: ErrorOf) -> Plan:
         """The fastest path within the limit or, if the job's own choices allow none, the most accurate."""
         failure = (
             f"On this checkpoint, {_describe(plan.backends)} is too inaccurate "
@@ -98,35 +103,41 @@ class AccuracyCheck:
         return best
 
     def _slower_plans(self, plan: Plan) -> Iterator[Plan]:
-        """Fastest first: the other 8-bit precision, then 16-bit linears, then the same with exact attention."""
-        backends, attentions, precisions = plan.backends, [plan.backends.attention], [plan.backends.precision]
+        """Fallbacks, fastest first: the other 8-bit precision, 16-bit linears, then each with exact attention."""
+        backends = plan.backends
+        attentions = [backends.attention]
+        precisions = [backends.precision]
         if self._job.attention == "auto":
             attentions += [fastest(read_trials(plan.machine), exact=True), "sdpa"]
         if self._job.precision == "auto" and backends.precision in MATMULS:
             precisions += [*MATMULS, backends.compute]
-        _, *others = product(dict.fromkeys(attentions), dict.fromkeys(precisions))
-        for attention, precision in others:
-            yield from self._planned(plan, attention, precision)
+        paths = list(product(dict.fromkeys(attentions), dict.fromkeys(precisions)))
+        for attention, precision in paths[1:]:  # the first is the plan's own
+            if slower := self._replanned(plan, attention, precision):
+                yield slower
 
-    def _planned(self, plan: Plan, attention: str, precision: str) -> list[Plan]:
-        """The job's plan on that path. Empty if the card cannot run it, or it does not fit."""
+    def _replanned(self, plan: Plan, attention: str, precision: str) -> Plan | None:
+        """The job's plan on another path, or None if the card cannot run it or it does not fit."""
         changes = {"precision": precision}
         if attention != plan.backends.attention:  # naming it would also turn off the sparsity of `turbo`
             changes["attention"] = attention
-        with suppress(UserError):
-            return [make_plan(self._job.model_copy(update=changes), self._model, plan.machine, read_measurements())]
-        return []
+        try:
+            return make_plan(self._job.model_copy(update=changes), self._model, plan.machine, read_measurements())
+        except UserError:
+            return None
 
     def _error(self, text: Tensor | None, plan: Plan) -> float:
+        """The largest error of the plan's path on any checkpoint. Each is measured once, and then kept on disk."""
         backends = plan.backends
         if backends.attention == "sdpa" and backends.precision not in MATMULS:
             return 0.0  # this is the reference
-        path = backends.attention, backends.precision, backends.compute, backends.fused
-        shapes = backends.attention_shape, backends.matmul_shape
+        path = (backends.attention, backends.precision, backends.compute, backends.fused)
+        shapes = (backends.attention_shape, backends.matmul_shape)
         errors = []
         for checkpoint in self._checkpoints:
             key = repr((identity(checkpoint), path, shapes, plan.machine.name, plan.machine.capability))
-            if (error := read_measurements().errors.get(key)) is None:
+            error = read_measurements().errors.get(key)
+            if error is None:
                 if text is None:
                     raise _NotMeasured
                 error = self._measure(plan, checkpoint, text)
@@ -138,7 +149,9 @@ class AccuracyCheck:
         return max(errors)
 
     def _measure(self, plan: Plan, checkpoint: Path, text: Tensor) -> float:
-        backends, device = plan.backends, torch.device(plan.machine.device)
+        """Runs a checkpoint's first blocks on the plan's path and on the exact one."""
+        backends = plan.backends
+        device = torch.device(plan.machine.device)
         kernels = load_kernels(backends.fused, backends.matmul_shape)
 
         def opened(linears: str, converter: Kernels) -> Transformer:
@@ -146,10 +159,10 @@ class AccuracyCheck:
             return self._runtime.open_transformer(checkpoint, precision, device, block_cache(), converter)
 
         attention = Attention(backends.attention, shape=backends.attention_shape)
-        run = Execution(kernels, attention, between_blocks=self._monitor.check)
-        return self._runtime.fast_path_error(
-            opened(backends.precision, kernels), run, opened(backends.compute, Kernels()), text
-        )
+        execution = Execution(kernels, attention, between_blocks=self._monitor.check)
+        fast = opened(backends.precision, kernels)
+        exact = opened(backends.compute, Kernels())
+        return self._runtime.fast_path_error(fast, execution, exact, text)
 
 
 def _describe(backends: Backends) -> str:

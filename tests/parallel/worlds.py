@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import distributed as dist
 
-from models.wan import pipeline
+from models.wan import denoise
 from models.wan.block import Block
 from reelwright.render.distributed import follow
 from shared.errors import UserError
@@ -43,7 +43,7 @@ def serve(environment):
     os.environ.update(environment)
     torch.set_num_threads(1)
     Block.forward = fail_once_in_a_block(Path(environment["REELWRIGHT_HOME"], f"fault-{environment['RANK']}"))
-    pipeline.steps_to_skip = lambda *arguments: set()  # a rank that left to itself would decide otherwise
+    denoise.steps_to_skip = lambda *arguments: set()  # a rank that left to itself would decide otherwise
     follow(joined_world())
 
 

@@ -1,4 +1,4 @@
-"""What a Wan variant makes of images and video: one kind to a file, and all alike to the denoising loop."""
+"""How each Wan variant is conditioned on images and video. The denoising loop treats all kinds alike."""
 
 from models.wan.conditioning.base import Conditioning
 from models.wan.conditioning.first_frame import FirstFrame

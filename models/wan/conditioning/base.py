@@ -1,4 +1,4 @@
-"""What the denoising loop asks of a variant, and what a variant is made from."""
+"""The base class of all conditioning, which by itself is text to video."""
 
 from torch import Tensor
 
@@ -7,23 +7,24 @@ from models.wan.config import TransformerConfig
 
 
 class Conditioning:
-    """By itself it is text to video, which adds nothing. Its tensors stay on the CPU. Latents are [1, C, F, H, W]."""
+    """What a variant adds to the denoising loop. Its tensors stay on the CPU. Latents are [1, C, F, H, W]."""
 
-    clip: Tensor | None = None
-    control: Tensor | None = None
+    clip: Tensor | None = None  # CLIP tokens, for cross-attention
+    control: Tensor | None = None  # the input of VACE's control blocks
     control_scale = 1.0
     prefix: Tensor | None = None  # latent frames that are denoised before the video's own, and then dropped
 
     def __init__(self, inputs: WindowInputs, encoders: MediaEncoders, config: TransformerConfig) -> None:
-        pass
+        """Encodes one window's inputs. Text to video has none."""
 
     def model_input(self, latents: Tensor) -> Tensor:
+        """The latents, with any conditioning channels joined on."""
         return latents
 
     def time(self, noisy: Tensor, clean: Tensor, frames: int) -> Tensor:
-        """The embedded timestep of all frames or of each, from the step's own and that of 0."""
+        """One embedded timestep for all frames, or one for each. `noisy` is the step's, and `clean` is timestep 0."""
         return noisy[None]
 
     def constrain(self, latents: Tensor) -> Tensor:
-        """Restores what is known, at the start and after every step."""
+        """Puts back the latents that are given. It is called at the start and after every step."""
         return latents

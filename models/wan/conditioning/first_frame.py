@@ -1,4 +1,4 @@
-"""TI2V: the given frames are the video's first latents, kept clean and at timestep 0."""
+"""The conditioning of TI2V."""
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from models.wan.config import TransformerConfig
 
 
 class FirstFrame(Conditioning):
+    """The given frames are the video's first latents. They are kept clean, and have timestep 0."""
+
     def __init__(self, inputs: WindowInputs, encoders: MediaEncoders, config: TransformerConfig) -> None:
         given = given_frames(inputs, covering)
         self._known = encoders.encode_video(list(given.values()))[None] if given else None

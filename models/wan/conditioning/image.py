@@ -1,4 +1,4 @@
-"""I2V and FLF2V: more input channels, with a clip that is grey but for the given frames, and a mask of those."""
+"""The conditioning of I2V and FLF2V."""
 
 import torch
 from PIL import Image
@@ -11,13 +11,18 @@ from models.wan.config import TransformerConfig
 
 
 class MaskedImages(Conditioning):
+    """Adds input channels: the latents of a clip that is grey except for the given frames, and a mask of those."""
+
     def __init__(self, inputs: WindowInputs, encoders: MediaEncoders, config: TransformerConfig) -> None:
-        given, grey = given_frames(inputs, stretched), torch.zeros(inputs.height, inputs.width, 3)
+        given = given_frames(inputs, stretched)
+        grey = torch.zeros(inputs.height, inputs.width, 3)
         latents = encoders.encode_video([given.get(frame, grey) for frame in range(inputs.frames)])
-        # A channel for each of a latent frame's pixel frames; the first latent frame has but one, in all of them.
-        stride = config.in_channels - 2 * len(latents)
-        known = torch.tensor([float(max(frame, 0) in given) for frame in range(1 - stride, inputs.frames)])
-        mask = known.view(-1, stride).T[:, :, None, None].expand(-1, -1, *latents.shape[2:])
+        # The mask has one channel for each pixel frame of a latent frame. The first latent frame holds only pixel
+        # frame 0, which is repeated in all its channels.
+        time_stride = config.in_channels - 2 * len(latents)
+        pixel_frames = [0] * (time_stride - 1) + list(range(inputs.frames))
+        known = torch.tensor([float(frame in given) for frame in pixel_frames])
+        mask = known.view(-1, time_stride).T[:, :, None, None].expand(-1, -1, *latents.shape[2:])
         self._channels = torch.cat((mask, latents))[None]
         if config.image_dim:
             self.clip = encoders.encode_images(_for_clip(inputs, config)).flatten(0, 1)[None]
@@ -27,7 +32,7 @@ class MaskedImages(Conditioning):
 
 
 def _for_clip(inputs: WindowInputs, config: TransformerConfig) -> list[Image.Image]:
-    """FLF2V sees the first image and the last; where there is only one, it stands for both."""
+    """The images for CLIP: the first, and for FLF2V the last too. If there is only one, FLF2V gets it twice."""
     first = inputs.image if inputs.lead is None else Image.fromarray(inputs.lead[0])
     images = [image for image in (first, inputs.end_image) if image]
     return [images[0], images[-1]] if config.image_positions else images[:1]

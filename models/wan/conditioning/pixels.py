@@ -1,4 +1,4 @@
-"""Images and frames as the VAE takes them: [height, width, 3] in -1 to 1."""
+"""Prepares images and frames as the VAE takes them: [height, width, 3] in -1 to 1."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ from torch.nn import functional as F
 
 from models.runtime import WindowInputs
 
-SNAP = 16  # a size that follows an image's shape is still up to this many pixels off on a side
+SIZE_ROUNDING = 16  # a size derived from an image's shape may be this many pixels off on a side
 
 
 @dataclass(frozen=True)
 class Frames:
-    """Each is made as it is read: 81 frames of 720p would take 0.9 GB in fp32."""
+    """A video whose frames are made as they are read, since 81 frames of 720p would take 0.9 GB in fp32."""
 
     count: int
     make: Callable[[int], Tensor]
@@ -26,6 +26,7 @@ class Frames:
 
 
 def signed(picture: Image.Image | np.ndarray) -> Tensor:
+    """Bytes to floats in -1 to 1."""
     return torch.from_numpy(np.array(picture, np.float32)).div_(127.5).sub_(1)
 
 
@@ -34,29 +35,40 @@ def resized(pixels: Tensor, height: int, width: int, mode: str) -> Tensor:
 
 
 def covering(image: Image.Image, height: int, width: int) -> Tensor:
+    """Scales the image to cover the frame, and crops what is left over."""
     return signed(ImageOps.fit(image, (width, height), Image.Resampling.LANCZOS))
 
 
 def stretched(image: Image.Image, height: int, width: int) -> Tensor:
     """The official bicubic resize. An image of quite another shape is cropped instead, as it would be distorted."""
-    if width / (height + SNAP) <= image.width / image.height <= (width + SNAP) / height:
+    if width / (height + SIZE_ROUNDING) <= image.width / image.height <= (width + SIZE_ROUNDING) / height:
         return resized(signed(image), height, width, "bicubic")
     return covering(image, height, width)
 
 
 def on_white(image: Image.Image, height: int, width: int) -> Tensor:
+    """Scales the image to fit inside the frame, and centres it on white."""
     scale = min(height / image.height, width / image.width)
-    rows, columns = max(int(image.height * scale), 1), max(int(image.width * scale), 1)
-    canvas, top, left = torch.ones(height, width, 3), (height - rows) // 2, (width - columns) // 2
+    rows = max(int(image.height * scale), 1)
+    columns = max(int(image.width * scale), 1)
+    top = (height - rows) // 2
+    left = (width - columns) // 2
+    canvas = torch.ones(height, width, 3)
     canvas[top : top + rows, left : left + columns] = resized(signed(image), rows, columns, "bilinear")
     return canvas
 
 
 def given_frames(inputs: WindowInputs, fit: Callable[[Image.Image, int, int], Tensor]) -> dict[int, Tensor]:
-    """The frames that the window must show, by their place in it."""
-    images = (inputs.frames - 1, inputs.end_image), (0, inputs.image)
-    given = {place: fit(image, inputs.height, inputs.width) for place, image in images if image}
-    return given if inputs.lead is None else given | dict(enumerate(map(signed, inputs.lead)))
+    """The frames that the window must show, by index. `fit` brings an image to the video's size."""
+    given = {}
+    if inputs.end_image:
+        given[inputs.frames - 1] = fit(inputs.end_image, inputs.height, inputs.width)
+    if inputs.image:
+        given[0] = fit(inputs.image, inputs.height, inputs.width)
+    if inputs.lead is not None:
+        for index, frame in enumerate(inputs.lead):
+            given[index] = signed(frame)
+    return given
 
 
 def source_frames(inputs: WindowInputs) -> Frames | None:

@@ -16,7 +16,7 @@ from models.wan.conditioning.pixels import source_frames
 from models.wan.config import TransformerConfig
 from models.wan.rope import rope_table
 from models.wan.state import Pass
-from models.wan.vae.config import VaeConfig
+from models.wan.vae.headers import expected_vae_config
 from shared.attention.shield import attention_packages_hidden
 from shared.attention.sparse.sparsity import Grid
 from shared.weights.conversion import convert_block
@@ -76,7 +76,7 @@ class WanBench:
         conditioning = KINDS[self.conditioning](inputs, encoders, self.config)
         frames = source_frames(inputs)
         clean = None if frames is None else encoders.encode_video(frames)
-        vae = VaeConfig.find(files["vae"], self.config.out_channels)
+        vae = expected_vae_config(files["vae"], self.config.out_channels)
         shape = vae.latent_shape(inputs.frames, inputs.height, inputs.width)
         return WanNoisedWindow(shape, text, conditioning, sampling, clean)
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from models.wan.config import TransformerConfig
 from models.wan.names import with_official_names
 from models.wan.text_config import TextConfig
-from models.wan.vae.config import WAN_2_2, VaeConfig
+from models.wan.vae.config import WAN_2_2
+from models.wan.vae.headers import read_vae_config
 from shared.errors import UserError
 from shared.weights.header import read_shapes
 
@@ -45,7 +46,7 @@ def check_part(part: str, path: Path, config: TransformerConfig) -> None:
         width = TextConfig.from_path(path).d_model
         _require(part, path, f"has width {width}", f"has width {config.text_dim}")
     elif part == "vae":
-        channels = VaeConfig.from_path(path).z_dim
+        channels = read_vae_config(path).z_dim
         _require(part, path, f"takes {channels} channels", f"takes {config.out_channels} channels")
     elif part == "image_encoder":
         widths = [shape[0] for name, shape in read_shapes(path).items() if name.endswith("patch_embedding.weight")]

@@ -13,7 +13,7 @@ from models.wan.config import PATCH, TransformerConfig
 from models.wan.folders import REQUIRED_PARTS, find_parts
 from models.wan.footprint import WanFootprint
 from models.wan.lora import inspect_lora
-from models.wan.vae.config import VaeConfig
+from models.wan.vae.headers import expected_vae_config
 from shared.attention.shield import attention_packages_hidden
 from shared.attention.sparse.sparsity import Sparsity
 from shared.errors import UserError
@@ -63,7 +63,7 @@ class WanSpec:
         )
 
     def multiples(self, vae: Path) -> tuple[int, int]:
-        vae_config = VaeConfig.find(vae, self.config.out_channels)
+        vae_config = expected_vae_config(vae, self.config.out_channels)
         return PATCH * vae_config.stride, vae_config.time_stride
 
     def same_task(self, other: Self) -> tuple[bool, ...]:

@@ -13,6 +13,7 @@ from models.family import Files
 from models.footprint import BlockWork, DecodeWork, Footprint, RunOptions, WindowSize
 from models.wan.config import PATCH, TEXT_ROWS, TransformerConfig
 from models.wan.vae.config import VaeConfig
+from models.wan.vae.headers import expected_vae_config
 from shared.attention.sparse.sparsity import Grid, slots
 from shared.memory.plan import MIB
 from shared.weights.header import packed_block_bytes
@@ -47,7 +48,7 @@ class WanFootprint(Footprint):
     @classmethod
     def of(cls, config: TransformerConfig, files: Files, window: WindowSize, options: RunOptions) -> Self:
         """Reads the headers of those files that are on disk, for the VAE's shape and for packed weights."""
-        vae = VaeConfig.find(files["vae"], config.out_channels)
+        vae = expected_vae_config(files["vae"], config.out_channels)
         footprint = cls(config, vae, _latent_shape(vae, window), **vars(options))
         packed_bytes = footprint._largest_packed_block(files, options.linear_bytes)
         if not packed_bytes:

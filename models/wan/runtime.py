@@ -19,9 +19,9 @@ from models.wan.denoise import Denoiser
 from models.wan.fidelity import difference
 from models.wan.loading import LoadedTransformer
 from models.wan.text import TextEncoder
-from models.wan.vae.config import VaeConfig
 from models.wan.vae.decode import decode
 from models.wan.vae.encode import encode
+from models.wan.vae.headers import expected_vae_config
 from models.wan.vae.model import Vae
 from shared.execution import Execution
 from shared.kernels.plain import Kernels
@@ -55,7 +55,7 @@ class WanRuntime:
         conditioning = KINDS[self.conditioning](inputs, encoders, self.config)
         frames = source_frames(inputs)
         source = None if frames is None else encoders.encode_video(frames)
-        vae = VaeConfig.find(self.files["vae"], self.config.out_channels)
+        vae = expected_vae_config(self.files["vae"], self.config.out_channels)
         shape = vae.latent_shape(inputs.frames, inputs.height, inputs.width)
         return Denoiser(shape, texts, conditioning, sampling, source)
 

@@ -11,6 +11,7 @@ from transformers import UMT5Config, UMT5EncoderModel
 from models.wan.text import TextEncoder, read_tokenizer
 from models.wan.text_config import TextConfig
 from models.wan.vae.config import WAN_2_2, VaeConfig
+from models.wan.vae.headers import expected_vae_config, read_vae_config
 from models.wan.vae.layers import fold_doubling, fold_time
 from models.wan.vae.model import Vae
 from models.wan.vae.names import layers
@@ -93,8 +94,8 @@ def test_vae_names_and_shapes_are_those_of_the_manifests(tmp_path, monkeypatch, 
     original, diffusers = (manifest(f"wan{version}-vae.{naming}") for naming in ("original", "diffusers"))
     assert {old: new for old, new, _ in layers(config)} == original["to_diffusers"]
     for published in (original, diffusers):
-        shapes_of(monkeypatch, "models.wan.vae.config", published["tensors"])
-        assert VaeConfig.from_path(tmp_path) == config
+        shapes_of(monkeypatch, "models.wan.vae.headers", published["tensors"])
+        assert read_vae_config(tmp_path) == config
 
 
 @pytest.mark.parametrize(("version", "layout"), [("2.1", "pth"), ("2.2", "plain")])
@@ -112,15 +113,15 @@ def test_a_single_file_vae_becomes_the_diffusers_model(tmp_path, version, layout
     torch.testing.assert_close(vae.model.state_dict(), peer.state_dict(), rtol=0, atol=0)
     mean, std = (torch.tensor(config[key]) for key in ("latents_mean", "latents_std"))
     assert torch.equal(vae.denormalise(latent), latent * std + mean)
-    assert VaeConfig.find(tmp_path / "vae", 16) == vae.config
+    assert expected_vae_config(tmp_path / "vae", 16) == vae.config
 
     del stored["decoder.head.2.bias"]
     write(stored, tmp_path / "short")
     with pytest.raises(UserError, match=r"not a whole Wan VAE.*1 missing"):
-        VaeConfig.from_path(tmp_path / "short")
+        read_vae_config(tmp_path / "short")
 
 
 def test_another_models_vae_is_refused(tmp_path):
     save_file({f"{half}.conv_in.weight": torch.zeros(8, 4, 3, 3) for half in ("encoder", "decoder")}, tmp_path / "vae")
     with pytest.raises(UserError, match="not a Wan VAE"):
-        VaeConfig.from_path(tmp_path / "vae")
+        read_vae_config(tmp_path / "vae")

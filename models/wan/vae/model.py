@@ -11,6 +11,7 @@ from diffusers import AutoencoderKLWan
 from torch import Tensor
 
 from models.wan.vae.config import VaeConfig
+from models.wan.vae.headers import read_vae_config
 from models.wan.vae.layers import fold_doubling, fold_time
 from models.wan.vae.names import to_diffusers
 from models.wan.vae.statistics import PUBLISHED
@@ -21,7 +22,7 @@ from shared.weights.header import read_config
 class Vae:
     def __init__(self, path: Path, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
-        self.config = VaeConfig.from_path(path)
+        self.config = read_vae_config(path)
         with torch.device("meta"):
             self.model: Any = AutoencoderKLWan.from_config(read_config(path) or _published(self.config)).eval()
         tensors = to_diffusers(self.config, real_values(map_tensors(path), torch.device("cpu"), dtype))

@@ -2,23 +2,22 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-if TYPE_CHECKING:
-    from models.wan.vae.config import VaeConfig
+from models.wan.vae.config import VaeConfig
 
 T = TypeVar("T")
 Layers = Iterator[tuple[str, str, tuple[int, ...]]]  # original name, diffusers' name, shape
 CUBE = (3, 3, 3)  # a kernel's size in time, height and width
 
 
-def to_diffusers(config: "VaeConfig", tensors: Mapping[str, T]) -> dict[str, T]:
+def to_diffusers(config: VaeConfig, tensors: Mapping[str, T]) -> dict[str, T]:
     """A checkpoint's entries under the names of diffusers."""
     names = {original: ours for original, ours, _ in layers(config)}
     return {names.get(name, name): value for name, value in tensors.items()}
 
 
-def layers(config: "VaeConfig") -> Layers:
+def layers(config: VaeConfig) -> Layers:
     """Every tensor of a VAE of these dimensions."""
     pixels = 3 * config.patch_size**2
     z = config.z_dim
@@ -47,7 +46,7 @@ def _ends(half: str, first: tuple[int, int], middle: int, last: tuple[int, int])
     yield from _conv(f"{half}.head.2", f"{half}.conv_out", *last, *CUBE)
 
 
-def _levels(config: "VaeConfig", half: str, way: str, widths: list[int]) -> Layers:
+def _levels(config: VaeConfig, half: str, way: str, widths: list[int]) -> Layers:
     """The levels of the encoder (`way` is "down") or the decoder ("up"): residual blocks, then a change of size."""
     is_decoder = way == "up"
     # Wan 2.2 nests the layers of each level, whereas Wan 2.1 numbers them all in one sequence.

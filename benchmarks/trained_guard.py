@@ -100,7 +100,7 @@ def measure_demo() -> None:
 
     def opened(linears: str) -> LoadedTransformer:
         precision = Precision(DTYPES[linears], torch.bfloat16)
-        return LoadedTransformer(files["transformer"], model.config, precision, CPU, block_cache())
+        return LoadedTransformer(files["transformer"], model.spec.config, precision, CPU, block_cache())
 
     for path in PATHS:
         if path.outliers == 1 and path.linears != "plain int8":

@@ -101,7 +101,7 @@ def request_for(model: Model, plan: Plan, whole_block: bool) -> Request:
         backends=replace(plan.backends, notices=()),
         family=model.definition.family,
         conditioning=model.definition.conditioning,
-        config=model.config,
+        config=model.spec.config,
         grid=plan.needs.grid,
         chunk=plan.memory.chunk,
         memory=budget.vram - budget.context,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from models.family import Config, Family, Files, Spec
+from models.family import Family, Files, Spec
 from models.registry import FAMILIES
 from reelwright.catalogue.definition import Definition, definition_files, read_definition
 from reelwright.catalogue.identify import identify
@@ -39,10 +39,6 @@ class Model:
     @property
     def family(self) -> Family:
         return FAMILIES[self.definition.family]
-
-    @property
-    def config(self) -> Config:
-        return self.spec.config
 
     @property
     def fps(self) -> int:

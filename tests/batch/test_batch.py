@@ -134,7 +134,7 @@ def test_a_lora_that_was_downloaded_meanwhile_is_the_same_job():
         Job(prompt="x", loras=[{"path": "a.safetensors", "repo": "o/r", "bytes": 9}]),
     )
     [task] = prepare_batch(runner, [BatchItem("", job)])
-    dim, file = task.model.config.dim, write(task.job.loras[0].path, "")
+    dim, file = task.model.spec.config.dim, write(task.job.loras[0].path, "")
     shapes = {"A": (1, dim), "B": (dim, 1)}
     save_file(
         {f"blocks.0.self_attn.q.lora_{part}.weight": np.ones(shape, "f4") for part, shape in shapes.items()}, file

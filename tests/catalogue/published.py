@@ -29,8 +29,8 @@ NEW_VAE_KEYS = ("scale_factor", "patch_size", "in_channels", "out_channels", "is
 def publish(server, id, tiny_wan, precision):
     real = find_model(id).for_precision(precision)
     sizes = {"dim": 64, "heads": 2, "ffn_dim": 96, "layers": 2, "text_dim": 32}
-    sizes |= {"image_dim": real.config.image_dim and 32, "vace_layers": real.config.vace_layers[:1]}
-    config = replace(real.config, **sizes)
+    sizes |= {"image_dim": real.spec.config.image_dim and 32, "vace_layers": real.spec.config.vace_layers[:1]}
+    config = replace(real.spec.config, **sizes)
     finetunes_folder().mkdir(parents=True)
     (finetunes_folder() / f"{id}.json").write_text(json.dumps({"base": id, "transformer": asdict(config)}))
     parts = {path: part for part, path in real.locations.items()}

@@ -74,7 +74,7 @@ def for_job(precision_chosen, folders, **options):
 def test_a_definition_has_the_shapes_of_its_manifests_and_the_official_defaults(id):
     model = find_model(id)
     for naming in ("original", "diffusers"):
-        assert TransformerConfig.from_shapes(published(id, naming)) == model.config
+        assert TransformerConfig.from_shapes(published(id, naming)) == model.spec.config
     job, sizes = model.definition.defaults, [model.for_precision(kind).download_bytes() for kind in ("bf16", "fp8")]
     assert OFFICIAL[id] == (
         *(job.size, job.frames, model.fps, model.definition.size_multiple),
@@ -107,7 +107,7 @@ def test_every_manifest_has_a_definition_and_all_share_their_encoders():
 def test_a_single_file_takes_the_rest_from_the_model_that_it_is_like(id, shapes, name):
     file = hollow(f"{name}.safetensors", shapes)
     model, official = find_model(file.name), find_model(id)
-    assert (model.config, model.definition.defaults) == (official.config, official.definition.defaults)
+    assert (model.spec.config, model.definition.defaults) == (official.spec.config, official.definition.defaults)
     assert model.locations == official.locations | {"transformer": file}
     assert id in model.notices[-1]
 

@@ -179,7 +179,7 @@ def test_inputs_and_videos_need_no_shared_disk(cluster, host, mode):
     for number, frame in enumerate(clip):
         Image.fromarray(frame).save(f"stills/{number}.png")
     Image.fromarray(clip[4]).save("other/0.png")
-    lora = random_lora(find_model("demo").config.shapes(), 8)
+    lora = random_lora(find_model("demo").spec.config.shapes(), 8)
     save_file({key: value for key, value in lora.items() if "alpha" not in key}, "peft/adapter_model.safetensors")
     Path("peft/adapter_config.json").write_text('{"lora_alpha": 2}')
     inputs = [

@@ -229,7 +229,7 @@ def test_a_running_job_shows_its_progress_and_is_cancelled_then_modes_are_compar
 
 
 def test_the_form_follows_the_model_reads_wangp_and_saves_a_preset(visit, queue):
-    width, layer = find_model("demo").config.dim, "diffusion_model.blocks.0.self_attn.q"
+    width, layer = find_model("demo").spec.config.dim, "diffusion_model.blocks.0.self_attn.q"
     loras_folder().mkdir()
     pair = {f"{layer}.lora_A.weight": np.zeros((2, width), "f4"), f"{layer}.lora_B.weight": np.zeros((width, 2), "f4")}
     save_file(pair, loras_folder() / "harbour.safetensors")

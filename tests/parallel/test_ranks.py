@@ -79,7 +79,7 @@ def run(world, given, references, tmp_path, monkeypatch):
         yield from np.full((latents.shape[1] * 4 - 3, job.height, job.width, 3), 100, np.uint8)
 
     monkeypatch.setattr(Encoders, "decode", decode)
-    monkeypatch.setattr("reelwright.plan.time_estimate.save_duration", lambda duration, attention: None)
+    monkeypatch.setattr("reelwright.render.pipeline.record_times", lambda plan, seconds: None)
 
     def run(strategy, model="t2v", memory=None, monitor=None, **options):
         options |= {key: str(given / options[key]) for key in ("image", "loras", "reference_images") if key in options}

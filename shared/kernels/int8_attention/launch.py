@@ -88,6 +88,8 @@ def attend(
 
     K and V may have fewer heads, or a batch of 1 if they have no lengths.
     """
+    if mask is not None:
+        keys = replace(keys, variant=keys.variant.masked)
     batch, tokens, heads, _ = q.shape
     out, lse = q.new_empty(q.shape), keys.stats.new_empty(batch, heads, tokens) if return_lse else None
     _attend(*_quantise_queries(q, keys, scale, lse), keys, out, None, mask, lse)

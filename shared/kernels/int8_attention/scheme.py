@@ -52,6 +52,11 @@ class Variant:
         return LARGEST[self.value_dtype]
 
     @property
+    def masked(self) -> "Variant":
+        """The build for a call with a mask, on the same keys. In INT8, four warps would spill registers over it."""
+        return self if self.fp8 else replace(self, queries=128, warps=8)
+
+    @property
     def sparse(self) -> "Variant":
         return replace(self, queries=BLOCK, keys=BLOCK, warps=4, stages=2)
 

@@ -14,22 +14,29 @@ from shared.weights.linear import Affine, Dense, Weights, frozen, within
 
 
 class TimeEmbedding(nn.Module):
+    """Sinusoids of the timestep, an MLP, and the projection to the blocks' modulation."""
+
     def __init__(self, weights: Weights) -> None:
         super().__init__()
-        self.first, self.second = (Dense(within(weights, f"time_embedding.{index}")) for index in (0, 2))
+        self.first = Dense(within(weights, "time_embedding.0"))
+        self.second = Dense(within(weights, "time_embedding.2"))
         self.projection = Dense(within(weights, "time_projection.1"))
 
     def forward(self, timesteps: Tensor, device: torch.device) -> Tensor:
         """[...] to [..., 7, dim] in fp32: six rows that modulate the blocks, and one for the head."""
         angles = timesteps.cpu().double()[..., None] * frequencies(self.first.shape[1])
-        time = self.second(F.silu(self.first(torch.cat((angles.cos(), angles.sin()), -1).float().to(device))))
+        sinusoids = torch.cat((angles.cos(), angles.sin()), -1).float().to(device)
+        time = self.second(F.silu(self.first(sinusoids)))
         return torch.cat((self.projection(F.silu(time)), time), -1).unflatten(-1, (7, -1))
 
 
 class TextEmbedding(nn.Module):
+    """An MLP on the text encoder's rows."""
+
     def __init__(self, weights: Weights) -> None:
         super().__init__()
-        self.first, self.second = (Dense(within(weights, str(index))) for index in (0, 2))
+        self.first = Dense(within(weights, "0"))
+        self.second = Dense(within(weights, "2"))
 
     def forward(self, text: Tensor) -> Tensor:
         if text.shape[1] > TEXT_ROWS:
@@ -41,11 +48,15 @@ class TextEmbedding(nn.Module):
 
 
 class ImageEmbedding(nn.Module):
+    """An MLP on CLIP tokens, between two layer norms. The first-and-last-frame model adds positions."""
+
     def __init__(self, weights: Weights) -> None:
         super().__init__()
         self.positions = frozen(weights["emb_pos"]) if "emb_pos" in weights else None
-        self.norm_in, self.norm_out = (Affine(within(weights, f"proj.{index}")) for index in (0, 4))
-        self.first, self.second = (Dense(within(weights, f"proj.{index}")) for index in (1, 3))
+        self.norm_in = Affine(within(weights, "proj.0"))
+        self.norm_out = Affine(within(weights, "proj.4"))
+        self.first = Dense(within(weights, "proj.1"))
+        self.second = Dense(within(weights, "proj.3"))
 
     def forward(self, clip: Tensor) -> Tensor:
         x = clip.float() if self.positions is None else clip.float() + self.positions.to(clip.device)

@@ -1,4 +1,4 @@
-"""Ranks that hand each other tensors. Every exchange is one all-to-all, so sizes need not be equal."""
+"""A group of ranks that exchange tensors. Every exchange is one all-to-all, so sizes need not be equal."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +17,8 @@ class RankLost(UserError):
 
 
 @contextmanager
-def reaching() -> Iterator[None]:
+def detecting_lost_ranks() -> Iterator[None]:
+    """Wraps a call of torch.distributed, and turns its failure into `RankLost`."""
     try:
         yield
     except RuntimeError as error:
@@ -30,9 +31,11 @@ def reaching() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Group:
+    """Some ranks, and the process groups that connect them."""
+
     host: dist.ProcessGroup  # gloo
     cards: dist.ProcessGroup | None = None  # NCCL; without it, tensors travel through host memory
-    check: Callable[[], None] = lambda: None  # raises on all ranks alike if one has failed
+    check: Callable[[], None] = lambda: None  # called before each exchange; raises on every rank if one has failed
 
     @property
     def rank(self) -> int:
@@ -43,34 +46,44 @@ class Group:
         return self.host.size()
 
     def swap(self, flat: Tensor, sent: Sequence[int], received: Sequence[int]) -> Callable[[], Tensor]:
-        """Starts to send each rank its run of `flat`. The result waits for their runs, which come end to end."""
-        device, dtype, direct = flat.device, flat.dtype, self.cards is not None
+        """Starts an all-to-all. Rank i is sent the next `sent[i]` elements of `flat`, and sends `received[i]`.
+
+        Returns a function that waits for the received elements, and gives them as one tensor in rank order.
+        """
+        device = flat.device
+        dtype = flat.dtype
+        direct = self.cards is not None
         outgoing = (flat if direct else flat.cpu()).view(torch.uint8)
-        sizes_in, sizes_out = ([count * dtype.itemsize for count in counts] for counts in (received, sent))
+        sizes_in = [count * dtype.itemsize for count in received]
+        sizes_out = [count * dtype.itemsize for count in sent]
         incoming = outgoing.new_empty(sum(sizes_in))
         self.check()  # last, so that no rank can run out of memory once the others count on it
-        with reaching():
+        with detecting_lost_ranks():
             work = dist.all_to_all_single(
                 incoming, outgoing, sizes_in, sizes_out, self.cards if direct else self.host, async_op=True
             )
 
-        def arrived() -> Tensor:
-            with reaching():
+        def wait() -> Tensor:
+            with detecting_lost_ranks():
                 work.wait()
             return incoming.view(dtype).to(device)
 
-        return arrived
+        return wait
 
     def gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
         """The first `counts[rank]` rows of every rank, in order."""
-        own, width = rows[: counts[self.rank]].flatten(), prod(rows.shape[1:])
-        joined = self.swap(own.repeat(self.size), [len(own)] * self.size, [count * width for count in counts])()
+        own = rows[: counts[self.rank]].flatten()
+        width = prod(rows.shape[1:])
+        sent = [len(own)] * self.size
+        received = [count * width for count in counts]
+        joined = self.swap(own.repeat(self.size), sent, received)()
         return joined.view(-1, *rows.shape[1:])
 
     def any(self, flag: bool) -> bool:
+        """Whether `flag` is set on any rank."""
         if self.size == 1:
             return flag
         votes = torch.tensor([int(flag)], device="cpu")
-        with reaching():
+        with detecting_lost_ranks():
             dist.all_reduce(votes, group=self.host)
         return bool(votes)

@@ -1,22 +1,25 @@
-"""Who does what. Imports no torch."""
+"""How a job is divided among ranks. Imports no torch."""
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-RING_MODES = "sdpa", "int8", "flash"  # those that give the log-sum-exp, by which a ring merges
+RING_MODES = "sdpa", "int8", "flash"  # attention modes that return the log-sum-exp, which a ring needs
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Each team takes one guidance pass, or the only team takes both. A team's ranks divide the tokens."""
+    """The ranks of a job, in one or two teams. A team's ranks divide the tokens.
+
+    With two teams, each takes one guidance pass. A single team takes both.
+    """
 
     ranks: int = 1
     teams: int = 1
-    ring: bool = False  # how a team attends, if not by Ulysses
+    ring: bool = False  # a team uses ring attention instead of Ulysses
 
     @property
     def members(self) -> list[range]:
-        """Of each team."""
+        """The ranks of each team."""
         return spans(self.ranks, self.teams)
 
     @property
@@ -24,13 +27,18 @@ class Layout:
         return self.ranks > self.teams
 
     def describe(self) -> str:
-        sizes = " and ".join(str(len(team)) for team in self.members)
-        passes = ["the guidance passes side by side"] * (self.teams > 1)
-        tokens = [f"tokens split {sizes} ways by {'ring' if self.ring else 'ulysses'}"] * self.splits_tokens
-        return ", ".join(passes + tokens)
+        parts = []
+        if self.teams > 1:
+            parts.append("the guidance passes side by side")
+        if self.splits_tokens:
+            sizes = " and ".join(str(len(team)) for team in self.members)
+            method = "ring" if self.ring else "ulysses"
+            parts.append(f"tokens split {sizes} ways by {method}")
+        return ", ".join(parts)
 
 
 def spans(count: int, parts: int) -> list[range]:
-    """As even as can be, the longer ones first."""
-    sizes = (count // parts + (part < count % parts) for part in range(parts))
+    """Divides `range(count)` into parts that are as even as possible, the longer ones first."""
+    size, remainder = divmod(count, parts)
+    sizes = [size + 1] * remainder + [size] * (parts - remainder)
     return [range(*ends) for ends in pairwise(accumulate(sizes, initial=0))]

@@ -1,4 +1,4 @@
-"""All that a model needs to know of ranks."""
+"""The interface through which a model runs on several ranks without knowing how."""
 
 from typing import TypeVar
 
@@ -10,22 +10,23 @@ T = TypeVar("T")
 
 
 class Portion:
-    """This process's part of a prediction. By itself it is the whole.
+    """This process's part of a prediction. This base class is the whole of it, and `Split` is one rank's.
 
-    Every rank must call these, and its attention, in the same order.
+    Every rank must call these methods, and its attention, in the same order.
     """
 
-    tokens = slice(None)
+    tokens = slice(None)  # those that this process computes
 
     def attention(self, alone: Attention) -> Attention:
-        """One that also reaches the keys of the other ranks' tokens."""
+        """An attention like `alone` that also sees the keys of the other ranks' tokens."""
         return alone
 
     def chunk(self, wanted: int) -> int:
-        """How many queries to give that at a time."""
+        """The chunk size to use: `wanted`, or a little more if the ranks need that to stay in step."""
         return wanted
 
     def samples(self, count: int) -> range:
+        """Which of `count` samples this process computes."""
         return range(count)
 
     def join_tokens(self, rows: Tensor) -> Tensor:
@@ -37,5 +38,5 @@ class Portion:
         return results
 
     def agreed(self, decision: T) -> T:
-        """The first rank's, for whatever rounding might decide differently on another card."""
+        """Rank 0's `decision`. It is for choices that rounding could make differ between GPUs."""
         return decision

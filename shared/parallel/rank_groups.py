@@ -1,7 +1,7 @@
-"""The ranks at one piece of work, which all finish or all give up.
+"""The process groups of one job, and the vote by which its ranks all finish or all give up.
 
-A rank that failed would leave the others waiting in their next exchange. So they vote before each one, on the host
-while the cards compute, and the one that failed votes too.
+A rank that failed would leave the others waiting in their next exchange. So the ranks vote before each exchange, on the
+host while the GPUs compute, and the one that failed votes too.
 """
 
 import traceback
@@ -16,65 +16,73 @@ from torch import distributed as dist
 
 from shared.errors import UserError
 from shared.monitor import Monitor
-from shared.parallel.group import RankLost, reaching
+from shared.parallel.group import RankLost, detecting_lost_ranks
 from shared.parallel.layout import Layout
 from shared.parallel.world import World
 
 T = TypeVar("T")
 
 
-class _Abandoned(Exception):
+class _OtherRankFailed(Exception):
     """Another rank has failed."""
 
 
 class RankGroups:
+    """This rank's two groups: `team`, whose ranks divide a pass's tokens, and `everyone`."""
+
     def __init__(self, world: World, layout: Layout, own_cards: bool) -> None:
-        """NCCL serves only ranks that each have a card of their own."""
-        self._world, self.layout = world, layout
-        self.team, self.everyone = (
-            replace(group, cards=group.cards if own_cards else None, check=partial(self._check, wide))
-            for group, wide in ((world.half if layout.teams > 1 else world.everyone, False), (world.everyone, True))
-        )
+        """`own_cards` says that each rank has a GPU of its own. NCCL works only then."""
+        self._world = world
+        self.layout = layout
+        self.team = world.half if layout.teams > 1 else world.everyone
+        self.everyone = world.everyone
+        if not own_cards:
+            self.team = replace(self.team, cards=None)
+            self.everyone = replace(self.everyone, cards=None)
+        self.team = replace(self.team, check=partial(self._check, all_teams=False))
+        self.everyone = replace(self.everyone, check=partial(self._check, all_teams=True))
 
     @contextmanager
     def working(self, monitor: Monitor) -> Iterator[None]:
-        """Gives every rank the notices of all, and raises on every rank if any failed."""
-        self._world.lost = True  # until all are known to have come through
+        """Wraps work that all ranks do. Every rank then gets the notices of all, and raises if any failed."""
+        self._world.lost = True  # until every rank has reported
         try:
             yield
             self.everyone.check()
-        except _Abandoned:
+        except _OtherRankFailed:
             pass
         except RankLost:
             raise
         except Exception as error:
-            self._vote(failed=True, wide=True)
-            self._report(monitor, self._portable(error))
+            self._vote(failed=True, all_teams=True)
+            self._exchange_reports(monitor, self._picklable(error))
             raise
-        if fault := self._report(monitor, None):
+        fault = self._exchange_reports(monitor, None)
+        if fault:
             raise fault
 
     def collect(self, value: T) -> list[T]:
-        """Every rank's."""
+        """The `value` of every rank, in rank order."""
         self.everyone.check()
         return self._collect(value)
 
     def _collect(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.everyone.size
-        with reaching():
+        with detecting_lost_ranks():
             dist.all_gather_object(values, value, self.everyone.host)
         return values
 
-    def _report(self, monitor: Monitor, fault: Exception | None) -> Exception | None:
-        """The first fault of any rank."""
+    def _exchange_reports(self, monitor: Monitor, fault: Exception | None) -> Exception | None:
+        """Shares the notices and errors of all ranks, and returns the first error."""
         reports = self._collect((monitor.notices, fault))
         self._world.lost = False
-        for notice in (notice for notices, _ in reports for notice in notices):
+        all_notices = [notice for notices, _ in reports for notice in notices]
+        for notice in all_notices:
             monitor.notice(notice)
         return next((fault for _, fault in reports if fault), None)
 
-    def _portable(self, error: Exception) -> Exception:
-        """Not every exception survives pickling."""
+    def _picklable(self, error: Exception) -> Exception:
+        """A copy of `error` that can be sent to other ranks, and that names this one."""
         rank = f"Rank {self.everyone.rank}"
         for kind in (UserError, torch.OutOfMemoryError):
             if isinstance(error, kind):
@@ -83,11 +91,13 @@ class RankGroups:
         fault.add_note("".join(traceback.format_exception(error)))
         return fault
 
-    def _check(self, wide: bool) -> None:
-        if self._vote(failed=False, wide=wide):
-            raise _Abandoned
+    def _check(self, all_teams: bool) -> None:
+        if self._vote(failed=False, all_teams=all_teams):
+            raise _OtherRankFailed
 
-    def _vote(self, failed: bool, wide: bool) -> bool:
-        """Teams keep their own pace, so one that has failed waits for the other where they next meet."""
+    def _vote(self, failed: bool, all_teams: bool) -> bool:
+        """Whether any rank has failed. Teams keep their own pace, so a failed one waits until they next meet."""
         failed = self.team.any(failed)
-        return self.everyone.any(failed) if self.layout.teams > 1 and (failed or wide) else failed
+        if self.layout.teams > 1 and (failed or all_teams):
+            return self.everyone.any(failed)
+        return failed

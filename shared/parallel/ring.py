@@ -1,4 +1,7 @@
-"""arXiv 2310.01889: K and V go from rank to rank, each piece arriving while the one before is attended to."""
+"""Ring attention (arXiv 2310.01889): each rank's piece of K and V travels round the ranks.
+
+The next piece arrives while the current one is attended to.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,36 +16,49 @@ from shared.parallel.group import Group
 
 @dataclass(kw_only=True)
 class RingAttention(Attention):
-    """For one sample. No rank keeps another's piece, so they go round once for each chunk of queries."""
+    """Attention over all ranks' tokens, for one sample.
+
+    No rank keeps another's piece, so the pieces go round once for each chunk of queries.
+    """
 
     team: Group
     counts: Sequence[int]  # each rank's tokens
 
     def prepare(self, k: Tensor, v: Tensor) -> Callable[[Tensor, int], Tensor]:
-        own, options = torch.stack((k, v)), Options(k.shape[3] ** -0.5, lse=True)
+        own = torch.stack((k, v))
+        options = Options(k.shape[3] ** -0.5, lse=True)
 
         def attend(q: Tensor, offset: int) -> Tensor:
-            piece, merged = own, None
+            piece = own
+            merged = None
             for hop in range(1, self.team.size + 1):
-                arrived = self._pass_on(piece, hop) if hop < self.team.size else None
+                wait = self._pass_on(piece, hop) if hop < self.team.size else None
                 merged = _merge(merged, *self.route(piece[0], piece[1], options)(q, 0))
-                if arrived:
-                    piece, arrived = arrived().view(2, 1, -1, *own.shape[3:]), None  # frees the piece that was sent
+                if wait:
+                    piece = wait().view(2, 1, -1, *own.shape[3:])
+                    wait = None  # frees the piece that was sent
             assert merged is not None
             return merged[0].to(q.dtype)
 
         return attend
 
     def _pass_on(self, piece: Tensor, hop: int) -> Callable[[], Tensor]:
-        rank, size = self.team.rank, self.team.size
-        sent, received = [0] * size, [0] * size
+        """Starts to send a piece to the next rank and to receive one from the previous rank."""
+        rank = self.team.rank
+        size = self.team.size
+        sent = [0] * size
+        received = [0] * size
         sent[(rank + 1) % size] = piece.numel()
-        received[rank - 1] = piece.numel() // piece.shape[2] * self.counts[rank - hop]
+        per_token = piece.numel() // piece.shape[2]
+        received[rank - 1] = per_token * self.counts[rank - hop]
         return self.team.swap(piece.flatten(), sent, received)
 
 
 def _merge(merged: tuple[Tensor, Tensor] | None, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The output over both sets of keys, in fp32, and its log-sum-exp. Each set weighs as its sum of exponentials."""
+    """Merges attention over two sets of keys, each weighted by its sum of exponentials.
+
+    Returns the output in fp32, and its log-sum-exp.
+    """
     assert lse is not None
     lse = lse.transpose(1, 2)[..., None].float()
     if merged is None:

@@ -1,4 +1,7 @@
-"""arXiv 2309.14509: a rank trades its tokens of every head for every token of its heads, attends, and trades back."""
+"""Ulysses attention (arXiv 2309.14509).
+
+A rank exchanges its tokens of every head for every token of its heads, attends, and exchanges back.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,14 +16,15 @@ from shared.parallel.layout import spans
 
 @dataclass(kw_only=True)
 class Ulysses(Attention):
-    """For one sample. All ranks must send their queries in chunks that start at the same offsets."""
+    """Attention over all ranks' tokens, for one sample. All ranks' chunks must start at the same offsets."""
 
     team: Group
     counts: Sequence[int]  # each rank's tokens
 
     def prepare(self, k: Tensor, v: Tensor) -> Callable[[Tensor, int], Tensor]:
         heads = [len(span) for span in spans(k.shape[2], self.team.size)]
-        k, v = (self._to_heads(x, heads, self.counts) for x in (k, v))
+        k = self._to_heads(k, heads, self.counts)
+        v = self._to_heads(v, heads, self.counts)
         # With more ranks than heads, some only pass their tokens on.
         attend = super().prepare(k, v) if heads[self.team.rank] else lambda q, offset: q
         own = self.counts[self.team.rank]
@@ -33,15 +37,22 @@ class Ulysses(Attention):
         return attend_across
 
     def _to_heads(self, x: Tensor, heads: list[int], counts: Sequence[int]) -> Tensor:
-        (_, tokens, _, width), own = x.shape, heads[self.team.rank]
-        flat, sent = x.new_empty(x.numel()), [tokens * share * width for share in heads]
-        for run, part in zip(flat.split(sent), x.split(heads, 2), strict=True):
-            run.view(part.shape).copy_(part)
-        return self.team.swap(flat, sent, [count * own * width for count in counts])().view(1, sum(counts), own, width)
+        """From this rank's tokens of all heads to all tokens of its heads. `heads` and `counts` are by rank."""
+        _, tokens, _, width = x.shape
+        own = heads[self.team.rank]
+        flat = x.new_empty(x.numel())
+        sent = [tokens * share * width for share in heads]
+        for piece, part in zip(flat.split(sent), x.split(heads, 2), strict=True):
+            piece.view(part.shape).copy_(part)
+        received = [count * own * width for count in counts]
+        return self.team.swap(flat, sent, received)().view(1, sum(counts), own, width)
 
     def _to_tokens(self, x: Tensor, heads: list[int], counts: Sequence[int]) -> Tensor:
-        (_, _, own, width), tokens = x.shape, counts[self.team.rank]
+        """The inverse of `_to_heads`."""
+        _, _, own, width = x.shape
+        tokens = counts[self.team.rank]
         received = [tokens * share * width for share in heads]
-        flat = self.team.swap(x.contiguous().flatten(), [count * own * width for count in counts], received)()
-        runs = zip(flat.split(received), heads, strict=True)
-        return torch.cat([run.view(1, tokens, share, width) for run, share in runs], 2)
+        sent = [count * own * width for count in counts]
+        flat = self.team.swap(x.contiguous().flatten(), sent, received)()
+        pieces = zip(flat.split(received), heads, strict=True)
+        return torch.cat([piece.view(1, tokens, share, width) for piece, share in pieces], 2)

@@ -1,4 +1,4 @@
-"""The processes that torchrun started on one host. Rank 0 gives the orders."""
+"""The processes that torchrun started on one host. Rank 0 sends requests, and the others follow."""
 
 import os
 import sys
@@ -10,21 +10,24 @@ from typing import Any
 import torch
 from torch import distributed as dist
 
-from shared.parallel.group import Group, RankLost, reaching
+from shared.parallel.group import Group, RankLost, detecting_lost_ranks
 from shared.parallel.layout import spans
 
-PATIENCE = timedelta(minutes=30)  # for a rank that is alive but silent; a dead one is noticed at once
-IDLE = timedelta(days=20)  # for the next order, while rank 0 downloads or decodes
+EXCHANGE_TIMEOUT = timedelta(minutes=30)  # for a rank that is alive but silent; a dead one is noticed at once
+IDLE_TIMEOUT = timedelta(days=20)  # for the next request, while rank 0 downloads or decodes
 
 
 class World:
+    """This process's connection to all ranks (`everyone`), and to its half of them (`half`)."""
+
     def __init__(self) -> None:
         if sys.platform == "linux":  # nothing has to come from another host
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 os.environ.setdefault(name, "lo")
-        self.rank, self.lost = int(os.environ["RANK"]), False
-        with reaching():
-            dist.init_process_group("gloo", timeout=IDLE if self.rank else PATIENCE)
+        self.rank = int(os.environ["RANK"])
+        self.lost = False  # set during an exchange, so it stays set if that breaks off
+        with detecting_lost_ranks():
+            dist.init_process_group("gloo", timeout=IDLE_TIMEOUT if self.rank else EXCHANGE_TIMEOUT)
             ranks = dist.get_world_size()
             self.everyone = _group_of(range(ranks))
             # Each rank has to make every group, even one that it is no member of.
@@ -32,17 +35,18 @@ class World:
         self.half = next(group for team, group in halves.items() if self.rank in team)
 
     def order(self, order: Any = None) -> Any:
-        """Rank 0's, on every rank."""
+        """Broadcasts rank 0's request, and returns it on every rank. The other ranks pass nothing."""
         if self.lost:
             raise RankLost("A rank was lost in an earlier job. Start again.")
-        box, self.lost = [order], True
-        with reaching():
-            dist.broadcast_object_list(box, src=0)
+        message = [order]
+        self.lost = True
+        with detecting_lost_ranks():
+            dist.broadcast_object_list(message, src=0)
         self.lost = False
-        return box[0]
+        return message[0]
 
     def dismiss(self) -> None:
-        """Rank 0's last order."""
+        """On rank 0: tells the other ranks to exit, and disconnects."""
         if not self.lost:
             self.order(None)
             self.leave()
@@ -53,12 +57,12 @@ class World:
 
 @cache
 def joined_world() -> World:
-    """A process joins torch.distributed once, for life."""
+    """The process's one `World`, since it can join torch.distributed only once."""
     return World()
 
 
 def _group_of(ranks: Sequence[int]) -> Group:
-    """NCCL connects only when it is first used."""
+    """A gloo group of these ranks and, if there are GPUs, an NCCL group, which connects on first use."""
     has_nccl = dist.is_nccl_available() and torch.cuda.is_available()
-    host = dist.new_group(list(ranks), PATIENCE, "gloo")
-    return Group(host, dist.new_group(list(ranks), PATIENCE, "nccl") if has_nccl else None)
+    host = dist.new_group(list(ranks), EXCHANGE_TIMEOUT, "gloo")
+    return Group(host, dist.new_group(list(ranks), EXCHANGE_TIMEOUT, "nccl") if has_nccl else None)

@@ -15,32 +15,39 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TeaCache:
-    """arXiv 2411.19108: a polynomial turns the change of the time embedding into that of the output."""
+    """The rule of arXiv 2411.19108: a polynomial predicts the output's change from the time embedding's."""
 
     threshold: float
     coefficients: tuple[float, ...]  # from the highest power down
 
     def allows(self, skipped: range, changes: Sequence[float], passes: int) -> bool:
+        """Whether all of these consecutive steps may be skipped."""
         powers = list(enumerate(reversed(self.coefficients)))
-        return sum(factor * changes[step] ** power for step in skipped for power, factor in powers) < self.threshold
+        error = sum(factor * changes[step] ** power for step in skipped for power, factor in powers)
+        return error < self.threshold
 
 
 @dataclass(frozen=True)
 class MagCache:
-    """arXiv 2506.09045: the error follows from how the residual's magnitude is known to drift."""
+    """The rule of arXiv 2506.09045: the error follows from the known drift of the residual's magnitude."""
 
     threshold: float
     most_skips: int  # in a row
     ratios: tuple[tuple[float, ...], ...]  # by pass and step: the residual's magnitude over that of the step before
 
     def allows(self, skipped: range, changes: Sequence[float], passes: int) -> bool:
-        drifts = (accumulate((ratios[step] for step in skipped), mul) for ratios in self.ratios[:passes])
-        errors = (sum(abs(1 - drift) for drift in of_pass) for of_pass in drifts)
+        """Whether all of these consecutive steps may be skipped."""
+        errors = []
+        for ratios in self.ratios[:passes]:
+            drifts = accumulate((ratios[step] for step in skipped), mul)
+            errors.append(sum(abs(1 - drift) for drift in drifts))
         return len(skipped) <= self.most_skips and max(errors) < self.threshold
 
 
 @dataclass(frozen=True)
 class StepCache:
+    """A rule for skipping steps, and the steps that it may not skip."""
+
     rule: TeaCache | MagCache
     exempt: frozenset[int] = frozenset()  # steps that are always computed
     observer: Callable[[int, "list[Tensor]"], None] | None = None  # sees every computed step's residuals, by pass
@@ -50,8 +57,12 @@ class StepCache:
         return type(self.rule).__name__.lower()
 
     def skipped(self, steps: Sequence[int], changes: Sequence[float], passes: int) -> set[int]:
-        """Among consecutive steps that compute one function. `changes` is each step's, of the time embedding."""
-        skipped, computed = set(), steps[0]
+        """Which of `steps` to skip. They must be consecutive, and run the same weights and blocks.
+
+        `changes` holds the relative change of the time embedding at each step of the schedule.
+        """
+        skipped = set()
+        computed = steps[0]
         for step in steps[1:]:
             if step not in self.exempt and self.rule.allows(range(computed + 1, step + 1), changes, passes):
                 skipped.add(step)
@@ -61,5 +72,5 @@ class StepCache:
 
 
 def resampled(values: Sequence[float], count: int) -> tuple[float, ...]:
-    """By the nearest index."""
+    """`values` stretched or shrunk to `count` entries, by the nearest index."""
     return tuple(values[round(index * (len(values) - 1) / max(count - 1, 1))] for index in range(count))

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-NAG_LIMIT, NAG_BLEND = 2.5, 0.25  # tau and alpha, as their authors set them for video
+# As NAG's authors set them for video.
+NAG_LIMIT = 2.5  # tau
+NAG_BLEND = 0.25  # alpha
 
 
 def guide(wanted: Tensor, unwanted: Tensor, scale: float, rescale: bool = False) -> Tensor:
@@ -16,10 +18,10 @@ def guide(wanted: Tensor, unwanted: Tensor, scale: float, rescale: bool = False)
 def guide_attention(wanted: Tensor, unwanted: Tensor, scale: Tensor) -> Tensor:
     """Normalised attention guidance (arXiv 2505.21179) on outputs [..., heads, width]. It overwrites both."""
 
-    def size(x: Tensor) -> Tensor:
+    def l1_norm(x: Tensor) -> Tensor:
         norm: Tensor = torch.linalg.vector_norm(x, 1, (-2, -1), keepdim=True, dtype=torch.float32)
         return norm
 
     guided = unwanted.sub_(wanted).mul_(1 - scale).add_(wanted)
-    shrink = (NAG_LIMIT * size(wanted) / size(guided).clamp_(min=1e-30)).clamp_(max=1)
+    shrink = (NAG_LIMIT * l1_norm(wanted) / l1_norm(guided).clamp_(min=1e-30)).clamp_(max=1)
     return wanted.lerp_(guided.mul_(shrink), NAG_BLEND)

@@ -1,4 +1,4 @@
-"""A job's steps, without torch: what each does, and the runs of them that share their weights."""
+"""A job's denoising steps, and the phases that they fall into. Imports no torch."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,6 +6,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Step:
+    """What one denoising step does."""
+
     index: int  # in the whole schedule
     guidance: float = 1.0
     skip_layers: tuple[int, ...] = ()  # in the negative pass
@@ -13,11 +15,16 @@ class Step:
 
     @property
     def passes(self) -> int:
-        return 0 if self.zero else 1 if self.guidance == 1 else 2
+        """How often the transformer runs: guidance adds a pass for the negative prompt."""
+        if self.zero:
+            return 0
+        return 1 if self.guidance == 1 else 2
 
 
 @dataclass(frozen=True)
 class Phase:
+    """Consecutive steps that run on the same weights: one expert, and one set of LoRA strengths."""
+
     expert: int  # 0 is the only one, or the one for high noise
-    loras: tuple[tuple[Path, float], ...]
+    loras: tuple[tuple[Path, float], ...]  # each with its strength
     steps: tuple[Step, ...]

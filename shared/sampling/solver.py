@@ -20,14 +20,16 @@ _COUNTERS = {"unipc": ("lower_order_nums", "this_order"), "dpm++": ("lower_order
 
 
 class Solver:
+    """Takes latents from one noise level to the next, with one of diffusers' schedulers."""
+
     def __init__(self, levels: Levels) -> None:
         self._draws_noise = levels.sampler == "renoise"
         multistep = {"unipc": UniPCMultistepScheduler, "dpm++": DPMSolverMultistepScheduler}.get(levels.sampler)
-        self._scheduler: Any = (
-            multistep(prediction_type="flow_prediction", use_flow_sigmas=True)
-            if multistep
-            else FlowMatchEulerDiscreteScheduler(stochastic_sampling=self._draws_noise)
-        )
+        self._scheduler: Any
+        if multistep:
+            self._scheduler = multistep(prediction_type="flow_prediction", use_flow_sigmas=True)
+        else:
+            self._scheduler = FlowMatchEulerDiscreteScheduler(stochastic_sampling=self._draws_noise)
         self._counters = _COUNTERS.get(levels.sampler, ())
         _require(self._scheduler, ("sigmas", "timesteps", *_SAMPLES.get(levels.sampler, ())))
         self._scheduler.num_inference_steps = len(levels.timesteps)
@@ -37,29 +39,36 @@ class Solver:
 
     @staticmethod
     def begin(generator: torch.Generator) -> History:
-        """Fresh noise, where a sampler wants it, carries on from this CPU generator."""
+        """The history before the first step. A sampler that draws noise goes on from this CPU generator."""
         return {"generator": generator.get_state()}
 
     def step(self, index: int, x: Tensor, velocity: Tensor, history: History) -> tuple[Tensor, History]:
-        """Changes nothing that it is given, so a step that fails can be taken again."""
-        scheduler, generator = copy(self._scheduler), torch.Generator().set_state(history["generator"])
+        """The next latents and history. It changes no argument, so a step that fails can be taken again."""
+        scheduler = copy(self._scheduler)
+        generator = torch.Generator().set_state(history["generator"])
         scheduler.set_begin_index(index)
         samples = {name: history[name].to(x) for name in ("older", "newer", "last_sample") if name in history}
         scheduler.model_outputs = [samples.get("older"), samples.get("newer")]
         scheduler.last_sample = samples.get("last_sample")
         vars(scheduler).update({name: int(history[name]) for name in self._counters if name in history})
+
         noise = {"generator": generator} if self._draws_noise else {}
         x = scheduler.step(velocity, scheduler.timesteps[index], x, **noise).prev_sample
         _require(scheduler, self._counters)  # one of them exists only after a step
+
         older, newer = scheduler.model_outputs
-        left = {"older": older, "newer": newer, "last_sample": scheduler.last_sample, **self.begin(generator)}
-        left |= {name: torch.tensor(vars(scheduler)[name]) for name in self._counters}
-        return x, {name: tensor for name, tensor in left.items() if tensor is not None}
+        after = {"older": older, "newer": newer, "last_sample": scheduler.last_sample, **self.begin(generator)}
+        after |= {name: torch.tensor(vars(scheduler)[name]) for name in self._counters}
+        return x, {name: tensor for name, tensor in after.items() if tensor is not None}
 
 
 def _require(scheduler: object, fields: Iterable[str]) -> None:
-    """Were a field renamed, we would set one that nothing reads, and the solver would lose its history in silence."""
-    if missing := [name for name in fields if name not in vars(scheduler)]:
+    """Checks that a scheduler has the private fields that we set.
+
+    If diffusers renamed one, the solver would otherwise lose its history without an error.
+    """
+    missing = [name for name in fields if name not in vars(scheduler)]
+    if missing:
         raise UserError(
             f"diffusers {diffusers.__version__} cannot be used: its {type(scheduler).__name__} has no field "
             f"{missing[0]}. {how_to_install('diffusers==0.43.0')}."

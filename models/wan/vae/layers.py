@@ -1,4 +1,7 @@
-"""The VAE's layers on one frame, [height, width, channels], remembering what the next frames need."""
+"""The VAE's layers, run on one frame at a time. A frame is [height, width, channels].
+
+The weights are those of diffusers' modules, after `fold_time` and `fold_doubling`.
+"""
 
 from typing import Any
 
@@ -18,7 +21,7 @@ def fold_time(part: nn.Module) -> None:
 
 
 def fold_doubling(part: nn.Module) -> None:
-    """Makes doubling the pixels and convolving them one transposed convolution, with less than half the work."""
+    """Folds each 2x upsampling into the convolution after it. One transposed convolution is under half the work."""
     for layer in part.modules():
         if getattr(layer, "mode", "").startswith("upsample"):
             conv = layer.get_submodule("resample.1")
@@ -28,74 +31,92 @@ def fold_doubling(part: nn.Module) -> None:
 
 
 def as_image(x: Tensor) -> Tensor:
+    """A frame as the [1, C, H, W] that a 2-D convolution takes."""
     return x[None].permute(0, 3, 1, 2)
 
 
 def as_frame(image: Tensor) -> Tensor:
+    """The inverse of `as_image`."""
     return image[0].permute(1, 2, 0).contiguous()
 
 
 def as_clip(frames: list[Tensor]) -> Tensor:
+    """Frames as the [1, C, F, H, W] that diffusers' modules take."""
     return torch.stack(frames).permute(3, 0, 1, 2)[None].contiguous()
 
 
 def as_frames(clip: Tensor) -> list[Tensor]:
+    """The inverse of `as_clip`."""
     return list(clip[0].permute(1, 2, 3, 0))
 
 
 def convolve(conv: Any, x: Tensor, stride: int = 1) -> Tensor:
+    """A 2-D convolution of one frame. With a stride, the caller does the padding."""
     return _convolve(x, conv.weight, conv.bias, stride)
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: int = 1) -> Tensor:
-    return as_frame(F.conv2d(as_image(x), weight, bias, stride, weight.shape[-1] // 2 if stride == 1 else 0))
+    padding = weight.shape[-1] // 2 if stride == 1 else 0
+    return as_frame(F.conv2d(as_image(x), weight, bias, stride, padding))
 
 
 class Sum:
-    """A frame whose terms are yet to be added, so that the norm after it can do that in the same trip."""
+    """A frame whose terms are yet to be added, so that the next norm can add them in the same kernel."""
 
     def __init__(self, kernels: Kernels, terms: list[Tensor], bias: Tensor | None = None) -> None:
-        self._kernels, self._terms, self._bias = kernels, terms, bias
+        self._kernels = kernels
+        self._terms = terms
+        self._bias = bias
 
     def plus(self, term: Tensor) -> "Sum":
         self._terms.append(term)
         return self
 
     def frame(self) -> Tensor:
-        return self._terms[0] if self._bias is None and len(self._terms) == 1 else self._add(None, keep=True)
+        """The sum itself."""
+        if self._bias is None and len(self._terms) == 1:
+            return self._terms[0]
+        return self._add(None, keep=True)
 
     def normed(self, norm: Any, keep: bool = False) -> Tensor:
-        """Through an RMS norm and SiLU. Without `keep`, that uses the frame up."""
+        """The sum after an RMS norm and SiLU. Without `keep`, this object cannot be used again."""
         return self._add(norm.gamma.view(-1), keep)
 
     def _add(self, weight: Tensor | None, keep: bool) -> Tensor:
         bias = self._terms[0].new_zeros(self._terms[0].shape[-1]) if self._bias is None else self._bias
         out = self._kernels.sum_rms_silu(self._terms, bias, weight, keep)
-        self._terms, self._bias = self._terms[:1] if keep else [], None
+        self._terms = self._terms[:1] if keep else []
+        self._bias = None
         return out
 
 
 class Causal:
-    """One clip's way through the layers. Frames must come in order."""
+    """Runs causal layers on one clip, and remembers the past frames that they need. Frames must come in order."""
 
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
-        self._past: dict[nn.Module, list[Tensor]] = {}
+        self._past: dict[nn.Module, list[Tensor]] = {}  # the last two inputs of each convolution
 
     def of(self, frame: Tensor) -> Sum:
+        """A frame as a `Sum` of one term."""
         return Sum(self._kernels, [frame])
 
     def conv(self, conv: Any, x: Tensor) -> Sum:
+        """A causal 3-D convolution of the next frame."""
         frames = [*self._past.get(conv, []), x]
         self._past[conv] = frames[-2:]
         return self.across(conv, frames)
 
     def across(self, conv: Any, frames: list[Tensor]) -> Sum:
-        """Convolves each frame where it lies, and empties the list. Missing ones, at the start, count as zeros."""
+        """A 3-D convolution as a 2-D one on each of `frames`. Missing frames at the start count as zeros.
+
+        It empties the list, so that each frame is freed once it is used.
+        """
         weights = conv.weight.split(len(conv.bias))[-len(frames) :]
         return Sum(self._kernels, [_convolve(frames.pop(0), weight) for weight in weights], conv.bias)
 
-    def double(self, conv: Any, x: Tensor) -> Sum:
+    def upsample(self, conv: Any, x: Tensor) -> Sum:
+        """Doubles the height and width, with a convolution that `fold_doubling` has prepared."""
         out = F.conv_transpose2d(as_image(x.contiguous()), conv.weight, stride=2, padding=1)
         return Sum(self._kernels, [as_frame(out)], conv.bias)
 
@@ -103,11 +124,18 @@ class Causal:
         return self.conv(conv, x.normed(norm))
 
     def residual(self, block: Any, x: Sum) -> Sum:
-        out = self.norm_conv(block.norm2, block.conv2, self.conv(block.conv1, x.normed(block.norm1, keep=True)))
+        """A residual block: norm and convolution twice, plus the input."""
+        out = self.conv(block.conv1, x.normed(block.norm1, keep=True))
+        out = self.norm_conv(block.norm2, block.conv2, out)
         return out.plus(x.frame() if block.in_dim == block.out_dim else convolve(block.conv_shortcut, x.frame()))
 
     def middle(self, block: Any, x: Sum) -> Sum:
+        """The block at the lowest resolution: residual blocks, with attention within the frame between them."""
         x = self.residual(block.resnets[0], x)
         for attention, resnet in zip(block.attentions, block.resnets[1:], strict=True):
-            x = self.residual(resnet, self.of(as_frames(attention(as_clip([x.frame()])))[0].contiguous()))
+            x = self.residual(resnet, self._attend(attention, x))
         return x
+
+    def _attend(self, attention: Any, x: Sum) -> Sum:
+        (frame,) = as_frames(attention(as_clip([x.frame()])))
+        return self.of(frame.contiguous())

@@ -1,4 +1,4 @@
-"""Exact attention to a few keys, from a linear's output to the next linear's input in one trip through memory."""
+"""The cross-attention kernel: exact attention to a few keys, from Q's linear to the next linear's input."""
 
 import triton
 import triton.language as tl
@@ -7,12 +7,14 @@ from shared.kernels.int8_attention.softmax import LOG2_E
 from shared.kernels.rowwise import SMALLEST_PEAK
 
 LAUNCH = {"QUERIES": 64, "KEYS": 32, "num_warps": 4, "num_stages": 2}
-WIDEST = 128
+WIDEST = 128  # the widest head that the kernel takes
 
 
 @triton.jit
 def _attend_to(q, scale, K, V, count, log2_repeats, columns, inside, ROW: tl.constexpr, KEYS: tl.constexpr):
-    total, weight = tl.zeros(q.shape, tl.float32), tl.zeros((q.shape[0],), tl.float32)
+    """A running softmax over one context, whose last key counts 2^log2_repeats times."""
+    total = tl.zeros(q.shape, tl.float32)
+    weight = tl.zeros((q.shape[0],), tl.float32)
     peak = tl.full((q.shape[0],), -float("inf"), tl.float32)
     for start in range(0, count, KEYS):
         keys = start + tl.arange(0, KEYS)
@@ -20,9 +22,11 @@ def _attend_to(q, scale, K, V, count, log2_repeats, columns, inside, ROW: tl.con
         bias = tl.where(keys < count - 1, 0.0, tl.where(keys < count, log2_repeats, -float("inf")))
         logits = tl.dot(q, tl.load(K + place, inside, 0.0).T) * scale[:, None] + bias[None, :]
         new_peak = tl.maximum(peak, tl.max(logits, 1))
-        p, carry = tl.exp2(logits - new_peak[:, None]), tl.exp2(peak - new_peak)
+        p = tl.exp2(logits - new_peak[:, None])
+        carry = tl.exp2(peak - new_peak)
         total = tl.dot(p.to(q.dtype), tl.load(V + place, inside, 0.0), total * carry[:, None])
-        weight, peak = weight * carry + tl.sum(p, 1), new_peak
+        weight = weight * carry + tl.sum(p, 1)
+        peak = new_peak
     return total * (1.0 / weight)[:, None]
 
 
@@ -32,11 +36,17 @@ def attend(
     Peaks, Out, Scale, tokens,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, D: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """The weight of Q's norm must be in the keys. FP8 is scaled by the values' `Peaks`, which no mean can exceed."""
+    """The sum of attention to one or two contexts, for one head and one tile of queries.
+
+    The weight of Q's norm must be in the keys. FP8 is scaled by the values' `Peaks`, which no mean can exceed.
+    """
     ROW: tl.constexpr = HEADS * WIDTH
-    head, rows = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS * QUERIES + tl.arange(0, QUERIES)
-    columns, inside = head * WIDTH + tl.arange(0, D)[None, :], tl.arange(0, D)[None, :] < WIDTH
-    place, live = rows.to(tl.int64)[:, None] * ROW + columns, (rows < tokens)[:, None] & inside
+    head = tl.program_id(0) % HEADS
+    rows = tl.program_id(0) // HEADS * QUERIES + tl.arange(0, QUERIES)
+    columns = head * WIDTH + tl.arange(0, D)[None, :]
+    inside = tl.arange(0, D)[None, :] < WIDTH
+    place = rows.to(tl.int64)[:, None] * ROW + columns
+    live = (rows < tokens)[:, None] & inside
     q = tl.load(Q + place, live, 0.0)
     scale = tl.load(InverseRms + rows, rows < tokens, 0.0) * (LOG2_E * WIDTH**-0.5)
     out = _attend_to(q, scale, K, V, count, log2_repeats, columns, inside, ROW, KEYS)

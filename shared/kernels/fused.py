@@ -15,24 +15,28 @@ from shared.kernels.unpack.kernel import unpack
 
 
 def _row_launch(x: Tensor) -> dict[str, int]:
+    """The launch options of a kernel in which one program handles one row."""
     block = triton.next_power_of_2(x.shape[1])
     return {"WIDTH": x.shape[1], "BLOCK": block, "num_warps": min(max(block // 2048, 1), 16)}
 
 
 def _rows_like(x: Tensor, encoding: Encoding) -> Rows:
+    """Uninitialised `Rows` of the shape of `x`."""
     scale = x.new_empty(len(x), 1, dtype=torch.float32) if encoding.dtype in LARGEST else None
     return Rows(torch.empty_like(x, dtype=encoding.dtype), scale, encoding.rotation)
 
 
 def _group_stride(table: Tensor | None) -> int:
+    """The distance between a table's rows, or 0 if one row serves every token."""
     return 0 if table is None or len(table) == 1 else table.shape[1]
 
 
 class FusedKernels(Kernels):
-    """With a `capability`, the kernels are chosen for that card instead of the one that holds the tensors."""
+    """`Kernels` in Triton. With a `capability`, they are chosen for that card, not the one with the tensors."""
 
     def __init__(self, matmul_shape: MatmulShape | None = None, capability: Capability | None = None) -> None:
-        self._matmul_shape, self._capability = matmul_shape, capability
+        self._matmul_shape = matmul_shape
+        self._capability = capability
 
     def add(self, x: Tensor, branch: Tensor, gate: Tensor | None, groups: Tensor | None) -> None:
         rowwise.add_norm[(len(x),)](
@@ -68,12 +72,15 @@ class FusedKernels(Kernels):
         writes_fp8 = encoding.dtype == FP8
         out = _rows_like(q, encoding if writes_fp8 else Encoding(q.dtype))
         peaks = tuple(torch.linalg.vector_norm(v, math.inf) for _, v, _ in contexts) if writes_fp8 else None
+        # The weight of Q's norm goes into the few keys, so the kernel only has to scale each query.
         gain = weight.view(heads, width)
         weighted = [Context(torch.mul(k, gain, out=torch.empty_like(k)), v, repeats) for k, v, repeats in contexts]
-        (k, v, repeats), (other_k, other_v, other_repeats) = weighted[0], weighted[-1]
+        k, v, repeats = weighted[0]
+        other_k, other_v, other_repeats = weighted[-1]
+        other = (other_k, other_v) if len(contexts) > 1 else (None, None)
         context.attend[(heads * triton.cdiv(len(q), context.LAUNCH["QUERIES"]),)](
             q, inverse_rms, k, v, len(k), math.log2(repeats),
-            *((other_k, other_v) if len(contexts) > 1 else (None, None)), len(other_k), math.log2(other_repeats),
+            *other, len(other_k), math.log2(other_repeats),
             peaks, out.data, out.scale, len(q), heads, width, max(triton.next_power_of_2(width), 16), **context.LAUNCH,
         )  # fmt: skip
         return out if writes_fp8 else self.quantise(out.data, encoding)
@@ -94,8 +101,10 @@ class FusedKernels(Kernels):
             linears.with_scaled_mm(x, weight, bias, out)
         else:
             shape = self._matmul_shape or matmul_shapes(capability)[0]
-            fused, lora = (lora, None) if self._triton_multiplies(out) else (None, lora)
-            linears.with_triton(x, weight, bias, out, fused, shape)
+            if self._triton_multiplies(out):
+                linears.with_triton(x, weight, bias, out, lora, shape)  # adds the LoRA's branch too
+                return out
+            linears.with_triton(x, weight, bias, out, None, shape)
         if lora is not None:
             self.add_low_rank(out, *lora)
         return out
@@ -107,10 +116,19 @@ class FusedKernels(Kernels):
             super().add_low_rank(out, narrow, up)
 
     def sum_rms_silu(self, terms: Sequence[Tensor], bias: Tensor, weight: Tensor | None, keep: bool) -> Tensor:
-        first, width, norm = terms[0], len(bias), weight is not None
-        out = first if not (keep and norm) else terms[1] if len(terms) > 2 else torch.empty_like(first)
-        rows, block = first.numel() // width, triton.next_power_of_2(width)
-        at_once, four = max(2048 // block, 1), (*terms, first, first, first)[:4]
+        first = terms[0]
+        width = len(bias)
+        norm = weight is not None
+        if not (keep and norm):
+            out = first
+        elif len(terms) > 2:
+            out = terms[1]  # the first keeps the sum, and the last may be a residual that is needed again
+        else:
+            out = torch.empty_like(first)
+        rows = first.numel() // width
+        block = triton.next_power_of_2(width)
+        at_once = max(2048 // block, 1)
+        four = (*terms, first, first, first)[:4]  # the kernel always takes four, and ignores the spare ones
         rowwise.sum_rms_silu[(triton.cdiv(rows, at_once),)](
             four, bias, weight if norm else bias, out, rows, len(terms), int(keep), int(norm), width, block, at_once
         )
@@ -128,5 +146,5 @@ class FusedKernels(Kernels):
         return self._capability or target_capability(torch.cuda.get_device_capability(x.device))
 
     def _triton_multiplies(self, x: Tensor) -> bool:
-        """Triton would round fp32 operands, and on RTX 20 it does not use the matrix unit."""
+        """Whether Triton's matrix product suits `x`. It would round fp32, and lacks RTX 20's matrix unit."""
         return x.itemsize == 2 and self._capability_of(x) >= AMPERE

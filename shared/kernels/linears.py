@@ -20,7 +20,8 @@ def with_triton(
     x: Rows, weight: Rows, bias: Tensor | None, out: Tensor, lora: LowRank | None, shape: MatmulShape
 ) -> None:
     """Our own kernel, for INT8 and FP8. It adds a LoRA's branch without a second trip through memory."""
-    (rows, inputs), outputs = x.data.shape, len(weight.data)
+    rows, inputs = x.data.shape
+    outputs = len(weight.data)
     columns = min(shape.columns, max(triton.next_power_of_2(outputs), 64))  # a LoRA's down matrix is narrow
     narrow, up = lora or (None, None)
     matmul.scaled_matmul[(triton.cdiv(rows, shape.rows) * triton.cdiv(outputs, columns),)](
@@ -55,13 +56,16 @@ def with_int_mm(x: Rows, weight: Rows, bias: Tensor | None, out: Tensor) -> None
 
 
 def add_low_rank(out: Tensor, lora: LowRank) -> None:
+    """Adds a LoRA's branch to `out`."""
     matmul.add_low_rank[_tiles(out)](out, *lora, *out.shape, lora.up.shape[1], *TILE, num_stages=1)
 
 
 def _tiles(out: Tensor) -> tuple[int]:
+    """The launch grid: one program for each `TILE` of `out`."""
     return (triton.cdiv(out.shape[0], TILE[0]) * triton.cdiv(out.shape[1], TILE[1]),)
 
 
 def _padded(matrix: Tensor) -> Tensor:
+    """`matrix` with zeros added, up to the multiples that `torch._int_mm` needs."""
     rows, columns = (-size % INT_MM_MULTIPLE for size in matrix.shape)
     return F.pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix

@@ -44,7 +44,8 @@ def scaled_matmul(
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.int32 if X.dtype.element_ty == tl.int8 else tl.float32)
     for start in range(0, K, BLOCK_K):
         if K % BLOCK_K == 0:
-            x, w = tl.load(x_tile + start), tl.load(w_tile + start)
+            x = tl.load(x_tile + start)
+            w = tl.load(w_tile + start)
         else:
             x = tl.load(x_tile + start, k[None, :] < K - start, 0.0)
             w = tl.load(w_tile + start, k[:, None] < K - start, 0.0)

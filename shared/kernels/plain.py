@@ -40,6 +40,7 @@ class Rows(NamedTuple):
         return self.data.float() if self.scale is None else self.data.float() * self.scale
 
     def float(self) -> Tensor:
+        """The real values, in fp32."""
         return rotate(self.scaled(), self.rotation)
 
 
@@ -51,7 +52,7 @@ class LowRank(NamedTuple):
 
 
 class Context(NamedTuple):
-    """A few keys and values, [rows, heads, width]. The last row stands for `repeats` equal ones."""
+    """A few keys and values for cross-attention, [rows, heads, width]. The last row stands for `repeats` rows."""
 
     k: Tensor
     v: Tensor
@@ -69,13 +70,15 @@ def quantise(x: Tensor, dtype: torch.dtype, rotation: int = UNROTATED) -> Rows:
 
 
 def _per_token(table: Tensor, groups: Tensor | None) -> Tensor:
+    """Each token's row of a table, or its only row."""
     return table if groups is None or len(table) == 1 else table[groups]
 
 
 class Kernels:
-    """Activations are [tokens, width] and the residual `x` is fp32.
+    """The operations that blocks and the VAE are made of. `FusedKernels` overrides them with Triton kernels.
 
-    `weight`, `bias` and `gate` are tables of one row, or of several with `groups` naming each token's row.
+    Activations are [tokens, width] and the residual `x` is fp32. `weight`, `bias` and `gate` are tables of one row, or
+    of several with `groups` naming each token's row.
     """
 
     def add(self, x: Tensor, branch: Tensor, gate: Tensor | None, groups: Tensor | None) -> None:
@@ -102,7 +105,7 @@ class Kernels:
         return quantise(normed.mul_(_per_token(weight, groups)).add_(_per_token(bias, groups)), *encoding)
 
     def rms_rope(self, x: Tensor, weight: Tensor, rope: Tensor | None) -> Tensor:
-        """In place: RMS norm over all heads, then adjacent pairs turn by `rope` [tokens, pairs, (cos, sin)]."""
+        """In place: an RMS norm over all heads, then RoPE by the table `rope`, [tokens, pairs, (cos, sin)]."""
         normed = F.rms_norm(x.float(), x.shape[-1:], weight.float(), EPSILON)
         if rope is not None:
             pairs = torch.view_as_complex(normed.view(len(x), -1, *rope.shape[1:]))
@@ -113,9 +116,12 @@ class Kernels:
         """The sum of exact attention to each of one or two contexts, from the RMS norm of `q`."""
         normed = self.rms_rope(q.clone(), weight, None).view(1, len(q), *contexts[0].k.shape[1:]).transpose(1, 2)
 
+        def expanded(x: Tensor, repeats: int) -> Tensor:
+            """[1, heads, rows, width], with the last row written out `repeats` times."""
+            return torch.cat((x, x[-1:].expand(repeats - 1, -1, -1))).transpose(0, 1)[None]
+
         def attend(k: Tensor, v: Tensor, repeats: int) -> Tensor:
-            k, v = (torch.cat((x, x[-1:].expand(repeats - 1, -1, -1))).transpose(0, 1)[None] for x in (k, v))
-            return F.scaled_dot_product_attention(normed, k, v)
+            return F.scaled_dot_product_attention(normed, expanded(k, repeats), expanded(v, repeats))
 
         out = attend(*contexts[0])
         for context in contexts[1:]:
@@ -123,9 +129,11 @@ class Kernels:
         return self.quantise(out.transpose(1, 2).reshape(q.shape), encoding)
 
     def quantise(self, x: Tensor, encoding: Encoding) -> Rows:
+        """`x` as a linear's input."""
         return quantise(x, *encoding)
 
     def gelu(self, x: Tensor, encoding: Encoding) -> Rows:
+        """The tanh GELU of `x`, as a linear's input."""
         return quantise(F.gelu(x.float() if encoding.dtype in LARGEST else x, approximate="tanh"), *encoding)
 
     def scaled_matmul(
@@ -138,12 +146,13 @@ class Kernels:
         return out
 
     def add_low_rank(self, out: Tensor, narrow: Tensor, up: Tensor) -> None:
+        """out += narrow @ up.T."""
         out.addmm_(narrow, up.t())
 
     def sum_rms_silu(self, terms: Sequence[Tensor], bias: Tensor, weight: Tensor | None, keep: bool) -> Tensor:
-        """For the narrow rows of a VAE: the sum of up to four terms and, with a `weight`, SiLU of its RMS norm.
+        """For the VAE: the sum of up to four terms and a bias and, with a `weight`, SiLU of its RMS norm.
 
-        All terms but the last of several are used up, except that with `keep` the first becomes the sum.
+        It may overwrite any term but the last of several. With `keep`, the first term becomes the sum.
         """
         total = terms[0] + bias.float()
         for term in terms[1:]:

@@ -11,6 +11,7 @@ SMALLEST_PEAK = tl.constexpr(plain.SMALLEST_PEAK)
 
 @triton.jit
 def round_to_int8(x):
+    """Rounds values of -127 to 127 to the nearest integer."""
     # Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
     return (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
 
@@ -30,6 +31,7 @@ def _rotate(x, GROUP: tl.constexpr):
 
 @triton.jit
 def _store_row(values, Out, Scale, row, columns, WIDTH: tl.constexpr, ROTATION: tl.constexpr = 1):
+    """Stores a row in the type of `Out`. With a `Scale`, it is first rotated and scaled to 8 bits."""
     if Scale is not None:
         values = _rotate(values, ROTATION)
         peak = tl.maximum(tl.max(tl.abs(values)), SMALLEST_PEAK)
@@ -53,6 +55,7 @@ def add_norm(
     X, Branch, Gate, Weight, Bias, Groups, Out, Scale, ROTATION: tl.constexpr, gate_stride, norm_stride,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    """X += Gate * Branch, then Out = layer_norm(X) * Weight + Bias. Either half may be left out."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     group = 0 if Groups is None else tl.load(Groups + row)
@@ -73,7 +76,7 @@ def add_norm(
 
 @triton.jit
 def turn(x, rope):
-    """Turns adjacent pairs by the (cos, sin) that lie at their places in `rope`."""
+    """RoPE: rotates adjacent pairs by the (cos, sin) that lie at their places in `rope`."""
     cos, sin = tl.split(rope.reshape(x.numel // 2, 2))
     even, odd = tl.split(x.reshape(x.numel // 2, 2))
     return tl.join(even * cos - odd * sin, even * sin + odd * cos).reshape(x.shape)
@@ -81,6 +84,7 @@ def turn(x, rope):
 
 @triton.jit
 def inverse_rms(X, Out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """One over the root mean square of each row."""
     row = tl.program_id(0).to(tl.int64)
     x = _load_row(X, row * WIDTH, tl.arange(0, BLOCK), WIDTH)
     tl.store(Out + row, tl.rsqrt(tl.sum(x * x) / WIDTH + EPSILON))
@@ -88,6 +92,7 @@ def inverse_rms(X, Out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def rms_rope(X, Weight, Rope, WIDTH: tl.constexpr, HEAD: tl.constexpr, BLOCK: tl.constexpr):
+    """In place: an RMS norm and, with a `Rope`, the rotary embedding."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     x = _load_row(X, row * WIDTH, columns, WIDTH)
@@ -99,6 +104,7 @@ def rms_rope(X, Weight, Rope, WIDTH: tl.constexpr, HEAD: tl.constexpr, BLOCK: tl
 
 @triton.jit
 def activate(X, Out, Scale, ROTATION: tl.constexpr, GELU: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """Quantises a row, after a GELU if asked."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     x = _load_row(X, row * WIDTH, columns, WIDTH)
@@ -112,10 +118,11 @@ def activate(X, Out, Scale, ROTATION: tl.constexpr, GELU: tl.constexpr, WIDTH: t
 def sum_rms_silu(
     Terms, Bias, Weight, Out, rows, terms, keep, norm, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr
 ):  # fmt: skip
-    """What to read and write is decided as it runs, so that each width compiles once."""
+    """`Kernels.sum_rms_silu`. Its options are run-time arguments, so that each width compiles once."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, BLOCK)[None, :]
-    place, inside = row * WIDTH + columns, (row < rows) & (columns < WIDTH)
+    place = row * WIDTH + columns
+    inside = (row < rows) & (columns < WIDTH)
     x = _load_row(Bias, 0, columns, WIDTH)
     for term in tl.static_range(len(Terms)):
         x += tl.load(Terms[term] + place, inside & (term < terms), 0.0).to(tl.float32)

@@ -1,11 +1,14 @@
-"""Imports Triton only for those who use it."""
+"""Chooses between the Triton kernels and their twins. Triton is imported only if it is chosen."""
 
 from shared.kernels.plain import Kernels
 from shared.kernels.target import MatmulShape
 
 
 def load_kernels(fused: bool, matmul_shape: MatmulShape | None = None) -> Kernels:
-    """`matmul_shape` is one of the card's `matmul_shapes`, or None for the default."""
+    """The fused or the plain kernels.
+
+    `matmul_shape` is one of the card's `matmul_shapes`, or None for the default.
+    """
     if not fused:
         return Kernels()
     from shared.kernels.fused import FusedKernels

@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 Capability = tuple[int, int]  # NVIDIA's compute capability
 
-RTX_20, AMPERE, RTX_30, RTX_40 = (7, 5), (8, 0), (8, 6), (8, 9)
+RTX_20 = 7, 5
+AMPERE = 8, 0
+RTX_30 = 8, 6
+RTX_40 = 8, 9
 
 
 def target_capability(capability: Capability) -> Capability:
@@ -27,7 +30,7 @@ class AttentionShape(NamedTuple):
 
 
 class MatmulShape(NamedTuple):
-    """Likewise for the 8-bit matmul. `depth` is the number of inputs that one turn of its loop takes."""
+    """How the 8-bit matmul is launched. `depth` is the number of inputs that one turn of its loop takes."""
 
     rows: int
     columns: int
@@ -46,7 +49,7 @@ def attention_shapes(capability: Capability) -> tuple[AttentionShape, ...]:
 
 
 def matmul_shapes(capability: Capability) -> tuple[MatmulShape, ...]:
-    """Likewise. RTX 20 has none, as it takes PyTorch's INT8 matmul."""
+    """The shapes worth timing on a card, the default first. RTX 20 has none: it uses PyTorch's INT8 matmul."""
     if capability < AMPERE:
         return ()
     if capability[0] in (9, 10):

@@ -13,10 +13,12 @@ def attention(
     mask_strides, heads, tokens, key_count, group, kv_batch_stride,
     WIDTH: tl.constexpr, D: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
+    """Attention for one head and one tile of queries, with an optional mask or key lengths."""
     # Programs of one head run together, so that its K and V stay in the L2 cache.
     query_tiles = tl.cdiv(tokens, QUERIES)
     batch_head = tl.program_id(0) // query_tiles
-    batch, head = batch_head // heads, batch_head % heads
+    batch = batch_head // heads
+    head = batch_head % heads
     kv_head = batch * kv_batch_stride + head // group
     first = kv_head * tl.cdiv(key_count, KEYS)
     if Lengths is not None:
@@ -24,7 +26,8 @@ def attention(
     q, q_scale, total, weight, level, row_peak = begin(Q, QScales, D, QUERIES)
     spread = None if Spread is None else load_spread(Spread, KEYS)
 
-    tiles, rows = tl.cdiv(key_count, KEYS), tl.program_id(0) % query_tiles * QUERIES + tl.arange(0, QUERIES)
+    tiles = tl.cdiv(key_count, KEYS)
+    rows = tl.program_id(0) % query_tiles * QUERIES + tl.arange(0, QUERIES)
     if Mask is None and Offsets is not None:
         # One loop for all INT8 tiles: a second one, for the last tile, would push this one's values out of registers.
         for tile in range(tiles):

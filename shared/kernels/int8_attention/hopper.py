@@ -1,4 +1,4 @@
-"""The unmasked attention loop for Hopper, in Triton's lower-level language.
+"""The unmasked attention loop for Hopper, in Gluon, Triton's lower-level language.
 
 One warp loads K and V for two groups of warps, which halves the traffic from the L2 cache. The groups drift apart, so
 that one's matrix products run during the other's softmax. Heads are padded to 128 and tiles hold 128 keys.
@@ -25,11 +25,13 @@ fetch = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # i
 
 
 def source(tiles: Tensor, rows: int) -> TensorDescriptor:
+    """The descriptor with which the tensor memory accelerator (TMA) loads `rows` rows at a time."""
     width = tiles.shape[1]
     return TensorDescriptor.from_tensor(tiles, [rows, width], gl.NVMMASharedLayout(width, element_bitwidth=8, rank=2))
 
 
 def sources(k: Tensor, k_scales: Tensor, v: Tensor) -> tuple[TensorDescriptor, Tensor, TensorDescriptor]:
+    """The kernel's arguments for K, its scales and V."""
     return source(k, v.shape[1]), k_scales, source(v, k.shape[1])
 
 
@@ -58,12 +60,14 @@ def multiply(a, b, LAYOUT: gl.constexpr, onto=None):
 
 @gluon.jit
 def _load(Q, K, V, queries, keys, values, full, empty, first_query, first_tile, tiles):
+    """The loading warp: fetches the queries, then each tile of K and V as a stage becomes empty."""
     asked = full.index(STAGES)
     mbarrier.expect(asked, SIDE * SIDE)
     for group in gl.static_range(2):
         fetch(Q, [first_query + group * GROUP_QUERIES, 0], asked, queries.index(group))
     for tile in range(tiles):
-        stage, row = tile % STAGES, (first_tile + tile) * SIDE
+        stage = tile % STAGES
+        row = (first_tile + tile) * SIDE
         mbarrier.wait(empty.index(stage), (tile // STAGES & 1) ^ 1)
         mbarrier.expect(full.index(stage), 2 * SIDE * SIDE)
         fetch(K, [row, 0], full.index(stage), keys.index(stage))
@@ -74,12 +78,16 @@ def _load(Q, K, V, queries, keys, values, full, empty, first_query, first_tile, 
 def _attend(
     GROUP: gl.constexpr, buffers, QScales, KScales, stats, Out, Bound, Lse, place, WIDTH: gl.constexpr
 ):  # fmt: skip
+    """A computing group of warps: takes its 64 queries through every tile, and stores the result."""
     ROWS: gl.constexpr = gl.SliceLayout(1, WIDE)
     queries, keys, values, counts, full, empty = buffers
     batch_head, first_row, heads, tokens, tiles = place
     rows = first_row + GROUP * GROUP_QUERIES + gl.arange(0, GROUP_QUERIES, ROWS)
-    q, q_scale, k_scale = queries.index(GROUP), gl.load(QScales + rows, rows < tokens, 0.0), gl.load(KScales)
-    total, weights = gl.zeros((GROUP_QUERIES, SIDE), gl.float32, WIDE), gl.zeros((GROUP_QUERIES, 8), gl.float32, SUMS)
+    q = queries.index(GROUP)
+    q_scale = gl.load(QScales + rows, rows < tokens, 0.0)
+    k_scale = gl.load(KScales)
+    total = gl.zeros((GROUP_QUERIES, SIDE), gl.float32, WIDE)
+    weights = gl.zeros((GROUP_QUERIES, 8), gl.float32, SUMS)
     level = gl.full((GROUP_QUERIES,), softmax.NOTHING, gl.float32, ROWS)
     row_peak = level
     mbarrier.wait(full.index(STAGES), 0)
@@ -87,7 +95,9 @@ def _attend(
     logits = hopper.warpgroup_mma_wait(0, deps=[multiply(q, keys.index(0), WIDE)])
 
     for tile in range(tiles):
-        stage, ahead, step = tile % STAGES, gl.minimum(tile + 1, tiles - 1), q_scale * k_scale
+        stage = tile % STAGES
+        ahead = gl.minimum(tile + 1, tiles - 1)
+        step = q_scale * k_scale
         k_scale = gl.load(KScales + ahead)
         largest = gl.max(logits, 1).to(gl.float32)
         peak = largest * step
@@ -105,7 +115,8 @@ def _attend(
         mbarrier.arrive(empty.index(stage))
         logits = hopper.warpgroup_mma_wait(0, deps=[coming])
 
-    weight, channels = gl.convert_layout(gl.max(weights, 1), ROWS), gl.arange(0, SIDE, gl.SliceLayout(0, WIDE))
+    weight = gl.convert_layout(gl.max(weights, 1), ROWS)
+    channels = gl.arange(0, SIDE, gl.SliceLayout(0, WIDE))
     softmax.store(total, weight, stats, Out, Bound, batch_head, rows, channels[None, :], heads, tokens, WIDTH)
     if Lse is not None:
         softmax.add_lse(Lse, weight, level, batch_head, rows, tokens, True)
@@ -131,8 +142,11 @@ def attention(
     Q, QScales, K, KScales, V, Stats, Out, Bound, Lse, heads, tokens, key_count, group, kv_batch_stride,
     WIDTH: gl.constexpr,
 ):  # fmt: skip
-    query_tiles, tiles = gl.cdiv(tokens, SIDE), gl.cdiv(key_count, SIDE)
-    batch_head, first_row = gl.program_id(0) // query_tiles, gl.program_id(0) % query_tiles * SIDE
+    """Attention for one head and 128 queries. It sets up shared memory, and gives each group of warps its job."""
+    query_tiles = gl.cdiv(tokens, SIDE)
+    tiles = gl.cdiv(key_count, SIDE)
+    batch_head = gl.program_id(0) // query_tiles
+    first_row = gl.program_id(0) % query_tiles * SIDE
     kv_head = batch_head // heads * kv_batch_stride + batch_head % heads // group
     first_query = batch_head * gl.cdiv(tokens, GROUP_QUERIES) * GROUP_QUERIES
 
@@ -142,8 +156,11 @@ def attention(
     counts = _counts(key_count - (tiles - 1) * SIDE, V)
     full, empty = rings(STAGES, 2)
 
-    buffers, place = (queries, keys, values, counts, full, empty), (batch_head, first_row, heads, tokens, tiles)
-    q_scales, k_scales, stats = QScales + first_query, KScales + kv_head * tiles, Stats + kv_head * 4 * SIDE
+    buffers = queries, keys, values, counts, full, empty
+    place = batch_head, first_row, heads, tokens, tiles
+    q_scales = QScales + first_query
+    k_scales = KScales + kv_head * tiles
+    stats = Stats + kv_head * 4 * SIDE
     gl.warp_specialize(
         [
             (_attend, (0, buffers, q_scales, k_scales, stats, Out, Bound, Lse, place, WIDTH)),

@@ -30,15 +30,18 @@ def _tile(entry, route):
 
 @gluon.jit
 def _load(Q, K, V, MeanK, MeanV, queries, keys, values, full, empty, route, pairs):
+    """The loading warp: fetches the queries, then each pair of entries as a stage becomes empty."""
     mbarrier.expect(full.index(STAGES), BLOCK * SIDE)
     fetch(Q, [gl.program_id(0) * BLOCK, 0], full.index(STAGES), queries)
     for pair in range(pairs):
-        stage, tiles = pair % STAGES, (_tile(2 * pair, route), _tile(2 * pair + 1, route))
+        stage = pair % STAGES
+        tiles = _tile(2 * pair, route), _tile(2 * pair + 1, route)
         mbarrier.wait(empty.index(stage), (pair // STAGES & 1) ^ 1)
         mbarrier.expect(full.index(stage), 4 * BLOCK * SIDE)
         for half in gl.static_range(2):
             is_means, tile = tiles[half]
-            slot, at = 2 * stage + half, full.index(stage)
+            slot = 2 * stage + half
+            at = full.index(stage)
             fetch(K, [tile * BLOCK, 0], at, keys.index(slot), pred=~is_means)
             fetch(V, [tile * SIDE, 0], at, values.index(slot), pred=~is_means)
             if MeanK is not None:
@@ -48,9 +51,11 @@ def _load(Q, K, V, MeanK, MeanV, queries, keys, values, full, empty, route, pair
 
 @gluon.jit
 def _look_up(entry, route, tables):
-    """Only loads, which can be under way a pair ahead: an entry's scale, and each key's block size and choice."""
+    """An entry's scale, and each key's block size and choice. It only loads, so it can run a pair ahead."""
     KScales, MeanKScales, Sizes, Chosen, blocks = tables
-    listed, first_block, first_means = route[1], route[3], route[4]
+    listed = route[1]
+    first_block = route[3]
+    first_means = route[4]
     is_means, tile = _tile(entry, route)
     block = gl.where(is_means, (tile - first_means) * BLOCK + gl.arange(0, BLOCK, BY_THREAD), tile - first_block)
     size = gl.load(Sizes + block, (entry < listed) | is_means & (block < blocks), 0)
@@ -69,7 +74,9 @@ def _weighed(logits, q_scale, is_listed, looked_up):
 
 @gluon.jit
 def _score(buffers, stage):
-    queries, keys = buffers[0], buffers[1]
+    """Starts the products of the queries with both key tiles of a stage."""
+    queries = buffers[0]
+    keys = buffers[1]
     return multiply(queries, keys.index(2 * stage), HALF), multiply(queries, keys.index(2 * stage + 1), HALF)
 
 
@@ -77,7 +84,8 @@ def _score(buffers, stage):
 def _absorb(total, weights, carry, codes_1, codes_2, buffers, pair, pairs):
     """Adds a pair to the sums, and returns those with the next pair's logits."""
     values, ones, full, empty = buffers[2:]
-    stage, ahead = pair % STAGES, gl.minimum(pair + 1, pairs - 1)
+    stage = pair % STAGES
+    ahead = gl.minimum(pair + 1, pairs - 1)
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, WIDE, 4)
     p_1 = softmax.decode(gl.convert_layout(softmax.in_stored_order(codes_1), OPERAND))
     p_2 = softmax.decode(gl.convert_layout(softmax.in_stored_order(codes_2), OPERAND))
@@ -97,32 +105,42 @@ def _absorb(total, weights, carry, codes_1, codes_2, buffers, pair, pairs):
 
 @gluon.jit
 def _attend(buffers, QScales, route, tables, whole_pairs, pairs, Stats, Out, heads, tokens, WIDTH: gl.constexpr):
+    """The computing warps: first the pairs of whole blocks, then the partial blocks and the means."""
     ROWS: gl.constexpr = gl.SliceLayout(1, HALF)
-    KScales, full = tables[0], buffers[4]
+    KScales = tables[0]
+    full = buffers[4]
     q_scale = gl.load(QScales + gl.program_id(0).to(gl.int64) * BLOCK + gl.arange(0, BLOCK, ROWS))
-    total, weights = gl.zeros((BLOCK, SIDE), gl.float32, WIDE), gl.zeros((BLOCK, 8), gl.float32, SUMS)
+    total = gl.zeros((BLOCK, SIDE), gl.float32, WIDE)
+    weights = gl.zeros((BLOCK, 8), gl.float32, SUMS)
     level = gl.full((BLOCK,), softmax.NOTHING, gl.float32, ROWS)
     row_peak = level
-    scale_1, scale_2 = _whole_scale(KScales, 0, route), _whole_scale(KScales, 1, route)
+    scale_1 = _whole_scale(KScales, 0, route)
+    scale_2 = _whole_scale(KScales, 1, route)
     mbarrier.wait(full.index(STAGES), 0)
     mbarrier.wait(full.index(0), 0)
     coming_1, coming_2 = _score(buffers, 0)
     logits_1, logits_2 = hopper.warpgroup_mma_wait(0, deps=[coming_1, coming_2])
 
     for pair in range(whole_pairs):
-        step_1, step_2 = q_scale * scale_1, q_scale * scale_2
-        scale_1, scale_2 = _whole_scale(KScales, 2 * pair + 2, route), _whole_scale(KScales, 2 * pair + 3, route)
-        largest_1, largest_2 = gl.max(logits_1, 1).to(gl.float32), gl.max(logits_2, 1).to(gl.float32)
-        peak_1, peak_2 = largest_1 * step_1, largest_2 * step_2
+        step_1 = q_scale * scale_1
+        step_2 = q_scale * scale_2
+        scale_1 = _whole_scale(KScales, 2 * pair + 2, route)
+        scale_2 = _whole_scale(KScales, 2 * pair + 3, route)
+        largest_1 = gl.max(logits_1, 1).to(gl.float32)
+        largest_2 = gl.max(logits_2, 1).to(gl.float32)
+        peak_1 = largest_1 * step_1
+        peak_2 = largest_2 * step_2
         level, row_peak, carry = softmax.advance(level, row_peak, softmax.higher(peak_1, peak_2))
         codes_1 = softmax.exponents(logits_1, largest_1, step_1, peak_1, level, True)
         codes_2 = softmax.exponents(logits_2, largest_2, step_2, peak_2, level, True)
         total, weights, logits_1, logits_2 = _absorb(total, weights, carry, codes_1, codes_2, buffers, pair, pairs)
-    one, two = _look_up(2 * whole_pairs, route, tables), _look_up(2 * whole_pairs + 1, route, tables)
+    one = _look_up(2 * whole_pairs, route, tables)
+    two = _look_up(2 * whole_pairs + 1, route, tables)
     for pair in range(whole_pairs, pairs):
         x_1 = _weighed(logits_1, q_scale, 2 * pair < route[1], one)
         x_2 = _weighed(logits_2, q_scale, 2 * pair + 1 < route[1], two)
-        one, two = _look_up(2 * pair + 2, route, tables), _look_up(2 * pair + 3, route, tables)
+        one = _look_up(2 * pair + 2, route, tables)
+        two = _look_up(2 * pair + 3, route, tables)
         level, row_peak, carry = softmax.advance(level, row_peak, gl.max(softmax.higher(x_1, x_2), 1))
         codes_1 = (x_1 - level[:, None]) * softmax.CODES_PER_OCTAVE + softmax.PEAK_CODE
         codes_2 = (x_2 - level[:, None]) * softmax.CODES_PER_OCTAVE + softmax.PEAK_CODE
@@ -131,13 +149,17 @@ def _attend(buffers, QScales, route, tables, whole_pairs, pairs, Stats, Out, hea
     weight = gl.convert_layout(gl.max(weights, 1), gl.SliceLayout(1, WIDE))
     batch_head = gl.program_id(0) // gl.cdiv(tokens, BLOCK)
     rows = gl.program_id(0) % gl.cdiv(tokens, BLOCK) * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(1, WIDE))
-    stats, channels = Stats + batch_head * 4 * SIDE, gl.arange(0, SIDE, gl.SliceLayout(0, WIDE))[None, :]
+    stats = Stats + batch_head * 4 * SIDE
+    channels = gl.arange(0, SIDE, gl.SliceLayout(0, WIDE))[None, :]
     softmax.store(total, weight, stats, Out, None, batch_head, rows, channels, heads, tokens, WIDTH)
 
 
 @gluon.jit
 def _whole_scale(KScales, entry, route):
-    Listed, listed, first_block = route[0], route[1], route[3]
+    """The scale of K in a listed block."""
+    Listed = route[0]
+    listed = route[1]
+    first_block = route[3]
     return gl.load(KScales + first_block + gl.load(Listed + entry, entry < listed, 0))
 
 
@@ -146,10 +168,15 @@ def block_attention(
     Q, QScales, K, KScales, V, Stats, Lists, Sizes, Chosen, MeanK, MeanKScales, MeanV, Out,
     heads, tokens, blocks, choice_rows, WIDTH: gl.constexpr,
 ):  # fmt: skip
-    batch_head, choice = gl.program_id(0) // gl.cdiv(tokens, BLOCK), (gl.program_id(0) % choice_rows).to(gl.int64)
-    Listed, mean_tiles = Lists + choice * (blocks + 2) + 2, gl.cdiv(blocks, BLOCK)
-    whole_pairs, listed = gl.load(Listed - 2).to(gl.int32) // 2, gl.load(Listed - 1).to(gl.int32)
+    """Attention for one head and one block of queries. It sets up shared memory, and starts both jobs."""
+    batch_head = gl.program_id(0) // gl.cdiv(tokens, BLOCK)
+    choice = (gl.program_id(0) % choice_rows).to(gl.int64)
+    Listed = Lists + choice * (blocks + 2) + 2
+    mean_tiles = gl.cdiv(blocks, BLOCK)
+    whole_pairs = gl.load(Listed - 2).to(gl.int32) // 2
+    listed = gl.load(Listed - 1).to(gl.int32)
     entries = listed if MeanK is None else listed + mean_tiles
+    # All that is needed to find an entry's tile.
     route = Listed, listed, entries, batch_head * blocks, batch_head * mean_tiles
     pairs = gl.maximum(gl.cdiv(entries, 2), 1)
 

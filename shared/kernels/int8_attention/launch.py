@@ -13,10 +13,12 @@ from shared.kernels.plain import EPSILON, FP8, LARGEST, Rows
 
 _MEASURED_ROWS = 16
 _MOST_PARTS = 64
-_LONG = 1024  # keys, from which the longer start of Hopper's own kernels pays
+_MIN_HOPPER_KEYS = 1024  # with fewer, the Gluon kernels' longer start does not pay
 
 
 class Tiles(NamedTuple):
+    """Quantised K and V, stored tile by tile."""
+
     k: Tensor
     k_scales: Tensor  # [batch, heads, tiles]
     v: Tensor
@@ -25,8 +27,10 @@ class Tiles(NamedTuple):
 
 @dataclass(frozen=True)
 class Keys:
+    """K and V as `prepare` leaves them, ready for any number of query chunks."""
+
     tiles: Tiles
-    stats: Tensor
+    stats: Tensor  # [batch * heads, 4, padded width]; see `quantise.summarise`
     lengths: Tensor | None
     count: int
     variant: Variant
@@ -38,8 +42,11 @@ def _tiles(count: int, size: int) -> int:
 
 
 def _heads_at_once(heads: int, tiles: int) -> int:
-    """For a program that rotates them, as long as enough programs remain to fill the card."""
-    return next((count for count in (4, 3, 2) if heads % count == 0 and heads // count * tiles >= 1024), 1)
+    """How many heads one quantising program takes: several, as long as enough programs remain to fill the card."""
+    for count in (4, 3, 2):
+        if heads % count == 0 and heads // count * tiles >= 1024:
+            return count
+    return 1
 
 
 def _adjacent_channels(x: Tensor) -> Tensor:
@@ -54,21 +61,26 @@ def prepare(
     seen: Tensor | None = None,
     sums: Tensor | None = None,
 ) -> Keys:
-    """`lengths` is int32 [batch]. `seen` [batch, heads, tokens] marks the keys that some query attends to.
+    """Centres and quantises K and V.
 
-    Leaving the other keys out stops them from widening the scales. `sums`, fp32 [(K, V), batch, heads, tiles, width],
-    receives the sum of each tile, which spares the caller reading K and V again.
+    `lengths` is int32 [batch]. `seen` [batch, heads, tokens] marks the keys that some query attends to. Leaving the
+    other keys out stops them from widening the scales.
+
+    `sums`, fp32 [(K, V), batch, heads, tiles, width], receives the sum of each tile, which spares the caller reading K
+    and V again.
     """
-    k, v = _adjacent_channels(k), _adjacent_channels(v)
+    k = _adjacent_channels(k)
+    v = _adjacent_channels(v)
     batch, tokens, heads, width = k.shape
     seen = None if seen is None else seen.expand(batch, heads, tokens).contiguous().view(torch.uint8)
-    d, span = padded_width(width), _tiles(tokens, _MOST_PARTS * variant.keys) * variant.keys
-    parts = k.new_empty(batch * heads, _tiles(tokens, span), 5, d, dtype=torch.float32)
+    padded = padded_width(width)
+    span = _tiles(tokens, _MOST_PARTS * variant.keys) * variant.keys
+    parts = k.new_empty(batch * heads, _tiles(tokens, span), 5, padded, dtype=torch.float32)
     quantise.measure[parts.shape[:2]](
-        k, v, lengths, seen, parts, k.stride(), v.stride(), heads, tokens, span, width, d, _MEASURED_ROWS
+        k, v, lengths, seen, parts, k.stride(), v.stride(), heads, tokens, span, width, padded, _MEASURED_ROWS
     )
-    stats = parts.new_empty(batch * heads, 4, d)
-    quantise.summarise[(batch * heads,)](parts, stats, parts.shape[1], d, _MOST_PARTS, variant.value_range)
+    stats = parts.new_empty(batch * heads, 4, padded)
+    quantise.summarise[(batch * heads,)](parts, stats, parts.shape[1], padded, _MOST_PARTS, variant.value_range)
     tiles, rounded_sums = _quantise_keys(k, v, stats, variant, lengths, seen, sums)
     # Rounding shifts each channel's mean a little, which over many keys would outweigh every other error.
     stats[:, 1].addcmul_(stats[:, 3], rounded_sums.sum(1), value=-1)
@@ -77,33 +89,38 @@ def prepare(
 
 def with_means(keys: Keys, k: Tensor, v: Tensor) -> Keys:
     """Adds a mean key and value for each block, to stand in wherever that block is not chosen."""
-    k, v = _adjacent_channels(k), _adjacent_channels(v)
+    k = _adjacent_channels(k)
+    v = _adjacent_channels(v)
     return replace(keys, means=_quantise_keys(k, v, keys.stats, keys.variant, None, None, None)[0])
 
 
 def attend(
     q: Tensor, keys: Keys, scale: float, mask: Tensor | None = None, return_lse: bool = False
 ) -> tuple[Tensor, Tensor | None]:
-    """`mask` is boolean [batch, heads, queries, keys], with any strides. The LSE is [batch, heads, queries].
+    """The output for a chunk of queries and, if asked, its log-sum-exp [batch, heads, queries].
 
-    K and V may have fewer heads, or a batch of 1 if they have no lengths.
+    `mask` is boolean [batch, heads, queries, keys], with any strides. K and V may have fewer heads, or a batch of 1 if
+    they have no lengths.
     """
     if mask is not None:
         keys = replace(keys, variant=keys.variant.masked)
     batch, tokens, heads, _ = q.shape
-    out, lse = q.new_empty(q.shape), keys.stats.new_empty(batch, heads, tokens) if return_lse else None
+    out = q.new_empty(q.shape)
+    lse = keys.stats.new_empty(batch, heads, tokens) if return_lse else None
     _attend(*_quantise_queries(q, keys, scale, lse), keys, out, None, mask, lse)
     return out, lse
 
 
 def attend_raw(q: Tensor, keys: Keys, scale: float, gain: Tensor, rope: Tensor, dtype: torch.dtype) -> Rows:
-    """For one sample: `Kernels.rms_rope`, attention, and for FP8 the rounding to `dtype`, with no trips of their own.
+    """For one sample: `Kernels.rms_rope`, attention and, for FP8, quantising, with no extra trip through memory.
 
-    A mean of values cannot exceed the largest, and FP8 loses nothing by a loose scale, so that one serves every row.
+    One FP8 scale serves every row: a mean of values cannot exceed the largest, and FP8 loses nothing by a loose scale.
     """
-    out, bound = q.new_empty(q.shape, dtype=FP8 if dtype == FP8 else q.dtype), None
+    out = q.new_empty(q.shape, dtype=FP8 if dtype == FP8 else q.dtype)
+    bound = None
     if dtype == FP8:
-        mean, step = keys.stats[:, 1], keys.stats[:, 2]
+        mean = keys.stats[:, 1]
+        step = keys.stats[:, 2]
         bound = mean.abs().add_(step, alpha=keys.variant.value_range).amax().div_(LARGEST[FP8])
     _attend(*_quantise_queries(q, keys, scale, None, gain, rope), keys, out, bound, None, None)
     return Rows(out.flatten(2)[0], None if bound is None else bound.repeat(q.shape[1], 1))
@@ -112,7 +129,9 @@ def attend_raw(q: Tensor, keys: Keys, scale: float, gain: Tensor, rope: Tensor, 
 def _attend(
     q: Tensor, q_scales: Tensor, keys: Keys, out: Tensor, bound: Tensor | None, mask: Tensor | None, lse: Tensor | None
 ) -> None:
-    variant, (batch, tokens, heads, width) = keys.variant, out.shape
+    """Launches a dense kernel on quantised queries."""
+    variant = keys.variant
+    batch, tokens, heads, width = out.shape
     counts = heads, tokens, keys.count, *_sharing(out, keys)
     if mask is None and keys.lengths is None and _in_warpgroups(keys, width):
         from shared.kernels.int8_attention import hopper
@@ -136,7 +155,9 @@ def attend_blocks(q: Tensor, keys: Keys, scale: float, chosen: Tensor, sizes: Te
     `chosen` is boolean [batch, heads, query blocks, key blocks], or without the first two axes. `sizes` is int32, the
     number of real keys at the start of each block.
     """
-    variant, (_, tokens, heads, width), blocks = keys.variant, q.shape, len(sizes)
+    variant = keys.variant
+    _, tokens, heads, width = q.shape
+    blocks = len(sizes)
     rows = chosen.contiguous().view(-1, blocks).view(torch.uint8)
     lists = q.new_empty(len(rows), blocks + 2, dtype=torch.int16)
     left_out = None
@@ -145,7 +166,8 @@ def attend_blocks(q: Tensor, keys: Keys, scale: float, chosen: Tensor, sizes: Te
     most = max(1 << (blocks - 1).bit_length(), 128)
     sparse.list_blocks[(len(rows),)](rows, sizes, lists, left_out, blocks, BLOCK, most)
     q_tiles, q_scales = _quantise_queries(q, keys, scale, None)
-    out, count = q.new_empty(q.shape), lists[:, 1].sum()
+    out = q.new_empty(q.shape)
+    count = lists[:, 1].sum()
     if _in_warpgroups(keys, width):
         from shared.kernels.int8_attention import hopper, hopper_sparse
 
@@ -173,16 +195,21 @@ def _quantise_keys(
     seen: Tensor | None,
     sums: Tensor | None,
 ) -> tuple[Tiles, Tensor]:
+    """K and V in 8 bits, and the sums of each tile's rounded values."""
     batch, tokens, heads, width = k.shape
-    d, tiles = padded_width(width), _tiles(tokens, variant.keys)
-    k_tiles = k.new_empty(batch * heads * tiles * variant.keys, d, dtype=torch.int8)
-    v_tiles = k.new_empty(batch * heads * tiles * d, variant.keys, dtype=variant.value_dtype)
-    k_scales, rounded_sums = stats.new_empty(batch, heads, tiles), stats.new_empty(batch * heads, tiles, d)
+    padded = padded_width(width)
+    tiles = _tiles(tokens, variant.keys)
+    k_tiles = k.new_empty(batch * heads * tiles * variant.keys, padded, dtype=torch.int8)
+    v_tiles = k.new_empty(batch * heads * tiles * padded, variant.keys, dtype=variant.value_dtype)
+    k_scales = stats.new_empty(batch, heads, tiles)
+    rounded_sums = stats.new_empty(batch * heads, tiles, padded)
     offsets = None if variant.fp8 else torch.empty_like(rounded_sums, dtype=torch.int32)
-    shape, warps = (heads, tokens, width, d, variant.keys), variant.keys // 16
-    at_once, (k_sums, v_sums) = _heads_at_once(heads, tiles), (None, None) if sums is None else sums
+    shape = heads, tokens, width, padded, variant.keys
+    warps = variant.keys // 16
+    at_once = _heads_at_once(heads, tiles)
+    k_sums, v_sums = (None, None) if sums is None else sums
     quantise.keys[batch * heads // at_once, tiles](
-        k, lengths, seen, stats, rotation(d, k.device), k_tiles, k_scales, k_sums, k.stride(), at_once, *shape,
+        k, lengths, seen, stats, rotation(padded, k.device), k_tiles, k_scales, k_sums, k.stride(), at_once, *shape,
         num_warps=warps, num_stages=1,
     )  # fmt: skip
     quantise.values[batch * heads, tiles](
@@ -192,14 +219,17 @@ def _quantise_keys(
 
 
 def _in_warpgroups(keys: Keys, width: int) -> bool:
-    return keys.variant.warpgroups and width > 64 and keys.count >= _LONG
+    """Whether the Gluon kernels for Hopper take this call."""
+    return keys.variant.warpgroups and width > 64 and keys.count >= _MIN_HOPPER_KEYS
 
 
 def _sources(tiles: Tiles, variant: Variant) -> tuple[Tensor | TensorDescriptor | None, ...]:
+    """The kernel's arguments for K and V: tensors, or TMA descriptors of them."""
     if not variant.tma:
         return tiles
     shape = [variant.keys, tiles.k.shape[1]]
-    k, v = TensorDescriptor.from_tensor(tiles.k, shape), TensorDescriptor.from_tensor(tiles.v, shape[::-1])
+    k = TensorDescriptor.from_tensor(tiles.k, shape)
+    v = TensorDescriptor.from_tensor(tiles.v, shape[::-1])
     return k, tiles.k_scales, v, tiles.offsets
 
 
@@ -210,15 +240,20 @@ def _spread(keys: Keys) -> Tensor | None:
 def _quantise_queries(
     q: Tensor, keys: Keys, scale: float, lse: Tensor | None, gain: Tensor | None = None, rope: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    q, variant, (batch, tokens, heads, width) = _adjacent_channels(q), keys.variant, q.shape
-    d, tiles = padded_width(width), _tiles(tokens, variant.queries)
-    q_tiles = q.new_empty(batch * heads * tiles * variant.queries, d, dtype=torch.int8)
+    """Q in INT8, and each row's scale. With a `gain`, Q's RMS norm and RoPE are applied on the way."""
+    q = _adjacent_channels(q)
+    variant = keys.variant
+    batch, tokens, heads, width = q.shape
+    padded = padded_width(width)
+    tiles = _tiles(tokens, variant.queries)
+    q_tiles = q.new_empty(batch * heads * tiles * variant.queries, padded, dtype=torch.int8)
     q_scales = keys.stats.new_empty(len(q_tiles))
     squares = None if gain is None else torch.empty_like(q_scales).view(heads, -1)
     at_once = _heads_at_once(heads, tiles)
     quantise.queries[batch * heads // at_once, tiles](
-        q, keys.stats, rotation(d, q.device), q_tiles, q_scales, lse, gain, rope, squares, q.stride(), at_once, heads,
-        tokens, *_sharing(q, keys), float(scale), width, d, variant.queries, num_warps=variant.warps, num_stages=1,
+        q, keys.stats, rotation(padded, q.device), q_tiles, q_scales, lse, gain, rope, squares, q.stride(), at_once,
+        heads, tokens, *_sharing(q, keys), float(scale), width, padded, variant.queries,
+        num_warps=variant.warps, num_stages=1,
     )  # fmt: skip
     if squares is not None:
         q_scales.view(heads, -1).mul_(squares.sum(0).div_(heads * width).add_(EPSILON).rsqrt_())
@@ -226,6 +261,6 @@ def _quantise_queries(
 
 
 def _sharing(q: Tensor, keys: Keys) -> tuple[int, int]:
-    """Query heads for each head of K and V, and heads of those from one sample to the next."""
+    """How K and V are shared: the query heads for each of their heads, and their stride between samples, in heads."""
     batch, heads, _ = keys.tiles.k_scales.shape
     return q.shape[2] // heads, heads if batch > 1 else 0

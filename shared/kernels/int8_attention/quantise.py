@@ -17,6 +17,7 @@ LOG2_E = tl.constexpr(scheme.LOG2_E)
 
 @triton.jit
 def _load_tile(X, strides, batch, head, rows, live, WIDTH: tl.constexpr, D: tl.constexpr):
+    """Rows of one head in fp32, with zeros for padding and for rows that are not live."""
     channels = tl.arange(0, D)[None, :]
     start = X + batch.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[2]
     pointers = start + rows.to(tl.int64)[:, None] * strides[1] + channels
@@ -25,6 +26,7 @@ def _load_tile(X, strides, batch, head, rows, live, WIDTH: tl.constexpr, D: tl.c
 
 @triton.jit
 def _live_keys(Lengths, Seen, batch, batch_head, rows, tokens):
+    """Which of these keys are live."""
     live = rows < tokens
     if Lengths is not None:
         live &= rows < tl.load(Lengths + batch)
@@ -35,6 +37,7 @@ def _live_keys(Lengths, Seen, batch, batch_head, rows, tokens):
 
 @triton.jit
 def _store_sum(Sums, tile, x, WIDTH: tl.constexpr):
+    """Stores a tile's sum over its rows, if the caller wants it."""
     if Sums is not None:
         channels = tl.arange(0, x.shape[1])
         tl.store(Sums + tile * WIDTH + channels, tl.sum(x, 0), channels < WIDTH)
@@ -42,7 +45,7 @@ def _store_sum(Sums, tile, x, WIDTH: tl.constexpr):
 
 @triton.jit
 def _load_rotation(Rotation, D: tl.constexpr):
-    """As large as a tile or two, so each program uses it for several heads."""
+    """The Hadamard matrix. It is as large as a tile or two, so each program uses it for several heads."""
     return tl.load(Rotation + tl.arange(0, D)[:, None] * D + tl.arange(0, D)[None, :])
 
 
@@ -59,10 +62,14 @@ def measure(
     WIDTH: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """Per span of keys and channel: sum of K, sum of V, count of live keys, maximum of V, maximum of -V."""
-    batch_head, part = tl.program_id(0), tl.program_id(1)
-    batch, head = batch_head // heads, batch_head % heads
-    k_sum, v_sum = tl.zeros((ROWS, D), tl.float32), tl.zeros((ROWS, D), tl.float32)
-    high, low = tl.full((ROWS, D), -float("inf"), tl.float32), tl.full((ROWS, D), float("inf"), tl.float32)
+    batch_head = tl.program_id(0)
+    part = tl.program_id(1)
+    batch = batch_head // heads
+    head = batch_head % heads
+    k_sum = tl.zeros((ROWS, D), tl.float32)
+    v_sum = tl.zeros((ROWS, D), tl.float32)
+    high = tl.full((ROWS, D), -float("inf"), tl.float32)
+    low = tl.full((ROWS, D), float("inf"), tl.float32)
     count = tl.zeros((ROWS,), tl.float32)
     for start in range(0, span, ROWS):
         rows = part * span + start + tl.arange(0, ROWS)
@@ -105,10 +112,12 @@ def keys(
     WIDTH: tl.constexpr, D: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Centres, rotates and rounds tiles of K to [KEYS, D] INT8, each with one scale."""
-    rows, channels = tl.program_id(1) * KEYS + tl.arange(0, KEYS), tl.arange(0, D)[None, :]
+    rows = tl.program_id(1) * KEYS + tl.arange(0, KEYS)
+    channels = tl.arange(0, D)[None, :]
     matrix = _load_rotation(Rotation, D)
     for batch_head in range(tl.program_id(0) * at_once, (tl.program_id(0) + 1) * at_once):
-        batch, head = tl.cast(batch_head // heads, tl.int64), tl.cast(batch_head % heads, tl.int64)
+        batch = tl.cast(batch_head // heads, tl.int64)
+        head = tl.cast(batch_head % heads, tl.int64)
         tile = (batch * heads + head) * tl.num_programs(1) + tl.program_id(1)
         live = _live_keys(Lengths, Seen, batch, batch * heads + head, rows, tokens)
         k = _load_tile(K, strides, batch, head, rows, live, WIDTH, D)
@@ -128,9 +137,11 @@ def values(
     WIDTH: tl.constexpr, D: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Centres, scales and transposes one tile of V to [D, KEYS]. INT8 also gets its `Offsets`."""
-    batch_head, batch = tl.program_id(0), tl.program_id(0) // heads
+    batch_head = tl.program_id(0)
+    batch = tl.program_id(0) // heads
     tile = batch_head.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
-    place, channels = tl.arange(0, KEYS), tl.arange(0, D)[None, :]
+    place = tl.arange(0, KEYS)
+    channels = tl.arange(0, D)[None, :]
     rows = tl.program_id(1) * KEYS + stored_key(place)
     live = _live_keys(Lengths, Seen, batch, batch_head, rows, tokens)
     v = _load_tile(V, strides, batch, batch_head % heads, rows, live, WIDTH, D)
@@ -157,12 +168,14 @@ def queries(
     `Lse` receives what centring K took from each row's logits. With a `Gain`, Q still lacks its RMS norm and `Rope`.
     All but the norm's division happens here; that only changes the scales, so the caller does it from `Squares`.
     """
-    rows, channels = tl.program_id(1) * QUERIES + tl.arange(0, QUERIES), tl.arange(0, D)[None, :]
+    rows = tl.program_id(1) * QUERIES + tl.arange(0, QUERIES)
+    channels = tl.arange(0, D)[None, :]
     matrix = _load_rotation(Rotation, D)
     if Gain is not None:
         rope = tl.load(Rope + rows[:, None] * WIDTH + channels, (rows < tokens)[:, None] & (channels < WIDTH), 0.0)
     for batch_head in range(tl.program_id(0) * at_once, (tl.program_id(0) + 1) * at_once):
-        batch, head = tl.cast(batch_head // heads, tl.int64), tl.cast(batch_head % heads, tl.int64)
+        batch = tl.cast(batch_head // heads, tl.int64)
+        head = tl.cast(batch_head % heads, tl.int64)
         out_rows = (batch * heads + head) * tl.num_programs(1) * QUERIES + rows
         q = _load_tile(Q, strides, batch, head, rows, rows < tokens, WIDTH, D)
         if Gain is not None:

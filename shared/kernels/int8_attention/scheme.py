@@ -40,7 +40,7 @@ class Variant:
     warps: int = 4
     stages: int = 2
     registers: int | None = None
-    warpgroups: bool = False  # long unmasked calls take Hopper's own kernels
+    warpgroups: bool = False  # long unmasked calls take the Gluon kernels for Hopper
 
     @property
     def value_dtype(self) -> torch.dtype:
@@ -58,6 +58,7 @@ class Variant:
 
     @property
     def sparse(self) -> "Variant":
+        """The build for block-sparse attention on the same card."""
         return replace(self, queries=BLOCK, keys=BLOCK, warps=4, stages=2)
 
 
@@ -75,6 +76,7 @@ def variant_for(capability: Capability, shape: AttentionShape | None = None) -> 
 
 
 def padded_width(width: int) -> int:
+    """The head width that the kernels work in."""
     return 64 if width <= 64 else 128
 
 
@@ -94,6 +96,6 @@ def rotation(width: int, device: torch.device) -> Tensor:
 
 @cache
 def spread(device: torch.device) -> Tensor:
-    """A product with this shares out each row's sum among a few columns."""
+    """A constant matrix: the product of P with it has P's row sums, spread over a few columns."""
     with torch.inference_mode(False):
         return torch.full((SUM_COLUMNS, HOPPER.keys), 1 / SUM_COLUMNS, device="cpu").to(torch.float8_e4m3fn).to(device)

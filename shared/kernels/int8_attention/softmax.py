@@ -1,7 +1,10 @@
-"""The steps of the running softmax that the attention kernels share.
+"""The steps of the running (online) softmax that the attention kernels share.
 
-Its state is (total, weight, level, row peak), with total and weight in units of 2^level. The level follows each tile's
-own peak, not the row's, so that 8 bits keep the many small probabilities far below a dominant key.
+Each query has four numbers of state. `total` sums probabilities times values, and `weight` sums probabilities. Both are
+in units of 2^`level`. `row_peak` is the largest base-2 logit so far.
+
+The level follows each tile's own peak, not the row's, so that 8 bits keep the many small probabilities far below a
+dominant key.
 """
 
 import triton
@@ -31,7 +34,7 @@ ROUND_TO_LOWERED_BYTES = tl.constexpr(ROUND_TO_BYTES.value.replace("}", "xor.b32
 
 @triton.jit
 def higher(a, b):
-    """Keeps a NaN: a byte cannot hold one, so the level must."""
+    """A maximum that keeps a NaN. A byte cannot hold one, so the level must."""
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
@@ -50,7 +53,8 @@ def slope_and_shift(largest, step, peak, level, CODED: tl.constexpr):
     # Not simply the difference: fused with the peak's product, that leaves the rounding error of a huge peak.
     shift = tl.where(peak == level, 0.0, peak - level) - largest * step
     if CODED:
-        step, shift = step * CODES_PER_OCTAVE, shift * CODES_PER_OCTAVE + PEAK_CODE
+        step = step * CODES_PER_OCTAVE
+        shift = shift * CODES_PER_OCTAVE + PEAK_CODE
     else:
         shift += LOG2_INT8_PEAK
     return step, shift
@@ -65,12 +69,16 @@ def exponents(logits, largest, step, peak, level, CODED: tl.constexpr):
 
 @triton.jit
 def stored_key(place):
-    """V is stored as keys 0 1 8 9 2 3 10 11 ...: then the logits' registers are already a valid operand."""
+    """The key at a place in a tile of V.
+
+    V is stored as keys 0 1 8 9 2 3 10 11 ..., so that the logits' registers are already a valid matrix operand.
+    """
     return place // 16 * 16 + place // 2 % 2 * 8 + place // 4 % 4 * 2 + place % 2
 
 
 @triton.jit
 def in_stored_order(p):
+    """Reorders a tile's columns to match `stored_key`."""
     return p.reshape(p.shape[0], p.shape[1] // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(p.shape)
 
 
@@ -96,7 +104,10 @@ def to_int8(p):
 
 @triton.jit
 def store(total, weight, stats, Out, Bound, batch_head, rows, channels, heads, tokens, WIDTH: tl.constexpr):
-    """With a `Bound`, Out is FP8 in units of it."""
+    """Normalises the totals, restores V's scale and mean, and stores them.
+
+    With a `Bound`, Out is FP8 in units of it.
+    """
     D: tl.constexpr = total.shape[1]
     out = total * (1.0 / weight)[:, None] * tl.load(stats + 2 * D + channels) + tl.load(stats + D + channels)
     if Bound is not None:

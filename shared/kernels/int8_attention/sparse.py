@@ -13,7 +13,8 @@ def list_blocks(Chosen, Sizes, Lists, LeftOut, blocks, BLOCK: tl.constexpr, MOST
 
     `LeftOut` receives how many keys each block leaves to its mean, padded to whole tiles: none if it is chosen.
     """
-    row, block = tl.program_id(0).to(tl.int64), tl.arange(0, MOST)
+    row = tl.program_id(0).to(tl.int64)
+    block = tl.arange(0, MOST)
     chosen = tl.load(Chosen + row * blocks + block, block < blocks, 0) != 0
     sizes = tl.load(Sizes + block, block < blocks, 0)
     whole = chosen & (sizes == BLOCK)
@@ -38,7 +39,8 @@ def block_attention(
     """Each block of queries attends to its listed blocks of keys and, if there are means, to the others' means."""
     query_tiles = tl.cdiv(tokens, BLOCK)
     batch_head = tl.program_id(0) // query_tiles
-    first, choice = batch_head * blocks, (tl.program_id(0) % choice_rows).to(tl.int64)
+    first = batch_head * blocks
+    choice = (tl.program_id(0) % choice_rows).to(tl.int64)
     q, q_scale, total, weight, level, row_peak = begin(Q, QScales, D, BLOCK)
     spread = None if Spread is None else load_spread(Spread, BLOCK)
 
@@ -64,7 +66,8 @@ def block_attention(
         )  # fmt: skip
     if Offsets is None:
         for place in range(0, whole, 2):
-            one, two = first + tl.load(listed + place), first + tl.load(listed + place + 1)
+            one = first + tl.load(listed + place)
+            two = first + tl.load(listed + place + 1)
             total, weight, level, row_peak = absorb_pair(
                 total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, one, two, D, BLOCK, TMA
             )
@@ -76,5 +79,6 @@ def block_attention(
             )  # fmt: skip
 
     rows = tl.program_id(0) % query_tiles * BLOCK + tl.arange(0, BLOCK)
-    stats, channels = Stats + batch_head * 4 * D, tl.arange(0, D)[None, :]
+    stats = Stats + batch_head * 4 * D
+    channels = tl.arange(0, D)[None, :]
     softmax.store(total, weight, stats, Out, None, batch_head, rows, channels, heads, tokens, WIDTH)

@@ -21,6 +21,7 @@ BIAS = tl.constexpr(1.5 * 2**23)
 
 @triton.jit
 def _load_tile(Source, tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TMA: tl.constexpr):
+    """One tile of an operand that is stored tile by tile."""
     if TMA:
         values = Source.load([tile * ROWS, 0])
     else:
@@ -53,7 +54,7 @@ def _score(q, q_scale, K, KScales, tile, visible, D: tl.constexpr, KEYS: tl.cons
 
 @triton.jit
 def _probabilities(logits, largest, step, peak, level, visible, sizes, spread):
-    """As a matrix operand, and a matrix whose rows have the same sums."""
+    """A tile's probabilities as an 8-bit matrix operand, and a matrix with the same row sums."""
     x = softmax.exponents(logits, largest, step, peak, level, spread is not None)
     if visible is not None:
         x = tl.where(visible, x, -float("inf"))
@@ -72,6 +73,7 @@ def _probabilities(logits, largest, step, peak, level, visible, sizes, spread):
 
 @triton.jit
 def _int8_product(p, V, Offsets, tile, CHANNELS: tl.constexpr):
+    """P times an INT8 tile of V, starting from the offsets that undo P's lowering."""
     offsets = tl.load(Offsets + tile.to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS))
     v = _load_tile(V, tile, CHANNELS, p.shape[1], False)
     return tl.dot(p, v.T, offsets[None, :].broadcast_to(p.shape[0], CHANNELS), out_dtype=tl.int32)
@@ -129,13 +131,15 @@ def absorb_pair(
     p_1, shares_1 = _probabilities(logits_1, largest_1, step_1, peak_1, level, None, None, spread)
     p_2, shares_2 = _probabilities(logits_2, largest_2, step_2, peak_2, level, None, None, spread)
     weight = weight * carry + tl.sum(shares_1 + shares_2, 1)
-    v_1, v_2 = _load_tile(V, one, D, KEYS, TMA), _load_tile(V, two, D, KEYS, TMA)
+    v_1 = _load_tile(V, one, D, KEYS, TMA)
+    v_2 = _load_tile(V, two, D, KEYS, TMA)
     product = tl.dot(p_2, v_2.T, tl.dot(p_1, v_1.T))
     return tl.fma(total, carry[:, None], product), weight, level, row_peak
 
 
 @triton.jit
 def begin(Q, QScales, D: tl.constexpr, QUERIES: tl.constexpr):
+    """Loads this program's queries and their scales, and makes the running softmax's first state."""
     q = _load_tile(Q, tl.program_id(0), QUERIES, D, False)
     q_scale = tl.load(QScales + tl.program_id(0).to(tl.int64) * QUERIES + tl.arange(0, QUERIES))
     nothing = tl.full((QUERIES,), NOTHING, tl.float32)
@@ -144,5 +148,5 @@ def begin(Q, QScales, D: tl.constexpr, QUERIES: tl.constexpr):
 
 @triton.jit
 def load_spread(Spread, KEYS: tl.constexpr):
-    """Loaded, because the compiler would write a constant to shared memory again for every tile."""
+    """`scheme.spread`. It is loaded, as the compiler would write a constant to shared memory for every tile."""
     return tl.load(Spread + tl.arange(0, SUM_COLUMNS)[None, :] * KEYS + tl.arange(0, KEYS)[:, None])

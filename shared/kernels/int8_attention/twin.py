@@ -31,7 +31,7 @@ class Keys:
     v: Tensor
     k_mean: Tensor
     v_mean: Tensor
-    live: Tensor
+    live: Tensor  # which keys count: not padding, within the length, and seen by some query
     variant: Variant
     v_scale: Tensor
     means: tuple[Tensor, Tensor] | None = None  # of each block, rounded likewise
@@ -39,7 +39,7 @@ class Keys:
 
 
 def _rotate_and_round(x: Tensor, rows: int) -> Tensor:
-    """In FP16 and then to INT8, with one scale for every `rows` tokens."""
+    """Rotates in FP16 and rounds to INT8, with one scale for every `rows` tokens. The result is fp32."""
     tiles = x.unflatten(2, (-1, rows))
     peaks = tiles.abs().amax((3, 4), keepdim=True).clamp(min=SMALLEST_PEAK)
     matrix = rotation(padded_width(x.shape[-1]), x.device)[: x.shape[-1]].float()
@@ -61,6 +61,7 @@ def _softmax(logits: Tensor, variant: Variant) -> tuple[Tensor, Tensor]:
 
 
 def _round_values(v: Tensor, scale: Tensor, variant: Variant) -> Tensor:
+    """V rounded to its 8-bit type, and back in fp32."""
     scaled = (v / scale).clamp_(-variant.value_range, variant.value_range)
     return (scaled.to(FP8).float() if variant.fp8 else scaled.round_()) * scale
 
@@ -73,6 +74,7 @@ def prepare(
     seen: Tensor | None = None,
     sums: Tensor | None = None,
 ) -> Keys:
+    """The twin of `launch.prepare`."""
     batch, tokens, heads, _ = k.shape
     live = torch.ones(batch, heads, tokens, dtype=torch.bool, device=k.device)
     if lengths is not None:
@@ -90,7 +92,8 @@ def prepare(
         mean = x.sum(2, keepdim=True) / count
         return F.pad(torch.where(live[..., None], x - mean, 0), (0, 0, 0, padding)), mean
 
-    (k, k_mean), (v, v_mean) = centre(k), centre(v)
+    k, k_mean = centre(k)
+    v, v_mean = centre(v)
     k = _rotate_and_round(k, variant.keys)
     v_scale = v.abs().amax(2, keepdim=True).clamp(min=SMALLEST_PEAK) / variant.value_range
     v = _round_values(v, v_scale, variant)
@@ -98,6 +101,7 @@ def prepare(
 
 
 def with_means(keys: Keys, k: Tensor, v: Tensor) -> Keys:
+    """The twin of `launch.with_means`."""
     k, v = (
         F.pad(x.transpose(1, 2).float() - mean, (0, 0, 0, -x.shape[1] % BLOCK))
         for x, mean in ((k, keys.k_mean), (v, keys.v_mean))
@@ -109,6 +113,7 @@ def with_means(keys: Keys, k: Tensor, v: Tensor) -> Keys:
 def attend(
     q: Tensor, keys: Keys, scale: float, mask: Tensor | None = None, return_lse: bool = False
 ) -> tuple[Tensor, Tensor | None]:
+    """The twin of `launch.attend`."""
     batch, tokens, heads, _ = q.shape
     k, v, k_mean, v_mean, live = (
         x.repeat_interleave(heads // x.shape[1], 1) for x in (keys.k, keys.v, keys.k_mean, keys.v_mean, keys.live)
@@ -116,7 +121,8 @@ def attend(
     queries = q.transpose(1, 2).float() * scale
     rounded = _rotate_and_round(queries, 1) / k.shape[-1]
     step = max(_LOGITS_AT_ONCE // (batch * heads * k.shape[2]), 1)
-    outs, lses = [], []
+    outs = []
+    lses = []
     for start in range(0, tokens, step):
         rows = slice(start, start + step)
         visible = live[:, :, None]
@@ -133,14 +139,17 @@ def attend(
 
 
 def attend_raw(q: Tensor, keys: Keys, scale: float, gain: Tensor, rope: Tensor, dtype: torch.dtype) -> Rows:
+    """The twin of `launch.attend_raw`."""
     normed = Kernels().rms_rope(q.flatten(2)[0].clone(), gain, rope).view(q.shape)
     return quantise(attend(normed, keys, scale)[0].flatten(2)[0], FP8 if dtype == FP8 else q.dtype)
 
 
 def attend_blocks(q: Tensor, keys: Keys, scale: float, chosen: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """The twin of `launch.attend_blocks`: dense attention under a mask, with the means as further keys."""
     real = (torch.arange(BLOCK, device=q.device) < sizes[:, None]).flatten()
     if keys.means:
-        (k, v), extra = keys.means, keys.means[0].shape[2]
+        k, v = keys.means
+        extra = keys.means[0].shape[2]
         keys = replace(
             keys,
             k=torch.cat((keys.k, k), 2),
@@ -148,7 +157,8 @@ def attend_blocks(q: Tensor, keys: Keys, scale: float, chosen: Tensor, sizes: Te
             live=F.pad(keys.live, (0, extra), value=True),
             log_counts=F.pad(sizes.log(), (len(real), extra - len(sizes))),
         )
-    outs, choices = [], chosen.expand(len(q), q.shape[2], -1, -1).split(_BLOCKS_AT_ONCE, 2)
+    outs = []
+    choices = chosen.expand(len(q), q.shape[2], -1, -1).split(_BLOCKS_AT_ONCE, 2)
     for queries, blocks in zip(q.split(_BLOCKS_AT_ONCE * BLOCK, 1), choices, strict=True):
         mask = blocks.repeat_interleave(BLOCK, 3) & real
         if keys.means:

@@ -13,8 +13,9 @@ ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it rounds an fp32 to a whole numbe
 
 
 def unpack(matrix: ComfyMatrix, dtype: torch.dtype) -> Tensor:
-    """Every tensor of the matrix must be contiguous."""
-    out, (rows, width) = matrix.new_output(dtype), matrix.shape
+    """`comfy_twin.unpack` on a card. Every tensor of the matrix must be contiguous."""
+    out = matrix.new_output(dtype)
+    rows, width = matrix.shape
     run = min(matrix.group, LONGEST_RUN)
     scales_a_row = 0 if matrix.group_scales is None else matrix.group_scales.shape[1]
     unpack_runs[rows, triton.cdiv(width, COLUMNS_AT_ONCE)](
@@ -31,7 +32,7 @@ def _as_half(bits):
 
 @triton.jit
 def _from_e4m3(stored):
-    """By its bits, since Triton has no FP8 type before sm89."""
+    """The value of an FP8 byte, from its bits, since Triton has no FP8 type before sm89."""
     bits = stored.to(tl.int32)
     return tl.where((bits & 0x7F) == 0x7F, float("nan"), _as_half((bits & 0x7F) << 7 | (bits & 0x80) << 8) * 256.0)
 
@@ -42,6 +43,7 @@ def unpack_runs(
     FORMAT: tl.constexpr, WIDTH: tl.constexpr, BYTES_A_ROW: tl.constexpr, SCALES_A_ROW: tl.constexpr,
     GROUP: tl.constexpr, RUN: tl.constexpr, RUNS: tl.constexpr,
 ):  # fmt: skip
+    """Unpacks part of one row: first each code's level, then its group's scale."""
     row = tl.program_id(0).to(tl.int64)
     first = (tl.program_id(1) * RUNS + tl.arange(0, RUNS)[:, None]) * RUN
     column = first + tl.arange(0, RUN)[None, :]

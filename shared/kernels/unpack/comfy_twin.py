@@ -22,6 +22,7 @@ class ComfyMatrix(NamedTuple):
 
     @property
     def group(self) -> int:
+        """How many neighbouring inputs share a scale."""
         if self.packing.is_int8 and self.group_scales is not None:
             return self.shape[1] // self.group_scales.shape[1]
         return 32 if self.packing.name == "mxfp8" else 16
@@ -58,7 +59,8 @@ def unpack_rows(matrix: ComfyMatrix, rows: Tensor) -> Tensor:
 
 def _levels(matrix: ComfyMatrix, stored: Tensor) -> Tensor:
     """What each code stands for before any scale."""
-    name, half = matrix.packing.name, matrix.shape[1] // 2
+    name = matrix.packing.name
+    half = matrix.shape[1] // 2
     if name == "mxfp8":
         return _from_e4m3(stored)
     if name == "nvfp4":
@@ -77,14 +79,15 @@ def _fields(stored: Tensor, width: int, shifts: tuple[int, ...]) -> Tensor:
 
 
 def _unswizzled(scales: Tensor, rows: Tensor, groups: int) -> Tensor:
-    """Scales lie in tiles of 128 rows by 4 groups, in the order in which Blackwell's matrix unit reads them."""
-    row, group = rows[:, None], torch.arange(groups, device=rows.device)
+    """These rows' scales. They are stored in tiles of 128 rows by 4 groups, as Blackwell's matrix unit reads them."""
+    row = rows[:, None]
+    group = torch.arange(groups, device=rows.device)
     tile = row // 128 * (scales.shape[1] // 4) + group // 4
     return scales.flatten()[512 * tile + 16 * (row % 32) + 4 * (row % 128 // 32) + group % 4]
 
 
 def _from_e4m3(stored: Tensor) -> Tensor:
-    """The bits move to their places in an fp16, whose exponent has a bias that is larger by 8."""
+    """The values of FP8 bytes. Their bits move into an fp16, whose exponent has a bias that is larger by 8."""
     bits = stored.short()
     values = ((bits & 0x7F) << 7 | (bits & 0x80) << 8).view(torch.float16).float() * 2**8
     return values.masked_fill_(bits & 0x7F == 0x7F, torch.nan)

@@ -1,4 +1,4 @@
-"""Unpacking in one launch, which reads the packed bytes and writes the values once. `twin` has the same formulas."""
+"""GGUF's blocks, unpacked in one launch. `twin` has the same formulas."""
 
 import torch
 import triton
@@ -13,6 +13,7 @@ GROUPS_AT_ONCE = 256
 
 
 def unpack(packed: Tensor | ComfyMatrix, dtype: torch.dtype) -> Tensor:
+    """A packed matrix as real values in `dtype`."""
     if isinstance(packed, ComfyMatrix):
         return comfy_kernel.unpack(packed, dtype)
     packing = BY_BYTES[packed.shape[2]]
@@ -26,6 +27,7 @@ def unpack(packed: Tensor | ComfyMatrix, dtype: torch.dtype) -> Tensor:
 
 @triton.jit
 def _bits(At, shift, WIDTH: tl.constexpr):
+    """`WIDTH` bits of the byte at `At`, from bit `shift` up."""
     return (tl.load(At).to(tl.int32) >> shift) & ((1 << WIDTH) - 1)
 
 
@@ -44,6 +46,7 @@ def unpack_groups(
     Packed, Out, groups,
     TYPE: tl.constexpr, PER_BLOCK: tl.constexpr, BYTES: tl.constexpr, GROUP: tl.constexpr, AT_ONCE: tl.constexpr,
 ):  # fmt: skip
+    """Unpacks groups of 16 values. `B` points at a group's block, `j` is its place there, and `c` a value's in it."""
     group = tl.program_id(0) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
     c = tl.arange(0, GROUP)[None, :]
     j = group % PER_BLOCK

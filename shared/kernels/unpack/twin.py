@@ -1,4 +1,4 @@
-"""Unpacking in plain PyTorch: the CPU path, and the reference for `kernel`."""
+"""GGUF's blocks, unpacked in plain PyTorch: the CPU path, and the reference for `kernel`."""
 
 import torch
 from torch import Tensor
@@ -11,18 +11,21 @@ PIECE = 2**23  # values at a time, which bounds the fp32 temporaries
 
 
 def unpack(packed: Tensor | ComfyMatrix, dtype: torch.dtype) -> Tensor:
+    """A packed matrix as real values in `dtype`."""
     if isinstance(packed, ComfyMatrix):
         return comfy_twin.unpack(packed, dtype)
     packing = BY_BYTES[packed.shape[2]]
     out = packed.new_empty(len(packed), packed.shape[1] * packing.values, dtype=dtype)
-    blocks, values = packed.reshape(-1, packing.bytes), out.view(-1, packing.values // GROUP, GROUP)
-    for source, target in zip(*(x.split(PIECE // packing.values) for x in (blocks, values)), strict=True):
+    blocks = packed.reshape(-1, packing.bytes)
+    values = out.view(-1, packing.values // GROUP, GROUP)
+    at_once = PIECE // packing.values
+    for source, target in zip(blocks.split(at_once), values.split(at_once), strict=True):
         target.copy_(_values(source, packing))
     return out
 
 
 def _values(blocks: Tensor, packing: Packing) -> Tensor:
-    """[blocks, groups, GROUP]: `j` counts a block's groups and `c` the values of a group."""
+    """The values of some blocks, [blocks, groups, GROUP]. `j` counts a block's groups and `c` a group's values."""
     j = torch.arange(packing.values // GROUP, device=blocks.device)[:, None]
     c = torch.arange(GROUP, device=blocks.device)[None]
 
@@ -32,7 +35,8 @@ def _values(blocks: Tensor, packing: Packing) -> Tensor:
     def half(at: int) -> Tensor:
         return blocks[:, at : at + 2].clone(memory_format=torch.contiguous_format).view(torch.float16).float()[:, None]
 
-    pair, quarter = j % 2 * 16 + c, j // 2 % 4 * 2
+    pair = j % 2 * 16 + c
+    quarter = j // 2 % 4 * 2
     match packing.name:
         case "Q8_0":
             return half(0) * bits(2 + pair).view(torch.int8)

@@ -6,6 +6,8 @@ GROUP = 16  # in every GGUF type, this many neighbouring values share a scale
 
 
 class Packing(NamedTuple):
+    """One of GGUF's quantised types."""
+
     name: str
     values: int  # in a block
     bytes: int

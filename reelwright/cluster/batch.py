@@ -172,9 +172,10 @@ class Cluster:
             state.monitor.notice(notice)
         if contents is None:
             return replace(self._failed(state, f"{slot.name}: {result.error}"), seconds=result.seconds)
-        job, folder = state.task.job, state.task.output_folder
+        job = state.task.job
+        suffix = ".mp4" if job.format == "mp4" else ""
         try:
-            output = save(partial(write, contents), folder, output_name(job), ".mp4" * (job.format == "mp4"))
+            output = save(partial(write, contents), state.task.output_folder, output_name(job), suffix)
         except UserError as error:
             return self._failed(state, str(error))
         return replace(result, job=job, output=output, notices=state.monitor.notices)

@@ -51,7 +51,7 @@ def main() -> None:
         for quality in QUALITIES:
             # A new prompt each time, or its encoding would come from the cache.
             options = given | {"quality": quality, "prompt": f"a cat walks {quality} {time.time()}"}
-            sparse = runner.prepare(Job.parse(options)).plan.choices.sparse
+            sparse = runner.prepare(Job.parse(options)).plan.backends.sparse
             warm_up = {"prompt": "a cat", "steps": 2} | ({"attention": sparse, "dense_steps": 1} if sparse else {})
             runner.generate(Job.parse(options | warm_up))
             result = runner.generate(Job.parse(options))

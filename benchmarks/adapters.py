@@ -1,6 +1,6 @@
 """What a LoRA and packed GGUF weights cost a step at 832x480x81: python -m benchmarks.adapters
 
-Four blocks of the 14B shape, in memory, whole and in the four chunks of a small card.
+It times four blocks of the 14B shape, all in VRAM: on all tokens at once, and in four chunks, as on a small GPU.
 """
 
 from collections.abc import Callable, Mapping

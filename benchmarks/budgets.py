@@ -43,7 +43,7 @@ PEER = "diffusers-under-mmgp"
 
 @contextmanager
 def watching_memory() -> Iterator[dict[str, int]]:
-    """Peaks of the card's memory as NVML sees it, and of this process's anonymous memory, pinned included."""
+    """Samples peak VRAM (from NVML) and this process's peak anonymous RAM, pinned included, into the yielded dict."""
     pynvml.nvmlInit()
     card, peaks, done = pynvml.nvmlDeviceGetHandleByIndex(0), {"vram": 0, "ram": 0}, threading.Event()
     idle = pynvml.nvmlDeviceGetMemoryInfo(card).used

@@ -4,7 +4,7 @@ import json
 import sys
 from typing import Any
 
-# The label, our line, and the peer's.
+# For each bar: its label, then the `what` of our JSON line and of the baseline's.
 BARS = [
     ("14B pass, fast (the default)", "14b pass, fast", "14b pass, diffusers"),
     ("The same (the fastest compiled stack)", "14b pass, fast", "14b pass, fastest peer"),

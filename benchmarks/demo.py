@@ -18,7 +18,7 @@ PATHS: dict[str, dict[str, Any]] = {
     "8-bit": {"attention": "int8", "precision": "fp8"},
     "int8": {"attention": "int8", "precision": "int8"},
     "magcache": {"quality": "exact", "cache": "magcache"},
-    # The demo has five blocks, and the neighbours that sol always keeps are 52 % of them.
+    # The demo's tokens fill five attention blocks, so the neighbours that sol always keeps give a density of 52 %.
     "sol": {"quality": "exact", "attention": "sol", "density": 0.01},
     "sparge": {"quality": "exact", "attention": "sparge", "density": 0.5},
 }

@@ -1,4 +1,4 @@
-"""The fastest stack that we know of around diffusers on Hopper. It needs torchao and SageAttention 2.2.
+"""The fastest diffusers baseline that we know of on Hopper. It needs torchao and SageAttention 2.2.
 
 Its blocks have FP8 linears with row scales and SageAttention, and are compiled.
 On Hopper the tag v2.2.0 of SageAttention computes nothing, so build its main branch.
@@ -21,7 +21,7 @@ def is_installed() -> bool:
 
 @torch.library.custom_op("reelwright_benchmarks::sage", mutates_args=())
 def _sage(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """As a custom operator, so that the compiler does not break its graph here."""
+    """SageAttention as a custom operator, so that it causes no graph break in `torch.compile`."""
     out: Tensor = import_module("sageattention").sageattn(q, k, v, tensor_layout="NHD")
     return out.contiguous()
 
@@ -38,11 +38,11 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, **options: object) -> Tensor:
 
 @contextmanager
 def sped_up(transformer: Any) -> Iterator[None]:
-    """Turns a diffusers transformer into that stack. Its weights stay in FP8 afterwards."""
+    """Quantises and compiles a diffusers transformer, and patches in SageAttention. The weights stay FP8 afterwards."""
     from diffusers.models.transformers import transformer_wan
     from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
-    # torchao's own settings for the compiler would search launch shapes for three more minutes.
+    # torchao's own settings for the compiler would autotune for three more minutes.
     quantize_(
         transformer.blocks, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=False)
     )

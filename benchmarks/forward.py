@@ -48,7 +48,7 @@ def for_peer(latents: Tensor, timestep: Tensor, text: Tensor) -> tuple[Tensor, T
 
 
 def shares(work: Callable[[], object]) -> dict[str, float]:
-    """Of the card's time, by the kernels' names."""
+    """The share of GPU time that each of `KINDS` takes. Kernels are sorted into kinds by their names."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         work()
         torch.cuda.synchronize()
@@ -60,7 +60,7 @@ def shares(work: Callable[[], object]) -> dict[str, float]:
 
 
 def random_peer(size: str) -> Any:
-    """In the types that `from_pretrained` gives for bf16."""
+    """A diffusers transformer with random weights, in the dtypes that `from_pretrained` gives for bf16."""
     peer = empty_transformer(size)
     tensors = {}
     for name, tensor in peer.state_dict().items():

@@ -1,4 +1,4 @@
-"""Denoising with CUDA graphs off, on and auto, recording included: python -m benchmarks.graphs FOLDER
+"""Denoising with CUDA graphs off, on and auto, capture included: python -m benchmarks.graphs FOLDER
 
 FOLDER is the 1.3B model from `benchmarks.checkpoints`.
 """

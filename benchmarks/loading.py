@@ -38,7 +38,7 @@ def write_file(path: Path) -> None:
 
 
 def compare(path: Path) -> None:
-    """Each once. The kernel that converts is compiled beforehand."""
+    """Times one load as fp8 and one as int8. The quantisation kernel is compiled first, so that is not timed."""
     for inputs in (CONFIG.dim, CONFIG.ffn_dim):
         rows = torch.ones(1, inputs, dtype=torch.bfloat16, device="cuda")
         load_kernels(fused=True).quantise(rows, Encoding(torch.int8, group_for(inputs)))

@@ -22,7 +22,7 @@ from shared.memory.device import release
 
 
 def peer_seconds(folder: Path, job: ResolvedJob, device: str) -> float:
-    """As diffusers' documentation has it: bf16, with the VAE in fp32."""
+    """Times the job in diffusers' pipeline, set up as its documentation says: bf16, with the VAE in fp32."""
     vae = AutoencoderKLWan.from_pretrained(folder / "vae", torch_dtype=torch.float32)
     scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=job.shift)
     peer: Any = WanPipeline.from_pretrained(folder, vae=vae, scheduler=scheduler, torch_dtype=torch.bfloat16).to(device)

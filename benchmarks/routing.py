@@ -16,7 +16,7 @@ ROUNDS, CALLS = 101, 50
 
 
 def microseconds(call: Callable[[], object]) -> float:
-    """On the host. So few calls never fill a card's queue."""
+    """The host's mean time for one call. There are too few calls to fill the GPU's launch queue and block."""
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     start = perf_counter()

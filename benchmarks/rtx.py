@@ -1,7 +1,7 @@
 """The RTX cards' kernels, beside SageAttention's for RTX 30: DISABLE_MMA_V3=1 python -m benchmarks.rtx
 
-That variable makes a Hopper card run the RTX cards' matrix instructions. Hopper has far more matrix power for each
-other unit, so its times show a kernel's overhead and not a GeForce's speed. On an RTX card, leave the variable out.
+That variable makes a Hopper card run the RTX cards' matrix instructions. On an RTX card, leave it out.
+Hopper's tensor cores are far faster relative to its other units, so its times show overhead, not a GeForce's speed.
 """
 
 from collections.abc import Callable, Mapping
@@ -36,7 +36,7 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def in_turns(works: Mapping[str, Callable[[], object]], rounds: int, repeats: int) -> dict[str, float]:
-    """The median seconds of each. They take turns, because a card slows down as it heats."""
+    """The median seconds of each function. Their runs are interleaved, because a GPU slows down as it heats."""
     times = [{name: seconds(work, repeats) for name, work in works.items()} for _ in range(rounds)]
     return {name: median(each[name] for each in times) for name in works}
 

@@ -17,7 +17,7 @@ def seconds(work: Callable[[], object], repeats: int) -> float:
 
 
 def timed(work: Callable[[], T], repeats: int) -> tuple[float, T]:
-    """The median wall time around a synchronise, after one warm-up, and the last result."""
+    """Returns the median wall time of `work`, and its last result. It warms up once, and synchronises each run."""
     times = []
     for _ in range(repeats + 1):
         torch.cuda.synchronize()

@@ -1,7 +1,8 @@
 """Each 8-bit path's error on the real activations of two trained models: python -m benchmarks.trained [PHOTO]
 
-It runs on a CPU, through the kernels' twins, and downloads 360 MB. Every layer gets the input that it has in fp32, so
-errors do not add up. Each figure is a relative L2 error against fp32, as the median and the worst over the layers.
+It runs on a CPU, with the kernels' PyTorch reference implementations, and downloads 360 MB.
+Every layer gets the input that it has in fp32, so errors do not add up.
+Each figure is a relative L2 error against fp32, as the median and the worst over the layers.
 """
 
 import sys
@@ -29,7 +30,7 @@ AttentionCall = tuple[Tensor, Tensor, Tensor, float]  # q, k, v and the scale
 
 
 def through_fp8_file(weight: Tensor) -> Tensor:
-    """The values that a scaled fp8 file holds. It has one scale for the whole matrix."""
+    """The weight after a round trip through a scaled fp8 file, which has one scale for the whole matrix."""
     return quantise(weight.view(1, -1), FP8).float().view(weight.shape)
 
 
@@ -70,7 +71,7 @@ def capture(trained: Trained) -> tuple[dict[str, list[float]], list[AttentionCal
 
 
 def attention_error(call: AttentionCall, capability: tuple[int, int]) -> float:
-    """Unmasked, as in a video model."""
+    """The error of 8-bit attention on one captured call. The call runs without a mask, as in a video model."""
     q, k, v, scale = call
     out, _ = twin.attend(q, twin.prepare(k, v, variant_for(capability)), scale)
     return relative_error(out, pay_attention(q, k, v, scale=scale))

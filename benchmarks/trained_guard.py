@@ -38,8 +38,8 @@ PROMPT = "a red circle moving left"
 class Path:
     name: str
     linears: str  # one of benchmarks.trained.LINEAR_PATHS
-    card: str = "RTX"  # whose attention it has
-    outliers: float = 1  # how many times larger a few inputs of each linear are, with their weights as much smaller
+    card: str = "RTX"  # the key of CARDS whose attention kernel is emulated
+    outliers: float = 1  # multiplies a few input channels of each linear, and divides their weights
     fault: str | None = None
 
 
@@ -93,7 +93,7 @@ class PathAttention(Attention):
 
 
 def measure_demo() -> None:
-    """Conversion to int8 always rotates, so the plain paths have no part here."""
+    """Reports the demo model's error on each path. Unrotated int8 is left out: our conversion always rotates."""
     model = find_model("demo")
     files = model.locations
     text, _ = TextEncoder(files["text_encoder"], files["tokenizer"], CPU, torch.float32).encode(PROMPT, lambda *_: None)

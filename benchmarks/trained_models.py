@@ -48,7 +48,7 @@ def _replaced(
 
 
 def sample_photo() -> Path:
-    """One that Gradio ships."""
+    """The path of a photo that comes with Gradio."""
     gradio = find_spec("gradio")
     assert gradio and gradio.origin
     return Path(gradio.origin).parent / "media_assets" / "images" / "tower.jpg"

@@ -1,8 +1,8 @@
-"""The job that most users run, twice in each of some cases: python -m benchmarks.two_experts FOLDER [CASE...]
+"""Times the job that most users run, twice for each case: python -m benchmarks.two_experts FOLDER [CASE...]
 
 It is I2V-A14B at 832x480x81, in 4 steps with a LoRA pair, under --vram 11 --ram 26.
 The second job has another prompt, as in a batch. With DISABLE_MMA_V3=1, a Hopper card takes the RTX path.
-FOLDER comes from `benchmarks.checkpoints`, at either size, and lends its text encoder, tokenizer and VAE. The experts
+FOLDER comes from `benchmarks.checkpoints`, at either size, and gives the text encoder, tokenizer and VAE. The experts
 and the LoRAs take up to 31 GB beside it while this runs. Linux only. Nothing else may use the card meanwhile.
 """
 
@@ -120,7 +120,7 @@ def run_case(name: str, work: Path, encoders: Path) -> None:
 
 
 def in_a_process(work: Callable[..., None], *arguments: Any) -> None:
-    """So that nothing of it counts as another case's memory."""
+    """Runs `work` in a forked process, so that its memory does not count towards another case's."""
     process = multiprocessing.get_context("fork").Process(target=work, args=arguments)
     process.start()
     process.join()

@@ -20,7 +20,7 @@ ROWS, COLUMNS = 60, 104
 
 
 def measured(decode: Callable[[], Tensor]) -> tuple[float, float, Tensor]:
-    """Seconds, the peak allocation in GiB less that of the result, and the result."""
+    """Times a decode. Returns the seconds, the peak GiB allocated besides the output, and the output."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     size = decode().nbytes

@@ -1,4 +1,4 @@
-"""What kernels cost before they run at full speed: python -m benchmarks.warm_up FOLDER
+"""The start-up cost of compiling and trying the kernels: python -m benchmarks.warm_up FOLDER
 
 FOLDER comes from `benchmarks.checkpoints`. Two processes in turn each run a two-step job twice. The first starts with
 no compiled kernel and no stored trial, and the second with what the first left. Allow a few minutes.

@@ -30,7 +30,7 @@ class ComparisonRow:
 
     value: str
     result: Result
-    seconds: float | None = None  # of denoising alone, because only the first run pays for loading and text
+    seconds: float | None = None  # of denoising alone, as only the first run loads the model and encodes the prompt
     peak_memory: int | None = None  # bytes of VRAM on a CUDA card; elsewhere of RAM, sampled at each step
     psnr: float | None = None  # dB against the exact run, before compression; inf if identical
 

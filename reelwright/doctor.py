@@ -29,7 +29,7 @@ class DiagnosisRow:
     milliseconds: float | None = None
     backend: str | None = None
     masked: str | None = None  # the backend that serves a masked call
-    shape: dict[str, int] | None = None  # the fastest launch shape
+    shape: dict[str, int] | None = None  # the fastest launch configuration
 
     def cells(self) -> list[str]:
         """The row as text, with one cell for each of HEADINGS."""
@@ -49,7 +49,7 @@ class Diagnosis:
     device: str
     card: str
     auto: str  # the attention mode that `auto` takes
-    auto_exact: str  # under quality "exact"
+    auto_exact: str  # the same at quality "exact"
     attention: list[DiagnosisRow]
     kernels: list[DiagnosisRow]
     speeds: list[DiagnosisRow]  # of a linear in each precision, and of `int8` attention in its fastest shape
@@ -92,9 +92,9 @@ def read_report(machine: Machine) -> Diagnosis:
 
 
 def run_trials(machine: Machine, monitor: Monitor, again: bool = False) -> Diagnosis:
-    """Tries whatever is not measured or failed last time; with `again`, everything that is installed.
+    """Runs the trials that are missing or failed last time. With `again`, it also repeats those that passed.
 
-    That includes the accuracy checks, which need a checkpoint and so wait for its next job.
+    `again` also clears the accuracy checks' results. Those need a checkpoint, so they run again in its next job.
     """
     statuses_to_try = ["not measured", "broken"]
     if again:

@@ -4,7 +4,7 @@ import sys
 
 
 class UserError(ValueError):
-    """An error that is shown without a traceback. Its message names the thing, the cause and the way out."""
+    """An error that is shown without a traceback. Its message says what failed, why, and how to fix it."""
 
 
 class Cancelled(Exception):

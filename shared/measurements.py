@@ -76,7 +76,7 @@ class _Stored(Generic[Value]):
     """One measurement in the file, with what tells whether it is stale."""
 
     value: Value
-    attention: str | None  # the mode that it ran with, whose packages count as part of the software
+    attention: str | None  # the attention mode that it ran with; that mode's packages are part of `software`
     software: str
 
 
@@ -113,7 +113,7 @@ def read_measurements() -> Measurements:
 
 
 def fresh_installation() -> Measurements:
-    """What is assumed of a computer that is only described: nothing is measured, and no attention package is added."""
+    """The measurements to assume for a hypothetical computer: none, and no third-party attention package."""
     bundled = [name for name, mode in modes().items() if mode.bundled]
     return Measurements(installed=frozenset([*bundled, *OPTIONAL_PACKAGES]))
 

@@ -1,4 +1,4 @@
-"""The link between a running job and its caller."""
+"""How a running job reports to its caller, and learns that it is cancelled."""
 
 import time
 from collections.abc import Callable, Iterator

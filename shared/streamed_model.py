@@ -114,7 +114,7 @@ class StreamedModel(ABC, Generic[ModelT, BlockT]):
 
     @contextmanager
     def running(self, loras: Loras = (), monitor: Monitor | None = None) -> Iterator[ModelT]:
-        """The model, with its blocks streamed from wherever the store has placed them."""
+        """Yields the model, with its blocks streamed from wherever the store has placed them."""
         opened = self.open_loras(loras, monitor or Monitor())
         lora_tensors = partial(self._lora_tensors, opened, self.device)
         self._upload.release()
@@ -123,7 +123,7 @@ class StreamedModel(ABC, Generic[ModelT, BlockT]):
 
     @contextmanager
     def running_under_mmgp(self, profile: int, loras: Loras = (), monitor: Monitor | None = None) -> Iterator[ModelT]:
-        """The model, with its blocks moved by the mmgp package instead."""
+        """Yields the model, with its blocks offloaded by the mmgp package instead of our streaming."""
         opened = self.open_loras(loras, monitor or Monitor())
         with moved_by_mmgp([self.block(index, CPU, opened) for index in range(len(self.sources))], profile) as blocks:
             yield self.with_blocks(blocks, opened)

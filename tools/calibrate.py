@@ -29,13 +29,16 @@ from shared.trial.run import measure_missing
 
 
 def ratios_of(runner: Runner, job: Job) -> Tensor:
-    """[2, steps]: by pass, the mean over tokens of a residual's norm over that of the step before."""
+    """Runs the job, and returns its MagCache ratios as [2, steps]: conditional, then unconditional.
+
+    A ratio is the norm of a step's residual divided by that of the step before, averaged over tokens.
+    """
     subjects = subjects_for(runner.prepare(job).job, runner.machine, read_measurements())
     measure_missing(read_trials(runner.machine), subjects, Monitor())
     task, norms = runner.prepare(job), {}
 
     def observe(step: int, residuals: list[Tensor]) -> None:
-        both = residuals[0], residuals[-1]  # one pass stands for both
+        both = residuals[0], residuals[-1]  # without CFG, the one pass serves as both
         norms[step] = torch.stack([torch.linalg.vector_norm(x, dim=1).float().cpu() for x in both])
 
     steps, workload = task.job.steps, task.plan.workload
@@ -60,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--output", type=Path, help="another file to write")
     given = vars(parser.parse_args(argv))
     rule = {key: given[key] for key in ("threshold", "most_skips", "retention")}
-    MagConstants.parse(rule | {"conditional": [1], "unconditional": [1]})  # before the long part
+    MagConstants.parse(rule | {"conditional": [1], "unconditional": [1]})  # validate before the slow jobs
     options = {key: given[key] for key in ("model", "image", "size", "frames", "steps")}
     options |= {"quality": "exact", "attention": "auto", "precision": "auto", "cache": "none"}
     jobs = [Job.parse(options | {"prompt": prompt, "seed": seed}) for seed, prompt in enumerate(given["prompts"])]

@@ -31,7 +31,10 @@ VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 
 
 def random_tensor(name: str, shape: Sequence[int], dtype: torch.dtype, device: str = "cpu") -> Tensor:
-    """Scaled so that activations stay near 1, with no bias, gain or table left at a value that would hide a fault."""
+    """Random values for the parameter `name`, scaled so that activations stay near 1.
+
+    Biases, norm weights and tables are random too, since zeros or ones would hide bugs.
+    """
     values = torch.randn(tuple(shape), device=device)
     if len(shape) == 1 and name.endswith("weight"):
         return (1 + 0.1 * values).to(dtype)
@@ -69,7 +72,7 @@ def write_component(
 
 
 def write_transformer(folder: Path, model: Any, dtype: torch.dtype, device: str = "cpu") -> None:
-    """`model` is one of diffusers' transformers, best on the meta device."""
+    """Writes random weights in the shapes of `model`, a diffusers transformer that may be on the meta device."""
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     write_component(folder, "diffusion_pytorch_model", json.loads(model.to_json_string()), shapes, dtype, device)
 
@@ -102,7 +105,7 @@ def write_vae(folder: Path, **sizes: Any) -> None:
 
 
 def write_image_encoder(folder: Path, **sizes: Any) -> None:
-    """Under the names of the published files, which today's transformers has shortened."""
+    """Writes a random CLIP vision encoder. Its keys have the `vision_model.` prefix, as in the published files."""
     config = CLIPVisionConfig(patch_size=14, hidden_act="gelu", **sizes)
     tensors = CLIPVisionModel(config).state_dict()
     shapes = {f"vision_model.{name.removeprefix('vision_model.')}": tensor.shape for name, tensor in tensors.items()}

@@ -12,7 +12,7 @@ from shared.kernels.unpack.twin import unpack
 from shared.kernels.unpack.types import COMFY_PACKINGS, PACKINGS
 from tools.random_model import random_tensor
 
-# Where a block keeps its fp16 numbers, each with a size at which the values come out centred.
+# For each GGUF type: the byte offset of each fp16 scale or minimum in a block, and a value that centres the weights.
 HALVES = {
     "Q8_0": {0: 1.0},
     "Q5_1": {0: 1.0, 2: -15.5},
@@ -28,7 +28,7 @@ HALVES = {
 
 
 def random_blocks(kind: str, rows: int, columns: int, device: str = "cpu") -> Tensor:
-    """A valid packed matrix that keeps activations near 1."""
+    """A random matrix packed in the GGUF type `kind`, scaled so that activations stay near 1."""
     packing = PACKINGS[kind]
     packed = torch.randint(256, (rows, columns // packing.values, packing.bytes), dtype=torch.uint8, device=device)
     halves, sizes = packed.view(torch.float16), 0.5 + torch.rand(packed.shape[:2], device=device)
@@ -43,7 +43,7 @@ def random_blocks(kind: str, rows: int, columns: int, device: str = "cpu") -> Te
 def random_comfy_layer(kind: str, rows: int, columns: int, device: str = "cpu", group: int = 16) -> dict[str, Tensor]:
     """The tensors of a linear in one of `COMFY_PACKINGS`, without its marker. They keep activations near 1.
 
-    `group` is the number of inputs that share a scale, in the two formats that leave it open.
+    `group` is the number of inputs that share a scale, in the two formats whose group size is not fixed.
     """
     packing, gain = COMFY_PACKINGS[kind], columns**-0.5
     rows, columns = (count + -count % packing.padding for count in (rows, columns))
@@ -103,7 +103,7 @@ def random_rotated_int8(shapes: Mapping[str, Sequence[int]], device: str = "cpu"
 
 
 def random_lora(shapes: Mapping[str, Sequence[int]], rank: int, device: str = "cpu") -> dict[str, Tensor]:
-    """For every matrix of every block, in ComfyUI's dialect."""
+    """A random LoRA for every matrix of every block, with ComfyUI's key names."""
     tensors = {}
     for name, shape in shapes.items():
         if is_block_matrix(name, shape):

@@ -99,7 +99,7 @@ class Renderer:
         common_flags = ["--device", "cpu", "--format", "png", "--output-dir", str(output_folder), "--json"]
         sys.argv = ["wgp.py", "batch", str(self._inputs / f"batch-{case}.json"), *common_flags, *flags]
         status = None
-        # Under a clock on which every step takes minutes, a job saves its latents after each.
+        # Jobs save their latents at timed intervals. This fake clock runs so fast that they save after every step.
         with redirect_stdout(io.StringIO()) as stdout, mock.patch("time.monotonic", itertools.count(0, 60).__next__):
             try:
                 runpy.run_path(str(self._checkout / "wgp.py"), run_name="__main__")

@@ -34,7 +34,7 @@ from shared.sampling.phases import Phase
 from shared.weights.precision import DTYPES, Precision
 
 STAGE = "checking blocks"
-STEPS_CHECKED = {1: 3, 2: 2}  # of each expert, by the number of experts
+STEPS_CHECKED = {1: 3, 2: 2}  # the model's number of experts -> how many steps of each are checked
 CHUNK = 2048  # tokens
 
 

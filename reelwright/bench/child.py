@@ -1,4 +1,7 @@
-"""The child process that times and checks. Arguments: a folder for its answers, a device, and requests as JSON."""
+"""The child process that times a block or an attention call, and measures its error.
+
+Its arguments are a folder for the results, a device, and each `Request` as JSON.
+"""
 
 import os
 import sys
@@ -22,11 +25,12 @@ from shared.trial.attention import LIMITS, reference
 from shared.trial.child import serve
 from shared.weights.precision import DTYPES, Precision
 
-# The largest error of a block, by its path's bits. bf16 gives 0.006, fp8 0.07, and attention that only averages 0.3.
+# The largest relative error of a block that passes, for 16-bit and for 8-bit paths.
+# For scale: bf16 gives 0.006, fp8 0.07, and broken attention that only averages V gives 0.3.
 BLOCK_LIMITS = {16: 0.03, 8: 0.15}
-TIMED_SECONDS = 2.0  # a slow card fills them with one run
+TIMED_SECONDS = 2.0  # runs repeat for this long; on a slow GPU that may be a single run
 MOST_RUNS = 15
-CHECKED_ROWS = slice(None, None, 13)  # of a block's output: every tile of every kernel has some
+CHECKED_ROWS = slice(None, None, 13)  # the output rows to compare; this stride hits every tile of every kernel
 CHECKED_QUERIES = 64
 
 

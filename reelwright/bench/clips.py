@@ -26,11 +26,11 @@ MOST_STEPS = 20
 
 
 def prepare_clip(runner: Runner, wanted: Job) -> Task:
-    """Plans the fast clip. It is the job `wanted`, with a prompt, images and a small size wherever that gives none."""
+    """Plans the clip at quality `fast`: the job `wanted`, with a prompt, images and a small size if it has none."""
     preset = read_preset(wanted.preset)[0] if wanted.preset else Job()
     name = wanted.model or preset.model or default_model(runner.machine.device)
     model = find_model(name, runner.settings.model_folders)
-    # `auto` picks no 8-bit path on a CPU, so there the kernels' PyTorch twins are chosen by name.
+    # `auto` picks no 8-bit path on a CPU, so there `int8` is named, which runs in plain PyTorch.
     eight_bits = "int8" if runner.machine.device == "cpu" else "auto"
     fixed = {
         "quality": "fast",

@@ -24,7 +24,7 @@ from shared.trial.run import POLL, Answer, in_children, measure_missing
 from shared.trial.verdicts import MATMULS
 
 STAGE = "timing"
-WRONG_IN_A_TRIAL = "its result on "  # how a trial's fault begins if the subject ran, but gave the wrong numbers
+WRONG_IN_A_TRIAL = "its result on "  # the start of a trial's error message when a kernel ran but its output was wrong
 
 Status = Literal["ok", "wrong", "failed", "skipped"]
 
@@ -41,7 +41,7 @@ class SpeedRow:
     milliseconds: float | None = None
     runs: int | None = None
     tops: float | None = None  # 10^12 operations a second; a multiply-add counts as two
-    speedup: float | None = None  # over the first row of its table
+    speedup: float | None = None  # relative to the first row of its table
     error: float | None = None  # relative L2
     calculated_pass_seconds: float | None = None  # a block's time, times the number of blocks
     choices: Backends | None = None  # how it ran; the field's name is a key of the JSON report

@@ -44,11 +44,11 @@ class BenchSize:
 class Request:
     """One measurement, as it is sent to a child process."""
 
-    whole_block: bool  # or attention alone
+    whole_block: bool  # True times a transformer block, and False attention alone
     backends: Backends
     family: str
     conditioning: str
-    config: Config  # in the child, the dictionary that JSON made of it
+    config: Config  # arrives in the child as a plain dict, which `spec` validates
     grid: Grid
     chunk: int
     memory: int  # the most bytes that tensors may take

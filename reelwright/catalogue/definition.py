@@ -24,11 +24,11 @@ Sources = Annotated[tuple[WeightSource, ...], Field(min_length=1, max_length=32)
 
 
 class Definition(Schema):
-    """A definition once read. The file's `base` and `folder` keys are already merged into the others."""
+    """A parsed model definition. The file's `base` and `folder` keys are already merged into the other fields."""
 
     name: str
     family: str = DEFAULT_FAMILY  # a key of `models.registry.FAMILIES`
-    defaults: Job  # its LoRAs are built in: a job's own come on top
+    defaults: Job  # a job's LoRAs are added to those here, and do not replace them
     conditioning: str = "text"
     fps: int = Field(gt=0, le=120)
     size_multiple: int = Field(default=16, gt=0, le=256)

@@ -1,4 +1,4 @@
-"""Tells the high-noise expert's files from the low-noise expert's. Their shapes are equal, so only names can."""
+"""Tells the high-noise expert's files from the low-noise expert's by name, since their tensors' shapes are equal."""
 
 import re
 from pathlib import Path

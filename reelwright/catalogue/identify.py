@@ -63,7 +63,7 @@ def _match(path: Path) -> tuple[str, Match]:
 
 
 def _expert_files(file: Path) -> dict[str, Path]:
-    """A transformer file by the part that its name suggests, with the other expert's file if that is beside it."""
+    """Maps a transformer file to the expert that its name suggests, and adds the other expert's file if found."""
     expert = named_expert(file)
     other_file = partner(file)
     if expert and other_file:
@@ -78,7 +78,7 @@ def _closest_bundled(family: str, spec: Spec, path: Path, has_low: bool) -> tupl
     is_expert = has_low or (mentions_noise(path) and not path.is_dir())
 
     def likeness(definition: Definition) -> tuple[bool, ...]:
-        """The criteria, the most important first."""
+        """A sort key for how well a bundled model matches, with the most important criterion first."""
         bundled = spec_of(definition)
         has_same_shape = bundled.config == spec.config
         has_hint = bool(definition.hint and definition.hint in path.name.lower())

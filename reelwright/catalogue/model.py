@@ -33,7 +33,7 @@ class Model:
     # What a job and the settings add:
     folders: tuple[str, ...] = ()  # searched before anything is downloaded
     precision: str | None = None
-    accepts_quantised: bool = True  # use a quantised file on disk, rather than download a finer one
+    accepts_quantised: bool = True  # use a quantised file on disk, rather than download a more precise one
     loras: tuple[HubSource, ...] = ()  # the job's LoRAs that come from the hub
 
     @property

@@ -69,7 +69,7 @@ class Chosen:
     """The file or folder that a part will be loaded from."""
 
     path: Path
-    source: HubSource | None = None  # if it comes, or came, from the hub
+    source: HubSource | None = None  # the download that provides it, finished or not; None for the user's own file
     notice: str | None = None
 
 

@@ -1,4 +1,4 @@
-"""WanGP's Wan models: our id for each, and the defaults that its sparse files leave out."""
+"""WanGP's Wan models: our id for each, and the default settings that WanGP's files omit."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +15,7 @@ class Architecture:
     stock_defaults: dict[str, Any] = field(default_factory=dict)  # settings of the stock model alone
     experts: int = 1
     fps: int = 16
-    multiple: int = 16  # of a video's sides
+    multiple: int = 16  # a video's width and height are multiples of this
 
     @property
     def is_vace(self) -> bool:

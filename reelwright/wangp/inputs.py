@@ -38,15 +38,15 @@ _EXTRACTED = {"P": "poses", "O": "poses", "D": "depth", "S": "scribbles", "E": "
 
 @dataclass
 class Inputs:
-    """Collects one task's images and videos. Those that the user gave win, since WanGP's exports name none."""
+    """Collects one task's images and videos. The user's own take priority: exported settings name no files."""
 
     options: WangpOptions
     attachment: Callable[[str], Path]
-    given: Job  # the options that the user gave beside the file
+    given: Job  # the options that the user gave along with the file
     report: ImportReport
     files: dict[str, list[str]] = field(default_factory=dict)  # by job key
     keys: dict[str, Any] = field(default_factory=dict)  # the job's other keys that go with them
-    _shape_files: list[str] = field(default_factory=list)  # files that can give the video its shape; the first does
+    _shape_files: list[str] = field(default_factory=list)  # inputs that can set the aspect ratio; the first wins
 
     def read(self, architecture: Architecture) -> None:
         """Fills `files` and `keys` with what the task's letters ask for."""
@@ -60,7 +60,7 @@ class Inputs:
             self.report.unsupported("video_prompt_type", f'"{letters}" is left out: it needs a VACE model.')
 
     def size(self, multiple: int, start_image: str | None) -> str:
-        """The job's size, by WanGP's default rule: the resolution gives the area, and an input gives the shape."""
+        """The job's size, by WanGP's default rule: the resolution sets the area, an input the aspect ratio."""
         width, height = (max(int(side) // multiple, 1) * multiple for side in self.options.resolution.split("x"))
         why = f"sides are multiples of {multiple}"
         if shape_file := start_image or next(iter(self._shape_files), None):

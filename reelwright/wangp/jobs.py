@@ -22,8 +22,9 @@ from reelwright.wangp.report import Finding, Imported, ImportReport
 from reelwright.wangp.speed import speed_keys
 from shared.errors import UserError
 
-# A file that names no model, such as an .lset, is applied on top of the user's other options. So it sets one of these
-# job keys only if it states the WanGP setting, not from WanGP's default.
+# Job keys, and the WanGP setting that each comes from.
+# A file that names no model, such as an .lset, is applied on top of the user's other options.
+# Such a file sets one of these keys only if it contains the setting. WanGP's default is not used.
 _STATED_BY = {
     "size": "resolution",
     "frames": "video_length",
@@ -42,8 +43,9 @@ def read_jobs(path: Path, given: Job | None = None, look_around: bool = True) ->
     """Reads a file into one item for each video, and one for each task that fails.
 
     The keys of `given` win over the file's.
-    Without `look_around`, the only other files that are opened are an archive's members. Raises `UserError` if the
-    file as a whole cannot be read.
+    With `look_around`, the files that it names are searched for in its folder and in the WanGP installation above.
+    Without it, the only other files that are opened are an archive's members.
+    Raises `UserError` if the file as a whole cannot be read.
     """
     places = Places.around(path) if look_around else Places(())
     items: list[Imported] = []
@@ -140,7 +142,10 @@ class _Task:
 
 
 def _phase_overrides(given: Job) -> dict[str, Any]:
-    """The user's own options that move the phases, under WanGP's names. The boundary and LoRA steps follow them."""
+    """The user's options that decide each step's guidance phase, under WanGP's names.
+
+    The boundary and the LoRAs' per-step strengths are computed from them.
+    """
     keys = {"num_inference_steps": given.steps, "flow_shift": given.shift, "video_length": given.frames}
     return {key: value for key, value in keys.items() if value is not None}
 

@@ -25,8 +25,8 @@ _UNSUPPORTED: dict[str, tuple[Any, str]] = {
     "config": ("", "the model is loaded in its usual form"),
     "sub_parallel_window_size": (0, "windows run one after another"),
 }
-# These act only when `video_prompt_type` or `image_prompt_type` has a letter. By key: which of the two, the letter,
-# and then as above.
+# Unsupported settings that act only when `video_prompt_type` or `image_prompt_type` contains a certain letter.
+# By key: which of the two, the letter, the value that switches it off, and what happens here instead.
 _WITH_LETTER: dict[str, tuple[str, str, Any, str]] = {
     "mask_expand": ("video", "A", 0, "the mask is used as it is"),
     "frames_positions": ("video", "F", "", "no image is placed at a frame"),

@@ -26,7 +26,7 @@ class Choice:
 
 
 def choose_model(settings: dict[str, Any], places: Places, asked: str | None, report: ImportReport) -> Choice:
-    """Finds the task's model. `asked` is the model that the user named beside the file."""
+    """Finds the task's model. `asked` is the model that the user chose, as with --model."""
     if isinstance(settings.get("model"), dict):
         return _finetune(settings, places, report)
     name = str(settings.get("model_type") or "")
@@ -73,7 +73,7 @@ def _not_wan(name: str) -> UserError:
 
 
 def _stock(name: str) -> Choice:
-    """One of WanGP's stock models, as it comes."""
+    """The `Choice` for one of WanGP's stock models, with its default settings."""
     architecture = ARCHITECTURES[name]
     return Choice(architecture, architecture.model, architecture.defaults | architecture.stock_defaults)
 

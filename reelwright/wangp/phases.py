@@ -94,7 +94,8 @@ def _guidance(options: WangpOptions, phases: list[int], report: ImportReport) ->
 def _boundary(options: WangpOptions, phases: Phases, report: ImportReport) -> float:
     """A boundary at which our experts switch on the same step as WanGP's.
 
-    Its threshold cannot always be copied, because its noise levels and its comparison differ from ours.
+    WanGP's threshold cannot always be copied. Its noise levels can differ from ours, and it gives a timestep that
+    equals the threshold to the low-noise expert.
     """
     if phases.count == 1:
         return 0

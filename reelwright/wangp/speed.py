@@ -10,7 +10,10 @@ _WANGPS_RADIAL = {"attention": "radial", "radial_decay": 1, "dense_steps": 0, "d
 
 
 def speed_keys(settings: dict[str, Any], model: str | None, report: ImportReport) -> dict[str, Any]:
-    """The job keys for both. `model` is the id of the bundled model that will run, or of a finetune's base."""
+    """The job keys for the step cache and for sparse attention.
+
+    `model` is the id of the bundled model that will run, or of a finetune's base.
+    """
     keys: dict[str, Any] = {}
     if kind := str(settings.get("skip_steps_cache_type") or "").lower():
         name = _CACHES.get(kind, kind[:40])

@@ -25,7 +25,7 @@ def check_axes(q: Tensor, k: Tensor, v: Tensor, axes: tuple[str, ...]) -> None:
 
 
 def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
-    """Checks that Q, K and V agree in shape, dtype and device."""
+    """Checks that Q, K and V have compatible shapes, and the same dtype and device."""
     batch, _, heads, width = q.shape
     k_batch, _, k_heads, k_width = k.shape
     if k.shape != v.shape:

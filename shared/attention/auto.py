@@ -1,4 +1,4 @@
-"""Which attention mode `auto` is, and the launch shape of `int8`, from the trials."""
+"""Picks the attention mode for `auto`, and the launch configuration of `int8`, from the trials' timings."""
 
 from shared.attention.modes import SPARSE, modes
 from shared.kernels.target import AttentionShape
@@ -34,7 +34,7 @@ def fastest(trials: Trials, exact: bool) -> str:
 
 
 def fastest_shape(trials: Trials) -> AttentionShape | None:
-    """The launch shape of `int8`. None stands for the default."""
+    """The fastest measured launch configuration of `int8`, or None to use the default."""
     tuned = trials.timings(ATTENTION_SHAPES).get("int8")
     return AttentionShape(*tuned.shape) if tuned and tuned.shape else None
 

@@ -38,16 +38,17 @@ class Options(NamedTuple):
     lse: bool = False  # also return the log-sum-exp of each query's logits
     gradients: bool = False  # autograd is recording the call
     k_lens: Tensor | None = None  # int32 [batch], on the device
-    seen: Tensor | None = None  # boolean [batch or 1, key heads or 1, keys]; the other keys may hold anything
+    seen: Tensor | None = None  # boolean [batch or 1, key heads or 1, keys]: the keys that some query attends to
+    # Keys outside `seen` may hold anything, even NaN.
 
 
 Attended = tuple[Tensor, Tensor | None]  # the output and, if asked for, the LSE as [batch, heads, queries]
-Attend = Callable[[Tensor, int], Attended]  # takes a chunk of queries and the position of its first
+Attend = Callable[[Tensor, int], Attended]  # takes a chunk of queries and the index of its first query
 
 
 @dataclass(frozen=True)
 class Fusing(Generic[Output]):
-    """An attention function that also has a fused form, `raw`, which includes the work just before and after it.
+    """An attention function with a second form, `raw`, that fuses in Q's RMS norm, RoPE and the output's cast.
 
     `raw` takes the queries before their RMS norm, that norm's weight, the rotary table, and the input dtype of the
     next linear. It returns FP8 if that dtype is FP8, and otherwise the queries' dtype.
@@ -68,10 +69,10 @@ class Backend:
     prepare: Callable[[Tensor, Tensor, Options], Attend]  # the work on K and V that all chunks of queries share
     features: Container[Feature] = ()
     dtypes: Container[torch.dtype] = HALVES
-    widths: Container[int] = range(1, 2**31)  # of a head
+    widths: Container[int] = range(1, 2**31)  # the supported head dimensions
     bits: int = 16  # of its least precise operand; 16 counts as exact
     graph_safe: bool = True  # whether a CUDA graph can capture it
-    objection: Callable[[Tensor], str | None] | None = None  # given K, names anything else that it does not support
+    objection: Callable[[Tensor], str | None] | None = None  # a further check on K: says what is unsupported, or None
 
     def cannot_take(self, k: Tensor, options: Options) -> str | None:
         """The first unsupported thing in this call, worded to follow "cannot take". None if all is supported."""

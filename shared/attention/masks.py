@@ -49,7 +49,7 @@ def without_unseen(x: Tensor, seen: Tensor) -> Tensor:
 
 
 def aligned(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """A copy whose rows start on the boundaries that fused kernels demand."""
+    """A copy in `dtype` whose row stride is a multiple of 16 elements, as fused kernels require."""
     keys = x.shape[3]
     padded_keys = keys + -keys % _ALIGNMENT
     padded = x.new_zeros(*x.shape[:3], padded_keys, dtype=dtype)

@@ -26,11 +26,11 @@ REFUSED = {
 class Mode:
     """What is known of an attention mode before its backend is imported."""
 
-    loader: str  # "module:function"; the function takes a device and returns a Backend. For SPARSE, a Method
+    loader: str  # "module:function"; a function from a device to a Backend or, for SPARSE modes, a Method class
     remedy: str  # what to do when it cannot run
     packages: tuple[str, ...] = ()  # the import names that can serve it
     bundled: bool = False  # whether it runs without any of those packages
-    bits: int = 16  # the most that its Backend can declare
+    bits: int = 16  # its precision, as an upper bound on `Backend.bits`
     major: int | None = None  # the package's required major version, where two modes share a package name
 
     def found(self) -> list[str]:

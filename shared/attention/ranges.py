@@ -9,7 +9,7 @@ _FLAT = 1e-30  # a channel with a smaller spread counts as constant
 
 
 def centred(k: Tensor) -> Tensor:
-    """A contiguous copy without the mean over tokens, which softmax ignores."""
+    """A contiguous copy of K minus its mean over tokens. Softmax is invariant to that shift."""
     return torch.sub(k, k.mean(1, keepdim=True), out=k.new_empty(k.shape))
 
 

@@ -19,7 +19,7 @@ class Attention:
     mode: str = "sdpa"
     on_fallback: Callable[[str], None] | None = None  # is told each reason for a fallback, once
     ran: set[str] = field(default_factory=set)  # the names of the backends that have run
-    shape: AttentionShape | None = None  # how `int8` is launched, if not in its default shape
+    shape: AttentionShape | None = None  # the launch configuration of `int8`; None for the default
     _reported: set[str] = field(default_factory=set, init=False, repr=False)
 
     def prepare(self, k: Tensor, v: Tensor) -> Callable[[Tensor, int], Tensor]:

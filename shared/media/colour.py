@@ -10,6 +10,7 @@ FLAT = 8.0  # added to both standard deviations, so that noise in a nearly flat 
 def matched(frames: Iterable[np.ndarray], before: np.ndarray, strength: float) -> Iterator[np.ndarray]:
     """Corrects uint8 frames so that the first has, in each channel, the mean and standard deviation of `before`.
 
+    `before` is the frame to match. `strength` blends from no correction (0) to the full one (1).
     All frames get the same correction, so the clip keeps its own changes of light.
     """
     table = None

@@ -18,10 +18,10 @@ WriteFrame = Callable[[np.ndarray], None]  # takes uint8 RGB, [height, width, 3]
 COMMENT_FILE = "record.json"
 # Without these flags FFmpeg truncates, and colours darken with every conversion.
 EXACT_ROUNDING = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
-# Old cameras and editors write tags that are not UTF-8. PyAV 19 always takes them, and has dropped the option.
+# Old cameras and editors write tags that are not UTF-8. PyAV 18 needs this option to accept them, and 19 does not.
 ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 _BT709 = 1  # H.273's code for the matrix, the primaries and the transfer curve alike
-_FRAMES_AT_ONCE = 12  # PyAV's default, slices of one frame, keeps few cores busy; each frame takes RAM
+_FRAMES_AT_ONCE = 12  # frame threads, each of which costs RAM; PyAV's default slice threading uses few cores
 _QUALITY = {"crf": "16"}
 
 

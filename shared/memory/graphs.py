@@ -1,6 +1,6 @@
 """Runs a block eagerly, or replays it as a CUDA graph to save the cost of launching its kernels.
 
-A lane is one of the samples that go through the blocks side by side, such as the two passes of CFG.
+A lane is one of the samples that go through the blocks together, such as CFG's conditional and unconditional pass.
 """
 
 from collections.abc import Callable, Hashable
@@ -44,7 +44,7 @@ class Graphs(Eager):
         if held is None or _shapes_and_dtypes(held) != _shapes_and_dtypes(state):
             self._graphs = {key: graph for key, graph in self._graphs.items() if key[1] != lane}
             if not self._graphs:
-                self._pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
+                self._pool = torch.cuda.graph_pool_handle()  # a memory pool is freed with its last graph
             self._held[lane] = copy = tree_map_only(torch.Tensor, torch.clone, state)
             return cast(State, copy)
         for old, new in zip(held, state, strict=True):

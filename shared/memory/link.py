@@ -11,7 +11,7 @@ Mark = Any  # a point in a stream's work: a CUDA event, or None on other devices
 
 
 class Link:
-    """The connection to a device. This base class is for devices whose copies are synchronous, so it never waits."""
+    """Host-to-device copies, and waits on them. This base class is for synchronous devices, so it never waits."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -33,8 +33,8 @@ class PinnedMemory:
     """Hands out pinned buffers, and counts the bytes that are pinned."""
 
     def __init__(self) -> None:
-        self.planned_limit: int | None = None  # that of the running job's budget
-        self.learned_limit: int | None = None  # what is safe to ask for, once the driver has refused
+        self.planned_limit: int | None = None  # the most bytes to pin, from the running job's budget
+        self.learned_limit: int | None = None  # the most bytes to pin, set once the driver has refused
         self.peak_bytes = 0
         self._sizes: dict[int, int] = {}  # by address
 

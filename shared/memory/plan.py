@@ -18,12 +18,12 @@ FULL_SPEED_CHUNK = 8192  # smaller chunks leave parts of a large card idle
 LARGEST_CHUNK = 32768  # larger ones are no faster
 SMALLEST_CHUNK = 512
 CHUNK_MULTIPLE = 128
-HIDDEN_TRANSFER_TOKENS = 16384  # from here on one pass computes for longer than its block takes to arrive
+HIDDEN_TRANSFER_TOKENS = 16384  # from this many tokens on, a block's compute hides the next block's transfer
 MOST_STRIPS = 16
 
 
 class Needs(Protocol):
-    """What a model needs of the device. `models.footprint.Footprint` says what each member means."""
+    """A job's memory requirements. `models.footprint.Footprint` says what each member means."""
 
     @property
     def tokens(self) -> int: ...
@@ -61,13 +61,13 @@ class MemoryPlan:
     pinned: int  # blocks in pinned RAM
     mapped: int  # blocks read from disk, through whatever cache the system keeps
     chunk: int  # tokens that go through a block at once
-    together: bool  # the guidance passes share each visit of a block, and the first block's self-attention
-    strips: int  # that the VAE cuts each frame into
+    together: bool  # each block runs all guidance passes in turn, and they share the first block's self-attention
+    strips: int  # how many strips the VAE decodes each frame in
     vram: int  # the predicted peak
     ram: int  # the predicted peak
-    keeps_text_keys: bool = False  # every block's keys and values of the prompts, from step to step
+    keeps_text_keys: bool = False  # cache every block's cross-attention K and V of the prompts across steps
     pageable: int = 0  # blocks in ordinary RAM, as the system would not pin them
-    pinned_bytes: int = 0  # the predicted peak, of blocks, LoRAs and the ring
+    pinned_bytes: int = 0  # the predicted peak of pinned RAM: blocks, LoRAs and the staging ring
 
 
 class _InRam(NamedTuple):
@@ -83,8 +83,8 @@ class _InRam(NamedTuple):
 def fit(needs: Needs, budget: Budget, may_stream: bool = True) -> MemoryPlan | None:
     """The fastest plan within the budget, or None.
 
-    Streaming hides behind compute, while small chunks and strips cost time. So those are settled first, and resident
-    blocks get what is left.
+    Streaming overlaps with compute, whereas small chunks and many strips cost time.
+    So the chunk size and the strips are chosen first, and resident blocks get the VRAM that is left.
     """
     if budget.ram < PROCESS_RAM and not budget.unified:
         return None
@@ -126,7 +126,8 @@ def _all_resident(needs: Needs, budget: Budget, room: int, chunks: list[int], mo
     if chunk is None or strips is None or needs.to_prepare() > room:
         return None
 
-    # Spare memory buys two small savings. A short clip forgoes the first, as it would have twice the graphs to record.
+    # Spare VRAM goes to two small speed-ups: running the guidance passes together, then caching the prompts' K and V.
+    # A short clip skips the first, which would double the CUDA graphs to capture.
     together = needs.passes > 1 and needs.tokens >= HIDDEN_TRANSFER_TOKENS and needs.to_denoise(chunk, 2) <= room
     denoising = needs.to_denoise(chunk, 2 if together else 1)
     keeps_text_keys = denoising + needs.text_keys_bytes <= room
@@ -168,7 +169,7 @@ def _streamed(needs: Needs, budget: Budget, room: int, chunks: list[int]) -> Mem
 def _streamed_in_lanes(
     needs: Needs, budget: Budget, room: int, chunks: list[int], strips: int, lanes: int
 ) -> MemoryPlan | None:
-    """A streaming plan in which that many guidance passes run together."""
+    """A streaming plan in which `lanes` guidance passes run together."""
     slots = SLOTS * needs.block_bytes
     chunk = _largest_chunk(needs, room - slots, chunks, lanes)
     if chunk is None:

@@ -27,7 +27,7 @@ class BlockStream(Generic[Block]):
     Iterate once for each pass, and use each block before taking the next. Close the stream to free the slots.
 
     `build` makes a block from its tensors, without copying them. `extras` gives the tensors that join or replace those
-    of a block, such as a LoRA's. They are a second copy into the block's slot, behind the block's own weights.
+    of a block, such as a LoRA's. They are uploaded separately, into the slot after the block's own weights.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class BlockStream(Generic[Block]):
             for index, block in enumerate(stored)
             if block.place == Place.DEVICE
         }
-        # The ring's buffers are allocated before the extras': if little can be pinned, they gain the most from it.
+        # Allocate the ring's buffers before those of the extras: if pinned RAM is scarce, the ring needs it most.
         unpinned = [block for block in stored if block.place < Place.PINNED]
         largest = max((block.layout.bytes for block in unpinned), default=0)
         ring_buffers = [link.host_buffer(largest) for _ in range(RING if unpinned else 0)]
@@ -56,7 +56,7 @@ class BlockStream(Generic[Block]):
         slot_bytes = self._extras_start + max((layout.bytes for layout, _ in self._extras.values()), default=0)
         self._slots = [torch.empty(slot_bytes, dtype=torch.uint8, device=link.device) for _ in range(SLOTS)]
         self._slot_blocks: dict[tuple[int, BufferLayout, BufferLayout | None], Block] = {}
-        self._freed = [link.compute_mark()] * SLOTS  # after which each slot may be overwritten
+        self._freed = [link.compute_mark()] * SLOTS  # for each slot, the event after which it may be overwritten
 
         self._ring = StagingRing(unpinned, ring_buffers, link)
         self._upcoming = zip(cycle(streamed), cycle(range(SLOTS)))  # each block's index and slot, pass after pass

@@ -1,4 +1,4 @@
-"""The trials of an attention mode: right on hard inputs, right in a CUDA graph, and how fast at the size of a video."""
+"""Trials of a dense attention mode: its accuracy on hard inputs and in a CUDA graph, and its speed at video size."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -20,12 +20,12 @@ from shared.trial.timing import Wait, Work, compile_each, median_milliseconds, n
 
 WIDTH = 128
 OPTIONS = Options(WIDTH**-0.5)
-# The tokens and heads that are timed. Neither is a whole number of tiles.
+# The (tokens, heads) that are timed, on a GPU and elsewhere. Neither token count is a multiple of the tile size.
 ON_A_CARD = 32_760, 12  # 100 MB a tensor
 ELSEWHERE = 1020, 2
 LIMITS = {16: 0.02, 8: 0.1, 4: 0.4}  # the largest error that passes, by bits: about twice what that rounding costs
 CHECKED_ROWS = 32
-TUNING_SECONDS = 7.0  # after these, no further shape is compiled
+TUNING_SECONDS = 7.0  # the time allowed for compiling other launch shapes
 
 Inputs = tuple[Tensor, Tensor, Tensor]
 
@@ -44,7 +44,7 @@ def try_attention(mode: str, device: torch.device, dtype: torch.dtype, wait: Wai
 def try_attention_recorded(mode: str, device: torch.device, dtype: torch.dtype) -> Verdict:
     """Checks a dense mode in a CUDA graph."""
     backend = import_backend(mode, device)
-    if backend.graph_safe:  # otherwise no job will record it
+    if backend.graph_safe:  # otherwise no job captures it in a graph
         _check_recorded(backend, _video_inputs(device, dtype))
     return Verdict()
 
@@ -137,7 +137,10 @@ def _norm_and_rope(q: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _raw_results(attend: Attend, q: Tensor, gain: Tensor, rope: Tensor) -> dict[str, Tensor]:
-    """The results from queries before their norm, in each output type: FP8 too, where the card has FP8 linears."""
+    """The outputs of `Fusing.raw`, by case: in Q's dtype, and in FP8 if the GPU has FP8 matmuls.
+
+    Empty for a backend that has no fused form.
+    """
     if not isinstance(attend, Fusing):
         return {}
     capability = capability_of(q.device)

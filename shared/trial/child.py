@@ -26,7 +26,7 @@ from shared.trial.sparse import try_sparse, try_sparse_recorded
 from shared.trial.timing import Wait, no_wait
 from shared.trial.verdicts import ATTENTION_SHAPES, KERNELS, LINEAR_SPEED, RECORDED
 
-Check = Callable[[str, torch.device, torch.dtype], Any]  # from a subject to a dataclass
+Check = Callable[[str, torch.device, torch.dtype], Any]  # runs a subject's check, and returns its result as a dataclass
 
 
 def main(folder: str, device_name: str, *subjects: str, wait: Wait = no_wait) -> None:
@@ -58,7 +58,7 @@ def _try_recorded(subject: str, device: torch.device, dtype: torch.dtype) -> Ver
 
 
 def fault_of(error: Exception, device_name: str) -> str:
-    """An error as a verdict's fault. A compiler's error says little to a user, so what the system lacks comes first."""
+    """An exception as a verdict's message. Missing build tools are named first, as a compiler's error is obscure."""
     missing = missing_for_triton() if device_name.startswith("cuda") and not isinstance(error, UserError) else None
     return f"{missing}; the error was {describe(error)}" if missing else describe(error)
 
@@ -77,7 +77,7 @@ def serve(check: Check, folder: str, device_name: str, *subjects: str) -> None:
             verdict = check(subject, device, torch.float16 if lacks_bf16 else torch.bfloat16)
             can_go_on = True
         except Exception as error:
-            # A full card says nothing about the subject.
+            # Running out of VRAM is not the subject's fault, so it gives no verdict.
             verdict = None if "out of memory" in str(error) else Verdict(fault=fault_of(error, device_name))
             can_go_on = isinstance(error, UserError)  # a wrong result, not a broken device
         with atomic(Path(folder, f"{number}.json")) as file:
@@ -87,5 +87,5 @@ def serve(check: Check, folder: str, device_name: str, *subjects: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:], wait=sys.stdin.read)  # the parent closes it when the card is free
+    main(*sys.argv[1:], wait=sys.stdin.read)  # the parent closes stdin when no other trial uses the GPU
     os._exit(0)  # unloading torch takes a second, and some packages hang or crash in it

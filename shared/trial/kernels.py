@@ -1,4 +1,4 @@
-"""The trials of a block's other kernels: each against its PyTorch twin, and in a CUDA graph."""
+"""Trials of the fused kernels and the 8-bit matmuls: against their PyTorch references, and in a CUDA graph."""
 
 import torch
 from torch import Tensor
@@ -59,7 +59,10 @@ def _compare(ours: dict[str, Tensor], twins: dict[str, Tensor], limit: float) ->
 
 
 class _Inputs:
-    """Random tensors, and the work on them by case. No method draws a number or changes them."""
+    """Random inputs, with methods that run the kernels on them and return the outputs by case.
+
+    The methods draw no random numbers and change no input, so a CUDA graph can replay them.
+    """
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.dtype = dtype
@@ -96,7 +99,7 @@ class _Inputs:
         }
 
     def linear_inputs(self, kernels: Kernels, encoding: Encoding) -> dict[str, Tensor]:
-        """The real values that each kernel before a linear gives it. A wrong rotation shows here."""
+        """The dequantised output of each kernel that feeds a linear. A wrong rotation shows here."""
         x = self.x.to(self.dtype)
         rows = {
             "a layer norm": kernels.norm(

@@ -1,4 +1,4 @@
-"""How fast a linear of a 14B model is in each precision, with the quantisation of its input, and in which shape."""
+"""Times a 14B model's linear in each precision, input quantisation included, and tunes its launch shape."""
 
 from time import perf_counter
 
@@ -23,11 +23,11 @@ RANK = 64  # of the LoRA
 CALLS = 4  # in one timed run, so that the first launch's delay counts for little
 CHECKED_ROWS = 256
 LIMIT = 0.08  # the largest relative error that passes; fp8 costs 0.04
-CONTENDING = 1.25  # another shape would not save a precision that is this much slower than the fastest
-TUNING_SECONDS = 7.0  # after these, no further shape is compiled
+CONTENDING = 1.25  # a precision that takes this many times as long as the fastest is not worth tuning
+TUNING_SECONDS = 7.0  # the time allowed for compiling other launch shapes
 ENCODINGS = {"int8": Encoding(torch.int8, group_for(WIDTH)), "fp8": Encoding(FP8)}
 
-Candidate = tuple[str, MatmulShape | None]  # a precision, and the shape of its matmul
+Candidate = tuple[str, MatmulShape | None]  # a precision, and its matmul's launch shape
 
 
 class _Linear:
@@ -46,7 +46,7 @@ class _Linear:
         return self.out
 
     def in_eight_bits(self, candidate: Candidate, lora: LowRank | None = None) -> Work:
-        """The work of one candidate, compiled and checked."""
+        """Compiles and checks one candidate, and returns the function to time."""
         precision, shape = candidate
         kernels = load_kernels(True, shape)
         encoding = ENCODINGS[precision]

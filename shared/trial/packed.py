@@ -1,6 +1,6 @@
 """Random packed matrices, for the trial of the kernels that unpack them.
 
-Every format is a build of its own, and takes time to compile. So a sample stands for them all: GGUF's commonest type,
+Each format compiles a kernel of its own, which takes time. So only three are tried: GGUF's commonest type,
 a ComfyUI format that unpacks to floats, and one that unpacks to INT8.
 """
 

@@ -14,7 +14,7 @@ LIMIT = 0.01  # a replay runs the same kernels, but some sum in no fixed order
 
 
 def check_recorded(work: Results) -> None:
-    """Raises unless a replay gives what the launches give."""
+    """Captures `work` in a CUDA graph, and raises unless a replay gives the same results as an eager run."""
     launched = work()
     recorded = {}
     graphs = Graphs()
@@ -24,7 +24,7 @@ def check_recorded(work: Results) -> None:
 
     graphs.run("trial", 0, call)  # records
     for result in recorded.values():
-        result.fill_(torch.nan)  # so that only the replay can put it right
+        result.fill_(torch.nan)  # so that a replay that writes nothing fails
     graphs.run("trial", 0, call)  # replays
     for case, expected in launched.items():
         checked_error(recorded[case], expected, LIMIT, f"{case} in a CUDA graph")

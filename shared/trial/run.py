@@ -1,4 +1,4 @@
-"""Runs trials in child processes, so that a package that crashes or hangs takes nothing with it."""
+"""Runs trials in child processes, so that a package that crashes or hangs cannot take down the application."""
 
 import json
 import os
@@ -21,10 +21,10 @@ from shared.monitor import Monitor
 from shared.trial.verdicts import KERNELS, RECORDED, Trials
 
 STAGE = "trying kernels"
-PATIENCE = 180.0  # seconds for one subject, which may have to compile its kernels
+PATIENCE = 180.0  # the timeout in seconds for one subject, which may have to compile its kernels
 POLL = 0.1  # seconds
 
-Answer = dict[str, Any] | None  # a result's fields, or a "fault"; None if the card was too full
+Answer = dict[str, Any] | None  # a result's fields, or a "fault"; None if the GPU ran out of memory
 
 
 def measure_missing(
@@ -45,8 +45,8 @@ def measure(
 def _measure(trials: Trials, subjects: list[str], monitor: Monitor, meanwhile: Callable[[], object]) -> None:
     """Runs the trials in two series of child processes at once, while this process calls `meanwhile`.
 
-    Most of the time goes into importing and compiling, which can overlap. One series checks the kernels. The other has
-    all that is timed, and starts no clock until the first has ended.
+    Most of the time goes into importing and compiling, which can overlap. One series runs the untimed kernel checks.
+    The other runs the timed trials, and waits to time them until the first has ended.
     """
     kernels, timed_groups = _grouped(subjects)
     done: set[str] = set()
@@ -61,7 +61,7 @@ def _measure(trials: Trials, subjects: list[str], monitor: Monitor, meanwhile: C
             failed.add(subject)
 
     def is_pointless(subject: str) -> bool:
-        """Whether it follows up only on subjects that have just failed."""
+        """Whether this is a follow-up, and every subject that calls for it has just failed."""
         leads = [lead for lead in subjects if subject in trials.follow_ups(lead)]
         return bool(leads) and failed.issuperset(leads)
 
@@ -127,9 +127,9 @@ def in_children(
 def in_a_child(
     module: str, device: str, subjects: list[str], done: set[str], is_card_free: Callable[[], bool] = lambda: True
 ) -> Generator[None, None, list[Answer]]:
-    """Runs a module that calls `child.serve`, and yields while it works. Its input is closed once the card is free.
+    """Runs a module that calls `child.serve`, and yields while it works. Its stdin is closed once the GPU is free.
 
-    Returns the answers for the first few subjects, at least one. A crash or a hang is the fault of the next subject.
+    Returns the answers for the first few subjects, at least one. A crash or hang counts against the next one.
     """
     with TemporaryDirectory(ignore_cleanup_errors=True) as name:
         folder = Path(name)

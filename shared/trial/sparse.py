@@ -1,4 +1,4 @@
-"""The trial of a sparse mode: dense when it keeps everything, equal to its twin when it does not, and how fast."""
+"""Trials of a sparse attention mode: its accuracy with all blocks kept and with some skipped, and its speed."""
 
 from functools import partial
 
@@ -15,12 +15,12 @@ from shared.trial.recording import check_recorded
 from shared.trial.timing import Wait, median_milliseconds, no_wait
 
 # Grids of tokens, as frames, rows and columns:
-TWO_FRAMES = 2, 9, 21  # radial keeps all of its blocks
+TWO_FRAMES = 2, 9, 21  # so few frames that radial keeps every block
 SMALL_GRID = 5, 12, 17
 VIDEO_GRID = 21, 30, 52
 FEW_HEADS = 2
 VIDEO_HEADS = 12
-TWIN_LIMIT = 0.06  # each rounds its probabilities to 8 bits in its own way
+TWIN_LIMIT = 0.06  # the kernel and its PyTorch reference round the probabilities to 8 bits differently
 
 
 def try_sparse(mode: str, device: torch.device, dtype: torch.dtype, wait: Wait = no_wait) -> Verdict:

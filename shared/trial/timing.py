@@ -48,8 +48,9 @@ def compile_each(
     deadline: float = float("inf"),
     on_fault: Callable[[Key, Exception], None] = lambda key, error: None,
 ) -> dict[Key, Work]:
-    """The work of each key that can be built. `build` compiles it and checks its result.
+    """Calls `build` on each key, and returns the function to time for each key that succeeds.
 
+    `build` compiles a kernel and checks its result. Its errors go to `on_fault`, except for running out of memory.
     Compiling takes seconds, so no build starts after `deadline`, a time on the clock of `perf_counter`.
     """
     built = {}

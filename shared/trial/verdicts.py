@@ -32,7 +32,7 @@ NOT_INSTALLED = "it is not installed"
 
 @dataclass(frozen=True)
 class Trials:
-    """The trials of one device, as a snapshot of the measurements has them."""
+    """Looks up one device's trial results in a snapshot of the measurements."""
 
     device: str
     card: str
@@ -40,7 +40,7 @@ class Trials:
     measurements: Measurements = field(repr=False)
 
     def obstacle(self, subject: str) -> str | None:
-        """What rules a subject out without a trial."""
+        """Why a subject cannot run here, if that is known without a trial: a missing package, or an old GPU."""
         installed = self.measurements.installed
         if subject in modes() and subject not in installed:
             return NOT_INSTALLED

@@ -3,6 +3,9 @@
 Without torch: `containers` reads one file's table of contents, `quantised_formats` finds each weight's scales in it,
 and `header` answers questions about a whole checkpoint. `hub` downloads.
 
-With torch: `mapping` maps the tensors as stored, `checkpoint` brings them into the one form that `stored` describes,
-`conversion` converts a block to the precision in which it runs, and `linear` multiplies.
+With torch: `mapping` maps the tensors as stored, `checkpoint` normalises them to the layout in `stored.py`,
+`conversion` converts a block to the precision in which it runs, and `linear` has the layers that run on it.
+
+"Packed" weights are in a GGUF or ComfyUI block format, and are unpacked before each matmul.
+"Rotated" weights have each group of input channels multiplied by a Hadamard matrix, which spreads outliers.
 """

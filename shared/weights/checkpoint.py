@@ -1,4 +1,4 @@
-"""Loads a checkpoint's tensors in the form that `stored` describes, whatever the file's format.
+"""Loads a checkpoint's tensors in the layout that `stored.py` describes, whatever the file's format.
 
 They are views of a read-only memory map, and must never be written to.
 """
@@ -19,7 +19,10 @@ from shared.weights.stored import StoredWeight, beside, is_companion, marker
 
 
 def map_tensors(path: Path, skip_extras: bool = False) -> dict[str, Tensor]:
-    """Maps every weight with its companions, under our names for those. For `skip_extras`, see `find_parts`."""
+    """Memory-maps every weight and its companions, such as scales, which are renamed as in `stored.py`.
+
+    For `skip_extras`, see `find_parts`.
+    """
     parts = find_parts(path, read_header(path), skip_extras)
     stored = map_as_stored(path)
     tensors = {}
@@ -57,7 +60,7 @@ def real_values(tensors: Mapping[str, Tensor], device: torch.device, dtype: torc
 
 
 def _companions(part: Parts, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """One weight's companions, in the dtypes and shapes that `stored` describes."""
+    """One weight's companions, in the dtypes and shapes that `stored.py` describes."""
     kind, shape = part.entry
     companions = {}
     for leaf, name in part.companions.items():

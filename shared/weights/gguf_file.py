@@ -12,7 +12,7 @@ from shared.kernels.unpack.types import PACKINGS
 
 _UNPACKED_TYPES = ("F32", "F16", "BF16")
 _LONGEST_ARRAY = 64  # longer arrays in the metadata are skipped
-_FIELDS_USED = "_get_field_parts", "gguf_scalar_to_np"  # by `_Reader`; they are not the library's public API
+_FIELDS_USED = "_get_field_parts", "gguf_scalar_to_np"  # the private members of GGUFReader that `_Reader` needs
 
 
 class GgufTensor(NamedTuple):

@@ -124,5 +124,5 @@ def differences(found: Mapping[str, tuple[int, ...]], expected: Shapes) -> str:
 
 
 def identity(path: Path) -> str:
-    """Changes whenever the checkpoint does, for the keys of caches."""
+    """A cache key for a checkpoint, made of its files' paths, sizes and modification times."""
     return repr([entry for file in weight_files(path) for entry in stamp(file.resolve())])

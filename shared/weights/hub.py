@@ -69,7 +69,7 @@ def download(sources: Sequence[HubSource], root: Path, monitor: Monitor) -> None
     listings = {source: _listing(api, source) for source in sources}
     with _download_lock(root, monitor):
         for leftover in root.glob("*/*/.cache/huggingface/download/**/*.incomplete"):
-            leftover.unlink()  # of a killed download, which the library neither resumes nor removes
+            leftover.unlink()  # left by a killed download, which the library neither resumes nor removes
         lacking = {source: source.lacking(root, sizes) for source, sizes in listings.items()}
         total = sum(size for sizes in lacking.values() for size in sizes.values())
         done = 0
@@ -97,7 +97,7 @@ def readable_size(count: int) -> str:
 def _listing(api: "HfApi", source: HubSource) -> dict[str, int]:
     """Asks the hub for the name and size of each file that matches the source's patterns."""
     try:
-        api.model_info(source.repo, revision=source.revision, timeout=20)  # fails at once, where the listing retries
+        api.model_info(source.repo, revision=source.revision, timeout=20)  # fails fast; the listing would retry
         entries = list(api.list_repo_tree(source.repo, recursive=True, revision=source.revision))
     except Exception as error:  # the HTTP library, and so its errors, differ between huggingface_hub versions
         raise HubError(f"{source.repo} cannot be had from {api.endpoint} ({_first_line(error)}).") from error

@@ -80,10 +80,10 @@ class Dense(StoredLayer):
 
 
 class Linear(StoredLayer):
-    """A block's linear layer. With a `scale`, weights are 8-bit per output channel and inputs 8-bit per token.
+    """A block's linear layer. With a `scale` it is W8A8: weights are scaled per output channel, and inputs per token.
 
     A packed weight is unpacked at every call. The dtype of its `unpacked` marker is the one to unpack to, and the
-    marker's length is the rotation.
+    marker's length is the rotation's group size.
 
     LoRAs run as a low-rank branch beside the weight. Merged into an 8-bit weight, they could be rounded away.
     """

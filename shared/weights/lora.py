@@ -43,7 +43,7 @@ class LoraWeights:
             alpha_factor = 1 if alpha is None else alpha / rank**change.rank_power
             yield up * (self.strength * alpha_factor), down
         if "diff" in change.keys:
-            # A full difference is a product too, with the identity on its shorter side.
+            # A full difference is a product too, of itself and an identity matrix the size of its shorter side.
             delta = self.delta(name, device).flatten(1)
             identity = torch.eye(min(delta.shape), device=device)
             yield (identity, delta) if len(identity) == len(delta) else (delta, identity)

@@ -8,7 +8,7 @@ from pathlib import Path
 from shared.errors import UserError
 from shared.weights.containers import Header, TensorInfo, UnreadableFile
 
-RANK_MULTIPLE = 16  # what 8-bit matmuls need
+RANK_MULTIPLE = 16  # ranks are padded to a multiple of this, as 8-bit matmuls require
 _ADAPTER = r"(\.(?!weight$|bias$)\w+)?"  # PEFT may put the adapter's name in a key, usually "default"
 _ROLES = {  # what a tensor is for, by the ending of its key
     "down": re.compile(rf"\.lora[._](A|down){_ADAPTER}(\.weight)?$"),

@@ -68,11 +68,11 @@ def _check_markers(path: Path, markers: Mapping[str, Marker], entries: Mapping[s
         stated = marker["format"]
         if stated not in FORMATS and stated not in _FP8_FORMATS:
             raise unknown_layout(path, stated, module)
-        if marker.get("quarot"):  # its matrix changed from one version to the next
+        if marker.get("quarot"):  # its rotation matrix differs between versions of the format
             raise unknown_layout(path, "quarot", module)
         if marker.get("convrot") and stated in (*_FP8_FORMATS, "mxfp8", "nvfp4"):
             raise unknown_layout(path, f"rotated {stated}", module)
-        # The layer that was meant might otherwise be read as plain, which would give noise.
+        # If this marker were ignored, its layer might be read as unquantised, which would give noise.
         if stated in FORMATS and f"{module}.weight" not in entries:
             raise UserError(f'"{path}" marks "{module}" as {stated}, but has no such layer. Use another file.')
 

@@ -1,7 +1,8 @@
 """A weight in its stored, possibly quantised form, and how to dequantise it.
 
-A weight's companions are the tensors that say how it is quantised. A marker is a companion that holds no data: only
-its shape and dtype matter. Whatever the file's format, these companions may lie beside `M.weight`:
+A weight's companions are the tensors that say how it is quantised.
+A marker here is a companion of which only the shape and dtype matter. (ComfyUI's JSON markers are in `markers.py`.)
+Whatever the file's format, these companions may lie beside `M.weight`:
 
 - `M.scale`: fp32 [rows, 1], which multiplies each row.
 - `M.rotation`: a marker, whose length is the size of the groups of inputs that are rotated.

@@ -18,7 +18,7 @@ class Uploader:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._memory: Tensor | None = None
-        self._last_reads: list[Mark] = [None, None]  # after which each buffer may be filled again
+        self._last_reads: list[Mark] = [None, None]  # for each buffer, the event after which it may be refilled
         self._turn = 0  # the buffer that was filled last
 
     def __call__(self, tensor: Tensor) -> Tensor:

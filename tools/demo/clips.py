@@ -14,14 +14,17 @@ SIZE, FRAMES = 128, 17
 GROUND = (18, 18, 24)
 MIN_RADIUS, MAX_RADIUS = 14.0, 22.0
 REACH = 1.2  # how far any shape extends from its centre, in radii
-SPEED = 2.0  # pixels a frame: one latent pixel a latent frame, and three chained clips can fit in the picture
+SPEED = 2.0  # pixels a frame: one latent pixel per latent frame; slow enough for three chained clips
 EDGE_WIDTH = 1.5
 
 Placement = Literal["inside", "anywhere", "crossing"]
 
 
 class ClipPainter:
-    """Its tables live on the device, so drawing copies nothing from the host and can be recorded in a CUDA graph."""
+    """Draws random training clips on the device.
+
+    Drawing copies nothing from the host, so a CUDA graph can capture it.
+    """
 
     def __init__(self, device: torch.device, size: int = SIZE, frames: int = FRAMES) -> None:
         self.device, self.size, self.frames = device, size, frames
@@ -33,8 +36,10 @@ class ClipPainter:
     def draw(self, scenes: Tensor, placement: Placement = "inside") -> Tensor:
         """Random clips [B, 3, F, H, W] in [-1, 1] for indices into `PROMPTS`.
 
-        The shape stays wholly `inside` the picture; starts `anywhere`, even just past the edge that it leaves by; or
-        is `crossing` the picture in the middle frame, which suits small crops.
+        `placement` is one of:
+        - "inside": the shape stays wholly within the picture.
+        - "anywhere": it starts anywhere, even just past the edge that it leaves by.
+        - "crossing": it is within the picture in the middle frame, which suits small crops.
         """
         size_draw, along_draw, across_draw = torch.rand(3, len(scenes), 1, device=self.device)
         radius = MIN_RADIUS + (MAX_RADIUS - MIN_RADIUS) * size_draw

@@ -48,7 +48,7 @@ def fit(model: nn.Module, batch_loss: Callable[[], Tensor], *, rate: float, seco
             steps += 1
             current_rate.fill_(rate * min(1, steps / RATE_WARM_UP_STEPS) * min(1, 2 * (1 - elapsed / seconds)))
             run_step()
-        mean_loss = loss_sum.item() / steps_between_syncs  # waits for the device, which keeps the clock true
+        mean_loss = loss_sum.item() / steps_between_syncs  # waits for the device, so that `elapsed` includes its work
         elapsed = time.monotonic() - began
         if not math.isfinite(mean_loss):
             raise FloatingPointError(f"the loss of {type(model).__name__} is {mean_loss} at step {steps}")
@@ -59,7 +59,7 @@ def fit(model: nn.Module, batch_loss: Callable[[], Tensor], *, rate: float, seco
 
 
 def _record(step: Callable[[], None]) -> Callable[[], None]:
-    # Optimiser state, library workspaces and cuDNN's trials must all exist before the capture.
+    # Optimiser state, library workspaces and cuDNN's autotuning results must all exist before the capture.
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):

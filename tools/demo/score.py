@@ -11,7 +11,7 @@ from tools.demo.vocabulary import COLOURS, DIRECTIONS, PROMPTS
 
 __all__ = ["PROMPTS", "Score", "score"]
 
-LIT_LEVEL = 110  # of 255, about half way from the ground to a shape
+LIT_LEVEL = 110  # of 255, about half way from the background's brightness to a shape's
 MIN_AREA, MAX_AREA = 0.003, 0.3  # shares of the frame
 MAX_TINT_ERROR = 0.35  # under half the distance between any two colours
 MIN_COLOUR_SHARE = 0.8
@@ -59,7 +59,7 @@ def _colour_share(pixels: NDArray[np.uint8], colour: tuple[int, int, int]) -> fl
 
 
 def _moves_along(centres: NDArray[np.float64], heading: tuple[int, int]) -> bool:
-    """Each half of the clip must advance, so that a single jump does not pass for motion."""
+    """Whether the shape's centre moves along `heading` in each half of the clip, so that one jump does not count."""
     if len(centres) < 3:
         return False
     x, y = heading

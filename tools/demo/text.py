@@ -36,13 +36,13 @@ def build_text_encoder() -> UMT5EncoderModel:
     encoder.encoder.embed_tokens.weight = encoder.shared.weight  # not every transformers release ties them
     encoder.encoder.final_layer_norm.weight.fill_(OUTPUT_GAIN)
     for weight in encoder.parameters():
-        # Both 16-bit formats hold the result: fp16 lacks only bf16's smallest values.
+        # Make the weights exact in both bf16 and fp16: round to bf16, and zero what is too small for fp16.
         weight.copy_(weight.bfloat16() * (weight.abs() >= torch.finfo(torch.float16).smallest_normal))
     return encoder
 
 
 @torch.no_grad()
 def embed(tokenizer: Tokenizer, encoder: UMT5EncoderModel, prompt: str) -> Tensor:
-    """The prompt's rows, end token included, then zeros: [512, width]."""
+    """The prompt's embedding, [512, width]: a row for each token and for the end token, then zeros."""
     rows = encoder(input_ids=torch.tensor([tokenizer.encode(prompt).ids])).last_hidden_state[0]
     return functional.pad(rows, (0, 0, 0, TEXT_ROWS - len(rows)))

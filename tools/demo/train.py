@@ -31,7 +31,7 @@ def prepare_text(out: Path) -> Tensor:
 def train_vae(out: Path, recipe: Recipe, device: torch.device, eager: bool) -> None:
     vae = build_vae().to(device)
     loss = reconstruction_loss(vae, ClipPainter(device, recipe.vae_size, recipe.vae_frames), recipe.vae_batch)
-    torch.backends.cudnn.benchmark = True  # its trials pay only here, where the same convolutions run for minutes
+    torch.backends.cudnn.benchmark = True  # autotuning pays only here, where the same convolutions run for minutes
     fit(vae, loss, rate=recipe.vae_rate, seconds=recipe.vae_seconds, eager=eager)
     torch.backends.cudnn.benchmark = False
     folder.save_model(vae, out / "vae")

@@ -21,7 +21,7 @@ def build_transformer() -> WanTransformer3DModel:
 
 
 def predict_velocity(transformer: WanTransformer3DModel, latents: Tensor, timesteps: Tensor, text: Tensor) -> Tensor:
-    """`timesteps` has one value per latent frame, [B, F], on the 0 to 1000 scale."""
+    """Runs the transformer. `timesteps` has one value per latent frame, [B, F], on the 0 to 1000 scale."""
     tokens_per_frame = (latents.shape[3] // 2) * (latents.shape[4] // 2)
     per_token = timesteps[:, :, None].expand(-1, -1, tokens_per_frame).flatten(1)
     return transformer(latents, per_token, text, return_dict=False)[0].float()
@@ -30,7 +30,10 @@ def predict_velocity(transformer: WanTransformer3DModel, latents: Tensor, timest
 def flow_loss(
     transformer: WanTransformer3DModel, text_latents: Tensor, image_latents: Tensor, prompts: Tensor, recipe: Recipe
 ) -> Callable[[], Tensor]:
-    """Samples from `image_latents` keep a clean first frame at t = 0, which is left out of the loss."""
+    """A function that draws a random batch and returns its flow-matching loss.
+
+    Samples from `image_latents` keep a clean first frame at t = 0, which is left out of the loss.
+    """
     device, batch = prompts.device, recipe.text_batch + recipe.image_batch
     noised = torch.ones(batch, 1, text_latents.shape[2], 1, 1, device=device)
     noised[recipe.text_batch :, :, 0] = 0

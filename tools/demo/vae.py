@@ -34,12 +34,15 @@ def encode(vae: AutoencoderKLWan, clips: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def decode(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
-    """Pixels before the clamp, which would stop their gradients."""
+    """Decodes latents to pixels, without diffusers' final clamp, which would block gradients."""
     return _in_two_chunks(vae.decoder, vae.post_quant_conv(latents)).float()
 
 
 def _in_two_chunks(network: nn.Module, x: Tensor) -> Tensor:
-    """Equals diffusers' loop over latent frames with a third of the kernels: only the first frame is special."""
+    """Runs the causal encoder or decoder on the first frame, and then on all the others at once.
+
+    The result equals that of diffusers' loop over latent frames, with a third of the kernel launches.
+    """
     cache = [None] * sum(isinstance(module, nn.Conv3d) for module in network.modules())
     return torch.cat([network(chunk, feat_cache=cache, feat_idx=[0]) for chunk in (x[:, :, :1], x[:, :, 1:])], dim=2)
 

@@ -16,7 +16,7 @@ def prepare(k: Tensor, v: Tensor, options: Options) -> Attend:
     k, v = k.transpose(1, 2), v.transpose(1, 2)
 
     def attend(q: Tensor, offset: int) -> Attended:
-        # The operator itself, because `sdpa_kernel` would switch the kernel for every thread of the process.
+        # Call the operator directly, because `sdpa_kernel` would switch the kernel for every thread of the process.
         out, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
             q.transpose(1, 2), k, v, None, False, is_causal=options.causal, scale=options.scale
         )

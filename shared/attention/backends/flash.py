@@ -82,7 +82,7 @@ def _torch_kernel(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
 
 def _inside_torch(device: torch.device) -> Backend:
     """The backend on torch's own flash kernel."""
-    if device.type == "cpu":  # where SDPA runs its flash kernel for all of these
+    if device.type == "cpu":  # on the CPU, SDPA already uses its flash kernel for these features
         return Backend("flash (torch)", sdpa.prepare, ("causal", "gqa", "lse"), sdpa.load(device).dtypes)
     built = device.type == "cuda" and torch.backends.cuda.is_flash_attention_available()
     if not built or torch.cuda.get_device_capability(device) < (8, 0):

@@ -1,4 +1,4 @@
-"""Our own 8-bit kernel on NVIDIA cards from Ampere on, and its PyTorch twin on the CPU."""
+"""Our own 8-bit kernel on NVIDIA cards from Ampere on, and its PyTorch reference implementation on the CPU."""
 
 from functools import partial
 from types import ModuleType

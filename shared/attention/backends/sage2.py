@@ -1,4 +1,8 @@
-"""SageAttention 2. It gets no causal calls (on sm86 it shares version 1's fault), and its LSE is too coarse to use."""
+"""SageAttention 2.
+
+It gets no causal calls: on sm86 its causal kernel reads scales out of bounds, as version 1's does.
+Its log-sum-exp is too imprecise to use.
+"""
 
 from collections.abc import Callable
 

@@ -31,7 +31,7 @@ def prepare(k: Tensor, v: Tensor, options: Options) -> Attend:
 
 
 def _run_grouped(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Attended:
-    """Grouped-query attention, as one call for each member of a group.
+    """Grouped-query attention, as one call for each of the query heads that share a key head.
 
     With `enable_gqa`, torch would give up its fused kernels when there is a mask, in fp32, or on old GPUs.
     """
@@ -95,6 +95,6 @@ def fused_masks_are_wrong(q: Tensor) -> bool:
 
 
 def load(device: torch.device) -> Backend:
-    # These three never reach a backend that lacks them: they are turned into masks, slices or replaced keys first.
+    # Callers emulate these three: a window by a mask, `k_lens` by slicing, and `seen` by replacing the unseen keys.
     features = set(get_args(Feature)) - {"window", "k_lens", "seen"}
     return Backend("sdpa", prepare, features, FLOATS)

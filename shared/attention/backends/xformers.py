@@ -8,7 +8,7 @@ from shared.attention.card import own_capability
 from shared.attention.masks import additive
 from shared.kernels.target import AMPERE
 
-_NEWEST_FOR_CUTLASS = 9, 0  # the newest capability for its only kernel that takes masks, biases and fp32
+_NEWEST_FOR_CUTLASS = 9, 0  # a compute capability; only the CUTLASS kernel takes masks, biases and fp32
 
 
 def load(device: torch.device) -> Backend:

@@ -13,7 +13,7 @@ from shared.attention.modes import modes
 from shared.attention.sparse.sparsity import Grid, Sparsity
 from shared.kernels.int8_attention.scheme import BLOCK
 
-Attend = Callable[..., Tensor]  # takes a chunk of queries and the position of its first, a multiple of BLOCK
+Attend = Callable[..., Tensor]  # takes a chunk of queries and the index of its first query, a multiple of BLOCK
 
 
 class Method:
@@ -22,7 +22,7 @@ class Method:
     A method may reorder and pad the tokens. A slot is a position in that order, and a block is `BLOCK` consecutive
     slots. Tensors are [batch, slots, heads, width].
 
-    All that comes from the host is made in the constructor, so a CUDA graph can capture `prepare` and its result.
+    All host-to-device copies happen in the constructor, so a CUDA graph can capture `prepare` and its result.
     """
 
     def __init__(self, sparsity: Sparsity, grid: Grid, device: torch.device) -> None:
@@ -30,9 +30,9 @@ class Method:
         self.kernels, variant = kernels_for(device)
         self.variant = variant.sparse
         self.tally = torch.zeros(2, dtype=torch.int64, device=device)  # blocks computed, and blocks in all
-        self.order: Tensor | None = None  # the token in each slot, unless that is the grid's own order
+        self.order: Tensor | None = None  # the token in each slot; None if tokens are not reordered
         self.places: Tensor | None = None  # the slot of each token
-        self.real: Tensor | None = None  # the slots that are not padding, if any is
+        self.real: Tensor | None = None  # a mask of the slots that hold tokens; None if there is no padding
         real = torch.ones(prod(grid), dtype=torch.bool)
         order = self.arrange(grid)
         if order is not None:

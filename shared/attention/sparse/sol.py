@@ -1,4 +1,7 @@
-"""Sol-Attn (arXiv 2607.24027): blocks that score above a threshold are exact, and the rest count by their means."""
+"""Sol-Attn (arXiv 2607.24027): block-sparse attention that approximates the blocks which it skips.
+
+Key blocks that score above a threshold are computed in full. The others are represented by their mean K and V.
+"""
 
 from math import inf
 from statistics import NormalDist

@@ -7,7 +7,7 @@ from shared.attention.sparse.method import Attend, Method, best_blocks
 
 
 class Sparge(Method):
-    """Scores pairs of key blocks by their means, and chooses the best."""
+    """Merges adjacent key blocks in twos, scores each by its mean key, and keeps the top k."""
 
     def prepare(self, k: Tensor, v: Tensor) -> Attend:
         blocks = len(self.sizes)

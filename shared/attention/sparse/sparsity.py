@@ -6,7 +6,7 @@ from math import prod
 Grid = tuple[int, int, int]  # frames, rows and columns of tokens
 
 CUBE = 4  # tokens along each edge of a block of vsa
-MOST_TOKENS = 64 * (2**15 - 1)  # the kernel lists blocks in 16 bits
+MOST_TOKENS = 64 * (2**15 - 1)  # the kernel's block indices are int16
 WIDEST_HEAD = 128
 
 
@@ -16,7 +16,7 @@ class Sparsity:
 
     mode: str
     density: float = 0.2  # the share of blocks to aim for
-    decay: float = 0.2  # radial's band, which has no other control of its density
+    decay: float = 0.2  # scales the width of radial's band; radial ignores `density`
     dense_steps: int = 0  # the first steps, which use dense attention
     dense_layers: int = 0  # likewise the first layers
 

@@ -1,4 +1,7 @@
-"""Video Sparse Attention (arXiv 2505.13389): the best cubes exactly, plus gated attention between the cubes' means."""
+"""Video Sparse Attention (arXiv 2505.13389): block-sparse attention over cubes of tokens.
+
+The top-k cubes are computed in full. Coarse attention between the cubes' means is added, scaled by a learned gate.
+"""
 
 from math import ceil, prod
 

@@ -27,7 +27,7 @@ class NoisedWindow(Protocol):
 
 
 class Bench(Hashable, Protocol):
-    """One model, as the benchmark takes it apart. Two for the same model are equal, so results can be cached."""
+    """The benchmark's access to one model's blocks. Instances for the same model are equal, to serve as cache keys."""
 
     def block_names(self) -> Sequence[str]:
         """The names of the blocks, in the order in which they run."""

@@ -26,7 +26,7 @@ class Traits:
     needs_last_frame: bool
     can_continue: bool  # it can start from given frames, so a long video can be made window by window
     has_control: bool  # it has a control branch, which runs even when the job gives no control video
-    may_be_expert: bool  # a transformer of this shape can be one of two experts
+    may_be_expert: bool  # a transformer of this shape can be the high- or low-noise expert of a pair
     layers: int
     heads: int
     head_width: int
@@ -52,7 +52,7 @@ class LoraInfo:
 
 
 class Spec(Protocol):
-    """One model of a family, as far as its definition and its files' headers describe it. It can be pickled."""
+    """The description of one model, from its definition and file headers. It holds no weights, and can be pickled."""
 
     @property
     def config(self) -> Config: ...
@@ -61,10 +61,10 @@ class Spec(Protocol):
     def traits(self) -> Traits: ...
 
     def multiples(self, vae: Path) -> tuple[int, int]:
-        """With this VAE, what a video's sides must be a multiple of, and what its frames less one must be."""
+        """Returns (s, t) for this VAE: width and height must be multiples of s, and the frame count t * n + 1."""
 
     def same_task(self, other: Self) -> tuple[bool, ...]:
-        """Whether the other model takes the same inputs: one answer for each aspect, the most important first."""
+        """A sort key for how closely the other model's inputs match: a bool for each aspect, most important first."""
 
     def can_use_parts_of(self, other: Self) -> bool:
         """Whether the other model's text encoder and VAE would fit this one."""

@@ -19,7 +19,7 @@ class RunOptions:
     text_bytes: int  # per number in the text encoder
     vae_bytes: int  # per number in the VAE
     attention: str  # the dense mode
-    fused: bool  # our Triton kernels, not their PyTorch twins
+    fused: bool  # the Triton kernels run, instead of plain PyTorch
     sparse: str | None = None  # the sparse mode
     graphs: bool = False  # blocks are recorded in CUDA graphs
     experts: int = 1  # how many stay loaded side by side
@@ -27,7 +27,7 @@ class RunOptions:
     nag: bool = False  # normalised attention guidance is on
     cached: bool = False  # a step cache is on
     lora_bytes: int = 0  # of the LoRAs beside each block
-    footage_bytes: int = 0  # of the input videos, in RAM
+    footage_bytes: int = 0  # the RAM for the frames of input videos
     layout: Layout = field(default_factory=Layout)  # how several ranks share the job
 
 
@@ -46,18 +46,18 @@ class BlockWork(NamedTuple):
     self_attention: int  # operations
     cross_attention: int
     linears: int
-    traffic: int  # bytes moved by the kernels that the memory's speed limits
+    traffic: int  # bytes moved by memory-bound kernels
 
 
 class DecodeWork(NamedTuple):
     """The decoding of one window."""
 
     operations: float
-    traffic: float  # bytes moved by the kernels that the memory's speed limits
+    traffic: float  # bytes moved by memory-bound kernels
 
 
 class Footprint(RunOptions, ABC):
-    """The needs of a job's longest window on the busiest rank, from shapes alone.
+    """An estimate, from shapes alone, of the memory and operations of a job's longest window on the busiest rank.
 
     A family's subclass is a frozen dataclass, so the planner tries other options with `dataclasses.replace`.
     It satisfies `shared.memory.plan.Needs`. The methods named `to_...` give peak bytes on the device, besides blocks.
@@ -99,19 +99,19 @@ class Footprint(RunOptions, ABC):
     @property
     @abstractmethod
     def text_keys_bytes(self) -> int:
-        """What it takes to keep every block's keys and values of the prompts from step to step."""
+        """The bytes to cache every block's cross-attention K and V across steps."""
 
     @abstractmethod
     def to_prepare(self) -> int:
-        """For encoding the prompts and loading the blocks."""
+        """Peak device bytes while encoding the prompts and loading the blocks."""
 
     @abstractmethod
     def to_denoise(self, chunk: int, lanes: int) -> int:
-        """For a step in chunks of that many tokens, with that many guidance passes running together."""
+        """Peak device bytes in a step, with `chunk` tokens at a time and `lanes` CFG passes in memory at once."""
 
     @abstractmethod
     def to_decode(self, strips: int) -> int:
-        """For the VAE, with each frame cut into that many strips."""
+        """Peak device bytes in the VAE, with each frame tiled into that many horizontal strips."""
 
     @property
     @abstractmethod
@@ -125,8 +125,8 @@ class Footprint(RunOptions, ABC):
 
     @abstractmethod
     def block_work(self) -> BlockWork:
-        """For calculating a time on one card."""
+        """The operations and memory traffic of one block, to estimate the time on a card named by --card."""
 
     @abstractmethod
     def decode_work(self, strips: int) -> DecodeWork:
-        """For calculating a time on one card."""
+        """The operations and memory traffic of decoding one window, for the same estimate."""

@@ -76,7 +76,7 @@ class ImageEncoder(Protocol):
 
 
 class VideoVae(Protocol):
-    """Turns frames into latents and back. More `strips` take less memory, as each is only part of the picture."""
+    """Turns frames into latents and back. It tiles each frame into horizontal `strips`; more take less memory."""
 
     stride: int  # pixels to a latent, along a side
     time_stride: int  # frames to a latent frame
@@ -91,7 +91,7 @@ class VideoVae(Protocol):
 
 
 class MediaEncoders(Protocol):
-    """The encoders as the pipeline lends them to a family: loaded when needed, and run within the memory budget."""
+    """The VAE and image encoders that the pipeline passes to a family. They load on demand, within the budget."""
 
     def encode_video(self, video: Iterable[Tensor]) -> Tensor:
         """As `VideoVae.encode`, with the result on the CPU."""
@@ -105,7 +105,7 @@ class Denoising(Protocol):
 
     step: int  # the next one to take
     skipped: set[int]  # the steps that a step cache skipped
-    tally: list[int]  # of sparse attention: the blocks computed, and the blocks in all
+    tally: list[int]  # sparse attention's counts: [blocks computed, total blocks]
 
     @property
     def latents(self) -> Tensor:

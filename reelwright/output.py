@@ -1,4 +1,4 @@
-"""Saves a clip with the record of how it was made, and reads that record back.
+"""Saves a clip with its record (JSON metadata that holds the job), and reads that record back.
 
 A clip is first written as a draft in the data folder, and then delivered to the output folder. So it survives an output
 disk that has filled up or gone away.
@@ -39,7 +39,7 @@ _WRITE_ERRORS = (OSError, av.FFmpegError)
 
 
 class MovedJob(ResolvedJob):
-    """A job that runs on copies of its files. Its video records the original, with the user's own paths."""
+    """A job whose paths point to copies of its files on a Ray worker. Its video records `original` instead."""
 
     original: ResolvedJob = Field(exclude=True)
 
@@ -47,7 +47,7 @@ class MovedJob(ResolvedJob):
 class ClipWriter:
     """The frame sink that saves a job's video. Use it as a context manager; `path` is set once it has finished.
 
-    It reserves disk space for the whole clip on entry, and gives that up only frame by frame. So a disk that fills up
+    On entry it reserves disk space for the clip (up to 256 MiB), and frees it frame by frame. So a disk that fills up
     during hours of sampling still has room for the frames to come.
     """
 

@@ -51,10 +51,10 @@ class Task:
     plan: Plan
     notices: list[str]
     output_folder: Path
-    mark: str | None = None  # recorded in the video, so that a batch can recognise its finished jobs
+    mark: str | None = None  # a hash of the job, saved in the video so that a batch can skip finished jobs
 
     def planned(self) -> Result:
-        """The result of a dry run."""
+        """The result of a dry run: the plan in words, and the notices, including one about any download."""
         notices = list(self.notices)
         if download := recall((self.model.identity, self.model.loras), self.model.download_notice):
             notices.append(download)
@@ -123,7 +123,10 @@ class Runner:
         return Result("failed", task.job, notices=monitor.notices, error=message, seconds=monitor.seconds)
 
     def _run_trials(self, task: Task, monitor: Monitor) -> Task:
-        """Tests the kernels that this card has not tried yet, and plans again if that changes the choice."""
+        """Runs the missing trials, and plans again if their results change the backends.
+
+        A trial checks and times one kernel on this card, in a child process. Its result is kept on disk.
+        """
         meanwhile = partial(_import_renderer, task.model)
         subjects = subjects_for(task.job, self.machine, read_measurements())
         for card in self.machine.ranks or [self.machine]:
@@ -137,7 +140,7 @@ class Runner:
         return replace(task, model=model, plan=plan, notices=[*kept, *plan.notices])
 
     def _render(self, task: Task, monitor: Monitor, sink: "FrameSink") -> "Facts":
-        """Downloads any missing weights, and runs the pipeline. This is where torch comes in."""
+        """Downloads any missing weights, and runs the pipeline. Its imports are late because they load torch."""
         files = task.model.files(monitor)
         with attention_packages_hidden():
             from reelwright.render.model_cache import ModelCache
@@ -162,7 +165,7 @@ def generate(job: Job) -> Result:
 
 
 def _import_renderer(model: Model) -> None:
-    """Imports torch and the model's code. That takes seconds, which can pass while trials run in other processes."""
+    """Imports torch and the model's code. That takes seconds, so it is done while waiting for the trials."""
     with attention_packages_hidden():
         import_module("reelwright.render.pipeline")
     model.family.import_runtime()

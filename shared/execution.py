@@ -20,10 +20,10 @@ class Execution:
     kernels: Kernels = field(default_factory=Kernels)
     attention: Attention = field(default_factory=Attention)
     graphs: Eager = field(default_factory=Eager)
-    chunk: int | None = None  # tokens at a time, for everything but K and V
-    together: bool = False  # all samples pass a block before the next is fetched
+    chunk: int | None = None  # how many tokens a block processes at once; K and V always cover all tokens
+    together: bool = False  # run each block on all CFG passes before fetching the next block
     between_blocks: Callable[[], None] = lambda: None
-    sparse: Method | None = None  # for self-attention past its dense layers; tokens then run in its order
+    sparse: Method | None = None  # sparse self-attention, after its dense layers; it may reorder the tokens
     portion: Portion = field(default_factory=Portion)  # the tokens and samples that this process computes
     contexts: dict[tuple[int, int], Tensor] | None = None  # cross-attention's K and V, cached by block and sample
 
@@ -39,7 +39,7 @@ class Norm(NamedTuple):
 class Chunk:
     """Consecutive tokens of a residual stream, which are updated in place.
 
-    `add` is lazy. It only remembers its branch, and the next `norm` adds it in the same kernel, which saves a trip
+    `add` is lazy. It only keeps the layer's output, and the next `norm` adds it in the same kernel, which saves a trip
     through memory. So a function that adds must end with `norm` or `flush`: a CUDA graph records no Python state.
     """
 

@@ -1,1 +1,1 @@
-"""The Wan family. `config`, `files` and `names` import no torch, so that a dry run can use them."""
+"""The Wan family. Start at `family.py`, which imports no torch, so that a dry run can use it."""

@@ -126,12 +126,12 @@ class CrossAttention(Projections):
         return context
 
     def prepare(self, state: Pass, kernels: Kernels) -> TextKeys:
-        """Computes K and V unless the pass brings them, and splits them by prompt and image."""
+        """Splits K and V by prompt and image. They are computed here unless `state.context` has them cached."""
         context = self.project(state, kernels) if state.context is None else state.context
         context = context.unflatten(2, (self.heads, -1))
         prompt_count, rows, _ = state.text.shape
         text_rows = prompt_count * rows
-        padding = TEXT_ROWS + 1 - rows  # how many equal rows a prompt's last one stands for
+        padding = TEXT_ROWS + 1 - rows  # the last row represents this many identical padding rows
         prompts = [Context(k, v, repeats=padding) for k, v in context[:, :text_rows].split(rows, 1)]
         images = []
         if self.takes_image and state.image is not None:

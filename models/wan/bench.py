@@ -23,7 +23,8 @@ from shared.weights.conversion import convert_block
 from shared.weights.precision import Precision
 
 PROMPT_ROWS = 128  # about as long as Wan's own negative prompt
-# With logits of deviation 1, attention over a video's tokens averages to nearly zero, and a fault in it would not show.
+# The standard deviation of the attention logits.
+# At 1, attention over a video's tokens averages to nearly zero, which would hide a faulty kernel.
 LOGIT_DEVIATION = 3.0
 GATES = [2, 5]  # the rows of the modulation that scale self-attention and the feed-forward layer
 

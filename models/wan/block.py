@@ -41,7 +41,7 @@ class Modulation(NamedTuple):
 
 
 class Block(nn.Module):
-    """One block, built on tensors that it does not copy. They may be resident weights or a streaming slot."""
+    """One block, built on tensors that it does not copy. They may be a GPU buffer that offloading refills."""
 
     def __init__(self, weights: Weights, heads: int) -> None:
         super().__init__()
@@ -79,7 +79,7 @@ class Block(nn.Module):
             attended = self.self_attn(chunks[0].norm(self_norm), chunks[0].rows, video, run)
             for x in chunks:
                 x.add(attended, self_gate)
-                x.cache_norm(cross_norm)  # in 8 bits this waits in less memory than `attended` would
+                x.cache_norm(cross_norm)  # lets `attended` be freed; an 8-bit norm takes less memory
             del attended
             for x, text in zip(chunks, texts, strict=True):
                 x.add(self.cross_attn(x.norm(cross_norm), text, run.kernels))

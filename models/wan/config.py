@@ -30,7 +30,7 @@ class TransformerConfig:
     image_positions: int | None = None  # rows of their position table, in first-and-last-frame models
     control_channels: int | None = None  # of VACE's control input
     vace_layers: tuple[int, ...] = ()  # the blocks that have a control block
-    gated: bool = False  # trained with the attention mode vsa
+    gated: bool = False  # has the `to_gate_compress` layers of a model trained with the attention mode vsa
 
     @classmethod
     def from_shapes(

@@ -41,7 +41,7 @@ class Denoiser:
         """
         self.step = sampling.first_step  # the next one to take
         self.skipped: set[int] = set()  # the steps that a step cache skipped
-        self.tally = [0, 0]  # of sparse attention: the blocks computed, and the blocks in all
+        self.tally = [0, 0]  # sparse attention's counts: [blocks computed, total blocks]
         self._texts = texts
         self._conditioning = conditioning
         self._sampling = sampling
@@ -131,7 +131,7 @@ class Denoiser:
 
 
 class _Predictor:
-    """The guided velocity at each step of one phase. It holds on the device what those steps share."""
+    """Predicts the guided velocity at each step of one phase. It keeps the steps' shared embeddings on the device."""
 
     def __init__(
         self,

@@ -1,6 +1,6 @@
-"""What turns timesteps, text and CLIP tokens into the transformer's width.
+"""The embedding layers for timesteps, text and CLIP tokens.
 
-These run once a job, so their weights may stay on disk: each layer follows its input's device.
+These run once a job, so their weights may stay on disk: each layer computes on its input's device.
 """
 
 import torch
@@ -41,7 +41,8 @@ class TextEmbedding(nn.Module):
     def forward(self, text: Tensor) -> Tensor:
         if text.shape[1] > TEXT_ROWS:
             raise UserError(f"The text has {text.shape[1]} rows, but Wan takes at most {TEXT_ROWS}.")
-        # Padding is not masked: the model was trained on what zero rows become. They are equal, so one serves for all.
+        # Wan was trained with unmasked zero padding, so attention must see it.
+        # All padding rows are identical, so only one is embedded, and cross-attention weights it by their count.
         padded = F.pad(text, (0, 0, 0, min(TEXT_ROWS - text.shape[1], 1)))
         out: Tensor = self.second(F.gelu(self.first(padded), approximate="tanh"))
         return out

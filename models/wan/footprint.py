@@ -20,19 +20,19 @@ from shared.weights.header import packed_block_bytes
 
 FP32 = 4  # bytes
 WORKSPACE = 96 * MIB  # cuBLAS and cuDNN scratch, and the allocator's rounding
-FRAGMENTATION = 1.14  # of the decoder, whose frames of many sizes come and go
-TWIN_TEMPORARIES = 3 * FP32  # bytes a number: the kernels' PyTorch twins work on fp32 copies
+FRAGMENTATION = 1.14  # the allocator's overhead in the decoder, whose tensors have many sizes
+TWIN_TEMPORARIES = 3 * FP32  # bytes per element: the plain PyTorch kernels work on fp32 copies
 ACCURACY_CHECK_LATENT = 2, 32, 48  # the latent frames, rows and columns on which the accuracy check runs
 CLIP_TOKENS = 514  # of two images
 SOLVER_LATENTS = 8  # copies of the latents that guidance and UniPC hold at once
 SPARSE_BLOCK = 64  # tokens in a block of sparse attention
 ONCE_A_JOB = ("time_", "text_", "img_")  # layers outside the blocks that run once, so their weights stay in the file
 
-# Work that the memory's speed limits. Each is the time that it took on an H100, times that card's bandwidth.
+# Memory-bound work, in bytes. Each figure is the time measured on an H100, times that card's bandwidth.
 ROW_TRAFFIC = 90  # bytes for each token and channel of a block: norms, quantisation and activations
 LORA_TRAFFIC = 65  # likewise, for the LoRAs' branches
 DECODE_TRAFFIC = 750  # bytes for each unit of `decode_operations`
-DECODE_OPERATIONS = 250_000  # for each of the same. Counted: 236,000 in Wan 2.1's VAE, and 288,000 in 2.2's
+DECODE_OPERATIONS = 250_000  # per unit too. Counted: 236,000 in Wan 2.1's VAE, and 288,000 in 2.2's
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class WanFootprint(Footprint):
     transformer: TransformerConfig
     vae: VaeConfig
     latent: tuple[int, int, int, int]  # channels, frames (with reference images), rows and columns
-    packed_bytes: int | None = None  # of a block, if some of its weights stay packed
+    packed_bytes: int | None = None  # a block's size, if some weights stay in a packed format such as GGUF
     exact_packed_bytes: int | None = None  # the same, with its other weights in the compute type
 
     @classmethod
@@ -125,7 +125,7 @@ class WanFootprint(Footprint):
 
     @property
     def _unpacking_bytes(self) -> int:
-        """A packed block's largest matrix, unpacked, and the forms that it takes on the way there."""
+        """The bytes to dequantise a packed block's largest matrix, including temporaries."""
         if not self.packed_bytes:
             return 0
         bytes_a_weight = self.compute_bytes + max(self.linear_bytes, 2) + self._temporaries
@@ -165,7 +165,7 @@ class WanFootprint(Footprint):
         config = self.transformer
         streams = 2 if config.vace_layers else 1  # VACE has a residual stream of its own
         residuals = lanes * streams * FP32 * self.tokens * config.dim
-        # After the self-attention that the lanes share, the other lanes' copy of its result waits.
+        # The CFG passes share the first self-attention. While one goes on, the others hold their normed chunk.
         waiting = (lanes - 1) * chunk * config.dim * self.linear_bytes
         in_a_block = residuals + waiting + self._k_and_v_bytes + self._working_bytes(chunk) + self._unpacking_bytes
         if self.graphs:  # a graph allocates from a pool of its own
@@ -239,7 +239,7 @@ class WanFootprint(Footprint):
         return extra_latents + contexts + time_of_each_frame
 
     def to_exchange(self, chunk: int, ranks: int) -> int:
-        """What attention takes in a team of that many ranks, beyond what it takes alone with as many tokens."""
+        """The extra bytes that Ulysses or ring attention needs for its exchanges among that many ranks."""
         if ranks == 1:
             return 0
         config = self.transformer

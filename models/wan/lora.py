@@ -83,7 +83,7 @@ def match_lora(path: Path, config: TransformerConfig) -> tuple[dict[str, Change]
         made_for = _mismatched_shape(path, change, lora_shapes, shapes[name])
         if not made_for:
             continue
-        # Models of one size differ in their input channels, and share LoRAs all the same.
+        # T2V and I2V models of one size share LoRAs, although their input channels differ.
         if name.endswith("patch_embedding.weight") and made_for[0] == config.dim:
             skipped["for other input channels"].extend(changes.pop(name).keys.values())
         else:

@@ -5,8 +5,8 @@ from math import tau
 import torch
 from torch import Tensor
 
-RIFLEX_PAIR = 5  # the frequency with which Wan's videos repeat: k = 6, as RIFLEx's authors found
-RIFLEX_SHARE = 0.9  # of its period, which the whole video must stay within
+RIFLEX_PAIR = 5  # the index of the temporal frequency that makes Wan's videos repeat (RIFLEx's k = 6)
+RIFLEX_SHARE = 0.9  # RIFLEx lowers that frequency until the video spans at most this fraction of its period
 
 
 def frequencies(width: int) -> Tensor:

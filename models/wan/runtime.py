@@ -66,7 +66,7 @@ class WanRuntime:
 
 
 class WanVideoVae:
-    """The Wan VAE's two loops, with their progress counted. See `models.runtime.VideoVae`."""
+    """The Wan VAE's `encode` and `decode`, with progress reports. See `models.runtime.VideoVae`."""
 
     def __init__(self, vae: Vae) -> None:
         self._vae = vae

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class Pass(NamedTuple):
-    """One sample on its way through the blocks. It holds only tensors, so a CUDA graph can replay on new values."""
+    """The blocks' inputs for one sample (one CFG pass). It holds only tensors, so that a CUDA graph can replay it."""
 
     x: Tensor  # the residual stream: [tokens, dim], fp32, updated in place
     time: Tensor  # the modulation: [6, timesteps, dim]
@@ -33,4 +33,4 @@ class Adjustments(NamedTuple):
     riflex: bool = False  # slows one rotary frequency, so that a long video does not repeat
     unwanted: Tensor | None = None  # the embedded negative prompt of normalised attention guidance (NAG)
     nag_scale: float = 1.0
-    skip_layers: tuple[int, ...] = ()  # blocks that every sample but the first leaves out
+    skip_layers: tuple[int, ...] = ()  # skip-layer guidance: blocks that only the first (positive) sample runs

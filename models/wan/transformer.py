@@ -153,7 +153,7 @@ class WanTransformer(nn.Module):
         rope = rope_table(grid_of(latents), head_width, self.device, adjustments.riflex)[tokens.indices]
 
         own_samples = run.portion.samples(batch)
-        sweeps = [own_samples] if run.together else [[sample] for sample in own_samples]  # through the blocks
+        sweeps = [own_samples] if run.together else [[sample] for sample in own_samples]  # batches of samples
         velocities = []
         for samples in sweeps:
             states = [
@@ -200,7 +200,8 @@ class WanTransformer(nn.Module):
             prompts = text[None]
             nag_scale = None
         else:
-            # Every sample gets NAG, so that all fit one graph. It leaves the negative prompt's own pass as it is.
+            # Every sample gets NAG, so that all have the same shapes for a CUDA graph.
+            # In the negative pass both prompts are the same, so NAG changes nothing there.
             prompts = torch.stack((text, inputs.adjustments.unwanted))
             nag_scale = rope.new_full((), inputs.adjustments.nag_scale)
 
@@ -219,7 +220,10 @@ class WanTransformer(nn.Module):
         )
 
     def _run_blocks(self, inputs: _Inputs, samples: Sequence[int], states: list[Pass], run: Execution) -> None:
-        """Takes the samples through the blocks side by side, each in its own lane, so a block is fetched once."""
+        """Runs each block on all the samples before the next, so that an offloaded block is fetched once.
+
+        A lane is a sample's index in `states`. Each lane has its own input buffers for CUDA graphs.
+        """
         names = self.config.block_names()  # with VACE's blocks among the others
         skipped = {names.index(f"blocks.{layer}") for layer in inputs.adjustments.skip_layers}
         dense_layers = run.sparse.sparsity.dense_layers if run.sparse else 0
@@ -250,7 +254,7 @@ class WanTransformer(nn.Module):
     def _residual(self, x: Tensor, latents: Tensor, tokens: Tokens) -> Tensor:
         """What the blocks added to a sample. Embedding its latents again costs less than keeping a copy."""
         before = self._embed_patches(self.patch_embedding, latents, tokens)
-        if self.dtype == torch.float16:  # whose range a residual can exceed
+        if self.dtype == torch.float16:  # a residual can overflow fp16
             return torch.sub(x, before, out=torch.empty_like(before, dtype=torch.bfloat16))
         return torch.sub(x, before, out=before)
 
@@ -270,7 +274,7 @@ def _differ_only_in_text(inputs: _Inputs) -> bool:
 
 
 def _fill_context(block: Block, state: Pass, key: tuple[int, int], run: Execution) -> None:
-    """If cross-attention's K and V are cached across steps, gives a pass those of its next block."""
+    """Copies this block's cached cross-attention K and V into `state.context`, computing them on first use."""
     if run.contexts is None or state.context is None:
         return
     if key not in run.contexts:

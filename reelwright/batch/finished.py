@@ -65,6 +65,9 @@ def mark_of(job: ResolvedJob, random_seed: bool, stamp_of: Stamp = stamp) -> str
 
 
 def _outside_stamp(path: Path) -> list[tuple[str, int, int]]:
-    """The stamp in older videos' marks, which does not look inside a folder. For a file it equals `stamp`."""
+    """A path's own name, size and modification time, without looking inside a folder. For a file it equals `stamp`.
+
+    Some videos' marks were hashed with this form, so `take` tries both.
+    """
     stat = path.stat()
     return [(str(path), stat.st_size, stat.st_mtime_ns)]

@@ -84,7 +84,10 @@ def _has_random_seed(job: Job) -> bool:
 
 
 def _with_sweep_seed(task: Task | Result, sweep: str, seeds: dict[str, int]) -> Task:
-    """Gives the task its sweep's one seed, so that the videos differ only in what is swept, even across runs."""
+    """Gives the task the seed that its whole sweep shares, so that the videos differ only in the swept options.
+
+    `seeds` starts with those of the sweep's finished videos, so a rerun keeps the seed.
+    """
     assert isinstance(task, Task)
     seed = seeds.setdefault(sweep, task.job.seed)
     return replace(task, job=task.job.model_copy(update={"seed": seed}))

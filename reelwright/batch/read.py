@@ -26,7 +26,7 @@ class BatchItem:
     job: Job | UserError
     notices: list[str] = field(default_factory=list)
     in_sweep: bool = False  # the jobs of one sweep share a label
-    is_remake: bool = False  # read from a video, which must not make the job count as finished
+    is_remake: bool = False  # read from a video's record, so it runs even though that video exists
 
 
 def read_source(path: Path, flags: Job) -> list[BatchItem]:
@@ -79,7 +79,7 @@ def _read_wangp(path: Path, flags: Job) -> list[BatchItem]:
 
 
 def _expanded(path: Path, items: list[Any], flags: Job) -> list[BatchItem]:
-    """The jobs of a file's entries, with sweeps and folders of images expanded. A bad entry fails alone."""
+    """The jobs of a file's entries, with sweeps and folders of images expanded. A bad entry fails only itself."""
     check_count(len(items))
     sweeps: list[dict[str, list[Any]] | UserError] = []
     for item in items:

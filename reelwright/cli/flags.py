@@ -57,7 +57,7 @@ def with_prompt(flags: dict[str, Any], argument: str | None) -> dict[str, Any]:
 
 
 def machine_settings(flags: Mapping[str, Any]) -> Settings:
-    """The settings for this run: the saved ones under the flags, adapted for `--card` or torchrun."""
+    """The settings for this run: the saved ones overridden by the flags, adapted for `--card` or torchrun."""
     changes = {key: flags[key] for key in _MACHINE_KEYS if flags.get(key) is not None}
     settings = load_settings().changed(**changes)
     if flags.get("card") is not None:  # the saved device and limits are those of this machine

@@ -1,4 +1,4 @@
-"""The program under torchrun: rank 0 runs the command, and the other ranks run the jobs that it sends them."""
+"""The program under torchrun: rank 0 runs the command, and the other ranks join in the denoising."""
 
 import os
 import sys

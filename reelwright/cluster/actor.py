@@ -12,7 +12,10 @@ from typing import Any
 
 
 def release() -> tuple[str, str] | None:
-    """Reelwright's folder and a digest of its code, or None if it is missing. Checkouts can share a version number."""
+    """Identifies this host's Reelwright by its folder and a hash of its source. None if it is not installed.
+
+    The version number would not do, since different checkouts can share one.
+    """
     digest = hashlib.sha256()
     folders = []
     for package in ("reelwright", "models", "shared"):

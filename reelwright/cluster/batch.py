@@ -154,7 +154,7 @@ class Cluster:
         state = self._busy.pop(slot)
         if state.tries < TRIES:
             state.monitor.notice(f"{slot.name} was lost during try {state.tries} of {TRIES}, so the job runs again.")
-            waiting.append(state)  # last, so that a faulty card cannot use up its tries at once
+            waiting.append(state)  # at the back, so that one faulty GPU cannot use up all the job's tries
         else:
             yield self._failed(
                 state,

@@ -32,7 +32,7 @@ class Slot:
     threads: str
     actor: Any = None
     machine: Machine | None = None
-    crashed_jobs: set[int] = field(default_factory=set)  # since its last finished job
+    crashed_jobs: set[int] = field(default_factory=set)  # the jobs that its actors died on, since it last finished one
 
 
 class WorkerPool:

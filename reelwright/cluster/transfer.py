@@ -35,7 +35,7 @@ class RemoteJob:
     job: ResolvedJob  # its paths are the sender's: keys into the two mappings below, and text for the video's record
     inputs: Mapping[str, SentInput]
     hub_loras: Mapping[str, HubSource]  # a worker downloads these itself
-    fingerprint: str
+    fingerprint: str  # of the sender's model; the worker's copy must have the same
     accepts_quantised: bool
     mark: str | None
 

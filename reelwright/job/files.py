@@ -68,7 +68,10 @@ def parse_entry(entry: Any, folder: Path, flags: Job | None = None) -> Job:
 
 
 def jobs_in(document: Any) -> list[Any]:
-    """A batch file's entries, each with the file's common keys. They are validated later, so each fails alone."""
+    """A batch file's entries, each merged with the file's top-level keys.
+
+    They are not validated here, so that one bad entry does not fail the whole file.
+    """
     if isinstance(document, list):
         return document
     if not isinstance(document, dict) or "jobs" not in document:

@@ -1,4 +1,4 @@
-"""One video's options. Flags, batch files, presets, the web form and a video's record are all this model."""
+"""`Job`, the options of one video. Flags, batch files, presets, the web form and video metadata all parse into it."""
 
 import os
 import re
@@ -233,7 +233,7 @@ class ResolvedJob(Job):
     """A job with every choice made, and its files absolute and checked.
 
     `strength` is set exactly when `video` is; `guidance_low` and `boundary` exactly when the model has two experts.
-    `window` may exceed `frames`: there are several windows only when `frames` exceeds it.
+    `window` is the most frames denoised at once. If `frames` is larger, the video is made in several windows.
     """
 
     model: str

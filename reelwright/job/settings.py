@@ -49,7 +49,7 @@ class Settings(Schema):
 
 
 class RankSettings(Settings):
-    """The settings of a command under torchrun. They are never saved."""
+    """`Settings` plus the number of ranks and the parallel strategy, for a run under torchrun. Never saved."""
 
     ranks: int
     parallel: Annotated[str, AfterValidator(lambda value: one_of(value, STRATEGIES))] = "auto"

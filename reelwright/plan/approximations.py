@@ -107,7 +107,11 @@ def _step_cache(job: ResolvedJob, model: Model) -> StepCache | None:
 
 
 def _never_skipped(job: ResolvedJob, constants: MagConstants) -> frozenset[int]:
-    """The steps that MagCache always computes: the first share of each expert's, or all of the high-noise expert's."""
+    """The steps that MagCache may not skip.
+
+    They are the first `retention` fraction of each expert's steps.
+    With `computes_high_noise`, they also include every step of the high-noise expert.
+    """
     computed = []
     for expert, phases in groupby(phases_of(job), lambda phase: phase.expert):
         steps = [step.index for phase in phases for step in phase.steps]

@@ -18,28 +18,32 @@ from shared.trial.verdicts import FUSED, MATMULS, RECORDED, TWINNED, Trials
 
 RETRY = 'Once that is mended, run "doctor" to try it again.'
 TURBO_MODE = "sol"  # the sparse attention of quality "turbo"
-SPARSE_FROM = 2**22  # pixels in a window, some 4,000 tokens: a smaller one gains no time and has no blocks to spare
-FEW_STEPS = 9  # so few steps leave no room for a dense warm-up, and no two are alike enough for a step cache
+# The fewest pixels in a window (about 4,000 tokens) for which quality "turbo" adds sparse attention.
+# A smaller window gains no time, and has too few attention blocks to drop any.
+SPARSE_FROM = 2**22
+# Up to this many steps, quality "turbo" adds neither sparse attention nor a step cache.
+# There is no room for dense warm-up steps, and neighbouring steps differ too much to skip one.
+FEW_STEPS = 9
 
-Faults = dict[str, str]  # why a subject of the trials is not usable, by subject
+Faults = dict[str, str]  # why a kernel cannot be used, by the name of its trial (its "subject")
 
 
 @dataclass(frozen=True)
 class Backends:
     """The kernels and number types that a job runs with."""
 
-    attention: str  # a dense mode, which also serves the warm-up of a sparse one
-    precision: str  # of the blocks' linears
-    compute: str  # the type of their outputs, and of attention
+    attention: str  # the dense mode; with a sparse mode, it runs the steps and layers that stay dense
+    precision: str  # the dtype of the linear layers in the transformer blocks
+    compute: str  # the dtype of those layers' outputs, and of attention
     text: str  # the text encoder's type
     vae: str  # the VAE's type
-    fused: bool  # our Triton kernels, not their PyTorch twins
+    fused: bool  # use the Triton kernels instead of plain PyTorch
     notices: tuple[str, ...] = ()
     sparse: str | None = None  # the sparse attention mode
-    attention_shape: AttentionShape | None = None  # launch shapes; None stands for the default
+    attention_shape: AttentionShape | None = None  # tile sizes, warps and stages; None is the default
     matmul_shape: MatmulShape | None = None
     rival: str | None = None  # a precision as fast as `precision`: the accuracy check keeps the better of the two
-    unrecordable: str | None = None  # why these kernels must stay out of CUDA graphs
+    unrecordable: str | None = None  # why these kernels cannot be captured in a CUDA graph, if so
 
 
 class _AttentionChoice(NamedTuple):
@@ -59,7 +63,7 @@ def is_few_step(job: ResolvedJob) -> bool:
 
 
 def subjects_for(job: ResolvedJob, machine: Machine, measurements: Measurements) -> list[str]:
-    """The trials that this job's backends depend on."""
+    """The names of the trials (kernel checks) whose results decide this job's backends."""
     subjects = []
     if _picks_dense_mode(job):
         subjects += candidates(trials_of(machine, measurements), exact=job.quality == "exact")
@@ -167,7 +171,7 @@ def _fault_in_a_graph(trials: Trials, subjects: list[str]) -> str | None:
 
 
 def _picks_dense_mode(job: ResolvedJob) -> bool:
-    """Whether the dense mode is ours to choose. A sparse mode needs one too, for its warm-up."""
+    """Whether the planner chooses the dense mode: under `auto`, or for the dense steps of a sparse mode."""
     return job.attention in ("auto", *SPARSE)
 
 
@@ -183,7 +187,7 @@ def _sparse_mode(job: ResolvedJob) -> str | None:
 
 
 def _eight_bit_precisions(job: ResolvedJob, machine: Machine) -> list[str]:
-    """The 8-bit precisions that the job might run on kernels, best first. The CPU runs their twins instead."""
+    """The 8-bit precisions whose GPU kernels the job might use, best first. Empty on a CPU, which emulates them."""
     if machine.device == "cpu":
         return []
     if job.precision == "auto" and job.quality != "exact" and machine.offload != "mmgp":

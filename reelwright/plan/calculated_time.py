@@ -7,8 +7,8 @@ from reelwright.plan.workload import BYTES, Workload
 from shared.attention.modes import modes
 from shared.memory.plan import MemoryPlan
 
-PCIE_REACHED = 0.65  # an H100 took 41 GB/s of its link's 63
-RAM_COPY_RATE = 5e9  # bytes a second from ordinary RAM into the pinned ring; assumed
+PCIE_REACHED = 0.65  # the fraction of PCIe's peak bandwidth that copies reach: 41 of 63 GB/s on an H100
+RAM_COPY_RATE = 5e9  # bytes a second from pageable RAM into the pinned staging buffers; assumed
 DISK_RATE = 2e9  # bytes a second; assumed for an NVMe SSD
 
 
@@ -40,7 +40,10 @@ def _block_seconds(card: CardSpec, needs: Footprint, backends: Backends) -> floa
 
 
 def _streaming_seconds(card: CardSpec, needs: Footprint, memory: MemoryPlan) -> float:
-    """The time to bring in one expert's blocks once. The ring fills while the link copies, so the slower counts."""
+    """The time to copy one expert's offloaded blocks to the GPU once.
+
+    Filling the pinned staging buffers overlaps with the PCIe transfer, so the slower of the two counts.
+    """
     link = (needs.blocks - memory.resident) / (PCIE_REACHED * card.pcie_bandwidth)
     ring = memory.pageable / RAM_COPY_RATE + memory.mapped / DISK_RATE
     return max(link, ring) * needs.block_bytes / needs.experts

@@ -20,7 +20,7 @@ class CardSpec:
     """A card's published figures."""
 
     name: str
-    vram_gb: int  # as on the box, which means GiB
+    vram_gb: int  # the advertised "GB", which are GiB
     capability: tuple[int, int]
     bandwidth: float  # of its own memory, in bytes a second
     pcie_bandwidth: float
@@ -38,7 +38,7 @@ def known_cards() -> tuple[CardSpec, ...]:
     cards = []
     for card in document["cards"]:
         major, minor = map(int, card["capability"].split("."))
-        clocks = card["sms"] * card["boost_mhz"] * 1e6  # a second, of all its multiprocessors together
+        clocks = card["sms"] * card["boost_mhz"] * 1e6  # cycles a second, summed over all SMs
         rates = document["rates"][card["capability"]]
         spec = CardSpec(
             name=card["name"],

@@ -21,7 +21,7 @@ class Fitted(NamedTuple):
 def fit_job(needs: Footprint, machine: Machine, budget: Budget) -> Fitted | None:
     """The fastest way to run within the budget, or None.
 
-    Two experts stay loaded side by side if that is worth it. Otherwise they take turns.
+    Two experts both stay loaded if `_worth_keeping_both`. Otherwise only one is loaded at a time.
     """
     input_ram = needs.footage_bytes
     input_vram = input_ram if budget.unified else 0
@@ -31,7 +31,7 @@ def fit_job(needs: Footprint, machine: Machine, budget: Budget) -> Fitted | None
         memory = fit(loaded, remaining, may_stream=machine.offload != "off")
         if memory and (loaded.experts == 1 or _worth_keeping_both(loaded, memory, machine)):
             memory = replace(memory, vram=memory.vram + input_vram, ram=memory.ram + input_ram)
-            if machine.offload == "mmgp":  # it brings in a block's weights only for a call
+            if machine.offload == "mmgp":  # it loads a block's weights only inside its forward call
                 memory = replace(memory, keeps_text_keys=False)
             return Fitted(loaded, memory)
     return None

@@ -16,10 +16,10 @@ from shared.kernels.target import target_capability
 from shared.memory import system
 from shared.memory.plan import CUDA_CONTEXT, GIB, MIB, Budget
 
-DESKTOP_VRAM = 256 * MIB  # left free for whatever else draws on the card
-NCCL_BUFFERS = 512 * MIB  # an allowance, outside PyTorch's allocator
+DESKTOP_VRAM = 256 * MIB  # left free for the desktop and other programs
+NCCL_BUFFERS = 512 * MIB  # VRAM set aside for NCCL, which allocates outside PyTorch's allocator
 SYSTEM_NAMES = {"linux": "Linux", "windows": "Windows", "wsl": "WSL", "macos": "macOS"}
-# The computer around a card that is only described:
+# What a dry run with --card assumes about that card's computer:
 TYPICAL_RAM = 32 * GIB
 TYPICAL_FREE_RAM = 26 * GIB
 TYPICAL_USED_VRAM = 768 * MIB  # by the driver and the desktop
@@ -75,7 +75,7 @@ def read_machine(settings: Settings) -> Machine:
 
 
 def in_common(ranks: list[Machine], parallel: str) -> Machine:
-    """The machine that every rank can count on, so that one plan serves them all."""
+    """One `Machine` with the smallest memory and the oldest GPU of all ranks, so that one plan serves them all."""
     machine = replace(ranks[0], ranks=tuple(ranks), parallel=parallel)
     devices = [rank.device for rank in ranks]
     first = machine.budget
@@ -91,7 +91,7 @@ def in_common(ranks: list[Machine], parallel: str) -> Machine:
 
 
 def _described(settings: CardSettings) -> Machine:
-    """The named card in a typical PC. Of this computer it takes only the system, and only if none is named."""
+    """The machine for --card: that card in a typical PC, with this computer's OS unless --system names one."""
     card = find_card(settings.card)
     this_system = system.read_host().system
     system_name = settings.system or (this_system if this_system in SYSTEMS else "windows")
@@ -159,7 +159,7 @@ def _bytes(gib: float | None, default: int) -> int:
 def configure_cuda() -> None:
     """Sets CUDA's environment variables. Call it before torch first uses a card."""
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # so that torch numbers the cards as NVML does
-    # With expandable segments, freed memory leaves no islands. Windows ignores them, and under WSL they fail.
+    # Expandable segments prevent fragmentation. Windows ignores them, and under WSL they fail.
     if system.read_host().system == "linux" and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
 

@@ -9,7 +9,10 @@ from shared.parallel.layout import RING_MODES, Layout
 
 
 def layout_of(job: ResolvedJob, machine: Machine) -> Layout:
-    """How the ranks share the job. `auto` prefers a team for each guidance pass: teams exchange nothing in a pass."""
+    """How the ranks divide the job.
+
+    `auto` prefers to give each CFG pass to half of the ranks (a team), as the halves do not communicate within a pass.
+    """
     if not machine.ranks:
         return Layout()
     ranks = len(machine.ranks)

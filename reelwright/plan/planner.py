@@ -18,7 +18,8 @@ from shared.memory.plan import MemoryPlan
 
 # Below this many operations, a fast card computes a block in less time than Python takes to launch it.
 LAUNCH_BOUND_OPERATIONS = 10**12
-PASSES_THAT_REPAY_RECORDING = 8  # in each phase, since each records its CUDA graphs anew
+# The fewest transformer passes per phase for which CUDA graphs pay off. Each phase captures its own.
+PASSES_THAT_REPAY_RECORDING = 8
 SHRINK = 0.85  # the share of its memory that a plan keeps after an out-of-memory error
 
 
@@ -70,7 +71,7 @@ class Plan:
         return None
 
     def share(self, expert: int) -> Share:
-        """One expert's part of the memory. Two experts that stay loaded side by side get half of each kind."""
+        """How many of an expert's blocks go in VRAM, pinned RAM and pageable RAM. Two loaded experts get half each."""
         memory = self.memory
         if self.needs.experts == 1:
             return Share(memory.resident, memory.pinned, memory.pageable)
@@ -84,7 +85,7 @@ class Plan:
         budget = self.machine.budget
         unplanned = budget.vram - self.memory.vram if budget.unified else budget.ram - self.memory.ram
         if self.needs.experts == 1:
-            return 0 if self.memory.mapped else unplanned  # the system's cache is better spent on mapped blocks
+            return 0 if self.memory.mapped else unplanned  # memory-mapped blocks need the page cache more
         second = self.share(1)
         blocks_in_ram = second.pinned + second.pageable
         if budget.unified:
@@ -101,7 +102,7 @@ class Plan:
         return replace(self, needs=fitted.needs, memory=fitted.memory) if fitted else None
 
     def pinning_at_most(self, limit: int | None) -> "Plan":
-        """The plan to go on with after the driver has refused to pin RAM. It uses the card as this one does."""
+        """This plan with at most `limit` bytes of pinned RAM and no extra VRAM, for when the driver refuses to pin."""
         budget = self.machine.budget
         if limit is None or (budget.pinnable is not None and budget.pinnable <= limit):
             return self
@@ -124,7 +125,7 @@ def make_plan(job: ResolvedJob, model: Model, machine: Machine, measurements: Me
     if _wants_graphs(workload, machine) and not workload.layout.splits_tokens and not backends.unrecordable:
         needs_with_graphs = replace(needs, graphs=True)
         with_graphs = fit_job(needs_with_graphs, machine, machine.budget)
-        # Graphs take memory, and `auto` gives up no resident block for them.
+        # Graphs take VRAM. `auto` uses them only if as many blocks still fit on the GPU.
         costs_no_block = fitted and with_graphs and with_graphs.memory.resident == fitted.memory.resident
         if machine.graphs == "on" or costs_no_block:
             needs = needs_with_graphs

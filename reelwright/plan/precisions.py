@@ -1,4 +1,4 @@
-"""Which precision `auto` is, and the launch shape of its matmul, from the trials."""
+"""Chooses the precision for `auto`, and its matmul's launch configuration, from the trials' timings."""
 
 from shared.kernels.target import Capability, MatmulShape
 from shared.trial.verdicts import LINEAR_SPEED, MARGIN, SIXTEEN_BITS, Trials
@@ -12,13 +12,16 @@ def by_preference(capability: Capability | None) -> list[str]:
 
 
 def fault_at_full_size(trials: Trials, precision: str) -> str | None:
-    """Why the trial timed other precisions but not this one. A trial that crashed says nothing about any."""
+    """The error of a precision that failed in the full-size matmul timing, or None.
+
+    If that trial timed no precision at all, it crashed, and none is blamed.
+    """
     timings = trials.timings(LINEAR_SPEED)
     return trials.fault(LINEAR_SPEED) if timings and precision not in timings else None
 
 
 def fastest_precisions(trials: Trials, usable: list[str], native: str) -> list[str]:
-    """The usable 8-bit precisions that nothing clearly beats, in their order. If there are none, the native type."""
+    """The usable 8-bit precisions that are within `MARGIN` of the fastest, or else the native type."""
     times = {name: timing.milliseconds for name, timing in trials.timings(LINEAR_SPEED).items()}
     timed = [name for name in usable if name in times]
     if not timed:

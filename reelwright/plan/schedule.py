@@ -1,4 +1,4 @@
-"""A job laid out in time, without torch: its frames in windows, and each window's steps in phases."""
+"""Splits a job's frames into windows, and its denoising steps into phases. Imports no torch."""
 
 from dataclasses import dataclass
 from itertools import groupby
@@ -19,7 +19,7 @@ class Window:
     index: int
     start: int  # its first frame's place in the video
     frames: int
-    lead: int  # how many of them it takes from the window or the clip before it
+    lead: int  # how many of its first frames overlap the previous window, or the clip that is continued
     prompt: str
 
 

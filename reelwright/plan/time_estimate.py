@@ -12,14 +12,14 @@ from reelwright.plan.planner import Plan
 from shared.errors import UserError
 from shared.measurements import Duration, save_duration
 
-FURTHEST = log(30)  # work that is 30 times larger or smaller says nothing
+FURTHEST = log(30)  # ignore earlier jobs with over 30 times more, or less, work
 
 
 class _Stage(NamedTuple):
     """A timed stage of a job, as a piece of work that is repeated."""
 
     name: str  # as the monitor calls it
-    work: str  # only durations of the same work are compared
+    work: str  # names the card and backends; only durations with the same string are compared
     operations: int
     repeats: float
     attention: str | None
@@ -78,7 +78,7 @@ def _stages(plan: Plan) -> list[_Stage]:
 
 
 def _scaled_from_nearest(stage: _Stage, durations: Iterable[Duration]) -> float | None:
-    """The seconds for one repeat, in proportion to the duration of the same work that is nearest in size."""
+    """The seconds for one repeat, scaled linearly from the recorded duration that is closest in operations."""
 
     def distance(duration: Duration) -> float:
         return abs(log(duration.operations / stage.operations))

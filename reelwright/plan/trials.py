@@ -1,4 +1,4 @@
-"""The trials that apply to a machine, which may have several cards or be only described."""
+"""Looks up a machine's trial results: which kernels work on its GPUs, and how fast they are."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ def trials_of(machine: Machine, measurements: Measurements) -> Trials:
 
 
 def read_trials(machine: Machine) -> Trials:
-    """The machine's trials as the store has them now."""
+    """The machine's trial results, read afresh from the measurements file."""
     return trials_of(machine, read_measurements())
 
 

@@ -1,4 +1,4 @@
-"""What a job asks of any machine: its memory, from shapes and file headers, and its amount of work."""
+"""A job's memory needs and amount of computation, worked out from shapes and file headers."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -33,7 +33,7 @@ class Workload:
 
 
 def workload_of(job: ResolvedJob, model: Model, backends: Backends, machine: Machine) -> Workload:
-    """Raises UserError for a job that these backends or ranks cannot run in any amount of memory."""
+    """The job's `Workload`. Raises UserError if these backends or ranks cannot run it in any amount of memory."""
     traits = model.spec.traits
     phases = phases_of(job)
     windows = windows_of(job)

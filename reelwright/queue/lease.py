@@ -1,4 +1,4 @@
-"""The queue as a worker process sees it."""
+"""The worker's operations on the queue: claim a job, report its progress, finish it, and recover from a crash."""
 
 import secrets
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""The queue as the page and the API see it."""
+"""The queue's operations for the web page and the API: add, edit, move, cancel and list jobs."""
 
 import json
 import secrets

@@ -1,4 +1,4 @@
-"""Links a running job to the queue from a thread, so that the job itself never waits for the disk."""
+"""Saves a running job's progress and polls for its cancellation, in a thread so that the job never waits for SQLite."""
 
 import base64
 import io

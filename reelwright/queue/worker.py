@@ -42,7 +42,7 @@ def work(lease: Lease, settings: Settings, stop_request: Connection) -> None:
                 stop_request.poll(IDLE_POLL)
             elif not worker.run(entry):
                 break
-        os._exit(0)  # unloading torch can hang after a CUDA fault, and the card must be free before the lock is
+        os._exit(0)  # with the lock held, so the next worker finds the GPU free; a normal exit can hang in CUDA
 
 
 def _exit_with_the_app() -> None:

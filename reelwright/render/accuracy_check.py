@@ -1,6 +1,6 @@
 """The accuracy check: compares the fast path with the exact one on a checkpoint's first job.
 
-Real weights can hold values that no test did. A path is an attention mode together with a precision. Its error is
+Real weights can have outliers that tests lack. A path is an attention mode together with a precision. Its error is
 measured against 16-bit arithmetic on the values that the file holds, so a quantised file is not blamed for its own
 rounding.
 """
@@ -41,11 +41,11 @@ ErrorOf = Callable[[Plan], float]
 
 
 class _NotMeasured(Exception):
-    """An error is needed that no earlier job has measured, and there is no encoded prompt yet to measure it with."""
+    """Raised when a path's error is not on disk and cannot be measured yet, because no prompt has been encoded."""
 
 
 class AccuracyCheck:
-    """One job's check. Two experts run on the same path, so the worse one counts."""
+    """The accuracy check of one job. With two experts, the larger error counts, as both use the same path."""
 
     def __init__(
         self, job: ResolvedJob, model: Model, runtime: Runtime, checkpoints: Iterable[Path], monitor: Monitor
@@ -64,7 +64,10 @@ class AccuracyCheck:
         return plan
 
     def check(self, plan: Plan, text: Tensor | None) -> Plan:
-        """The plan to run. It uses the same files as `plan`, and differs only in what the job left at `auto`."""
+        """Returns `plan` if its path is accurate enough, or else a more accurate plan.
+
+        That plan uses the same files, and changes only options that the job left at `auto`.
+        """
         if self._is_done:
             return plan
         error_of = partial(self._error, text)

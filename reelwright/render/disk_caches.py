@@ -16,7 +16,7 @@ def prompt_cache() -> DiskCache:
 
 
 def latent_cache() -> DiskCache:
-    """The saved work of unfinished jobs."""
+    """Latents and solver states of unfinished jobs, to resume from."""
     return DiskCache(data_folder() / "cache" / "latents", version=2, cap=2 * GIB)
 
 

@@ -104,7 +104,7 @@ class Encoders:
                 return vae.encode(video, self._kernels(), 1, lambda done, total: self._monitor.check()).cpu()
 
             fitted = fit_colours(encode, vae.stride, vae.time_stride)
-        with suppress(UserError):  # a full disk is no matter: the map is quick to fit again
+        with suppress(UserError):  # ignore a full disk: the map is quick to fit again
             preview_cache().put(key, {"map": fitted})
         return fitted
 

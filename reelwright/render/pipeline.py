@@ -52,7 +52,8 @@ def render(
     transformers_class = DistributedTransformers if plan.machine.ranks else Transformers
     transformers = transformers_class(runtime, files, phases, models, budget, monitor)
     accuracy = AccuracyCheck(job, model, runtime, transformers.paths.values(), monitor)
-    # Apply an earlier job's verdict now. Under the unchecked plan, the blocks that it left loaded might be freed.
+    # If an earlier job's accuracy check changed the precision, switch now.
+    # Otherwise `make_room_for` would free the blocks that are still loaded in that precision.
     budget.plan = accuracy.recall(budget.plan)
     _reset_peak_vram(models.device)
 
@@ -153,7 +154,7 @@ def _decode(job: ResolvedJob, encoders: Encoders, latents: Tensor) -> Generator[
 
 
 def _attention_used(plan: Plan, dense_modes: set[str], sparse_tallies: list[list[int]]) -> str:
-    """The modes that have run, such as "sol+int8". If every window was resumed, none has: then the planned ones."""
+    """The attention modes that have run, such as "sol+int8", or the planned ones if no step has run."""
     modes = sorted(dense_modes)
     if _density(sparse_tallies):
         modes.insert(0, str(plan.backends.sparse))

@@ -21,7 +21,7 @@ SAVE_EVERY = 30.0  # seconds
 class ResumeStore:
     """One job's saved work. Each window has one entry: the denoiser's state at first, and in the end only its latents.
 
-    The key covers the job's options and the stamp of every file that it reads, so a changed input resumes nothing.
+    The key covers the job's options and each file's size and modification time, so a changed input starts afresh.
     """
 
     def __init__(self, job: ResolvedJob, files: Files, monitor: Monitor) -> None:

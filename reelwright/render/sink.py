@@ -15,4 +15,4 @@ class FrameSink(Protocol):
         """Takes the next frame, uint8 [height, width, 3]."""
 
     def finish(self) -> None:
-        """Called after the last frame. When it returns, the video is safe."""
+        """Called after the last frame. When it returns, the video is complete on disk."""

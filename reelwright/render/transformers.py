@@ -95,7 +95,7 @@ class Transformers:
         plan = self._budget.plan
         if plan.machine.offload == "mmgp":
             return
-        self._models.placed.add(transformer)  # first, since even a load that fails holds memory
+        self._models.placed.add(transformer)  # before loading, since a failed load may still hold memory
         share = plan.share(expert)
         with self._monitor.timed("load"), self._budget.enforced():
             transformer.store.arrange(share.resident, share.pinned, self._monitor, share.pageable)

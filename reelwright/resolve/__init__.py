@@ -1,1 +1,1 @@
-"""Fills in all that a job leaves open. A `Job` goes in, and a `ResolvedJob` comes out."""
+"""Fills in a job's unset options and validates it. A `Job` goes in, and a `ResolvedJob` comes out."""

@@ -87,7 +87,10 @@ def _find_by_name(name: str, owned: dict[str, Path]) -> Path:
 
 
 def _assign_experts(loras: list[Lora]) -> tuple[list[Lora], list[str]]:
-    """Gives each LoRA the expert that its name suggests, and adds a partner file beside it. Also returns notices."""
+    """Assigns each LoRA to the high- or low-noise expert by its file name. Returns the LoRAs and notices.
+
+    If only one file of a high/low pair is given, the other is added if `partner` finds it.
+    """
     given = [Path(lora.path) for lora in loras]
     assigned = []
     notices = []

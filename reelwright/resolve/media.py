@@ -21,7 +21,7 @@ def check_inputs(job: ResolvedJob, model: Model) -> None:
     traits = model.spec.traits
     for key in INPUTS:
         if getattr(job, key) and key not in traits.inputs:
-            # The demo, which alone has a vocabulary, is no model to recommend.
+            # Do not suggest the demo model. It is the only one with a vocabulary.
             others = [id for id, other in read_definitions().items() if key in other.inputs and not other.vocabulary]
             raise UserError(f"{model.id} takes no {key}. Remove it, or choose one of: {', '.join(others)}.")
     if traits.needs_first_frame and not (job.image or job.continue_from):

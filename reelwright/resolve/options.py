@@ -67,7 +67,7 @@ def resolve(
 
 
 def _with_defaults(asked: dict[str, Any], model: Model, settings: Settings) -> dict[str, Any]:
-    """What the preset and the job asked for, over the model's defaults, the saved settings and a random seed."""
+    """The options of the preset and the job, with the gaps filled from the settings, the model and a random seed."""
     defaults = _COMMON_DEFAULTS | {"fps": model.fps} | model.definition.defaults.given()
     saved = {"attention": settings.attention, "precision": settings.precision}
     values = layered(defaults | saved | {"seed": secrets.randbelow(2**32)}, asked)

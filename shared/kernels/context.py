@@ -1,4 +1,4 @@
-"""The cross-attention kernel: exact attention to a few keys, from Q's linear to the next linear's input."""
+"""The fused cross-attention kernel: Q's RMS norm, exact attention to a few keys, and optional FP8 quantisation."""
 
 import triton
 import triton.language as tl
@@ -38,7 +38,7 @@ def attend(
 ):  # fmt: skip
     """The sum of attention to one or two contexts, for one head and one tile of queries.
 
-    The weight of Q's norm must be in the keys. FP8 is scaled by the values' `Peaks`, which no mean can exceed.
+    The weight of Q's norm must be in the keys. `Peaks`, the largest |V|, bounds the output and sets its FP8 scale.
     """
     ROW: tl.constexpr = HEADS * WIDTH
     head = tl.program_id(0) % HEADS

@@ -11,8 +11,8 @@ from shared.kernels import matmul
 from shared.kernels.plain import LowRank, Rows
 from shared.kernels.target import Capability, MatmulShape
 
-TILE = 64, 128  # of the kernels whose time goes into memory traffic
-ROWS_OF_SUMS = 1024  # at a time, which keeps PyTorch's INT32 result within the plan's workspace
+TILE = 64, 128  # rows and columns, for the memory-bound kernels
+ROWS_OF_SUMS = 1024  # rows per `torch._int_mm` call, which keeps its INT32 result within the plan's workspace
 INT_MM_MULTIPLE = 32  # of every dimension, on RTX 20
 
 

@@ -18,7 +18,7 @@ EPSILON = 1e-6
 
 
 class Encoding(NamedTuple):
-    """The form in which a linear holds its weights and takes its input."""
+    """The dtype and Hadamard rotation of a linear layer's weights and input."""
 
     dtype: torch.dtype
     rotation: int = UNROTATED  # the size of the groups of channels that are rotated; only INT8 has any

@@ -21,7 +21,7 @@ def target_capability(capability: Capability) -> Capability:
 
 
 class AttentionShape(NamedTuple):
-    """How the attention kernel is launched: the tile that one program works on, its warps and its loads in flight."""
+    """The attention kernel's launch configuration: the tile size in queries and keys, `num_warps` and `num_stages`."""
 
     queries: int
     keys: int
@@ -30,7 +30,7 @@ class AttentionShape(NamedTuple):
 
 
 class MatmulShape(NamedTuple):
-    """How the 8-bit matmul is launched. `depth` is the number of inputs that one turn of its loop takes."""
+    """The 8-bit matmul's launch configuration: BLOCK_M, BLOCK_N, BLOCK_K, `num_warps` and `num_stages`."""
 
     rows: int
     columns: int

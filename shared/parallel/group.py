@@ -57,7 +57,7 @@ class Group:
         sizes_in = [count * dtype.itemsize for count in received]
         sizes_out = [count * dtype.itemsize for count in sent]
         incoming = outgoing.new_empty(sum(sizes_in))
-        self.check()  # last, so that no rank can run out of memory once the others count on it
+        self.check()  # after all allocations, so that no rank runs out of memory while the others wait for it
         with detecting_lost_ranks():
             work = dist.all_to_all_single(
                 incoming, outgoing, sizes_in, sizes_out, self.cards if direct else self.host, async_op=True

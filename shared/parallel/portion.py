@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Portion:
-    """This process's part of a prediction. This base class is the whole of it, and `Split` is one rank's.
+    """The tokens and samples that this process computes: all of them here, and one rank's share in `Split`.
 
     Every rank must call these methods, and its attention, in the same order.
     """
@@ -30,11 +30,11 @@ class Portion:
         return range(count)
 
     def join_tokens(self, rows: Tensor) -> Tensor:
-        """From a row for each of `tokens` to one for every token."""
+        """All-gathers the rows of this process's `tokens` into a row for every token."""
         return rows
 
     def join_samples(self, results: Tensor, count: int) -> Tensor:
-        """From a result for each of `samples(count)` to one for every sample."""
+        """All-gathers the results of this process's `samples(count)` into a result for every sample."""
         return results
 
     def agreed(self, decision: T) -> T:

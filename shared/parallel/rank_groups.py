@@ -96,7 +96,10 @@ class RankGroups:
             raise _OtherRankFailed
 
     def _vote(self, failed: bool, all_teams: bool) -> bool:
-        """Whether any rank has failed. Teams keep their own pace, so a failed one waits until they next meet."""
+        """All-reduces `failed`, and returns whether any rank has failed.
+
+        The two teams run independently, so a team that has failed waits here until the other's next all-rank vote.
+        """
         failed = self.team.any(failed)
         if self.layout.teams > 1 and (failed or all_teams):
             return self.everyone.any(failed)

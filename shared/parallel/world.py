@@ -25,7 +25,7 @@ class World:
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 os.environ.setdefault(name, "lo")
         self.rank = int(os.environ["RANK"])
-        self.lost = False  # set during an exchange, so it stays set if that breaks off
+        self.lost = False  # true during an exchange, so it stays true if the exchange fails midway
         with detecting_lost_ranks():
             dist.init_process_group("gloo", timeout=IDLE_TIMEOUT if self.rank else EXCHANGE_TIMEOUT)
             ranks = dist.get_world_size()

@@ -1,4 +1,4 @@
-"""Step caches: a skipped step reuses what the blocks added in the last computed one. A rule says how long that lasts.
+"""Step caches (TeaCache and MagCache): a skipped step reuses the blocks' residual from the last computed step.
 
 Neither rule looks at the latents, so the skipped steps are known before the first is taken. Imports no torch.
 """
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TeaCache:
-    """The rule of arXiv 2411.19108: a polynomial predicts the output's change from the time embedding's."""
+    """TeaCache (arXiv 2411.19108): a polynomial predicts the change in the output from that in the time embedding."""
 
     threshold: float
     coefficients: tuple[float, ...]  # from the highest power down
@@ -29,7 +29,7 @@ class TeaCache:
 
 @dataclass(frozen=True)
 class MagCache:
-    """The rule of arXiv 2506.09045: the error follows from the known drift of the residual's magnitude."""
+    """MagCache (arXiv 2506.09045): predicts the error of skipping from calibrated ratios of residual magnitudes."""
 
     threshold: float
     most_skips: int  # in a row

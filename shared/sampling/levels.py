@@ -20,7 +20,7 @@ class Levels:
 def noise_levels(sampler: str, steps: int, shift: float) -> Levels:
     """The schedule of a sampler: unipc, dpm++, euler, euler-full or renoise.
 
-    renoise is for distilled models. It takes each step's estimate to the next level with fresh noise.
+    renoise is for distilled models. Each step predicts the clean latents, and adds fresh noise for the next level.
     """
     if sampler == "renoise":
         timesteps = [_distilled_timestep(step / steps) for step in range(steps)]

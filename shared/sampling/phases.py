@@ -11,7 +11,7 @@ class Step:
     index: int  # in the whole schedule
     guidance: float = 1.0
     skip_layers: tuple[int, ...] = ()  # in the negative pass
-    zero: bool = False  # predicts no velocity, without asking the model
+    zero: bool = False  # CFG-Zero*: the velocity is zero, and the model does not run
 
     @property
     def passes(self) -> int:

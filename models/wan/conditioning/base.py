@@ -26,5 +26,5 @@ class Conditioning:
         return noisy[None]
 
     def constrain(self, latents: Tensor) -> Tensor:
-        """Puts back the latents that are given. It is called at the start and after every step."""
+        """Overwrites the known frames with their clean latents. It is called at the start and after every step."""
         return latents

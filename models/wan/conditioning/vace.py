@@ -53,7 +53,7 @@ class Vace(Conditioning):
         if inputs.references:
             references = [encoders.encode_video([on_white(image, *size)]) for image in inputs.references]
             self.prefix = torch.cat(references, 1)[None]
-            # A reference is all to keep, so its other channels are zero.
+            # A reference image is kept whole, so its channels for the generated parts and the mask are zero.
             other_channels = control.shape[1] - latent_channels
             padded = F.pad(self.prefix, (0, 0, 0, 0, 0, 0, 0, other_channels))
             control = torch.cat((padded, control), 2)

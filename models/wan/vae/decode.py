@@ -22,7 +22,7 @@ def decode(
 ) -> Iterator[np.ndarray]:
     """Normalised latents [C, F, H, W] to uint8 frames [height, width, 3].
 
-    Strips overlap by all that a pixel can see and attention runs on the whole frame, so there are no seams.
+    Strips overlap by the receptive field and attention runs on the whole frame, so there are no seams.
     All strips but the last wait in files under `scratch`, so memory does not grow with length.
     """
     *earlier, last = vae.config.strips(latents.shape[2], strips)

@@ -61,7 +61,7 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: int
 
 
 class Sum:
-    """A frame whose terms are yet to be added, so that the next norm can add them in the same kernel."""
+    """A frame held as a lazy sum of tensors and a bias, so that the addition can be fused into the next norm."""
 
     def __init__(self, kernels: Kernels, terms: list[Tensor], bias: Tensor | None = None) -> None:
         self._kernels = kernels

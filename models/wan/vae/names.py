@@ -52,7 +52,7 @@ def _levels(config: VaeConfig, half: str, way: str, widths: list[int]) -> Layers
     # Wan 2.2 nests the layers of each level, whereas Wan 2.1 numbers them all in one sequence.
     is_nested = config.is_residual
     blocks = config.num_res_blocks + 1 if is_decoder else config.num_res_blocks
-    halves_channels = is_decoder and not is_nested  # in the Wan 2.1 VAE, upsampling does
+    halves_channels = is_decoder and not is_nested  # Wan 2.1's upsampling halves the channels
     resamples_time = config.temperal_downsample[::-1] if is_decoder else config.temperal_downsample
 
     def names(level: int, index: int) -> tuple[str, str]:

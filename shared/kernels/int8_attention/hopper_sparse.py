@@ -65,7 +65,10 @@ def _look_up(entry, route, tables):
 
 @gluon.jit
 def _weighed(logits, q_scale, is_listed, looked_up):
-    """Base-2 logits of an entry whose keys each stand for none, one or many."""
+    """An entry's base-2 logits, plus log2 of how many keys each column represents.
+
+    The count is 0 for padding or a chosen block's mean, 1 for a real key, and the block's size for any other mean.
+    """
     scale, size, chosen = looked_up
     count = gl.where(is_listed, (gl.arange(0, BLOCK, BY_THREAD) < size).to(gl.int32), gl.where(chosen == 0, size, 0))
     bias = gl.convert_layout(gl.log2(count.to(gl.float32)), gl.SliceLayout(0, HALF))

@@ -17,10 +17,11 @@ LOG2_FP8_PEAK = tl.constexpr(scheme.LOG2_FP8_PEAK)
 LOG2_INT8_PEAK = tl.constexpr(scheme.LOG2_INT8_PEAK)
 CODES_PER_OCTAVE = tl.constexpr(scheme.CODES_PER_OCTAVE)
 PEAK_CODE = tl.constexpr(scheme.PEAK_CODE)
-NOTHING = tl.constexpr(-1e38)  # the peak of no logits; finite, so that differences of it are not NaN
+NOTHING = tl.constexpr(-1e38)  # stands for -inf as a running maximum; finite, so differences are not NaN
 # A tile this many binary orders below the row's peak cannot matter, and the bound keeps the sums within fp32.
 DEEPEST_TILE = tl.constexpr(40.0)
-# Beyond this logit per INT8 step, rounding has long decided the softmax, and fp32 would misplace the peak.
+# The cap on the dequantisation scale of the integer logits.
+# Above it, INT8 rounding already decides the softmax, and fp32 rounding would shift the maximum.
 STEEPEST_STEP = tl.constexpr(2**-6)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # The assembler makes two instructions of these, which round, clamp and pack four values.
@@ -48,7 +49,7 @@ def advance(level, row_peak, peak):
 
 @triton.jit
 def slope_and_shift(largest, step, peak, level, CODED: tl.constexpr):
-    """For each row, the line that leads from a logit to its `exponents`."""
+    """Each row's slope and shift, such that `exponents` = integer logit * slope + shift."""
     step = tl.minimum(step, STEEPEST_STEP)
     # Not simply the difference: fused with the peak's product, that leaves the rounding error of a huge peak.
     shift = tl.where(peak == level, 0.0, peak - level) - largest * step

@@ -1,4 +1,4 @@
-"""The packed types. A GGUF matrix is uint8 [rows, blocks, bytes], and no two types share a block's size."""
+"""The packed weight formats. A GGUF matrix is uint8 [rows, blocks, bytes], and `bytes` identifies its type."""
 
 from typing import NamedTuple
 

@@ -153,7 +153,7 @@ class Runner:
 
 def checked(job: Job, settings: Settings, device: str) -> tuple[ResolvedJob, Model, list[str]]:
     """Resolves a job, with every check that needs no plan. Returns the job, its model, and notices for the user."""
-    resolved, model, notices = resolve(job, settings, device, partial(find_model, folders=settings.model_folders))
+    resolved, model, notices = resolve(job, settings, device, find_model)
     if resolved.name:
         output_name(resolved)  # a bad template must fail now, not after sampling
     return resolved, model, notices

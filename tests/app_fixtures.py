@@ -39,7 +39,7 @@ def cli():
 
 
 @pytest.fixture
-def grey_engine(monkeypatch):
+def grey_renderer(monkeypatch):
     """A `FakeRenderer` that paints grey, in place of the real one."""
     renderer = FakeRenderer()
     renderer.install(monkeypatch.setitem)

@@ -12,7 +12,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from reelwright.catalogue.weight_sources import models_folder
 from reelwright.job.options import ResolvedJob
 from shared.files import stamp
 
@@ -27,7 +26,8 @@ class Video(NamedTuple):
 class FinishedVideos:
     """The videos in an output folder, by their marks."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, downloads: Path) -> None:
+        self._downloads = downloads
         self._by_mark: dict[str, list[Video]] = defaultdict(list)
         with suppress(OSError):  # a bad folder is reported when the first job starts
             for path in sorted(folder.glob("[!.]*")):
@@ -39,7 +39,7 @@ class FinishedVideos:
         if not self._by_mark:
             return None
         for stamp_of in (stamp, _outside_stamp):
-            if videos := self._by_mark.get(mark_of(job, random_seed, stamp_of)):
+            if videos := self._by_mark.get(mark_of(job, random_seed, self._downloads, stamp_of)):
                 return videos.pop(0)
         return None
 
@@ -51,11 +51,11 @@ class FinishedVideos:
                 self._by_mark[mark].append(Video(path, seed))
 
 
-def mark_of(job: ResolvedJob, random_seed: bool, stamp_of: Stamp = stamp) -> str:
+def mark_of(job: ResolvedJob, random_seed: bool, downloads: Path, stamp_of: Stamp = stamp) -> str:
     """A hash that changes with any option or input file. Defaults are left out, so a new option keeps old marks."""
 
     def stamped(path: str) -> str:
-        if Path(path).is_relative_to(models_folder()):  # a download, which may not have been made yet
+        if Path(path).is_relative_to(downloads):  # a download, which may not have been made yet
             return path
         return "\n".join(f"{name} {size} {modified}" for name, size, modified in stamp_of(Path(path)))
 

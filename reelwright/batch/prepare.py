@@ -29,7 +29,7 @@ def prepare_batch(runner: Preparer, entries: Sequence[BatchItem], again: bool = 
 
     An entry becomes a task, a failed result, or a skipped result if its video exists and `again` is false.
     """
-    finished = None if again else FinishedVideos(user_path(runner.settings.output_dir))
+    finished = None if again else FinishedVideos(user_path(runner.settings.output_dir), runner.settings.downloads)
     items: list[Task | Result] = []
     sweep_seeds: dict[str, int] = {}  # by the sweep's label
     awaiting_seed: list[tuple[int, str]] = []  # the index in `items`, and the sweep's label
@@ -43,7 +43,8 @@ def prepare_batch(runner: Preparer, entries: Sequence[BatchItem], again: bool = 
             items.append(Result("failed", notices=entry.notices, error=message))
             continue
         random_seed = _has_random_seed(entry.job)
-        task = replace(task, notices=[*entry.notices, *task.notices], mark=mark_of(task.job, random_seed))
+        mark = mark_of(task.job, random_seed, task.model.downloads)
+        task = replace(task, notices=[*entry.notices, *task.notices], mark=mark)
         video = finished.take(task.job, random_seed) if finished and not entry.is_remake else None
         if video:
             items.append(Result("skipped", task.job.model_copy(update={"seed": video.seed}), video.path))

@@ -29,7 +29,7 @@ def prepare_clip(runner: Runner, wanted: Job) -> Task:
     """Plans the clip at quality `fast`: the job `wanted`, with a prompt, images and a small size if it has none."""
     preset = read_preset(wanted.preset)[0] if wanted.preset else Job()
     name = wanted.model or preset.model or default_model(runner.machine.device)
-    model = find_model(name, runner.settings.model_folders)
+    model = find_model(name, runner.settings)
     # `auto` picks no 8-bit path on a CPU, so there `int8` is named, which runs in plain PyTorch.
     eight_bits = "int8" if runner.machine.device == "cpu" else "auto"
     fixed = {

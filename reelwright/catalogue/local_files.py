@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from reelwright.catalogue.weight_sources import is_weights, models_folder
+from reelwright.catalogue.weight_sources import is_weights
 from reelwright.job.settings import Settings
 from shared.folders import data_folder, user_path
 from shared.memo import remembered
@@ -20,9 +20,9 @@ def loras_folder() -> Path:
 
 
 @remembered
-def owned_weights(folders: tuple[str, ...]) -> list[Path]:
+def owned_weights(folders: tuple[str, ...], downloads: Path) -> list[Path]:
     """The weights files in the user's model folders, and then in our own."""
-    roots = [*map(user_path, folders), models_folder()]
+    roots = [*map(user_path, folders), downloads]
     return [file for root in roots for file in _weights_under(root)]
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
 
 from models.family import Family, Files, Spec
 from models.registry import FAMILIES
@@ -9,8 +10,9 @@ from reelwright.catalogue.definition import Definition, definition_files, read_d
 from reelwright.catalogue.identify import identify
 from reelwright.catalogue.local_files import owned_weights
 from reelwright.catalogue.spec import fits, spec_of
-from reelwright.catalogue.weight_sources import Chosen, choose, models_folder
+from reelwright.catalogue.weight_sources import Chosen, choose
 from reelwright.job.schema import suggest
+from reelwright.job.settings import Settings
 from shared.errors import UserError
 from shared.files import exists
 from shared.folders import user_path
@@ -29,9 +31,11 @@ class Model:
     id: str  # a catalogue id, or an absolute path
     spec: Spec
     definition: Definition
+    folders: tuple[str, ...]  # searched before anything is downloaded
+    downloads: Path
     notices: tuple[str, ...] = ()  # what was assumed about a user's folder or file
-    # What a job and the settings add:
-    folders: tuple[str, ...] = ()  # searched before anything is downloaded
+    low: str | None = None  # the job's `model_low`
+    # What the rest of a job adds:
     precision: str | None = None
     accepts_quantised: bool = True  # use a quantised file on disk, rather than download a more precise one
     loras: tuple[HubSource, ...] = ()  # the job's LoRAs that come from the hub
@@ -56,7 +60,7 @@ class Model:
     @property
     def identity(self) -> tuple[object, ...]:
         """Everything that decides which files it uses, as a cache key."""
-        return self.id, self.folders, self.precision, self.accepts_quantised
+        return self.id, self.low, self.folders, self.downloads, self.precision, self.accepts_quantised
 
     def for_precision(self, precision: str) -> "Model":
         """The same model, with the files that suit this precision and need the smallest download."""
@@ -65,7 +69,7 @@ class Model:
     def missing_sources(self) -> list[HubSource]:
         """The parts and LoRAs that are still to be downloaded."""
         sources = [*(chosen.source for chosen in self._chosen.values()), *self.loras]
-        return [source for source in dict.fromkeys(sources) if source and not source.is_on_disk(models_folder())]
+        return [source for source in dict.fromkeys(sources) if source and not source.is_on_disk(self.downloads)]
 
     def download_bytes(self) -> int:
         return sum(source.bytes for source in self.missing_sources())
@@ -74,7 +78,7 @@ class Model:
         """What the job would download, and which quantised files spare it a download."""
         notices = [chosen.notice for chosen in self._chosen.values() if chosen.notice]
         if size := self.download_bytes():
-            notices.insert(0, f'{self.id} needs a download of about {readable_size(size)} into "{models_folder()}".')
+            notices.insert(0, f'{self.id} needs a download of about {readable_size(size)} into "{self.downloads}".')
         return " ".join(notices) or None
 
     def files(self, monitor: Monitor) -> Files:
@@ -83,11 +87,11 @@ class Model:
             monitor.notice(notice)
         if missing := self.missing_sources():
             with monitor.timed("download"):
-                _download(missing, monitor)
+                _download(missing, self.downloads, monitor)
         for part, chosen in self._chosen.items():
             self.spec.check_part(part, chosen.path)
         for lora in self.loras:
-            for notice in self.spec.inspect_lora(lora.location(models_folder())).notices:
+            for notice in self.spec.inspect_lora(lora.location(self.downloads)).notices:
                 monitor.notice(notice)
         return self.locations
 
@@ -99,12 +103,13 @@ class Model:
         """Picks one file or folder for each part."""
         by_part = self.definition.sources
         is_searchable = any(source.pattern for sources in by_part.values() for source in sources)
-        owned = owned_weights(self.folders) if is_searchable else []
+        owned = owned_weights(self.folders, self.downloads) if is_searchable else []
         chosen = {}
         for part, sources in by_part.items():
             # Only the transformers follow the job's precision, so that one download of an encoder serves every job.
             precision = self.precision if part.startswith("transformer") else None
-            chosen[part] = choose(sources, precision, self.accepts_quantised, owned, partial(fits, self.spec, part))
+            fits_part = partial(fits, self.spec, part)
+            chosen[part] = choose(sources, precision, self.accepts_quantised, owned, self.downloads, fits_part)
         return chosen
 
 
@@ -114,8 +119,9 @@ def default_model(device: str) -> str:
 
 
 @remembered
-def find_model(name: str, folders: tuple[str, ...] = ()) -> Model:
-    """The model with this id or path, with its local files checked. `folders` is the setting `model_folders`."""
+def find_model(name: str, settings: Settings | None = None, low: str | None = None) -> Model:
+    """The model with this id or path, with its local files checked. `low` is the job's `model_low`."""
+    settings = settings or Settings()
     known = definition_files()
     path = user_path(name)
     id = str(path)
@@ -131,7 +137,7 @@ def find_model(name: str, folders: tuple[str, ...] = ()) -> Model:
         definition, notices = identify(path)
     spec = spec_of(definition)
     spec.check_definition(id, definition.sources)
-    model = Model(id, spec, definition, tuple(notices), folders)
+    model = Model(id, spec, definition, settings.model_folders, settings.downloads, tuple(notices), low)
     for part, sources in definition.sources.items():
         if all(source.is_local for source in sources):
             spec.check_part(part, model.locations[part])
@@ -143,9 +149,9 @@ def find_model(name: str, folders: tuple[str, ...] = ()) -> Model:
     return replace(model, definition=definition.model_copy(update=multiples))
 
 
-def _download(sources: list[HubSource], monitor: Monitor) -> None:
+def _download(sources: list[HubSource], folder: Path, monitor: Monitor) -> None:
     try:
-        download(sources, models_folder(), monitor)
+        download(sources, folder, monitor)
     except HubError as error:
         raise UserError(
             f"{error} Try again: finished files are kept. Or use files that you have, with --model-folder or "

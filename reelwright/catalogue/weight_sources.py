@@ -10,7 +10,6 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from reelwright.job.schema import Schema, check_hub_file
-from shared.folders import data_folder
 from shared.weights.hub import HubSource
 
 # For each 8-bit precision, the file formats that suit it, the best first. Every other precision wants "full".
@@ -73,11 +72,6 @@ class Chosen:
     notice: str | None = None
 
 
-def models_folder() -> Path:
-    """Where downloads go."""
-    return data_folder() / "models"
-
-
 def is_weights(name: str) -> bool:
     """Whether the name is that of a weights file, by its suffix."""
     return name.lower().endswith((".safetensors", ".sft", ".gguf", ".pth"))
@@ -93,6 +87,7 @@ def choose(
     precision: str | None,
     accepts_quantised: bool,
     owned: Sequence[Path],
+    downloads: Path,
     fits: Callable[[Path], bool],
 ) -> Chosen:
     """Picks the file for one part. `owned` are the files in the user's model folders; `fits` checks a file's header."""
@@ -104,7 +99,7 @@ def choose(
     quantised = [source for source in sources if source not in suitable]
     acceptable = suitable + quantised if accepts_quantised else suitable
     for source in acceptable:
-        for chosen in _copies_on_disk(source, owned, fits):
+        for chosen in _copies_on_disk(source, owned, downloads, fits):
             if source in suitable or source.is_local:
                 return chosen
             notice = (
@@ -113,20 +108,22 @@ def choose(
             )
             return Chosen(chosen.path, chosen.source, notice)
 
-    downloads = stored_as(_PREFERRED_DOWNLOADS.get(precision, ["full"])) + quantised
-    best = next(source for source in downloads if source.path)
+    by_preference = stored_as(_PREFERRED_DOWNLOADS.get(precision, ["full"])) + quantised
+    best = next(source for source in by_preference if source.path)
     if on_hub := best.source:
-        return Chosen(on_hub.location(models_folder()), on_hub)
+        return Chosen(on_hub.location(downloads), on_hub)
     return Chosen(Path(str(best.path)))
 
 
-def _copies_on_disk(source: WeightSource, owned: Sequence[Path], fits: Callable[[Path], bool]) -> Iterator[Chosen]:
+def _copies_on_disk(
+    source: WeightSource, owned: Sequence[Path], downloads: Path, fits: Callable[[Path], bool]
+) -> Iterator[Chosen]:
     """The source's own path, an earlier download of it, and then the user's files of the same name."""
     if source.is_local and Path(str(source.path)).exists():
         yield Chosen(Path(str(source.path)))
     on_hub = source.source
-    if on_hub and on_hub.is_on_disk(models_folder()):
-        yield Chosen(on_hub.location(models_folder()), on_hub)
+    if on_hub and on_hub.is_on_disk(downloads):
+        yield Chosen(on_hub.location(downloads), on_hub)
     if pattern := source.pattern:
         matches = [file for file in owned if fnmatchcase(file.name.lower(), pattern.lower())]
         # A GGUF comes in several sizes, and the largest is the most accurate.

@@ -23,11 +23,18 @@ def job_flags(*, without: tuple[str, ...] = ()) -> Decorator:
     return _flags(Job, [key for key in Job.model_fields if key not in without])
 
 
+def folder_flags() -> Decorator:
+    """Adds the flags of the settings that say where models lie."""
+    return _flags(Settings, ["model_folders", "download_dir"])
+
+
 def settings_flags(*, with_job_defaults: bool = False) -> Decorator:
     """Adds a flag for each setting. Those that are also job options are added only `with_job_defaults`."""
     return _flags(Settings, list(Settings.model_fields) if with_job_defaults else _MACHINE_KEYS)
 
 
+dry_run_flag = click.option("--dry-run", is_flag=True, help="Validate and plan, but load and write nothing.")
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print one line of JSON for each item.")
 parallel_flag = click.option("--parallel", help=f"How torchrun's ranks divide a clip: {', '.join(STRATEGIES)}.")
 card_flag = click.option("--card", help="With --dry-run: plan for a card that is not here, like rtx4070.")
 system_flag = click.option("--system", help=f"With --card: that card's system, if not this one: {', '.join(SYSTEMS)}.")

@@ -10,19 +10,18 @@ from reelwright.catalogue.model import find_model
 from reelwright.cli.tables import format_table
 from reelwright.job.files import preset_files, read_preset
 from reelwright.job.options import Job
-from reelwright.job.settings import load_settings
+from reelwright.job.settings import Settings
 from shared.errors import UserError
 from shared.weights.hub import readable_size
 
 
-def list_models(as_json: bool) -> None:
+def list_models(settings: Settings, as_json: bool) -> None:
     """Prints each model and the size of its download. Damaged definitions are reported after the list."""
-    folders = load_settings().model_folders
     rows = []
     errors = []
     for id in definition_files():
         try:
-            model = find_model(id, folders)
+            model = find_model(id, settings)
         except UserError as error:
             errors.append(str(error))
             continue

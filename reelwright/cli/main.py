@@ -14,22 +14,22 @@ from reelwright.cli.doctor import doctor
 from reelwright.cli.flags import (
     card_flag,
     check_card_flags,
+    dry_run_flag,
     given,
     job_flags,
+    json_flag,
     parallel_flag,
     settings_flags,
     system_flag,
     with_prompt,
 )
+from reelwright.cli.models import models
 from reelwright.cli.ray_flags import RayCommand, ray_flags
 from reelwright.cli.torchrun import INTERRUPTED, launched_ranks, run_as_a_rank
 from reelwright.job.settings import Settings, load_settings
 from shared.errors import UserError
 
 ANY_PATH = click.Path(readable=False, path_type=Path)  # a bad file is a failed job, not a bad flag
-
-dry_run_flag = click.option("--dry-run", is_flag=True, help="Validate and plan, but load and write nothing.")
-json_flag = click.option("--json", "as_json", is_flag=True, help="Print one line of JSON for each item.")
 
 
 class Commands(click.Group):
@@ -163,15 +163,6 @@ def compare(text: str | None, dry_run: bool, as_json: bool, **flags: Any) -> Non
 
 @commands.command()
 @json_flag
-def models(as_json: bool) -> None:
-    """List the models, and what each would download."""
-    from reelwright.cli.listings import list_models
-
-    list_models(as_json)
-
-
-@commands.command()
-@json_flag
 def presets(as_json: bool) -> None:
     """List the presets."""
     from reelwright.cli.listings import list_presets
@@ -179,6 +170,7 @@ def presets(as_json: bool) -> None:
     list_presets(as_json)
 
 
+commands.add_command(models)
 commands.add_command(doctor)
 commands.add_command(bench)
 

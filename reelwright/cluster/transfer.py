@@ -8,7 +8,7 @@ from pathlib import Path
 import ray
 
 from reelwright.catalogue.model import Model
-from reelwright.catalogue.weight_sources import WeightSource, models_folder
+from reelwright.catalogue.weight_sources import WeightSource
 from reelwright.job.options import ResolvedJob
 from shared.errors import UserError
 from shared.memo import recall
@@ -48,7 +48,7 @@ class JobPacker:
 
     def pack(self, job: ResolvedJob, model: Model, paths: Iterable[str], mark: str | None = None) -> RemoteJob:
         """Sends the files in `paths`, except hub LoRAs, and returns the job for a worker."""
-        hub = {str(source.location(models_folder())): source for source in model.loras}
+        hub = {str(source.location(model.downloads)): source for source in model.loras}
         self._inputs = {path: self._inputs.get(path) or _send(Path(path)) for path in paths if path not in hub}
         model_fingerprint = recall((fingerprint, model.id), lambda: fingerprint(model))
         return RemoteJob(job, self._inputs, hub, model_fingerprint, model.accepts_quantised, mark)

@@ -11,7 +11,6 @@ import psutil
 import ray
 
 from reelwright.catalogue.model import Model, find_model
-from reelwright.catalogue.weight_sources import models_folder
 from reelwright.cluster.transfer import Contents, RemoteJob, SentInput, fingerprint, read, write
 from reelwright.job.settings import load_settings
 from reelwright.output import MovedJob
@@ -77,7 +76,7 @@ class ClusterWorker:
         """Points the job at this host's copies of its files, and plans it."""
         model = self._model(remote_job)
         places = self._unpack(remote_job.inputs)
-        places |= {path: source.location(models_folder()) for path, source in remote_job.hub_loras.items()}
+        places |= {path: source.location(model.downloads) for path, source in remote_job.hub_loras.items()}
         # A job that is only to be planned comes without its images and videos.
         copy = remote_job.job.with_paths(lambda path: places.get(path, self._scratch / "absent"))
         job = MovedJob.model_construct(**dict(copy), original=remote_job.job)
@@ -88,17 +87,15 @@ class ClusterWorker:
     def _model(self, remote_job: RemoteJob) -> Model:
         """This host's copy of the job's model, which must match the sender's."""
         name = remote_job.job.model
-        folders = self.runner.settings.model_folders
         way_out = "Models are not sent to workers: give every host a copy under the same path or id."
         try:
-            model = find_model(name, folders)
+            model = find_model(name, self.runner.settings, remote_job.job.model_low)
         except UserError as error:
             raise UserError(f'model "{name}" is missing or damaged on that host. {way_out}') from error
         if fingerprint(model) != remote_job.fingerprint:
             raise UserError(f'model "{name}" is another model on that host. {way_out}')
         return replace(
             model,
-            folders=folders,
             accepts_quantised=remote_job.accepts_quantised,
             loras=tuple(remote_job.hub_loras.values()),
         )

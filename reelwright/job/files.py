@@ -54,6 +54,8 @@ def parse_entry(entry: Any, folder: Path, flags: Job | None = None) -> Job:
     values.pop("description", None)
     if isinstance(model := values.get("model"), str):
         values["model"] = _path_or_name(folder, model, _model_ids)
+    if isinstance(low := values.get("model_low"), str):
+        values["model_low"] = _path_or_name(folder, low, lambda: ["none"])
     if isinstance(preset := values.get("preset"), str):
         values["preset"] = _path_or_name(folder, preset, preset_files)
     job = Job.parse(values)

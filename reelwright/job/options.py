@@ -130,6 +130,9 @@ class Job(Schema):
     """
 
     model: Name | None = Field(default=None, description="A model id, a folder, a transformer file or a JSON file.")
+    model_low: Name | None = Field(
+        default=None, description="The low-noise expert's file, when model is the high-noise one; none runs it alone."
+    )
     preset: Name | None = Field(default=None, description="A preset's name or file.")
     prompt: Text | None = Field(default=None, description="What the video shows.")
     negative_prompt: Text | None = Field(

@@ -11,7 +11,7 @@ from reelwright.job.options import Attention, File, Name, Precision
 from reelwright.job.schema import Schema, listed, one_of
 from shared.errors import UserError
 from shared.files import atomic
-from shared.folders import config_folder
+from shared.folders import config_folder, data_folder, user_path
 
 VERSION = 1
 STRATEGIES = ["auto", "ulysses", "ring", "guidance"]
@@ -31,6 +31,7 @@ class Settings(Schema):
     model_folders: Annotated[tuple[File, ...], BeforeValidator(listed)] = Field(
         default=(), max_length=32, description="ComfyUI or WanGP installs, searched for models and LoRAs."
     )
+    download_dir: Name | None = Field(default=None, description="Where models are downloaded to.")
     vram: float | None = Field(
         default=None, gt=0, le=2**20, description="GiB of the card to use, if not all that is free."
     )
@@ -42,6 +43,11 @@ class Settings(Schema):
     graphs: Graphs = Field(default="auto", description="CUDA graphs: auto (where launches are the limit), on or off.")
     attention: Attention = Field(default="auto", description="The attention mode of jobs that name none.")
     precision: Precision = Field(default="auto", description="The precision of jobs that name none.")
+
+    @property
+    def downloads(self) -> Path:
+        """The folder that holds downloaded models and LoRAs."""
+        return user_path(self.download_dir) if self.download_dir else data_folder() / "models"
 
     def changed(self, **changes: Any) -> Self:
         """A validated copy with these changes."""

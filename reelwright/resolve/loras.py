@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from reelwright.catalogue.expert_files import are_pair, mentions_noise, named_expert, partner
 from reelwright.catalogue.local_files import list_loras, loras_folder
 from reelwright.catalogue.model import Model
-from reelwright.catalogue.weight_sources import WeightSource, models_folder
+from reelwright.catalogue.weight_sources import WeightSource
 from reelwright.job.options import Lora
 from reelwright.job.settings import Settings
 from shared.errors import UserError
@@ -27,7 +27,7 @@ def resolve_loras(
     loras: list[Lora] = []
     from_hub: dict[str, HubSource] = {}
     for layer in layers:
-        located = [_locate(lora, owned, from_hub) for lora in layer]
+        located = [_locate(lora, owned, model.downloads, from_hub) for lora in layer]
         replaced = {lora.path for lora in located}
         loras = [lora for lora in loras if lora.path not in replaced] + located
     if model.definition.has_two_experts:
@@ -40,16 +40,16 @@ def resolve_loras(
         ]
         loras = [lora.model_copy(update={"expert": None}) for lora in loras]
     for path in dict.fromkeys(lora.path for lora in loras):
-        if path not in from_hub or from_hub[path].is_on_disk(models_folder()):
+        if path not in from_hub or from_hub[path].is_on_disk(model.downloads):
             notices += model.spec.inspect_lora(Path(path)).notices
     return loras, tuple(from_hub.values()), notices
 
 
-def _locate(lora: Lora, owned: dict[str, Path], from_hub: dict[str, HubSource]) -> Lora:
+def _locate(lora: Lora, owned: dict[str, Path], downloads: Path, from_hub: dict[str, HubSource]) -> Lora:
     """The LoRA with its full path. If it comes from the hub, its source is added to `from_hub`."""
     source = WeightSource(repo=lora.repo, path=lora.path, bytes=lora.bytes).source if lora.repo else None
     if source:
-        download = source.location(models_folder())
+        download = source.location(downloads)
         copies = _ending_in(lora.path, owned)
         path = copies[0] if copies else download
         if path == download:

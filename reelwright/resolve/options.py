@@ -23,7 +23,7 @@ _FRAME_COUNTS = ("frames", "window", "overlap")
 
 
 def resolve(
-    job: Job, settings: Settings, device: str, find_model: Callable[[str], Model]
+    job: Job, settings: Settings, device: str, find_model: Callable[[str, Settings, str | None], Model]
 ) -> tuple[ResolvedJob, Model, list[str]]:
     """Returns the job with every option filled in, its model, and notices for the user.
 
@@ -33,7 +33,7 @@ def resolve(
     asked = layered(preset.given(), job.given())
     if not asked.get("prompt"):
         raise UserError("The job has no prompt. Say what the video should show.")
-    model = find_model(asked.get("model") or default_model(device))
+    model = find_model(asked.get("model") or default_model(device), settings, asked.get("model_low"))
     definition = model.definition
 
     values = _with_defaults(asked, model, settings)
@@ -62,7 +62,7 @@ def resolve(
         *lora_notices,
     ]
     accepts_quantised = resolved.precision in ("auto", "fp8", "int8") and resolved.quality != "exact"
-    model = replace(model, folders=settings.model_folders, accepts_quantised=accepts_quantised, loras=hub_loras)
+    model = replace(model, accepts_quantised=accepts_quantised, loras=hub_loras)
     return resolved, model, [notice for notice in notices if notice]
 
 
@@ -71,7 +71,8 @@ def _with_defaults(asked: dict[str, Any], model: Model, settings: Settings) -> d
     defaults = _COMMON_DEFAULTS | {"fps": model.fps} | model.definition.defaults.given()
     saved = {"attention": settings.attention, "precision": settings.precision}
     values = layered(defaults | saved | {"seed": secrets.randbelow(2**32)}, asked)
-    return values | {"model": model.id, "negative_prompt": values["negative_prompt"] or defaults["negative_prompt"]}
+    negative_prompt = values["negative_prompt"] or defaults["negative_prompt"]
+    return values | {"model": model.id, "model_low": model.low, "negative_prompt": negative_prompt}
 
 
 def _default_window(job: ResolvedJob, model: Model) -> int:

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from reelwright.catalogue.model import DEMO
-from reelwright.catalogue.weight_sources import models_folder
 from reelwright.compare import prepare_comparison
 from reelwright.job.options import Job
 from reelwright.job.settings import Settings, save_settings
@@ -19,7 +18,7 @@ from reelwright.ui.path_policy import PathPolicy
 from shared.errors import UserError
 from shared.folders import user_path
 
-FOLDER_SETTINGS = ("output_dir", "model_folders")
+FOLDER_SETTINGS = ("output_dir", "model_folders", "download_dir")
 
 
 class AppState:
@@ -84,7 +83,7 @@ class AppState:
 
 def _self_contained(task: Task) -> Job:
     """The resolved job, with each hub LoRA's repo put back, since the worker may still have to download it."""
-    sources = {str(source.location(models_folder())): source for source in task.model.loras}
+    sources = {str(source.location(task.model.downloads)): source for source in task.model.loras}
     loras = []
     for lora in task.job.loras:
         if source := sources.get(lora.path):

@@ -8,6 +8,7 @@ from reelwright.job.options import CACHES, FORMATS, PRECISIONS, QUALITIES, SAMPL
 from shared.attention.modes import mode_names
 
 LABELS = {
+    "model_low": "Low-noise model",
     "image": "Start image",
     "video": "Video to restyle",
     "continue_from": "Video to continue",

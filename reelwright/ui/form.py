@@ -132,7 +132,7 @@ class Form:
         """The model with this name, or None for a bad name, which the plan explains."""
         with suppress(UserError):
             if name and self._app.path_policy.allows_model(name):
-                return find_model(name, self._app.settings.model_folders)
+                return find_model(name, self._app.settings)
         return None
 
     def hidden(self, name: str | None) -> set[str]:

@@ -1,10 +1,10 @@
 """The LoRAs that the picker offers: those in the LoRA folders, and those that presets and models bring."""
 
 from contextlib import suppress
+from pathlib import Path
 
 from reelwright.catalogue.definition import read_definitions
 from reelwright.catalogue.local_files import list_loras
-from reelwright.catalogue.weight_sources import models_folder
 from reelwright.job.files import preset_files, read_preset
 from reelwright.job.options import Lora
 from reelwright.job.settings import Settings
@@ -25,13 +25,13 @@ def listed_loras(settings: Settings) -> dict[str, Lora]:
     return listed
 
 
-def listed_name(lora: Lora, listed: dict[str, Lora]) -> str | None:
+def listed_name(lora: Lora, listed: dict[str, Lora], downloads: Path) -> str | None:
     """The picker's name for this LoRA, or None if it is not listed."""
     if lora.path in listed and not lora.repo:
         return lora.path
-    return next((name for name, known in listed.items() if _place(known) == _place(lora)), None)
+    return next((name for name, known in listed.items() if _place(known, downloads) == _place(lora, downloads)), None)
 
 
-def _place(lora: Lora) -> str:
+def _place(lora: Lora, downloads: Path) -> str:
     """Where the LoRA's file is, or will be once it is downloaded."""
-    return str(models_folder() / lora.repo / lora.path) if lora.repo else lora.path
+    return str(downloads / lora.repo / lora.path) if lora.repo else lora.path

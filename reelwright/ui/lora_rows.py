@@ -68,7 +68,7 @@ class LoraRows:
             name = strength = expert = ""
             if index < len(loras):
                 lora = loras[index]
-                name = listed_name(lora, listed) or lora.path
+                name = listed_name(lora, listed, self._app.settings.downloads) or lora.path
                 strengths = lora.strength if isinstance(lora.strength, tuple) else (lora.strength,)
                 strength = ",".join(map(str, strengths))
                 expert = lora.expert or ""

@@ -24,11 +24,13 @@ class PathPolicy:
         """
         if job.model and not self.allows_model(job.model):
             raise _refusal("model", "Choose a listed model")
+        if job.model_low and job.model_low.lower() != "none" and not self.allows_model(job.model_low):
+            raise _refusal("low-noise model", "Choose a listed model")
         if job.preset and not self.allows_preset(job.preset):
             raise _refusal("preset", "Choose a listed preset")
         if job.loras and self.is_remote:
             listed = listed_loras(settings)
-            if not all(listed_name(lora, listed) for lora in job.loras):
+            if not all(listed_name(lora, listed, settings.downloads) for lora in job.loras):
                 raise _refusal("LoRA", "Choose one from the LoRA folders")
         job.model_copy(update={"loras": None}).with_paths(self._check_upload)
 

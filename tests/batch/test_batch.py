@@ -66,12 +66,12 @@ def test_a_bad_sweep_or_name_spoils_only_its_job(cli, keys, message):
     assert good["status"] == "planned"
 
 
-def test_a_second_run_makes_only_what_is_missing(cli, grey_engine):
+def test_a_second_run_makes_only_what_is_missing(cli, grey_renderer):
     entries = [{"prompt": "fixed", "seed": 1}, {"prompt": "drawn"}, {"prompt": "drawn"}, {"prompt": "crash"}]
     jobs = write("a.json", SMALL | {"jobs": entries})
-    grey_engine.faults["crash"] = RuntimeError("once")
+    grey_renderer.faults["crash"] = RuntimeError("once")
     _, first = cli("batch", jobs)
-    grey_engine.faults.clear()
+    grey_renderer.faults.clear()
     status, second = cli("batch", jobs)
     assert (status, column(second, "status")) == (0, ["skipped"] * 3 + ["done"])
     assert {(line["output"], line["job"]["seed"]) for line in second[:3]} == {
@@ -85,16 +85,16 @@ def test_a_second_run_makes_only_what_is_missing(cli, grey_engine):
         assert column(cli("batch", jobs, *flags)[1], "status") == ["done"] * 4
 
 
-def test_a_resumed_sweep_keeps_its_drawn_seed(cli, grey_engine):
+def test_a_resumed_sweep_keeps_its_drawn_seed(cli, grey_renderer):
     jobs = write("a.json", SMALL | {"format": "png", "sweep": {"prompt": ["one", "two"]}})
-    grey_engine.faults["one"] = RuntimeError("once")
+    grey_renderer.faults["one"] = RuntimeError("once")
     seed = cli("batch", jobs)[1][1]["job"]["seed"]
-    grey_engine.faults.clear()
+    grey_renderer.faults.clear()
     _, lines = cli("batch", jobs)
     assert (column(lines, "status"), column(lines, "seed")) == (["done", "skipped"], [seed, seed])
 
 
-def test_a_folder_gives_a_job_for_each_image_and_a_changed_one_is_made_again(cli, grey_engine):
+def test_a_folder_gives_a_job_for_each_image_and_a_changed_one_is_made_again(cli, grey_renderer):
     for name in ("a.png", "b.JPG", ".hidden.png"):
         picture(f"shots/{name}")
     write("shots/a.txt", "\ufeffa red circle\r\n")
@@ -142,7 +142,7 @@ def test_a_lora_that_was_downloaded_meanwhile_is_the_same_job():
     assert prepare_batch(runner, [BatchItem("", job)])[0].mark == task.mark
 
 
-def test_jobs_that_share_weights_run_together(cli, grey_engine):
+def test_jobs_that_share_weights_run_together(cli, grey_renderer):
     shutil.copytree(DEFAULTS / "demo", "other")
     entries = [
         {"prompt": "1"},
@@ -151,11 +151,11 @@ def test_jobs_that_share_weights_run_together(cli, grey_engine):
         {"prompt": "2"},
     ]
     assert cli("batch", write("a.json", SMALL | {"jobs": entries}))[0] == 0
-    assert grey_engine.prompts == ["1", "2", "3", "4"]
+    assert grey_renderer.prompts == ["1", "2", "3", "4"]
 
 
 @pytest.mark.parametrize("format", ["mp4", "png"])
-def test_one_of_our_videos_is_made_again(cli, grey_engine, format):
+def test_one_of_our_videos_is_made_again(cli, grey_renderer, format):
     preset = write("look.json", {"steps": 3, "fps": 24, "format": format})
     _, [first] = cli("batch", write("a.json", SMALL | {"prompt": "x", "preset": "look.json"}))
     preset.unlink()
@@ -175,7 +175,7 @@ def test_one_of_our_videos_is_made_again(cli, grey_engine, format):
         ("{prompt}", "..", "video.mp4"),
     ],
 )
-def test_a_template_names_the_file(cli, grey_engine, template, prompt, name):
+def test_a_template_names_the_file(cli, grey_renderer, template, prompt, name):
     _, [line] = cli("generate", prompt, "--name", template, "--seed", "7", "--size", "32x32", "--fps", "24")
     assert Path(line["output"]) == Path("outputs", name).absolute()
     with av.open(line["output"]) as video:
@@ -196,7 +196,7 @@ def test_a_disk_that_is_full_at_the_end_costs_no_sampling(cli, monkeypatch):
     assert (status, "denoise" in line["seconds"]) == (0, False)
 
 
-def test_a_disk_without_room_for_the_clip_is_refused_before_sampling(cli, grey_engine):
+def test_a_disk_without_room_for_the_clip_is_refused_before_sampling(cli, grey_renderer):
     resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
@@ -204,7 +204,7 @@ def test_a_disk_without_room_for_the_clip_is_refused_before_sampling(cli, grey_e
         status, [line] = cli("generate", "x", "--format", "png", "--frames", "81")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert (status, grey_engine.prompts, "Free some space" in line["error"]) == (1, [], True)
+    assert (status, grey_renderer.prompts, "Free some space" in line["error"]) == (1, [], True)
 
 
 def huge_archive(name):

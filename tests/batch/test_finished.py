@@ -13,7 +13,7 @@ from reelwright.batch.finished import mark_of
 from shared.files import exists, is_dir, is_file, stamp
 
 
-def first_release_mark(job, random_seed):
+def first_release_mark(job, random_seed, downloads):
     """The mark as the first release stored it in videos."""
 
     def stamped(path):
@@ -35,7 +35,7 @@ def frames():
 
 
 @pytest.fixture
-def run_batch(cli, grey_engine):
+def run_batch(cli, grey_renderer):
     """Runs a batch of one job, and returns its status."""
 
     def run(**options):

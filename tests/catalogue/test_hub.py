@@ -18,7 +18,7 @@ from safetensors.torch import save
 from reelwright import UserError
 from reelwright.catalogue.definition import bundled_files, read_definition
 from reelwright.catalogue.model import find_model
-from reelwright.catalogue.weight_sources import models_folder
+from reelwright.job.settings import Settings
 from shared.errors import Cancelled
 from shared.monitor import Monitor
 from tests.measures import read_pngs
@@ -150,7 +150,7 @@ def test_progress_counts_megabytes_and_cancel_stops_within_a_file(hub, monkeypat
 
 
 def test_what_a_killed_download_left_is_removed(hub):
-    repo = models_folder() / "Comfy-Org/Wan_2.1_ComfyUI_repackaged"
+    repo = Settings().downloads / "Comfy-Org/Wan_2.1_ComfyUI_repackaged"
     folder = get_local_download_paths(repo, "split_files/a.safetensors").incomplete_path("etag").parent
     (folder / "a.etag.1234.incomplete").touch()
     find_model(ID).files(Monitor())
@@ -190,10 +190,10 @@ def test_an_unreachable_hub_points_to_a_folder_or_the_demo(cli):
     assert status == 1
     assert "--model FOLDER" in line["error"]
     assert "--model demo" in line["error"]
-    assert not models_folder().exists()
+    assert not Settings().downloads.exists()
 
 
-def test_a_presets_lora_is_announced_downloaded_and_checked(cli, hub, grey_engine):
+def test_a_presets_lora_is_announced_downloaded_and_checked(cli, hub, grey_renderer):
     def lora(width):
         halves = {"A": torch.zeros(2, width), "B": torch.zeros(width, 2)}
         return save({f"blocks.0.self_attn.q.lora_{half}.weight": value for half, value in halves.items()})
@@ -208,4 +208,4 @@ def test_a_presets_lora_is_announced_downloaded_and_checked(cli, hub, grey_engin
     assert (line["error"], "15.8 GB" in " ".join(line["notices"])) == (None, True)
     assert Path(line["job"]["loras"][0]["path"]).read_bytes() == lora(64)
     assert "width 256" in run("wide")["error"]
-    assert len(grey_engine.prompts) == 1
+    assert len(grey_renderer.prompts) == 1

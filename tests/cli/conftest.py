@@ -1,1 +1,1 @@
-from tests.app_fixtures import cli, grey_engine, isolated, root  # noqa: F401
+from tests.app_fixtures import cli, grey_renderer, isolated, root  # noqa: F401

@@ -75,18 +75,18 @@ def test_a_dry_run_states_the_download(cli):
     assert any("14.8 GB" in notice for notice in line["notices"])
 
 
-def test_exit_statuses(cli, grey_engine):
+def test_exit_statuses(cli, grey_renderer):
     assert cli("generate", "x", "--stpes", "3") == (2, [])
     assert cli("generate", "x", "--steps", "many") == (2, [])
     status, [line] = cli("generate", "x", "--model", "wan2.1-t2v-13b")
     assert (status, line["status"]) == (1, "failed")
     assert "Did you mean" in line["error"]
-    grey_engine.faults["x"] = KeyboardInterrupt()
+    grey_renderer.faults["x"] = KeyboardInterrupt()
     assert cli("generate", "x") == (130, [])
 
 
-def test_one_failure_does_not_stop_a_batch(cli, grey_engine):
-    grey_engine.faults["crash"] = RuntimeError("out of memory")
+def test_one_failure_does_not_stop_a_batch(cli, grey_renderer):
+    grey_renderer.faults["crash"] = RuntimeError("out of memory")
     jobs = write(
         "jobs.json", [{"prompt": "one"}, {"prompt": "crash"}, {"prompt": "typo", "step": 3}, 7, {"prompt": "two"}]
     )
@@ -98,9 +98,9 @@ def test_one_failure_does_not_stop_a_batch(cli, grey_engine):
     assert len(list(Path("outputs").iterdir())) == 2
 
 
-def test_every_job_is_validated_before_the_first_runs(cli, grey_engine, monkeypatch):
+def test_every_job_is_validated_before_the_first_runs(cli, grey_renderer, monkeypatch):
     said = []
-    monkeypatch.setattr("reelwright.cli.jobs.say", lambda text: said.append((text, len(grey_engine.prompts))))
+    monkeypatch.setattr("reelwright.cli.jobs.say", lambda text: said.append((text, len(grey_renderer.prompts))))
     cli("batch", write("jobs.json", [{"prompt": "one"}, {"prompt": "two", "steps": 0}]))
     assert [runs for text, runs in said if "job 2" in text] == [0]
 

@@ -45,8 +45,8 @@ def test_figures_are_against_the_exact_run_of_the_same_seed():
         assert np.abs(np.asarray(Image.fromarray(tile[24:]).resize((32, 32))) - pixels(row)[2]).mean() < 8
 
 
-def test_the_others_stand_when_the_exact_run_fails(grey_engine):
-    grey_engine.paint = lambda job, monitor: 128 if job.precision != "fp32" else 1 / 0
+def test_the_others_stand_when_the_exact_run_fails(grey_renderer):
+    grey_renderer.paint = lambda job, monitor: 128 if job.precision != "fp32" else 1 / 0
     comparison = run("precision", ["bf16"])
     rows = [(row.value, row.result.status, row.psnr) for row in comparison.rows]
     assert rows == [("fp32", "failed", None), ("bf16", "done", None)]
@@ -68,13 +68,13 @@ def test_cancelling_stops_the_whole_comparison():
         ("attention", ["int8"], Job(model="demo"), "no prompt"),
     ],
 )
-def test_a_bad_request_runs_nothing(grey_engine, key, values, job, message):
+def test_a_bad_request_runs_nothing(grey_renderer, key, values, job, message):
     with pytest.raises(UserError, match=message):
         run(key, values, job)
-    assert grey_engine.prompts == []
+    assert grey_renderer.prompts == []
 
 
-def test_the_command(cli, grey_engine):
+def test_the_command(cli, grey_renderer):
     status, lines = cli("compare", *FLAGS, "--precision", "fp32,bf16", "--attention", "sdpa")
     assert (status, [(line["value"], line["identical"]) for line in lines]) == (0, [("fp32", True), ("bf16", True)])
     assert Path(lines[1]["side_by_side"]).exists()

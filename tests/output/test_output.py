@@ -114,14 +114,14 @@ def test_clips_that_are_delivered_at_once_all_get_a_name_of_their_own(monkeypatc
     assert {path.name for path in Path("out").iterdir()} == numbered
 
 
-def test_the_output_folder_is_checked_before_sampling(cli, grey_engine):
+def test_the_output_folder_is_checked_before_sampling(cli, grey_renderer):
     Path("taken").touch()
     status, [line] = cli("generate", "x", "--output-dir", "taken/videos")
-    assert (status, grey_engine.prompts) == (1, [])
+    assert (status, grey_renderer.prompts) == (1, [])
     assert "--output-dir" in line["error"]
 
 
-def test_a_full_output_disk_keeps_the_video(cli, grey_engine, monkeypatch):
+def test_a_full_output_disk_keeps_the_video(cli, grey_renderer, monkeypatch):
     def copy_to_full_disk(source, target):
         target.write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")

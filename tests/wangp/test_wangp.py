@@ -302,7 +302,7 @@ def root(*arguments):
     return CliRunner().invoke(commands, [*map(str, arguments)], catch_exceptions=False)
 
 
-def test_process_runs_a_file_every_time(grey_engine):
+def test_process_runs_a_file_every_time(grey_renderer):
     Path("a.json").write_text(json.dumps([{"prompt": "one"}, {"prompt": "two", "steps": 0}]))
     flags = ["--process", "a.json", "--output-dir", "out", "--attention", "sdpa", "--profile", "4.5", "--gpu", "cpu"]
     planned = root(*flags, "--dry-run", "--json")

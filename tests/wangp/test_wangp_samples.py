@@ -57,7 +57,7 @@ def strengths(job, high):
     return {Path(lora.path).stem: [at(lora, step) for step in range(job.steps)] for lora in job.loras}
 
 
-def test_text_to_video(cli, grey_engine):
+def test_text_to_video(cli, grey_renderer):
     [item] = read("t2v_1.3B.json")
     holds(item.job, model="wan2.1-t2v-1.3b", size="832x480", frames=49, steps=24, guidance=6, shift=8, seed=20417)
     holds(item.job, sampler="unipc", prompt="A paper boat drifts along a rain gutter.\nLow angle, late afternoon sun.")
@@ -86,9 +86,9 @@ def test_two_experts():
     assert (item.job.sampler, item.job.boundary) == ("euler-full", 900)
 
 
-def test_missing_loras_are_named_before_anything_loads(cli, grey_engine):
+def test_missing_loras_are_named_before_anything_loads(cli, grey_renderer):
     status, [line] = cli("batch", SAMPLES / "i2v_2_2_two_phase.json")
-    assert (status, grey_engine.prompts, "speed/quick_high.safetensors" in line["error"]) == (1, [], True)
+    assert (status, grey_renderer.prompts, "speed/quick_high.safetensors" in line["error"]) == (1, [], True)
     assert any("rife2" in notice for notice in line["notices"])
 
 

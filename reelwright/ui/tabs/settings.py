@@ -84,6 +84,9 @@ def _fields(may_name_folders: bool) -> dict[str, Any]:
         fields["offload"] = gr.Dropdown(["auto", "off", "mmgp"], label="Offload", info="For models that do not fit.")
         fields["graphs"] = gr.Dropdown(["auto", "on", "off"], label="CUDA graphs", info="They speed up small jobs.")
     fields["output_dir"] = gr.Textbox(label="Output folder", max_lines=1, interactive=may_name_folders)
+    fields["download_dir"] = gr.Textbox(
+        label="Download folder", placeholder="In the data folder", max_lines=1, interactive=may_name_folders
+    )
     fields["model_folders"] = gr.Textbox(
         label="Model folders",
         info="ComfyUI or WanGP installs to search for models and LoRAs, one on each line.",

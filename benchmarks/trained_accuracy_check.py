@@ -1,4 +1,4 @@
-"""The accuracy check's errors on trained models, for correct and faulty paths: python -m benchmarks.trained_guard
+"""The accuracy check's errors on trained models, for correct and faulty paths: python -m benchmarks.trained_accuracy_check
 
 Its limit is set from these figures. Each is the relative L2 error in what the first four blocks add to the output. The
 demo is measured by the check's own function, and the two other models in the same way. It runs on a CPU.

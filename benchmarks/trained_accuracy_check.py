@@ -1,4 +1,6 @@
-"""The accuracy check's errors on trained models, for correct and faulty paths: python -m benchmarks.trained_accuracy_check
+"""The accuracy check's errors on trained models, for correct and faulty paths.
+
+    python -m benchmarks.trained_accuracy_check
 
 Its limit is set from these figures. Each is the relative L2 error in what the first four blocks add to the output. The
 demo is measured by the check's own function, and the two other models in the same way. It runs on a CPU.
@@ -35,7 +37,7 @@ PROMPT = "a red circle moving left"
 
 
 @dataclass(frozen=True)
-class Path:
+class Case:
     name: str
     linears: str  # one of benchmarks.trained.LINEAR_PATHS
     card: str = "RTX"  # the key of CARDS whose attention kernel is emulated
@@ -44,17 +46,17 @@ class Path:
 
 
 LOST_INPUTS, WRONG_SCALES, SWAPPED_VALUES = "lost inputs", "wrong scales", "swapped values"
-PATHS = (
-    Path("rotated int8", "rotated int8"),
-    Path("fp8", "fp8"),
-    Path("fp8, Hopper", "fp8", "Hopper"),
-    Path("plain int8", "plain int8"),
-    Path("rotated int8, outliers x30", "rotated int8", outliers=30),
-    Path("plain int8, outliers x30", "plain int8", outliers=30),
-    Path("plain int8, outliers x100", "plain int8", outliers=100),
-    Path("a matmul that loses an eighth of its inputs", "rotated int8", fault=LOST_INPUTS),
-    Path("a matmul that takes the next token's scale", "rotated int8", fault=WRONG_SCALES),
-    Path("attention that has its values in the wrong order", "rotated int8", fault=SWAPPED_VALUES),
+CASES = (
+    Case("rotated int8", "rotated int8"),
+    Case("fp8", "fp8"),
+    Case("fp8, Hopper", "fp8", "Hopper"),
+    Case("plain int8", "plain int8"),
+    Case("rotated int8, outliers x30", "rotated int8", outliers=30),
+    Case("plain int8, outliers x30", "plain int8", outliers=30),
+    Case("plain int8, outliers x100", "plain int8", outliers=100),
+    Case("a matmul that loses an eighth of its inputs", "rotated int8", fault=LOST_INPUTS),
+    Case("a matmul that takes the next token's scale", "rotated int8", fault=WRONG_SCALES),
+    Case("attention that has its values in the wrong order", "rotated int8", fault=SWAPPED_VALUES),
 )
 
 
@@ -76,20 +78,20 @@ class FaultyKernels(Kernels):
         return super().scaled_matmul(with_fault(x, self._fault), weight, bias, out, lora)
 
 
-def attend_on(path: Path, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tensor:
-    if path.fault == SWAPPED_VALUES:
+def attend_on(case: Case, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tensor:
+    if case.fault == SWAPPED_VALUES:
         v = v.roll(8, 1)
-    variant = variant_for(CARDS[path.card])
+    variant = variant_for(CARDS[case.card])
     mask = torch.ones(1, 1, q.shape[1], k.shape[1], dtype=torch.bool).tril() if causal else None
     return twin.attend(q, twin.prepare(k, v, variant), scale, mask)[0]
 
 
 @dataclass(kw_only=True)
-class PathAttention(Attention):
-    path: Path
+class CaseAttention(Attention):
+    case: Case
 
     def prepare(self, k: Tensor, v: Tensor) -> Callable[[Tensor, int], Tensor]:
-        return lambda q, offset: attend_on(self.path, q, k, v, k.shape[3] ** -0.5, causal=False)
+        return lambda q, offset: attend_on(self.case, q, k, v, k.shape[3] ** -0.5, causal=False)
 
 
 def measure_demo() -> None:
@@ -102,11 +104,11 @@ def measure_demo() -> None:
         precision = Precision(DTYPES[linears], torch.bfloat16)
         return LoadedTransformer(files["transformer"], model.spec.config, precision, CPU, block_cache())
 
-    for path in PATHS:
-        if path.outliers == 1 and path.linears != "plain int8":
-            run = Execution(FaultyKernels(path.fault), PathAttention(path=path))
-            error = difference(opened(path.linears.removeprefix("rotated ")), run, opened("bf16"), text)
-            report(path.name, model="demo", error=error, passes=error <= LIMIT)
+    for case in CASES:
+        if case.outliers == 1 and case.linears != "plain int8":
+            run = Execution(FaultyKernels(case.fault), CaseAttention(case=case))
+            error = difference(opened(case.linears.removeprefix("rotated ")), run, opened("bf16"), text)
+            report(case.name, model="demo", error=error, passes=error <= LIMIT)
 
 
 def measure(trained: Trained) -> None:
@@ -114,10 +116,10 @@ def measure(trained: Trained) -> None:
         out: Tensor = pay_attention(q, k, v, scale=scale, causal=causal)
         return out
 
-    def replace_output(path: Path, linear: nn.Linear, inputs: tuple[Tensor], exact: Tensor) -> Tensor:
+    def replace_output(case: Case, linear: nn.Linear, inputs: tuple[Tensor], exact: Tensor) -> Tensor:
         gain = torch.ones(linear.in_features)
-        gain[:: linear.in_features // OUTLIERS] = path.outliers
-        out = linear_on(path.linears, inputs[0][0] * gain, linear.weight / gain, FaultyKernels(path.fault))
+        gain[:: linear.in_features // OUTLIERS] = case.outliers
+        out = linear_on(case.linears, inputs[0][0] * gain, linear.weight / gain, FaultyKernels(case.fault))
         return (out if linear.bias is None else out + linear.bias)[None]
 
     first_blocks = list(trained.blocks[:BLOCKS])
@@ -125,10 +127,10 @@ def measure(trained: Trained) -> None:
     without_blocks = trained.run(exactly)
     trained.blocks.extend(first_blocks)
     added = trained.run(exactly) - without_blocks
-    for path in PATHS:
-        hooks = [linear.register_forward_hook(partial(replace_output, path)) for linear in trained.linears()]
-        error = relative_error(trained.run(partial(attend_on, path)) - without_blocks, added)
-        report(path.name, model=trained.name, error=error, passes=error <= LIMIT)
+    for case in CASES:
+        hooks = [linear.register_forward_hook(partial(replace_output, case)) for linear in trained.linears()]
+        error = relative_error(trained.run(partial(attend_on, case)) - without_blocks, added)
+        report(case.name, model=trained.name, error=error, passes=error <= LIMIT)
         for hook in hooks:
             hook.remove()
 

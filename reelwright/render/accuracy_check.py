@@ -34,7 +34,8 @@ from shared.trial.verdicts import MATMULS
 from shared.weights.header import identity
 from shared.weights.precision import DTYPES, Precision
 
-# Twice the largest error of a correct path on trained models, 0.083. `benchmarks/trained_accuracy_check.py` measures it.
+# Twice the largest error of a correct path on trained models, 0.083.
+# `benchmarks/trained_accuracy_check.py` measures it.
 LIMIT = 0.17
 
 ErrorOf = Callable[[Plan], float]

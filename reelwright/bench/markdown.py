@@ -37,7 +37,7 @@ def _heading(report: BenchReport) -> list[str]:
     paragraphs = [f"## Reelwright bench: {card.name}"]
     if not speed.real_shapes:
         paragraphs.append(
-            "**No CUDA card is in use.** These are the demo model's small shapes, on the kernels' PyTorch twins. "
+            "**No CUDA card is in use.** These are the demo model's small shapes, on PyTorch versions of the kernels. "
             "The times say nothing about Wan on a card."
         )
     return [*paragraphs, _bullets(facts)]

@@ -9,6 +9,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from reelwright.catalogue.published_names import says_only
 from reelwright.job.schema import Schema, check_hub_file
 from shared.weights.hub import HubSource
 
@@ -25,11 +26,12 @@ _PREFERRED_DOWNLOADS: dict[str | None, list[str]] = {
 
 
 class WeightSource(Schema):
-    """A file or folder on the hub (`repo` and `path`), on this machine (`path`), or known only by `name`."""
+    """A file or folder on the hub (`repo` and `path`), on this machine (`path`), or known by `name` or `words`."""
 
     repo: str | None = None
     path: str | None = Field(default=None, min_length=1, max_length=4096)
     name: str | None = None  # a glob pattern, for the user's model folders
+    words: tuple[str, ...] = ()  # what every published name of it says, in whatever format the file is stored
     stored: Literal["full", "fp8", "int8", "rotated int8", "nvfp4", "gguf"] = "full"  # full: 16 bits or more
     bytes: int = Field(default=0, ge=0)  # approximate, so that a download's size can be stated offline
     revision: str | None = None
@@ -37,8 +39,10 @@ class WeightSource(Schema):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if bool(self.path) == bool(self.name) or (self.repo and not self.path):
-            raise ValueError('Give "path" for a local file, "repo" and "path" for one on the hub, or "name" alone.')
+        if sum(map(bool, (self.path, self.name, self.words))) != 1 or (self.repo and not self.path):
+            raise ValueError(
+                'Give "path" for a local file, "repo" and "path" for one on the hub, or "name" or "words" alone.'
+            )
         if self.repo:
             check_hub_file(self.repo, str(self.path), self.bytes)
         return self
@@ -61,6 +65,12 @@ class WeightSource(Schema):
         name = PurePosixPath(self.path or "").name
         is_distinctive = self.repo and is_weights(name) and not name.split(".")[0].endswith("model")
         return self.name or (glob.escape(name) if is_distinctive else None)
+
+    def is_named(self, name: str) -> bool:
+        """Whether a file or folder of this name is a copy of the source, as far as a name can tell."""
+        if self.words:
+            return says_only(name.rpartition(".")[0] if is_weights(name) else name, self.words)
+        return fnmatchcase(name.lower(), self.pattern.lower()) if self.pattern else False
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,33 @@
+"""Finds a hub LoRA among the user's files, where it has another publisher's name or its folder's."""
+
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+from reelwright.catalogue.published_names import plain_name
+from reelwright.catalogue.spec import is_whole
+from reelwright.job.options import Lora
+
+# Comfy-Org's names for the Lightning LoRAs, by repo and path. Other 4-step LoRAs have other weights.
+_COMFY_NAMES = {
+    ("lightx2v/Wan2.2-Lightning", f"{folder}/{expert}_noise_model.safetensors"): f"{name}_{expert}_noise"
+    for folder, name in {
+        "Wan2.2-I2V-A14B-4steps-lora-rank64-Seko-V1": "wan2.2_i2v_lightx2v_4steps_lora_v1",
+        "Wan2.2-T2V-A14B-4steps-lora-rank64-Seko-V1.1": "wan2.2_t2v_lightx2v_4steps_lora_v1.1",
+    }.items()
+    for expert in ("high", "low")
+}
+
+
+def renamed_copy(lora: Lora, owned: Iterable[Path]) -> Path | None:
+    """The first whole file among `owned` that is this hub LoRA under another name."""
+    names = other_names(lora)
+    return next((file for file in owned if plain_name(file.stem) in names and is_whole(file)), None)
+
+
+def other_names(lora: Lora) -> set[str]:
+    """The names that a copy of a hub LoRA may have, each as `plain_name` gives it."""
+    # Users join a repo's folder to a generic name such as high_noise_model, so as to keep several in one folder.
+    names = [str(PurePosixPath(lora.path).with_suffix(""))]
+    if comfy_name := _COMFY_NAMES.get((lora.repo or "", lora.path)):
+        names.append(comfy_name)
+    return set(map(plain_name, names))

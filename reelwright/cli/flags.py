@@ -7,7 +7,7 @@ import click
 from pydantic.fields import FieldInfo
 
 from reelwright.cli.torchrun import TORCHRUN, launched_ranks
-from reelwright.job.options import Job
+from reelwright.job.options import EXPERTS, Job, lora_entry
 from reelwright.job.schema import Schema
 from reelwright.job.settings import STRATEGIES, SYSTEMS, CardSettings, RankSettings, Settings, load_settings
 from shared.errors import UserError
@@ -15,7 +15,15 @@ from shared.errors import UserError
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 # These lists take a flag for each item, since an item may hold commas. A list of numbers is one value, like 9,10.
 _REPEATABLE = ("loras", "reference_images", "window_prompts", "model_folders")
+_PER_STEP = ("guidance", "guidance_low")
 _MACHINE_KEYS = [key for key in Settings.model_fields if key not in Job.model_fields]
+
+
+class _FloatOrList(click.types.FloatParamType):
+    """A number, or a list like 3.5,1,1,1, which is left as text for `Job` to read."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return value if "," in str(value) else super().convert(value, param, ctx)
 
 
 def job_flags(*, without: tuple[str, ...] = ()) -> Decorator:
@@ -52,8 +60,13 @@ def check_card_flags(flags: Mapping[str, Any], dry_run: bool) -> None:
 
 
 def given(flags: Mapping[str, Any], schema: type[Schema]) -> dict[str, Any]:
-    """The flags that were set and are fields of `schema`."""
-    return {key: value for key, value in flags.items() if key in schema.model_fields and value is not None}
+    """The flags that were set and are fields of `schema`. `--lora-high` and `--lora-low` are entries of `loras`."""
+    values = {key: value for key, value in flags.items() if key in schema.model_fields and value is not None}
+    if "loras" in schema.model_fields:
+        for expert in EXPERTS:
+            for text in flags.get(f"lora_{expert}", ()):
+                values["loras"] = (*values.get("loras", ()), lora_entry(text) | {"expert": expert})
+    return values
 
 
 def with_prompt(flags: dict[str, Any], argument: str | None) -> dict[str, Any]:
@@ -69,7 +82,7 @@ def machine_settings(flags: Mapping[str, Any]) -> Settings:
     settings = load_settings().changed(**changes)
     if flags.get("card") is not None:  # the saved device and limits are those of this machine
         described = {key: flags[key] for key in ("card", "system", "vram", "ram")}
-        return CardSettings.parse(settings.model_dump(exclude={"device"}) | described)
+        return CardSettings.parse(settings.model_dump(exclude={"device"}, exclude_unset=True) | described)
     ranks = launched_ranks()
     parallel = flags.get("parallel")
     if not ranks:
@@ -78,17 +91,27 @@ def machine_settings(flags: Mapping[str, Any]) -> Settings:
         return settings
     if flags.get("ray") and ranks > 1:
         raise UserError("--ray gives each card jobs of its own, and torchrun makes them share each. Use only one.")
-    rank_settings = RankSettings.parse(settings.model_dump() | {"ranks": ranks, "parallel": parallel or "auto"})
+    rank_settings = RankSettings.parse(
+        settings.model_dump(exclude_unset=True) | {"ranks": ranks, "parallel": parallel or "auto"}
+    )
     return rank_settings if ranks > 1 else settings
 
 
 def _flags(schema: type[Schema], keys: list[str]) -> Decorator:
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         for key in reversed(keys):
+            if key == "loras":
+                for expert in reversed(EXPERTS):
+                    command = _expert_lora_flag(expert)(command)
             command = _flag(key, schema.model_fields[key])(command)
         return command
 
     return decorate
+
+
+def _expert_lora_flag(expert: str) -> Decorator:
+    text = f"A LoRA for the {expert}-noise expert alone, as FILE[:STRENGTH]. Repeat the flag for each."
+    return click.option(f"--lora-{expert}", multiple=True, help=text)
 
 
 def _flag(key: str, field: FieldInfo) -> Decorator:
@@ -107,5 +130,7 @@ def _flag(key: str, field: FieldInfo) -> Decorator:
     kinds = (field.annotation, *get_args(field.annotation))
     if bool in kinds:
         return click.option(f"--{name}/--no-{name}", default=None, help=text)
+    if key in _PER_STEP:
+        return click.option(f"--{name}", type=_FloatOrList(), help=text)
     value_type = next((kind for kind in (int, float) if kind in kinds), str)
     return click.option(f"--{name}", type=value_type, help=text)

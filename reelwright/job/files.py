@@ -3,6 +3,7 @@
 import os
 import reprlib
 from collections.abc import Callable, Collection
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,16 @@ def read_preset(name: str) -> tuple[Job, str]:
     return job, str(document.get("description", ""))
 
 
+def layers_of(job: Job) -> list[Job]:
+    """The job's presets in order, and last the job itself. A later layer wins over an earlier one."""
+    return [*(read_preset(name)[0] for name in job.presets), job]
+
+
+def asked_for(job: Job) -> dict[str, Any]:
+    """The options that the job and its presets set, layered into one."""
+    return reduce(layered, (layer.given() for layer in layers_of(job)))
+
+
 def parse_entry(entry: Any, folder: Path, flags: Job | None = None) -> Job:
     """Parses one job from a file, with the command line's `flags` layered over it.
 
@@ -52,13 +63,15 @@ def parse_entry(entry: Any, folder: Path, flags: Job | None = None) -> Job:
     merged = layered(without_version(entry, VERSION), overrides)
     values = {key: value for key, value in merged.items() if key not in overrides}
     values.pop("description", None)
-    if isinstance(model := values.get("model"), str):
-        values["model"] = _path_or_name(folder, model, _model_ids)
-    if isinstance(low := values.get("model_low"), str):
-        values["model_low"] = _path_or_name(folder, low, lambda: ["none"])
-    if isinstance(preset := values.get("preset"), str):
-        values["preset"] = _path_or_name(folder, preset, preset_files)
     job = Job.parse(values)
+    located: dict[str, Any] = {}
+    if job.model:
+        located["model"] = _path_or_name(folder, job.model, _model_ids)
+    if job.model_low:
+        located["model_low"] = _path_or_name(folder, job.model_low, lambda: ["none"])
+    presets = tuple(_path_or_name(folder, name, preset_files) for name in job.presets)
+    if presets:
+        located["preset"] = presets[0] if len(presets) == 1 else presets
     loras = {lora.path for lora in job.loras or ()}
 
     def locate(name: str) -> str | Path:
@@ -66,7 +79,7 @@ def parse_entry(entry: Any, folder: Path, flags: Job | None = None) -> Job:
             return _path_or_name(folder, name, known_names=list)
         return _under(folder, name)
 
-    return job.with_paths(locate).model_copy(update=overrides)
+    return job.with_paths(locate).model_copy(update=located | overrides)
 
 
 def jobs_in(document: Any) -> list[Any]:
@@ -108,8 +121,7 @@ def _under(folder: Path, name: str) -> Path:
 
 def _path_or_name(folder: Path, name: str, known_names: Callable[[], Collection[str]]) -> str:
     """The path of `name` in `folder`, if there is such a file and `name` is not a known name. Otherwise `name`."""
-    trimmed = name.strip()
-    path = _under(folder, trimmed)
-    if trimmed and exists(path) and trimmed.lower() not in known_names():
+    path = _under(folder, name)
+    if exists(path) and name.lower() not in known_names():
         return str(path)
     return name

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from reelwright.job.paths import File, unquoted
 from reelwright.job.schema import Schema, check_hub_file, listed, one_of
 from shared.attention.modes import mode_names, refusal
 
@@ -19,12 +20,14 @@ MAX_REFERENCES = 8
 MAX_STEPS = 1000
 MAX_TEXT = 10_000
 MAX_SEED = 2**64 - 1
+DRAWN_SEED = -1  # asks for a new seed, even where a layer beneath states one
 
 SAMPLERS = ["unipc", "euler", "euler-full", "dpm++", "fastwan"]
 PRECISIONS = ["auto", "fp32", "bf16", "fp16", "fp8", "int8"]
 QUALITIES = ["exact", "fast", "turbo"]
 CACHES = ["auto", "none", "teacache", "magcache"]
 FORMATS = ["mp4", "png"]
+EXPERTS = ["high", "low"]
 INPUTS = ("image", "end_image", "video", "continue_from", "control_video", "control_mask", "reference_images")
 
 
@@ -52,6 +55,31 @@ def _numbers(value: Any) -> Any:
     return [value] if isinstance(value, int | float) else value
 
 
+def _per_step(value: Any, low: float, high: float, example: str) -> float | tuple[float, ...]:
+    """Validates one number, or a list of numbers to spread over the steps."""
+    try:
+        numbers = tuple(map(float, _numbers(value)))
+    except (TypeError, ValueError, OverflowError):
+        numbers = ()
+    if not 0 < len(numbers) <= MAX_STEPS or not all(low <= number <= high for number in numbers):
+        raise ValueError(f"Give a finite number from {low} to {high}, or a list of up to {MAX_STEPS}, like {example}.")
+    return numbers if len(numbers) > 1 else numbers[0]
+
+
+def _guidance(value: Any) -> float | tuple[float, ...]:
+    """Validates a guidance. A list of equal values becomes one number."""
+    if isinstance(value, str) and (parts := re.fullmatch(r"\s*(\d{1,3}),(\d{1,3})\s*", value)):
+        first, second = parts.groups()
+        raise ValueError(f"{value} could be one number or two. Write {first}.{second}, or {first}.0,{second}.0.")
+    scales = _per_step(value, 0, 100, "3.5 or 3.5,1,1,1")
+    return scales[0] if isinstance(scales, tuple) and len(set(scales)) == 1 else scales
+
+
+def value_at(values: float | tuple[float, ...], step: int, steps: int) -> float:
+    """The value at `step` of `steps`, counted from 0. A list is spread evenly over the steps."""
+    return values[step * len(values) // steps] if isinstance(values, tuple) else values
+
+
 def _span(span: tuple[float, float]) -> tuple[float, float]:
     """Validates a range of steps, given as two fractions."""
     if span[0] >= span[1]:
@@ -61,8 +89,8 @@ def _span(span: tuple[float, float]) -> tuple[float, float]:
 
 Text = Annotated[str, Field(max_length=MAX_TEXT)]
 Name = Annotated[str, Field(min_length=1, max_length=4096)]
-File = Annotated[Name, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Guidance = Annotated[float | tuple[float, ...], BeforeValidator(_guidance)]
 Size = Annotated[str, AfterValidator(_size)]
 Sampler = Annotated[str, AfterValidator(lambda value: one_of(value, SAMPLERS))]
 Attention = Annotated[str, AfterValidator(_attention)]
@@ -70,7 +98,44 @@ Precision = Annotated[str, AfterValidator(lambda value: one_of(value, PRECISIONS
 Quality = Annotated[str, AfterValidator(lambda value: one_of(value, QUALITIES))]
 Cache = Annotated[str, AfterValidator(lambda value: one_of(value, CACHES))]
 Format = Annotated[str, AfterValidator(lambda value: one_of(value, FORMATS))]
-Expert = Annotated[str, AfterValidator(lambda value: one_of(value, ["high", "low"]))]
+Expert = Annotated[str, AfterValidator(lambda value: one_of(value, EXPERTS))]
+
+
+def lora_entry(text: str) -> dict[str, Any]:
+    """The keys of a LoRA that is written as FILE or FILE:STRENGTH. A drive letter's colon belongs to the file."""
+    path, _, strength = unquoted(text).rpartition(":")
+    is_strength = path and re.fullmatch(r"[-+.,;\deE ]+", strength)
+    return {"path": path, "strength": strength} if is_strength else {"path": text}
+
+
+def _lora_entries(value: Any) -> Any:
+    """A job's LoRAs as a list, in which a strength like "1;0.5" has become an entry for each expert."""
+    items = listed(value)
+    if not isinstance(items, list | tuple) or len(items) > MAX_LORAS:
+        return items
+    entries = [lora_entry(item) if isinstance(item, str) else item for item in items]
+    return [part for entry in entries for part in _by_expert(entry)]
+
+
+def _by_expert(entry: Any) -> list[Any]:
+    """Splits an entry whose strength has WanGP's form HIGH;LOW. An expert at strength 0 gets no entry."""
+    strength = entry.get("strength") if isinstance(entry, dict) else None
+    if not isinstance(strength, str) or ";" not in strength:
+        return [entry]
+    if entry.get("expert"):
+        raise ValueError(
+            f"The strength {strength[:40]!r} is for both experts, but the LoRA is for one. Give one number."
+        )
+    try:
+        high, low = map(float, strength.split(";"))
+    except ValueError as error:
+        raise ValueError(
+            f"The strength {strength[:40]!r} needs one number for each of the two experts. Write it like 1;0, or "
+            "list strengths over all the steps, like 1,0.5,0,0."
+        ) from error
+    by_expert = zip(EXPERTS, (high, low), strict=True)
+    entries = [entry | {"strength": number, "expert": expert} for expert, number in by_expert if number]
+    return entries or [entry | {"strength": 0}]
 
 
 class Lora(Schema):
@@ -86,22 +151,12 @@ class Lora(Schema):
     @model_validator(mode="before")
     @classmethod
     def _read_short_form(cls, value: Any) -> Any:
-        if not isinstance(value, str | os.PathLike):
-            return value
-        path, _, strength = str(value).rpartition(":")
-        is_strength = path and re.fullmatch(r"[-+.,\deE ]+", strength)
-        return {"path": path, "strength": strength} if is_strength else {"path": value}
+        return lora_entry(str(value)) if isinstance(value, str | os.PathLike) else value
 
     @field_validator("strength", mode="before")
     @classmethod
     def _read_strength(cls, value: Any) -> float | tuple[float, ...]:
-        try:
-            strengths = tuple(map(float, _numbers(value)))
-        except (TypeError, ValueError, OverflowError):
-            strengths = ()
-        if not 0 < len(strengths) <= MAX_STEPS or not all(abs(strength) <= 100 for strength in strengths):
-            raise ValueError(f"Give a number from -100 to 100, or a list of up to {MAX_STEPS}, like 0.8 or 1,0.5.")
-        return strengths if len(strengths) > 1 else strengths[0]
+        return _per_step(value, -100, 100, "0.8 or 1,0.5")
 
     @model_validator(mode="after")
     def _check_hub_file(self) -> Self:
@@ -111,12 +166,11 @@ class Lora(Schema):
 
     def strength_at(self, step: int, steps: int) -> float:
         """The strength at `step` of `steps`, counted from 0."""
-        strengths = self.strength if isinstance(self.strength, tuple) else (self.strength,)
-        return strengths[step * len(strengths) // steps]
+        return value_at(self.strength, step, steps)
 
 
 Files = Annotated[tuple[File, ...], Field(max_length=MAX_REFERENCES), BeforeValidator(listed)]
-Loras = Annotated[tuple[Lora, ...], Field(max_length=MAX_LORAS), BeforeValidator(listed)]
+Loras = Annotated[tuple[Lora, ...], Field(max_length=MAX_LORAS), BeforeValidator(_lora_entries)]
 Prompts = Annotated[tuple[Annotated[Text, Field(min_length=1)], ...], Field(max_length=1000), BeforeValidator(listed)]
 Layers = Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(max_length=100), BeforeValidator(_numbers)]
 Span = Annotated[tuple[Share, Share], BeforeValidator(_numbers), AfterValidator(_span)]
@@ -129,11 +183,11 @@ class Job(Schema):
     definition.
     """
 
-    model: Name | None = Field(default=None, description="A model id, a folder, a transformer file or a JSON file.")
-    model_low: Name | None = Field(
+    model: File | None = Field(default=None, description="A model id, a folder, a transformer file or a JSON file.")
+    model_low: File | None = Field(
         default=None, description="The low-noise expert's file, when model is the high-noise one; none runs it alone."
     )
-    preset: Name | None = Field(default=None, description="A preset's name or file.")
+    preset: File | None = Field(default=None, description="A preset's name or file.")
     prompt: Text | None = Field(default=None, description="What the video shows.")
     negative_prompt: Text | None = Field(
         default=None, description="What to avoid. Empty means the model's own default."
@@ -141,12 +195,14 @@ class Job(Schema):
     size: Size | None = Field(default=None, description="Width and height, like 832x480.")
     frames: int | None = Field(default=None, ge=1, le=MAX_FRAMES, description="Length in frames, over all windows.")
     steps: int | None = Field(default=None, ge=1, le=MAX_STEPS, description="Denoising steps.")
-    guidance: float | None = Field(
-        default=None, ge=0, le=100, description="How hard to follow the prompt. 1 runs one pass."
+    guidance: Guidance | None = Field(
+        default=None, description="How hard to follow the prompt. 1 runs one pass. A list is spread over the steps."
     )
     shift: float | None = Field(default=None, ge=0.01, le=100, description="Higher spends more steps at high noise.")
     sampler: Sampler | None = Field(default=None, description=f"{', '.join(SAMPLERS)}.")
-    seed: int | None = Field(default=None, ge=0, le=MAX_SEED, description="Drawn and recorded if not given.")
+    seed: int | None = Field(
+        default=None, ge=DRAWN_SEED, le=MAX_SEED, description="Drawn and recorded if not given, or -1."
+    )
     image: File | None = Field(default=None, description="The image that the video starts from.")
     end_image: File | None = Field(default=None, description="The image that the video ends on.")
     video: File | None = Field(default=None, description="A video to restyle.")
@@ -160,8 +216,8 @@ class Job(Schema):
     )
     control_scale: float | None = Field(default=None, ge=0, le=10, description="VACE: how hard the control steers.")
     reference_images: Files | None = Field(default=None, description="VACE: images of people or things to show.")
-    loras: Loras | None = Field(default=None, description="LoRAs by path or name, each as FILE[:STRENGTH].")
-    guidance_low: float | None = Field(default=None, ge=0, le=100, description="Guidance of the low-noise expert.")
+    loras: Loras | None = Field(default=None, description="LoRAs by path or name, as FILE[:STRENGTH] or FILE:HIGH;LOW.")
+    guidance_low: Guidance | None = Field(default=None, description="Guidance of the low-noise expert.")
     boundary: float | None = Field(
         default=None, ge=0, le=1000, description="The low-noise expert runs below this timestep, 0 to 1000."
     )
@@ -224,6 +280,11 @@ class Job(Schema):
         return self.model_copy(update=update)
 
     @property
+    def presets(self) -> tuple[str, ...]:
+        """The presets' names or files, in the order in which they are layered."""
+        return (self.preset,) if isinstance(self.preset, str) else self.preset or ()
+
+    @property
     def width(self) -> int:
         return int(str(self.size).split("x")[0])
 
@@ -245,7 +306,7 @@ class ResolvedJob(Job):
     size: str
     frames: int
     steps: int
-    guidance: float
+    guidance: Guidance
     shift: float
     sampler: str
     seed: int

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from reelwright.job.documents import blaming, read_document, without_version
-from reelwright.job.options import Attention, File, Name, Precision
+from reelwright.job.options import Attention, Precision
+from reelwright.job.paths import File
 from reelwright.job.schema import Schema, listed, one_of
 from shared.errors import UserError
 from shared.files import atomic
@@ -27,11 +28,11 @@ class Settings(Schema):
     device: Annotated[str, AfterValidator(str.lower)] = Field(
         default="auto", description="auto, cpu, mps, cuda or cuda:N."
     )
-    output_dir: Name = Field(default="outputs", description="Where videos are saved.")
+    output_dir: File = Field(default="outputs", description="Where videos are saved.")
     model_folders: Annotated[tuple[File, ...], BeforeValidator(listed)] = Field(
         default=(), max_length=32, description="ComfyUI or WanGP installs, searched for models and LoRAs."
     )
-    download_dir: Name | None = Field(default=None, description="Where models are downloaded to.")
+    download_dir: File | None = Field(default=None, description="Where models are downloaded to.")
     vram: float | None = Field(
         default=None, gt=0, le=2**20, description="GiB of the card to use, if not all that is free."
     )
@@ -48,6 +49,10 @@ class Settings(Schema):
     def downloads(self) -> Path:
         """The folder that holds downloaded models and LoRAs."""
         return user_path(self.download_dir) if self.download_dir else data_folder() / "models"
+
+    def job_defaults(self) -> dict[str, Any]:
+        """The settings that are also job options, if they were set. The others leave the choice to the model."""
+        return self.model_dump(include={"attention", "precision"}, exclude_unset=True)
 
     def changed(self, **changes: Any) -> Self:
         """A validated copy with these changes."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
-from reelwright.job.options import ResolvedJob
+from reelwright.job.options import ResolvedJob, value_at
 from shared.errors import UserError
 from shared.sampling.levels import Levels, noise_levels
 from shared.sampling.phases import Phase, Step
@@ -71,7 +71,7 @@ def phases_of(job: ResolvedJob) -> list[Phase]:
             guidance = job.guidance_low
         skipped_layers = job.skip_layers if skip_start <= index < skip_end else ()
         is_zeroed = index < job.cfg_zero_steps
-        return Step(index, guidance, skipped_layers, is_zeroed)
+        return Step(index, value_at(guidance, index, job.steps), skipped_layers, is_zeroed)
 
     # Video-to-video starts part of the way through, by its strength.
     count = job.steps if job.strength is None else max(_steps_in(job.strength, job), 1)

@@ -8,8 +8,8 @@ from typing import Any
 
 from reelwright.catalogue.definition import Definition
 from reelwright.catalogue.model import DEMO, STANDARD, Model, default_model
-from reelwright.job.files import read_preset
-from reelwright.job.options import MAX_WINDOW, Job, ResolvedJob, layered
+from reelwright.job.files import asked_for, layers_of
+from reelwright.job.options import DRAWN_SEED, MAX_WINDOW, Job, ResolvedJob, layered
 from reelwright.job.settings import Settings
 from reelwright.resolve.loras import resolve_loras
 from reelwright.resolve.media import check_inputs, implied_by_inputs
@@ -17,7 +17,14 @@ from shared.errors import UserError
 from shared.files import is_dir
 from shared.folders import user_path
 
-_COMMON_DEFAULTS = {"negative_prompt": "", "sampler": "unipc", "quality": "fast", "format": "mp4"}
+_COMMON_DEFAULTS = {
+    "negative_prompt": "",
+    "sampler": "unipc",
+    "attention": "auto",
+    "precision": "auto",
+    "quality": "fast",
+    "format": "mp4",
+}
 _DEFAULT_STRENGTH = 0.7
 _FRAME_COUNTS = ("frames", "window", "overlap")
 
@@ -29,8 +36,9 @@ def resolve(
 
     Options come from the model's definition, the saved settings, the preset and the job. A later one wins.
     """
-    preset = read_preset(job.preset)[0] if job.preset else Job()
-    asked = layered(preset.given(), job.given())
+    if not isinstance(job, Job):
+        raise UserError(f'Expected a Job, not a {type(job).__name__}. Write Job(prompt="..."), or Job(**options).')
+    asked = asked_for(job)
     if not asked.get("prompt"):
         raise UserError("The job has no prompt. Say what the video should show.")
     model = find_model(asked.get("model") or default_model(device), settings, asked.get("model_low"))
@@ -44,7 +52,7 @@ def resolve(
     wanted = wanted.model_copy(update={"window": values.get("window") or _default_window(wanted, model)})
     snapped = _snapped(wanted, definition)
 
-    lora_layers = [layer.loras or () for layer in (definition.defaults, preset, job)]
+    lora_layers = [layer.loras or () for layer in (definition.defaults, *layers_of(job))]
     loras, hub_loras, lora_notices = resolve_loras(lora_layers, model, settings)
     changes = _dependent_options(snapped, model) | {"attention": _attention(snapped, model), "loras": tuple(loras)}
     resolved = snapped.model_copy(update=changes)
@@ -66,11 +74,17 @@ def resolve(
     return resolved, model, [notice for notice in notices if notice]
 
 
+def draws_seed(job: Job, model: Model) -> bool:
+    """Whether the job's seed is random: no layer states one, or the last that does says -1."""
+    return asked_for(job).get("seed", model.definition.defaults.seed) in (None, DRAWN_SEED)
+
+
 def _with_defaults(asked: dict[str, Any], model: Model, settings: Settings) -> dict[str, Any]:
     """The options of the preset and the job, with the gaps filled from the settings, the model and a random seed."""
     defaults = _COMMON_DEFAULTS | {"fps": model.fps} | model.definition.defaults.given()
-    saved = {"attention": settings.attention, "precision": settings.precision}
-    values = layered(defaults | saved | {"seed": secrets.randbelow(2**32)}, asked)
+    values = layered(defaults | settings.job_defaults(), asked)
+    if values.get("seed", DRAWN_SEED) == DRAWN_SEED:
+        values["seed"] = secrets.randbelow(2**32)
     negative_prompt = values["negative_prompt"] or defaults["negative_prompt"]
     return values | {"model": model.id, "model_low": model.low, "negative_prompt": negative_prompt}
 

@@ -27,7 +27,7 @@ def resolved(device="cpu", settings=None, **options):
         ({"steps": 2.5}, "steps.*integer"),
         ({"steps": True}, "steps cannot be true"),
         ({"frames": 10**9}, "frames.*10001"),
-        ({"seed": -1}, "seed"),
+        ({"seed": -2}, "seed"),
         ({"size": "big"}, "like 832x480"),
         ({"size": "0x16"}, "out of range"),
         ({"size": "4096x4096"}, "8,294,400 pixels"),

@@ -128,11 +128,16 @@ def main() -> None:
     arguments = parser.parse_args()
     for module in ("reelwright.render.pipeline", "models.wan.runtime"):
         import_module(module)  # once, for all the forked processes
+    failed = []
     for case in arguments.cases:
         work = partial(run_peer, arguments.folder) if case == PEER else partial(run_job, arguments.folder, case)
         process = multiprocessing.get_context("fork").Process(target=work)
         process.start()
         process.join()
+        if process.exitcode:
+            failed.append(case)
+    if failed:
+        raise SystemExit(f"Failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

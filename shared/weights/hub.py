@@ -1,36 +1,42 @@
-"""Downloads from the Hugging Face hub. Files are kept as plain files under `root/owner/repo`."""
+"""The folder of downloads from the Hugging Face hub: what lies in it, and adding to it and removing from it.
+
+root/owner/repo/...                  the files, under their names on the hub; each was checked before it got its name
+root/owner/repo/.receipts/KEY.json   the names and sizes of one source's files
+root/.partial/KEY/                   that source's unfinished files, under short names
+"""
 
 import hashlib
 import json
-import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from math import ceil
-from pathlib import Path
-from threading import get_ident
-from typing import TYPE_CHECKING, Any
+from pathlib import Path, PureWindowsPath
 
-from shared.errors import Cancelled, UserError
-from shared.files import atomic
+from shared.errors import UserError
+from shared.files import atomic, is_dir, is_file
+from shared.folders import data_folder
 from shared.monitor import Monitor
+from shared.weights.containers import UnreadableFile, read_container
+from shared.weights.hub_client import HubError, HubFile, delete_folder, fetch, list_files, without_length_limit
 
-if TYPE_CHECKING:
-    from huggingface_hub import HfApi
-
-STAGE = "megabytes downloaded"
+DOWNLOADING = "megabytes downloaded"
+CHECKING = "megabytes checked"
 MB = 10**6
+_ANOTHER_FOLDER = "choose another folder with --download-dir, or as Download folder in the Settings tab"
 
 
-class HubError(UserError):
-    """The hub could not be reached, or did not deliver a file."""
+def default_downloads() -> Path:
+    """The download folder unless the settings name another. What lies here is used even then."""
+    return data_folder() / "models"
 
 
 @dataclass(frozen=True)
 class HubSource:
-    """The files of a hub repository that make up one part of a model."""
+    """The files of a hub repository that make up one part of a model. Nothing here needs the network."""
 
     repo: str
     path: str  # the file or folder to load, within the repo
@@ -39,117 +45,198 @@ class HubSource:
     revision: str | None = None
 
     def location(self, root: Path) -> Path:
-        return root / self.repo / self.path
+        """Where it is, or will be once downloaded."""
+        return self.home(root) / self.repo / self.path
+
+    def home(self, root: Path) -> Path:
+        """The download folder that serves it: `root`, unless only the default folder holds it."""
+        default = default_downloads()
+        if root != default and not self.is_whole_in(root) and self.is_whole_in(default):
+            return default
+        return root
 
     def is_on_disk(self, root: Path) -> bool:
-        """Whether a download has finished and all its files still have their sizes. Needs no network."""
-        try:
-            return not self.lacking(root, json.loads(self.receipt(root).read_bytes()))
-        except (OSError, ValueError):
-            return False
+        return self.is_whole_in(root) or self.is_whole_in(default_downloads())
 
-    def lacking(self, root: Path, sizes: dict[str, int]) -> dict[str, int]:
-        """Those of the files in `sizes` that are missing on disk, or have another size there."""
-        return {name: size for name, size in sizes.items() if _size(root / self.repo / name) != size}
+    def is_whole_in(self, root: Path) -> bool:
+        """Whether its download into this folder has finished, and no file has been cut short or lost its header."""
+        sizes = self.sizes(root)
+        return bool(sizes) and all(_seems_whole(file, size) for file, size in sizes.items())
+
+    def bytes_to_fetch(self, root: Path) -> int:
+        """How much a download into this folder has still to fetch. It is approximate until one has begun."""
+        sizes = self.sizes(root)
+        if not sizes:
+            return self.bytes
+        lacking = sum(size for file, size in sizes.items() if not _seems_whole(file, size))
+        return max(lacking - total_size(self.partial_folder(root).glob("*")), 0)
+
+    def files_in(self, root: Path) -> set[Path]:
+        """The files that its download has put in this folder, finished or not."""
+        return {file for file in [*self.sizes(root), *self.partial_folder(root).glob("*")] if is_file(file)}
+
+    def sizes(self, root: Path) -> dict[Path, int]:
+        """Its files and their sizes, according to the receipt. Empty if no download has begun."""
+        try:
+            listed = json.loads(self.receipt(root).read_bytes()).items()
+        except (OSError, ValueError, AttributeError):
+            return {}
+        return {root / self.repo / name: size for name, size in listed if _stays_inside(name)}
 
     def receipt(self, root: Path) -> Path:
-        """The file that lists a finished download's files and sizes, which the patterns alone cannot tell offline."""
-        key = hashlib.sha256(json.dumps([self.files, self.revision]).encode()).hexdigest()[:16]
-        return root / self.repo / ".receipts" / f"{key}.json"
+        """The file that lists its files and their sizes, which the patterns alone cannot tell offline."""
+        return root / self.repo / ".receipts" / f"{_short_hash([self.files, self.revision])}.json"
+
+    def partial_folder(self, root: Path) -> Path:
+        return root / ".partial" / _short_hash([self.repo, self.files, self.revision])
 
 
-def download(sources: Sequence[HubSource], root: Path, monitor: Monitor) -> None:
-    """Downloads what is missing of the sources, and keeps the files that an earlier attempt finished.
+def download(sources: Sequence[HubSource], root: Path, monitor: Monitor, verify: bool = False) -> None:
+    """Downloads what is missing of the sources, and goes on where an earlier attempt stopped.
 
     It starts only if every file is on the hub and all of them fit on the disk.
+    With `verify`, finished sources are compared with the hub's checksums too, and files that differ are replaced.
     """
-    from huggingface_hub import HfApi
+    listings = {source: _listing(source, monitor) for source in sources}
+    with _lock(root, monitor):
+        lacking: dict[Path, tuple[HubFile, Path]] = {}  # by its place: the file, and its place while unfinished
+        for source, files in list(listings.items()):
+            _delete_library_leftovers(root / source.repo)
+            if not verify and source.is_whole_in(root):  # another job fetched it while this one waited
+                del listings[source]
+                continue
+            for file in files:
+                place = root / file.repo / file.name
+                if not _keep_if_right(file, place, monitor):
+                    lacking[place] = file, _partial_file(source, file, root)
+        needed = sum(file.size for file, _ in lacking.values()) - total_size(partial for _, partial in lacking.values())
+        if problem := _lack_of_room(needed, root):
+            raise UserError(problem)
+        for source, files in listings.items():
+            with atomic(source.receipt(root)) as receipt:
+                receipt.write_text(json.dumps({file.name: file.size for file in files}), encoding="utf-8")
+        _fetch_all(lacking, monitor)
+        for source in listings:
+            delete_folder(source.partial_folder(root))
 
-    api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
-    listings = {source: _listing(api, source) for source in sources}
-    with _download_lock(root, monitor):
-        for leftover in root.glob("*/*/.cache/huggingface/download/**/*.incomplete"):
-            leftover.unlink()  # left by a killed download, which the library neither resumes nor removes
-        lacking = {source: source.lacking(root, sizes) for source, sizes in listings.items()}
-        total = sum(size for sizes in lacking.values() for size in sizes.values())
-        done = 0
-        _require_room(root, total)
 
-        def report(bytes_of_file: int) -> None:
-            downloaded = min(done + bytes_of_file, total)
-            monitor.on_progress(STAGE, ceil(downloaded / MB), ceil(total / MB))
+def check_or_repair(check: Callable[[], object], source: HubSource | None, root: Path, monitor: Monitor) -> None:
+    """Runs a check of a model's part. If a downloaded part fails, its damaged files are fetched again first."""
+    try:
+        check()
+    except UserError as error:
+        if source is None or isinstance(error, UnreadableFile):
+            raise
+        try:
+            download([source], source.home(root), monitor, verify=True)
+        except HubError as hub_error:
+            raise UserError(f"{error} That was tried, but {hub_error}") from hub_error
+        check()
 
-        for source, sizes in lacking.items():
-            for name, size in sizes.items():
-                report(0)
-                monitor.check()
-                _fetch(api, source, name, root / source.repo, _progress_bar_class(report, monitor.check))
-                done += size
-            with atomic(source.receipt(root)) as partial:
-                partial.write_text(json.dumps(listings[source]), encoding="utf-8")
-        report(0)
+
+def room_warning(sources: Iterable[HubSource], root: Path) -> str | None:
+    """A warning for the plan, if these downloads seem too large for the disk. Needs no network."""
+    return _lack_of_room(sum(source.bytes_to_fetch(root) for source in sources), root)
+
+
+def remove(sources: Collection[HubSource], kept: Collection[HubSource], root: Path, monitor: Monitor) -> None:
+    """Deletes the files that these sources' downloads put in the folder, except those that `kept` have too."""
+    if not is_dir(root):
+        return
+    with _lock(root, monitor):
+        spared = {file for source in kept for file in source.files_in(root)}
+        for source in sources:
+            for file in [*(source.files_in(root) - spared), source.receipt(root)]:
+                try:
+                    file.unlink(missing_ok=True)
+                except OSError as error:
+                    raise UserError(
+                        f'"{file}" cannot be deleted: {error.strerror}. Stop any job that uses it, and try again.'
+                    ) from error
+                _delete_empty_parents(file, root)
+            delete_folder(source.partial_folder(root))
+            _delete_library_leftovers(root / source.repo)
 
 
 def readable_size(count: int) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / MB:.1f} MB"
 
 
-def _listing(api: "HfApi", source: HubSource) -> dict[str, int]:
-    """Asks the hub for the name and size of each file that matches the source's patterns."""
-    try:
-        api.model_info(source.repo, revision=source.revision, timeout=20)  # fails fast; the listing would retry
-        entries = list(api.list_repo_tree(source.repo, recursive=True, revision=source.revision))
-    except Exception as error:  # the HTTP library, and so its errors, differ between huggingface_hub versions
-        raise HubError(f"{source.repo} cannot be had from {api.endpoint} ({_first_line(error)}).") from error
-    sizes = {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
-    selected: dict[str, int] = {}
+def total_size(files: Iterable[Path]) -> int:
+    """The bytes of those of the files that exist."""
+    return sum(_size(file) or 0 for file in files)
+
+
+def _listing(source: HubSource, monitor: Monitor) -> list[HubFile]:
+    """Asks the hub for the files that match the source's patterns."""
+    files = [file for file in list_files(source.repo, source.revision, monitor) if _stays_inside(file.name)]
+    selected = []
     for pattern in source.files:
-        matches = {name: size for name, size in sizes.items() if fnmatchcase(name, pattern)}
+        matches = [file for file in files if fnmatchcase(file.name, pattern)]
         if not matches:
             raise HubError(f'{source.repo} has no file like "{pattern}".')
-        selected |= matches
-    return selected
+        selected += matches
+    return list(dict.fromkeys(selected))
 
 
-def _fetch(api: "HfApi", source: HubSource, name: str, folder: Path, progress_bar: type) -> None:
-    (folder / name).unlink(missing_ok=True)  # it has the wrong size, and the library would trust it
-    try:
-        api.hf_hub_download(source.repo, name, revision=source.revision, local_dir=folder, tqdm_class=progress_bar)
-    except Cancelled:
-        raise
-    except Exception as error:
-        raise HubError(f'The download of "{name}" from {source.repo} stopped ({_first_line(error)}).') from error
+def _keep_if_right(file: HubFile, place: Path, monitor: Monitor) -> bool:
+    """Whether the file is already in its place. One with other contents is deleted."""
+    if not is_file(place):
+        return False
+    if _is_right(file, place, monitor):
+        return True
+    monitor.notice(f'"{place}" differs from the file on the hub, so it is downloaded again.')
+    place.unlink()
+    return False
 
 
-def _progress_bar_class(report: Callable[[int], None], check: Callable[[], None]) -> type:
-    """A tqdm class that passes the downloaded bytes to `report`: the library offers no other way to follow them.
+def _is_right(file: HubFile, path: Path, monitor: Monitor) -> bool:
+    """Whether the file at `path` has the size and the checksum that the hub lists."""
 
-    The Xet downloader has two bars for a file, so the larger count is taken. It updates them on threads of its own,
-    where `check` must not raise.
-    """
-    from tqdm import tqdm
+    def report(count: int) -> None:
+        monitor.progress(CHECKING, ceil(count / MB), ceil(file.size / MB))
 
-    calling_thread = get_ident()
-    most = 0
+    return _size(path) == file.size and file.matches(path, report)
 
-    class ProgressBar(tqdm):
-        def __init__(self, **options: Any) -> None:
-            super().__init__(**options | {"disable": True})
 
-        def update(self, n: float | None = 1) -> None:
-            nonlocal most
-            self.n += n or 0
-            most = max(most, int(self.n))
-            report(most)
-            if get_ident() == calling_thread:
-                check()
+def _partial_file(source: HubSource, file: HubFile, root: Path) -> Path:
+    """Where a file lies while unfinished. The checksum is in its name, so that two versions are never joined."""
+    return source.partial_folder(root) / _short_hash([file.name, file.checksum])
 
-    return ProgressBar
+
+def _fetch_all(lacking: dict[Path, tuple[HubFile, Path]], monitor: Monitor) -> None:
+    """Fetches each file, checks it, and moves it to its place."""
+    total = sum(file.size for file, _ in lacking.values())
+    done = 0
+
+    def report(bytes_of_file: int) -> None:
+        monitor.progress(DOWNLOADING, ceil(min(done + bytes_of_file, total) / MB), ceil(total / MB))
+
+    for place, (file, partial) in lacking.items():
+        place.parent.mkdir(parents=True, exist_ok=True)
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        if total_size([partial]) > file.size:
+            partial.unlink()
+        for is_last_try in (False, True):
+            report(total_size([partial]))
+            fetch(file, partial, report)
+            report(file.size)
+            if _is_right(file, partial, monitor):
+                break
+            partial.unlink()
+            if is_last_try:
+                raise HubError(
+                    f'"{file.name}" from {file.repo} arrived twice with another checksum than the hub lists. '
+                    "A proxy, or the mirror in HF_ENDPOINT, may hold a damaged copy."
+                )
+            monitor.notice(f'"{file.name}" arrived damaged, so it is downloaded again.')
+        partial.replace(place)
+        done += file.size
 
 
 @contextmanager
-def _download_lock(root: Path, monitor: Monitor) -> Iterator[None]:
-    """Lets one process download at a time. Workers on several GPUs want the same files, and need them only once."""
+def _lock(root: Path, monitor: Monitor) -> Iterator[None]:
+    """Lets one process change the folder at a time. Workers on several GPUs want the same files, and only once."""
     from filelock import FileLock, Timeout
 
     lock = FileLock(root / ".lock")
@@ -163,23 +250,70 @@ def _download_lock(root: Path, monitor: Monitor) -> Iterator[None]:
             monitor.check()
         yield
     except OSError as error:
-        raise UserError(f'Models cannot be saved in "{root}": {error}. Set REELWRIGHT_HOME to another.') from error
+        raise UserError(f'Models cannot be saved in "{root}": {error}. Mend that, or {_ANOTHER_FOLDER}.') from error
     finally:
         lock.release()
 
 
-def _first_line(error: Exception) -> str:
-    return str(error.__cause__ or error).strip().split("\n")[0]
+def _delete_library_leftovers(repo_folder: Path) -> None:
+    """Deletes the unfinished files that a killed `hf_hub_download` left. It never resumes or removes them itself."""
+    for leftover in without_length_limit(repo_folder).glob(".cache/huggingface/download/**/*.incomplete"):
+        with suppress(OSError):  # it only wastes space, so it must not stop a download
+            leftover.unlink()
+
+
+def _delete_empty_parents(file: Path, root: Path) -> None:
+    with suppress(OSError):  # raised by the first folder that is not empty
+        for folder in file.relative_to(root).parents[:-1]:
+            (root / folder).rmdir()
+
+
+def _lack_of_room(needed: int, root: Path) -> str | None:
+    """Says so if `needed` more bytes do not fit in the folder, which may not exist yet."""
+    existing = next((folder for folder in (root, *root.parents) if is_dir(folder)), root)
+    try:
+        free = shutil.disk_usage(existing).free
+    except OSError as error:
+        return f'The download folder "{root}" cannot be reached ({error.strerror}). Connect it, or {_ANOTHER_FOLDER}.'
+    if free >= needed:
+        return None
+    return (
+        f'The download does not fit on the disk: it needs {readable_size(needed)} in "{root}", and '
+        f'{readable_size(free)} is free. Make room, as with "models --remove ID", or {_ANOTHER_FOLDER}.'
+    )
+
+
+def _seems_whole(file: Path, size: int) -> bool:
+    """A quick check of a finished file: it has its size and, if it holds weights, a header that can be parsed."""
+    if _size(file) != size:
+        return False
+    try:
+        return file.suffix not in (".safetensors", ".sft", ".gguf") or _has_header(file, file.stat().st_mtime_ns)
+    except UnreadableFile:  # the system's failure, not damage; whoever loads the file reports it
+        return True
+
+
+@lru_cache(maxsize=256)
+def _has_header(file: Path, modified: int) -> bool:
+    """Whether a weights file's header can be parsed. `modified` only serves as part of the cache's key."""
+    try:
+        read_container(file)
+    except UnreadableFile:
+        raise
+    except UserError:
+        return False
+    return True
+
+
+def _stays_inside(name: str) -> bool:
+    """Whether a name from the hub stays inside its repo's folder, on every system."""
+    path = PureWindowsPath(name)
+    return not path.anchor and ".." not in path.parts and ":" not in name
+
+
+def _short_hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
 def _size(file: Path) -> int | None:
-    return file.stat().st_size if file.is_file() else None
-
-
-def _require_room(root: Path, needed: int) -> None:
-    free = shutil.disk_usage(root).free
-    if free < needed:
-        raise UserError(
-            f'The download needs {readable_size(needed)} in "{root}", and {readable_size(free)} is free. Make room, '
-            "or set REELWRIGHT_HOME to a folder on a larger disk."
-        )
+    return file.stat().st_size if is_file(file) else None

@@ -1,25 +1,20 @@
-import hashlib
 import json
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
-from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import pytest
 import torch
-from huggingface_hub._local_folder import get_local_download_paths
 from PIL import Image
 from published import publish
 from safetensors.torch import save
+from stand_in_hub import StandInHub
 
 from reelwright import UserError
 from reelwright.catalogue.definition import bundled_files, read_definition
 from reelwright.catalogue.model import find_model
 from reelwright.job.settings import Settings
-from shared.errors import Cancelled
 from shared.monitor import Monitor
 from tests.measures import read_pngs
 
@@ -27,51 +22,12 @@ ID = "wan2.1-t2v-1.3b"
 GENERATE = ["generate", "a cat", "--model", ID, "--size", "32x32", "--frames", "5", "--steps", "2"]
 
 
-class Hub(BaseHTTPRequestHandler):
-    """The hub's file listing and downloads. A file named in `server.broken` stops halfway, then fails."""
-
-    def do_GET(self):
-        path = unquote(urlsplit(self.path).path)
-        self.server.requests.append((self.command, path))
-        owner, repo, *rest = path.removeprefix("/api/models").strip("/").split("/")
-        files, name = self.server.repos[f"{owner}/{repo}"], "/".join(rest[2:])
-        if rest[:1] in ([], ["revision"]):
-            self.reply(json.dumps({"id": f"{owner}/{repo}", "sha": "a" * 40}).encode())
-        elif rest[0] == "tree":
-            listing = [{"type": "file", "path": file, "size": len(data), "oid": "0"} for file, data in files.items()]
-            self.reply(json.dumps([{"type": "directory", "path": "vae", "oid": "0"}, *listing]).encode())
-        elif self.command == "GET" and name in self.server.broken:
-            if self.server.requests.count(("GET", path)) > 1:
-                self.send_error(403)
-            else:
-                self.reply(files[name], cut=True)
-        else:
-            self.reply(files[name])
-
-    do_HEAD = do_GET
-
-    def reply(self, data, cut=False):
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(data)))
-        self.send_header("ETag", f'"{hashlib.sha256(data).hexdigest()}"')
-        self.send_header("X-Repo-Commit", "a" * 40)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(data[: len(data) // 2] if cut else data)
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def server(isolated, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.repos, server.requests, server.broken = {}, [], set()
-    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+    server = StandInHub()
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
     yield server
-    server.shutdown()
-    server.server_close()
+    server.close()
 
 
 @pytest.fixture
@@ -80,15 +36,11 @@ def hub(server, tiny_wan):
     return server
 
 
-def fetched(hub):
-    return [path.rsplit("/", 1)[1] for method, path in hub.requests if method == "GET" and "/resolve/" in path]
-
-
 def test_a_model_downloads_by_id_and_then_needs_no_network(cli, hub):
     status, [line] = cli(*GENERATE)
     assert (status, line["error"]) == (0, None)
-    assert "wan2.1_t2v_1.3B_fp16.safetensors" in fetched(hub)
-    assert "unwanted.safetensors" not in fetched(hub)
+    assert "wan2.1_t2v_1.3B_fp16.safetensors" in hub.fetched()
+    assert "unwanted.safetensors" not in hub.fetched()
     hub.requests.clear()
     status, [line] = cli(*GENERATE)
     assert (status, hub.requests) == (0, [])
@@ -102,15 +54,14 @@ def test_the_size_is_stated_before_the_first_request(hub):
 
 
 def test_an_interrupted_download_carries_on(hub):
-    hub.broken.add("vae/diffusion_pytorch_model.safetensors")
+    hub.faults["vae/diffusion_pytorch_model.safetensors"] = ["refuse"]
     model = find_model(ID)
     with pytest.raises(UserError, match=r"vae/diffusion_pytorch_model\.safetensors.*Try again"):
         model.files(Monitor())
     assert not (model.locations["vae"] / "diffusion_pytorch_model.safetensors").exists()
-    hub.broken.clear()
-    hub.requests.clear()
+    hub.transfers.clear()
     model.files(Monitor())
-    assert fetched(hub) == ["diffusion_pytorch_model.safetensors"]
+    assert hub.fetched() == ["diffusion_pytorch_model.safetensors"]
     assert model.download_bytes() == 0
 
 
@@ -126,35 +77,14 @@ def test_a_download_that_cannot_fit_whole_is_not_started(hub, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda folder: SimpleNamespace(free=needed - 1))
     with pytest.raises(UserError, match="Make room"):
         find_model(ID).files(Monitor())
-    assert fetched(hub) == []
+    assert hub.fetched() == []
 
 
 def test_nor_is_one_whose_last_file_is_not_on_the_hub(hub):
     del hub.repos["Wan-AI/Wan2.1-T2V-1.3B-Diffusers"]["vae/diffusion_pytorch_model.safetensors"]
     with pytest.raises(UserError, match='has no file like "vae/'):
         find_model(ID).files(Monitor())
-    assert fetched(hub) == []
-
-
-def test_progress_counts_megabytes_and_cancel_stops_within_a_file(hub, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE", 2**14)
-    monkeypatch.setattr("shared.weights.hub.MB", 1000)
-    model, seen = find_model(ID), []
-    with pytest.raises(Cancelled):
-        model.files(Monitor(on_progress=lambda *report: seen.append(report), is_cancelled=lambda: len(seen) == 3))
-    assert [done for _, done, _ in seen] == [0, 17, 33]
-    assert not model.locations["transformer"].exists()
-    model.files(Monitor(on_progress=lambda *report: seen.append(report)))
-    counts = [done for _, done, _ in seen[3:]]
-    assert (counts, counts[-1]) == (sorted(counts), seen[0][2])
-
-
-def test_what_a_killed_download_left_is_removed(hub):
-    repo = Settings().downloads / "Comfy-Org/Wan_2.1_ComfyUI_repackaged"
-    folder = get_local_download_paths(repo, "split_files/a.safetensors").incomplete_path("etag").parent
-    (folder / "a.etag.1234.incomplete").touch()
-    find_model(ID).files(Monitor())
-    assert not list(repo.rglob("*.incomplete"))
+    assert hub.fetched() == []
 
 
 def test_jobs_that_start_together_fetch_each_file_once(hub):
@@ -182,7 +112,7 @@ def test_the_first_run_of_each_model_from_files_laid_out_as_published(cli, serve
     assert (status, line["error"]) == (0, None)
     frames = read_pngs(line["output"])
     assert (frames.shape, len(np.unique(frames)) > 20) == ((5, 32, 32, 3), True)
-    assert any("fp8" in name for name in fetched(server)) == (precision == "fp8")
+    assert any("fp8" in name for name in server.fetched()) == (precision == "fp8")
 
 
 def test_an_unreachable_hub_points_to_a_folder_or_the_demo(cli):

@@ -3,11 +3,11 @@
 Start reading here. A job is done in two calls:
 
 1. `Runner.prepare` resolves and plans it. That loads no weights and imports no torch, so it is also the dry run.
-2. `Runner.run` renders it (`render/pipeline.py`) into a file (`output.py`).
+2. `Runner.run` renders it (`render/pipeline.py`) into a file (`output/`).
 """
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -52,6 +52,8 @@ class Task:
     notices: list[str]
     output_folder: Path
     mark: str | None = None  # a hash of the job, saved in the video so that a batch can skip finished jobs
+    weights: dict[str, str] = field(default_factory=dict)  # marks of the user's own weight files, saved with `mark`
+    has_drawn_seed: bool = False  # set for the jobs of a batch
 
     def planned(self) -> Result:
         """The result of a dry run: the plan in words, and the notices, including one about any download."""
@@ -84,15 +86,15 @@ class Runner:
 
     def run(self, task: Task, monitor: Monitor, on_frame: "WriteFrame | None" = None) -> Result:
         """Renders a task and saves its video. `on_frame` sees each frame before it is compressed."""
-        from reelwright.output import ClipWriter, check_writable  # PyAV and NumPy would slow a dry run
+        from reelwright.output import ClipWriter, clear_leftovers  # PyAV and NumPy would slow a dry run
 
         assert not self.machine.described, "a card that is not here can only be planned for"
         task = self._run_trials(task, monitor)
         for notice in task.notices:
             monitor.notice(notice)
         with monitor.timed("total"):
-            check_writable(task.output_folder)
-            extras = {"notice": task.model.definition.notice, "mark": task.mark}
+            clear_leftovers()
+            extras = {"notice": task.model.definition.notice, "mark": task.mark, "weights": task.weights}
             with ClipWriter(task.job, task.output_folder, extras, on_frame) as clip:
                 facts = self._render(task, monitor, clip)
         plan = replace(facts.plan, measurements=read_measurements())  # so that its estimate counts this job's time

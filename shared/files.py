@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -58,3 +59,11 @@ def remove(path: Path) -> None:
             shutil.rmtree(path)
         else:
             path.unlink()
+
+
+def days_unchanged(path: Path) -> float:
+    """The days since a file or a folder was last changed, or 0 if that cannot be told."""
+    try:
+        return (time.time() - path.stat().st_mtime) / (24 * 3600)
+    except OSError:
+        return 0

@@ -145,7 +145,7 @@ def forget(kind: Literal["verdicts", "durations", "errors"]) -> None:
 
 
 def _read_document() -> _Document:
-    with suppress(OSError, ValueError):  # pydantic's ValidationError is a ValueError
+    with suppress(OSError, ValueError, RecursionError):  # pydantic's ValidationError is a ValueError
         contents = json.loads(measurements_file().read_bytes())
         document = _document_adapter().validate_python(contents)
         if document.version == VERSION:

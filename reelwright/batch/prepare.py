@@ -7,6 +7,8 @@ from typing import Protocol
 
 from reelwright.batch.finished import FinishedVideos, mark_of
 from reelwright.batch.read import BatchItem
+from reelwright.batch.seeds import UnfinishedSeeds
+from reelwright.batch.weight_marks import weight_marks
 from reelwright.job.files import read_preset
 from reelwright.job.options import Job
 from reelwright.job.settings import Settings
@@ -24,12 +26,15 @@ class Preparer(Protocol):
     def prepare(self, job: Job) -> Task: ...
 
 
-def prepare_batch(runner: Preparer, entries: Sequence[BatchItem], again: bool = False) -> list[Task | Result]:
+def prepare_batch(
+    runner: Preparer, entries: Sequence[BatchItem], again: bool = False, unfinished: UnfinishedSeeds | None = None
+) -> list[Task | Result]:
     """Validates and plans each entry, in order.
 
     An entry becomes a task, a failed result, or a skipped result if its video exists and `again` is false.
+    A job without a seed takes the one that it has in `unfinished`, if any, and so resumes.
     """
-    finished = None if again else FinishedVideos(user_path(runner.settings.output_dir), runner.settings.downloads)
+    finished = FinishedVideos(user_path(runner.settings.output_dir), runner.settings.downloads)
     items: list[Task | Result] = []
     sweep_seeds: dict[str, int] = {}  # by the sweep's label
     awaiting_seed: list[tuple[int, str]] = []  # the index in `items`, and the sweep's label
@@ -44,16 +49,24 @@ def prepare_batch(runner: Preparer, entries: Sequence[BatchItem], again: bool = 
             continue
         random_seed = _has_random_seed(entry.job)
         mark = mark_of(task.job, random_seed, task.model.downloads)
-        task = replace(task, notices=[*entry.notices, *task.notices], mark=mark)
-        video = finished.take(task.job, random_seed) if finished and not entry.is_remake else None
-        if video:
-            items.append(Result("skipped", task.job.model_copy(update={"seed": video.seed}), video.path))
-            if random_seed:
-                sweep_seeds[entry.label] = video.seed
-        else:
-            if random_seed and entry.in_sweep:
+        task = replace(task, mark=mark, weights=weight_marks(task.model), has_drawn_seed=random_seed)
+        video, notices = (None, []) if again or entry.is_remake else finished.take(task, random_seed)
+        seed = video.seed if video else None
+        if not video and random_seed and unfinished and unfinished.has(mark):
+            seed = unfinished.take(mark, finished.seeds(task))
+            if seed is not None:
+                notices.append(f"An earlier run of this job did not finish, so it keeps that run's seed, {seed}.")
+        if seed is not None:
+            task = _with_seed(task, seed)
+        if random_seed and entry.in_sweep:
+            if seed is None:
                 awaiting_seed.append((len(items), entry.label))
-            items.append(task)
+            else:
+                sweep_seeds[entry.label] = seed
+        if video:
+            items.append(Result("skipped", task.job, video.path))
+        else:
+            items.append(replace(task, notices=[*entry.notices, *task.notices, *notices]))
     for index, sweep in awaiting_seed:
         items[index] = _with_sweep_seed(items[index], sweep, sweep_seeds)
     return items
@@ -87,8 +100,11 @@ def _has_random_seed(job: Job) -> bool:
 def _with_sweep_seed(task: Task | Result, sweep: str, seeds: dict[str, int]) -> Task:
     """Gives the task the seed that its whole sweep shares, so that the videos differ only in the swept options.
 
-    `seeds` starts with those of the sweep's finished videos, so a rerun keeps the seed.
+    `seeds` starts with those of the sweep's finished and unfinished videos, so a rerun keeps the seed.
     """
     assert isinstance(task, Task)
-    seed = seeds.setdefault(sweep, task.job.seed)
+    return _with_seed(task, seeds.setdefault(sweep, task.job.seed))
+
+
+def _with_seed(task: Task, seed: int) -> Task:
     return replace(task, job=task.job.model_copy(update={"seed": seed}))

@@ -117,10 +117,11 @@ class Cluster:
         task = state.task
         try:
             check_writable(task.output_folder)
-            remote_job = self._packer.pack(task.job, task.model, inputs_of(task.job), task.mark)
+            remote_job = self._packer.pack(task.job, task.model, inputs_of(task.job))
         except UserError as error:
             yield self._failed(state, str(error))
         else:
+            remote_job = replace(remote_job, mark=task.mark, weights=task.weights)
             self._pool.actors.submit(partial(self._hand_over, state), remote_job)
 
     def _hand_over(self, state: _JobState, actor: Any, remote_job: RemoteJob) -> Any:
@@ -131,6 +132,8 @@ class Cluster:
         state.stage = ""
         state.status_call = None
         self._say(f"Job {state.number}: {slot.name}")
+        if state.task.has_drawn_seed:
+            self._say(f"Job {state.number}: Seed {state.task.job.seed}")
         for notice in state.task.notices:
             state.monitor.notice(notice)
         return actor.make.remote(state.number, remote_job)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import ray
@@ -37,7 +37,8 @@ class RemoteJob:
     hub_loras: Mapping[str, HubSource]  # a worker downloads these itself
     fingerprint: str  # of the sender's model; the worker's copy must have the same
     accepts_quantised: bool
-    mark: str | None
+    mark: str | None = None  # this and `weights` are the sender's, for the video's record
+    weights: dict[str, str] = field(default_factory=dict)
 
 
 class JobPacker:
@@ -46,12 +47,12 @@ class JobPacker:
     def __init__(self) -> None:
         self._inputs: dict[str, SentInput] = {}
 
-    def pack(self, job: ResolvedJob, model: Model, paths: Iterable[str], mark: str | None = None) -> RemoteJob:
+    def pack(self, job: ResolvedJob, model: Model, paths: Iterable[str]) -> RemoteJob:
         """Sends the files in `paths`, except hub LoRAs, and returns the job for a worker."""
         hub = {str(source.location(model.downloads)): source for source in model.loras}
         self._inputs = {path: self._inputs.get(path) or _send(Path(path)) for path in paths if path not in hub}
         model_fingerprint = recall((fingerprint, model.id), lambda: fingerprint(model))
-        return RemoteJob(job, self._inputs, hub, model_fingerprint, model.accepts_quantised, mark)
+        return RemoteJob(job, self._inputs, hub, model_fingerprint, model.accepts_quantised)
 
 
 def inputs_of(job: ResolvedJob) -> set[str]:

@@ -82,7 +82,7 @@ class ClusterWorker:
         job = MovedJob.model_construct(**dict(copy), original=remote_job.job)
         plan = make_plan(job, model, self.runner.machine, read_measurements())
         model = model.for_precision(plan.backends.precision)
-        return Task(job, model, plan, list(plan.notices), self._scratch / "out", remote_job.mark)
+        return Task(job, model, plan, list(plan.notices), self._scratch / "out", remote_job.mark, remote_job.weights)
 
     def _model(self, remote_job: RemoteJob) -> Model:
         """This host's copy of the job's model, which must match the sender's."""

@@ -1,10 +1,14 @@
 """What the queue knows about one job."""
 
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Json
+from pydantic import BaseModel, Json, ValidationError
 
 Status = Literal["waiting", "running", "done", "failed", "cancelled"]
+
+# What stands in for a column of JSON that is damaged.
+_BLANKS = {"job": "{}", "variants": None, "notices": "[]", "progress": None, "made": None}
 
 
 class Progress(BaseModel):
@@ -48,6 +52,17 @@ class QueueEntry(BaseModel):
     output: str | None
     error: str | None
     cancelling: bool
+    is_damaged: bool = False  # whether what it should make can no longer be read
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any]) -> Self:
+        """The entry in a row. Damaged JSON is left out, so that one row cannot stop the queue or the page."""
+        try:
+            return cls(**row)
+        except ValidationError as error:
+            damaged = {problem["loc"][0] for problem in error.errors()}
+            blanks = {column: blank for column, blank in _BLANKS.items() if column in damaged}
+            return cls(**{**row, **blanks}, is_damaged=bool(damaged & {"job", "variants"}))
 
     @property
     def is_active(self) -> bool:

@@ -42,7 +42,7 @@ class Lease:
                 ) RETURNING *""",
                 (self.token,),
             ).fetchall()
-        return QueueEntry(**rows[0]) if rows else None
+        return QueueEntry.from_row(rows[0]) if rows else None
 
     def report(self, progress: Progress) -> None:
         self._update("progress = ?", progress.model_dump_json())

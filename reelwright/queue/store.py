@@ -12,6 +12,7 @@ from typing import Any
 from reelwright.job.options import Job
 from reelwright.queue.database import Database
 from reelwright.queue.entry import QueueEntry, Status, Variants
+from reelwright.queue.kept_inputs import STAGING, clear_unnamed, has_inputs, note_video
 from shared.errors import UserError
 from shared.files import atomic, remove
 from shared.folders import data_folder
@@ -76,18 +77,27 @@ class Queue:
             db.executemany("UPDATE entries SET position = ? WHERE id = ?", zip(positions, ids, strict=True))
 
     def remove(self, id: int) -> None:
-        """Forgets the job and its copy of the inputs. Its video stays."""
+        """Forgets the job. Its video stays, and so do the inputs that the video names."""
         with self.database.transaction() as db:
             entry = _find(db, id, "removed", "done", "failed", "cancelled")
             db.execute("DELETE FROM entries WHERE id = ?", (id,))
-        remove(self.folder / entry.folder)
+        self._let_go(entry)
 
     def clear(self) -> None:
         """Removes the jobs that are done or cancelled."""
         with self.database.transaction() as db:
-            rows = db.execute("DELETE FROM entries WHERE status IN ('done', 'cancelled') RETURNING folder").fetchall()
+            rows = db.execute("DELETE FROM entries WHERE status IN ('done', 'cancelled') RETURNING *").fetchall()
         for row in rows:
-            remove(self.folder / row["folder"])
+            self._let_go(QueueEntry.from_row(row))
+
+    def clear_leftovers(self, output_folder: Path) -> None:
+        """Deletes the drafts of jobs that are done, and the inputs that neither a job nor a video names any more."""
+        folders = set(self.folder.glob("jobs/*"))
+        for row in self._read("SELECT folder, status FROM entries"):
+            folders.discard(self.folder / row["folder"])
+            if row["status"] == "done":
+                remove(self.folder / row["folder"] / STAGING)
+        clear_unnamed(folders, output_folder)
 
     def pause(self, paused: bool) -> None:
         """Pauses or resumes the queue. A running job still finishes."""
@@ -106,15 +116,24 @@ class Queue:
         marks = ", ".join("?" for _ in statuses)
         order = "DESC" if last_first else "ASC"
         query = f"SELECT * FROM entries WHERE status IN ({marks}) ORDER BY position {order} LIMIT ?"
-        return [QueueEntry(**row) for row in self._read(query, *statuses, limit)]
+        return [QueueEntry.from_row(row) for row in self._read(query, *statuses, limit)]
 
     def last_comparison(self) -> QueueEntry | None:
         rows = self._read("SELECT * FROM entries WHERE variants IS NOT NULL ORDER BY id DESC LIMIT 1")
-        return QueueEntry(**rows[0]) if rows else None
+        return QueueEntry.from_row(rows[0]) if rows else None
 
     def counts(self) -> dict[str, int]:
         """The number of entries, by status."""
         return {row[0]: row[1] for row in self._read("SELECT status, count() FROM entries GROUP BY status")}
+
+    def _let_go(self, entry: QueueEntry) -> None:
+        """Deletes the folder of an entry that was removed, but for inputs that its video names."""
+        folder = self.folder / entry.folder
+        if entry.output and has_inputs(folder):
+            remove(folder / STAGING)
+            note_video(folder, entry.output)
+        else:
+            remove(folder)
 
     def _read(self, query: str, *values: Any) -> list[sqlite3.Row]:
         with self.database.transaction(writes=False) as db:
@@ -158,4 +177,4 @@ def _find(db: sqlite3.Connection, id: int, action: str = "", *statuses: Status) 
         raise UserError(f"There is no job {id} in the queue. It may have been removed.")
     if statuses and row["status"] not in statuses:
         raise UserError(f"Job {id} is {row['status']}. Only a job that is {' or '.join(statuses)} can be {action}.")
-    return QueueEntry(**row)
+    return QueueEntry.from_row(row)

@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 import traceback
+from dataclasses import replace
 from functools import cached_property
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -15,8 +16,9 @@ from filelock import FileLock
 from reelwright.compare import Comparison, closeness, compare
 from reelwright.job.options import Job
 from reelwright.job.settings import Settings
-from reelwright.output import check_writable, deliver
+from reelwright.output import check_writable, clear_leftovers, deliver, read_record
 from reelwright.queue.entry import Made, QueueEntry
+from reelwright.queue.kept_inputs import STAGING
 from reelwright.queue.lease import Lease
 from reelwright.queue.watch import watched
 from reelwright.runner import Runner
@@ -34,8 +36,8 @@ def work(lease: Lease, settings: Settings, stop_request: Connection) -> None:
     threading.Thread(target=_exit_with_the_app, daemon=True).start()
     # The system frees the lock when its holder dies. A second app's worker waits here, with nothing loaded.
     with FileLock(lease.queue.folder / "worker.lock"):
-        lease.recover()
         worker = QueueWorker(lease, settings)
+        worker.recover()
         while not stop_request.poll():
             entry = lease.claim()
             if not entry:
@@ -59,17 +61,22 @@ class QueueWorker:
         self._lease = lease
         self._settings = settings
 
+    def recover(self) -> None:
+        """Deals with all that a dead worker left. Call it only with the worker's lock held."""
+        self._lease.recover()
+        clear_leftovers()
+        self._lease.queue.clear_leftovers(user_path(self._settings.output_dir))
+
     def run(self, entry: QueueEntry) -> bool:
         """Renders an entry, unless that is done, and saves its files. Returns whether this process may go on."""
         lease = self._lease
         outputs = user_path(self._settings.output_dir)
-        staging = lease.queue.folder / entry.folder / "made"
+        staging = lease.queue.folder / entry.folder / STAGING
         try:
             check_writable(outputs)
             made = entry.made
             if not made or not all((staging / file).exists() for file in made.files):
-                remove(staging)
-                made = self._make(entry, staging)
+                made = _found_video(entry, staging) or self._make(entry, staging)
                 lease.keep(made)
             saved = [deliver(staging / file, outputs / file, repeatable=True) for file in made.files]
             lease.finish("done", saved[0])
@@ -91,6 +98,9 @@ class QueueWorker:
 
     def _make(self, entry: QueueEntry, staging: Path) -> Made:
         """Renders a job or a comparison into `staging`."""
+        if entry.is_damaged:
+            raise UserError("This job is damaged in the queue's file, and cannot be read. Remove it, and add it again.")
+        remove(staging)
         runner = self._runner
         job = Job.parse(entry.job)
         start = time.monotonic()
@@ -104,7 +114,8 @@ class QueueWorker:
                 attention = None
                 table = _table(comparison)
             else:
-                result = runner.generate(job, monitor)
+                # The mark keeps two jobs with the same options from being taken for one that was delivered twice.
+                result = runner.run(replace(runner.prepare(job), mark=entry.folder), monitor)
                 files = [result.output]
                 attention = result.attention
                 table = []
@@ -115,6 +126,15 @@ class QueueWorker:
             notices=monitor.notices,
             table=table,
         )
+
+
+def _found_video(entry: QueueEntry, staging: Path) -> Made | None:
+    """The video of a worker that died before it could tell the queue. Its saved latents may be gone by then."""
+    if not entry.variants:
+        for path in staging.glob("[!.]*"):
+            if record := read_record(path):
+                return Made(files=[path.name], seconds=0, attention=record.get("attention"))
+    return None
 
 
 def _table(comparison: Comparison) -> list[list[str]]:

@@ -45,7 +45,7 @@ def render(
     runtime = model.spec.runtime(files)
     media = InputMedia(job)
     recent_frames = deque(media.continued_frames(), maxlen=job.overlap)  # the next window continues from these
-    saved = ResumeStore(job, files, monitor)
+    saved = ResumeStore(job, model.spec, files, monitor)
     progress = Progress(len(windows), range(first_step, job.steps), monitor)
     budget = Budget(plan, models.device, monitor)
     encoders = Encoders(runtime, files, models, budget, monitor)

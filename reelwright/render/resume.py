@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from models.family import Files
+from models.family import Files, Spec
 from models.runtime import Denoising
 from reelwright.job.options import ResolvedJob
 from reelwright.plan.schedule import Window, windows_of
@@ -21,17 +21,20 @@ SAVE_EVERY = 30.0  # seconds
 class ResumeStore:
     """One job's saved work. Each window has one entry: the denoiser's state at first, and in the end only its latents.
 
-    The key covers the job's options and each file's size and modification time, so a changed input starts afresh.
+    The key covers the job's options, the model's description, and each file's size and modification time. So a job
+    whose inputs or weights have changed starts afresh.
     """
 
-    def __init__(self, job: ResolvedJob, files: Files, monitor: Monitor) -> None:
+    def __init__(self, job: ResolvedJob, spec: Spec, files: Files, monitor: Monitor) -> None:
         self.was_used = False  # whether an earlier run had left anything
         self._windows = windows_of(job)
         self._monitor = monitor
         self._saved_at = time.monotonic()
         self._key = (
             job.with_paths(lambda path: repr(stamp(Path(path)))).model_dump(exclude={"format", "preset", "name"}),
-            [repr(stamp(path)) for path in files.values()],
+            [_config_stamps(Path(lora.path)) for lora in job.loras],
+            repr(spec),
+            [(part, stamp(path)) for part, path in files.items()],
         )
 
     def load(self, window: Window) -> tuple[Tensor | None, dict[str, Tensor] | None]:
@@ -59,6 +62,9 @@ class ResumeStore:
             self._save(window, denoiser.state())
 
     def save_latents(self, window: Window, latents: Tensor) -> None:
+        if window.index + 1 < len(self._windows):
+            # An earlier run's next window continued other latents than these. Once it is made again, so is the next.
+            latent_cache().discard((self._key, window.index + 1))
         self._save(window, {"latents": latents})
 
     def discard(self) -> None:
@@ -76,3 +82,8 @@ class ResumeStore:
     def _which(self, window: Window) -> str:
         """The words that name the window in a notice. A job with one window needs none."""
         return f" window {window.index + 1}" if len(self._windows) > 1 else ""
+
+
+def _config_stamps(lora: Path) -> list[object]:
+    """The stamp of the file beside a LoRA that sets its scale, if there is one."""
+    return [stamp(config) for config in lora.parent.glob("adapter_config.json")]

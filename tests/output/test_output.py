@@ -10,9 +10,9 @@ import av
 import numpy as np
 import pytest
 
-from reelwright import Job, UserError, output
+from reelwright import Job, UserError
 from reelwright.job.settings import Settings
-from reelwright.output import ClipWriter, deliver, read_job
+from reelwright.output import ClipWriter, deliver, delivery, read_job, space
 from reelwright.runner import Runner
 from shared.media.names import unique_name
 from shared.media.video import EXACT_ROUNDING, mp4_writer, png_writer, write_mp4
@@ -77,12 +77,12 @@ def test_disk_space_stays_reserved_for_the_frames_still_to_come(monkeypatch):
         return reservations[-1]
 
     reservations = []
-    real = output.TemporaryFile
-    monkeypatch.setattr(output, "TemporaryFile", temporary_file)
+    real = space.TemporaryFile
+    monkeypatch.setattr(space, "TemporaryFile", temporary_file)
     job = Runner(Settings(device="cpu")).prepare(Job(prompt="a red circle", size="256x256", frames=9, format="png")).job
     sizes = []
     with ClipWriter(job, Path("out"), {}) as clip:
-        [reserved] = reservations
+        reserved, _ = reservations
         clip.start("sdpa")
         for _ in range(9):
             sizes.append(os.fstat(reserved.fileno()).st_size)
@@ -95,14 +95,14 @@ def test_disk_space_stays_reserved_for_the_frames_still_to_come(monkeypatch):
 
 @pytest.mark.parametrize(("name", "inner"), [("a.b.mp4", ""), ("a.b", "00000.png")])
 def test_clips_that_are_delivered_at_once_all_get_a_name_of_their_own(monkeypatch, name, inner):
-    def take_name_together(path, wanted):
+    def take_name_together(path, wanted, draft):
         if wanted.name == name:
             together.wait(10)
-        return take_name(path, wanted)
+        return take_name(path, wanted, draft)
 
     together = Barrier(4)
-    take_name = output._take_name
-    monkeypatch.setattr(output, "_take_name", take_name_together)
+    take_name = delivery._take_name
+    monkeypatch.setattr(delivery, "_take_name", take_name_together)
     sources = [Path(f"made{number}", name) for number in range(4)]
     for source in sources:
         (source / inner).parent.mkdir(parents=True)

@@ -16,6 +16,7 @@ import numpy as np
 
 from reelwright import output
 from reelwright.job.settings import Settings
+from reelwright.output import delivery
 from reelwright.queue import worker
 from reelwright.queue.store import Queue
 from reelwright.queue.supervisor import Supervisor
@@ -69,7 +70,7 @@ def slow_delivery(source, wanted, **options):
 def work(*arguments):
     ScriptedRenderer().install()
     Runner._run_trials = lambda self, task, monitor: task
-    output.shutil = SimpleNamespace(copyfile=copy_file, copytree=shutil.copytree)
+    delivery.shutil = SimpleNamespace(copyfile=copy_file, copytree=shutil.copytree)
     worker.deliver = slow_delivery
     worker.work(*arguments)
 

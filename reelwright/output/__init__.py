@@ -1,0 +1,25 @@
+"""Saves a clip with its record (JSON metadata that holds the job), and reads that record back.
+
+A clip is first written as a draft in the data folder, and then delivered to the output folder. So it survives an output
+disk that has filled up or gone away.
+"""
+
+from reelwright.output.delivery import deliver
+from reelwright.output.leftovers import clear_leftovers
+from reelwright.output.record import RECORD_VERSION, read_job, read_record, recorded_job
+from reelwright.output.space import check_writable
+from reelwright.output.writer import ClipWriter, MovedJob, save, save_mp4
+
+__all__ = [
+    "RECORD_VERSION",
+    "ClipWriter",
+    "MovedJob",
+    "check_writable",
+    "clear_leftovers",
+    "deliver",
+    "read_job",
+    "read_record",
+    "recorded_job",
+    "save",
+    "save_mp4",
+]

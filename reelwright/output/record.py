@@ -1,0 +1,45 @@
+"""A video's record: the JSON in its metadata, which holds the job that made it."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import av
+
+from reelwright.job.documents import blaming, without_version
+from reelwright.job.options import Job, ResolvedJob
+from shared.errors import UserError
+from shared.media.video import read_comment
+
+RECORD_VERSION = 1
+
+
+def record_text(job: ResolvedJob, extras: Mapping[str, Any]) -> str:
+    """The record of a job's video, as JSON."""
+    record = {"generator": "reelwright", "version": RECORD_VERSION, "job": job.model_dump(mode="json"), **extras}
+    return json.dumps(record)
+
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    """The record in one of our videos or folders of frames, or None for anything else."""
+    try:
+        record = json.loads(read_comment(path))
+    except (OSError, ValueError, RecursionError, av.FFmpegError):
+        return None
+    return record if isinstance(record, dict) and record.get("generator") == "reelwright" else None
+
+
+def read_job(path: Path) -> Job:
+    """The job that made one of our videos or folders of frames."""
+    with blaming(path):
+        if not (record := read_record(path)):
+            raise UserError("It holds no Reelwright record. Give the video as it was saved: editors drop the record.")
+        return recorded_job(record)
+
+
+def recorded_job(record: dict[str, Any]) -> Job:
+    """The job in a record."""
+    job = Job.parse(without_version(record, RECORD_VERSION).get("job"))
+    # The record holds the values that the preset gave. The preset itself may since have changed or gone.
+    return job.model_copy(update={"preset": None})

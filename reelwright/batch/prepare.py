@@ -9,9 +9,9 @@ from reelwright.batch.finished import FinishedVideos, mark_of
 from reelwright.batch.read import BatchItem
 from reelwright.batch.seeds import UnfinishedSeeds
 from reelwright.batch.weight_marks import weight_marks
-from reelwright.job.files import read_preset
 from reelwright.job.options import Job
 from reelwright.job.settings import Settings
+from reelwright.resolve.options import draws_seed
 from reelwright.result import Result
 from reelwright.runner import Task
 from shared.errors import UserError
@@ -47,7 +47,7 @@ def prepare_batch(
             message = f"{entry.label}: {error}" if entry.label else str(error)
             items.append(Result("failed", notices=entry.notices, error=message))
             continue
-        random_seed = _has_random_seed(entry.job)
+        random_seed = draws_seed(entry.job, task.model)
         mark = mark_of(task.job, random_seed, task.model.downloads)
         task = replace(task, mark=mark, weights=weight_marks(task.model), has_drawn_seed=random_seed)
         video, notices = (None, []) if again or entry.is_remake else finished.take(task, random_seed)
@@ -88,13 +88,6 @@ def in_running_order(items: Iterable[Task | Result]) -> list[Task | Result]:
         for group in by_precision.values():
             ordered += group
     return ordered
-
-
-def _has_random_seed(job: Job) -> bool:
-    """Whether neither the job nor its preset states a seed."""
-    if job.seed is not None:
-        return False
-    return not job.preset or read_preset(job.preset)[0].seed is None
 
 
 def _with_sweep_seed(task: Task | Result, sweep: str, seeds: dict[str, int]) -> Task:

@@ -25,6 +25,7 @@ from reelwright.cli.flags import (
 )
 from reelwright.cli.models import models
 from reelwright.cli.ray_flags import RayCommand, ray_flags
+from reelwright.cli.stdout import full_disk_explained
 from reelwright.cli.torchrun import INTERRUPTED, launched_ranks, run_as_a_rank
 from reelwright.job.settings import Settings, load_settings
 from shared.errors import UserError
@@ -179,7 +180,8 @@ def main() -> None:
     """The entry point of `wgp.py` and of the `reelwright` command."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a legacy code page cannot encode every prompt
-    if launched_ranks() > 1:
-        run_as_a_rank(commands)
-    else:
-        commands()
+    with full_disk_explained():
+        if launched_ranks() > 1:
+            run_as_a_rank(commands)
+        else:
+            commands()

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path, PurePosixPath
 
-from reelwright.catalogue.expert_files import are_pair, mentions_noise, named_expert, partner
 from reelwright.catalogue.local_files import list_loras, loras_folder
 from reelwright.catalogue.model import Model
 from reelwright.catalogue.weight_sources import WeightSource
 from reelwright.job.options import Lora
 from reelwright.job.settings import Settings
+from reelwright.resolve.hub_loras import check_made_for
+from reelwright.resolve.lora_experts import for_one_expert, for_two_experts
 from shared.errors import UserError
 from shared.files import is_file
 from shared.folders import user_path
@@ -26,19 +27,18 @@ def resolve_loras(
     owned = list_loras(settings) if any(layers) else {}
     loras: list[Lora] = []
     from_hub: dict[str, HubSource] = {}
+    notices: list[str] = []
     for layer in layers:
         located = [_locate(lora, owned, model.downloads, from_hub) for lora in layer]
+        for asked, lora in zip(layer, located, strict=True):
+            if asked.repo:
+                notices += check_made_for(asked, model, is_on_disk=is_file(Path(lora.path)))
         replaced = {lora.path for lora in located}
         loras = [lora for lora in loras if lora.path not in replaced] + located
-    if model.definition.has_two_experts:
-        loras, notices = _assign_experts(loras)
-    else:
-        notices = [
-            f'{model.id} has one expert, so lora "{Path(lora.path).name}" serves every step.'
-            for lora in loras
-            if lora.expert
-        ]
-        loras = [lora.model_copy(update={"expert": None}) for lora in loras]
+    loras, expert_notices = (
+        for_two_experts(loras) if model.definition.has_two_experts else for_one_expert(loras, model.id)
+    )
+    notices = [*dict.fromkeys(notices), *expert_notices]
     for path in dict.fromkeys(lora.path for lora in loras):
         if path not in from_hub or from_hub[path].is_on_disk(model.downloads):
             notices += model.spec.inspect_lora(Path(path)).notices
@@ -84,31 +84,3 @@ def _find_by_name(name: str, owned: dict[str, Path]) -> Path:
             advice = f'Put it in "{loras_folder()}", or name its ComfyUI or WanGP install with --model-folder.'
         raise UserError(f'lora "{name}" is not a file, nor in a LoRA folder. {advice}')
     return matches[0]
-
-
-def _assign_experts(loras: list[Lora]) -> tuple[list[Lora], list[str]]:
-    """Assigns each LoRA to the high- or low-noise expert by its file name. Returns the LoRAs and notices.
-
-    If only one file of a high/low pair is given, the other is added if `partner` finds it.
-    """
-    given = [Path(lora.path) for lora in loras]
-    assigned = []
-    notices = []
-    for lora in loras:
-        path = Path(lora.path)
-        expert = named_expert(path)
-        if lora.expert or not expert:
-            assigned.append(lora)
-            continue
-        is_paired = any(are_pair(path, other) for other in given)
-        added = None if is_paired else partner(path)
-        if not (is_paired or added or mentions_noise(path)):
-            assigned.append(lora)
-            notices.append(f'lora "{path.name}" has no partner, so it serves both experts. To change that, set expert.')
-            continue
-        assigned.append(lora.model_copy(update={"expert": expert}))
-        notices.append(f'lora "{path.name}" serves the {expert}-noise expert, as its name says.')
-        if added:
-            assigned.append(Lora(path=str(added), strength=lora.strength, expert=named_expert(added)))
-            notices.append(f'Its partner "{added.name}" was added for the {named_expert(added)}-noise expert.')
-    return assigned, notices

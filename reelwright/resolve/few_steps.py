@@ -1,0 +1,56 @@
+"""Recognises distilled checkpoints and LoRAs by name, and says so when a job's settings do not suit them."""
+
+import re
+from pathlib import Path
+
+from reelwright.catalogue.model import Model
+from reelwright.job.options import ResolvedJob
+
+_MOST_STEPS = 12  # more than this is no few-step job
+_USUAL_STEPS = 4
+_STEP_COUNT = re.compile(r"(?<![\d.])([1-8])[-_ ]?steps?(?![a-z]|[-_ ]?0\d)", re.I)
+_DISTILLED = re.compile(
+    r"lightx2v|lightspeed|distill|causvid|accvid|fusioni?x|fastwan|self[-_ ]?forcing|rapid[-_ ]?aio"
+    r"|(?<!no)(?<!no[-_ ])lightning(?![-_ ]?(?:strike|bolt|storm|effect))",
+    re.I,
+)
+_GENERIC_NAME = re.compile(r"(?:(?:high|low)_noise_model|diffusion_pytorch_model|transformer)(?:\.\w+)?")
+
+
+def is_few_step(path: Path) -> bool:
+    """Whether the name is that of a checkpoint or LoRA that was distilled to run in a few steps without guidance."""
+    name = _telling_name(path)
+    return bool(_STEP_COUNT.search(name) or _DISTILLED.search(name))
+
+
+def few_step_notices(job: ResolvedJob, model: Model) -> list[str]:
+    """Notices if a distilled file runs with the slow settings, or a distilled checkpoint gets a distilling LoRA too."""
+    own_files = [Path(str(source.path)) for source in model.definition.sources["transformer"] if source.is_local]
+    checkpoints = [_telling_name(path) for path in own_files if is_few_step(path)]
+    paths = [Path(lora.path) for lora in job.loras if lora.strength != 0]
+    loras = [_telling_name(path) for path in paths if is_few_step(path)]
+    if not checkpoints and not loras:
+        return []
+
+    notices = []
+    name = [*checkpoints, *loras][0]
+    # Guidance on the high-noise expert alone is a common choice, for more motion.
+    is_guided = job.guidance > 1 and (job.guidance_low is None or job.guidance_low > 1)
+    if job.steps > _MOST_STEPS or is_guided:
+        stated = _STEP_COUNT.search(name)
+        notices.append(
+            f'By its name, "{name}" is made for a few steps without guidance, but the job runs {job.steps} steps at '
+            f"guidance {job.guidance:g}. Try --steps {stated[1] if stated else _USUAL_STEPS} --guidance 1 --shift 5 "
+            "--sampler euler."
+        )
+    if checkpoints and loras:
+        notices.append(
+            f'By its name, "{checkpoints[0]}" is distilled already, and "{loras[0]}" would distil it again. '
+            "Leave out that LoRA, or the preset that adds it."
+        )
+    return notices
+
+
+def _telling_name(path: Path) -> str:
+    """The file's name, or its folder's if every such file has that name."""
+    return path.parent.name if _GENERIC_NAME.fullmatch(path.name) else path.name

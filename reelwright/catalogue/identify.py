@@ -22,11 +22,6 @@ class Identified(NamedTuple):
     notices: tuple[str, ...]
 
 
-def identify(path: Path) -> tuple[Definition, list[str]]:
-    found = identify_path(path, None)
-    return found.definition, list(found.notices)
-
-
 def identify_path(path: Path, low: str | None) -> Identified:
     """The closest bundled definition with the user's files as its sources. `low` is the job's `model_low`."""
     family, match = _match(path)
@@ -42,6 +37,8 @@ def identify_path(path: Path, low: str | None) -> Identified:
     expert, is_clear = expert_of(path) if is_one_transformer else (None, False)
     if low:
         whole = _like_bundled(path, family, match, match.parts, is_expert=has_low or (is_clear and can_be_expert))
+        if not (expert or has_low):
+            whole = _with_notice(whole, f'model_low has no effect: "{path.name}" has one expert.')
         return _alone(whole)._replace(low=ALONE)
     if expert and can_be_expert:
         return _with_found_partner(path, family, match, expert, is_clear)

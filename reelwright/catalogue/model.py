@@ -7,7 +7,7 @@ from pathlib import Path
 from models.family import Family, Files, Spec
 from models.registry import FAMILIES
 from reelwright.catalogue.definition import Definition, definition_files, read_definition
-from reelwright.catalogue.identify import identify
+from reelwright.catalogue.identify import identify_path, with_low_expert
 from reelwright.catalogue.local_files import owned_weights
 from reelwright.catalogue.spec import fits, spec_of
 from reelwright.catalogue.weight_sources import Chosen, choose
@@ -124,20 +124,18 @@ def find_model(name: str, settings: Settings | None = None, low: str | None = No
     settings = settings or Settings()
     known = definition_files()
     path = user_path(name)
-    id = str(path)
-    notices: list[str] = []
     if name.lower() in known:
-        id = name.lower()
-        definition = read_definition(known[id])
+        found = with_low_expert(name.lower(), read_definition(known[name.lower()]), low)
     elif not exists(path):
         raise UserError(f'model "{name}" is not a known id, a folder or a file. {suggest(name, known)}')
     elif path.suffix.lower() == ".json":
-        definition = read_definition(path)
+        found = with_low_expert(str(path), read_definition(path), low)
     else:
-        definition, notices = identify(path)
+        found = identify_path(path, low)
+    id, definition, low, notices = found
     spec = spec_of(definition)
     spec.check_definition(id, definition.sources)
-    model = Model(id, spec, definition, settings.model_folders, settings.downloads, tuple(notices), low)
+    model = Model(id, spec, definition, settings.model_folders, settings.downloads, notices, low)
     for part, sources in definition.sources.items():
         if all(source.is_local for source in sources):
             spec.check_part(part, model.locations[part])

@@ -1,4 +1,4 @@
-"""Checks a LoRA from the hub against a job's model before it is downloaded, by the model of the preset that lists it."""
+"""Checks a hub LoRA against a job's model before it is downloaded, by the model of the preset that lists it."""
 
 from contextlib import suppress
 

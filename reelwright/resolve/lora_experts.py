@@ -49,6 +49,7 @@ def for_two_experts(loras: list[Lora]) -> tuple[list[Lora], list[str]]:
 
 def for_one_expert(loras: list[Lora], model_id: str) -> tuple[list[Lora], list[str]]:
     """Returns the LoRAs without experts, and notices. Raises `UserError` if they are stated for different experts."""
+    loras = _merged_across_experts(loras)
     names = {lora.expert: Path(lora.path).name for lora in loras if lora.strength != 0}
     if "high" in names and "low" in names:
         raise UserError(
@@ -62,6 +63,18 @@ def for_one_expert(loras: list[Lora], model_id: str) -> tuple[list[Lora], list[s
         if lora.expert or is_clear(Path(lora.path))
     ]
     return [lora.model_copy(update={"expert": None}) for lora in loras], notices
+
+
+def _merged_across_experts(loras: list[Lora]) -> list[Lora]:
+    """The LoRAs, with one entry for a file that is given to both experts at the same strength."""
+    merged = []
+    for lora in loras:
+        has_twin = lora.expert and lora.model_copy(update={"expert": OTHER_EXPERT[lora.expert]}) in loras
+        if not has_twin:
+            merged.append(lora)
+        elif lora.expert == "high":
+            merged.append(lora.model_copy(update={"expert": None}))
+    return merged
 
 
 def _complete_each_other(path: Path, lora: Lora) -> bool:

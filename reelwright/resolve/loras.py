@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from pathlib import Path, PurePosixPath
 
 from reelwright.catalogue.local_files import list_loras, loras_folder
+from reelwright.catalogue.lora_copies import renamed_copy
 from reelwright.catalogue.model import Model
 from reelwright.catalogue.weight_sources import WeightSource
 from reelwright.job.options import Lora
@@ -51,7 +52,7 @@ def _locate(lora: Lora, owned: dict[str, Path], downloads: Path, from_hub: dict[
     if source:
         download = source.location(downloads)
         copies = _ending_in(lora.path, owned)
-        path = copies[0] if copies else download
+        path = copies[0] if copies else renamed_copy(lora, owned.values()) or download
         if path == download:
             from_hub[str(path)] = source
     elif lora.path in from_hub or is_file(user_path(lora.path)):

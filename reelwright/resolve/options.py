@@ -11,6 +11,7 @@ from reelwright.catalogue.model import DEMO, STANDARD, Model, default_model
 from reelwright.job.files import asked_for, layers_of
 from reelwright.job.options import DRAWN_SEED, MAX_WINDOW, Job, ResolvedJob, layered
 from reelwright.job.settings import Settings
+from reelwright.resolve.few_steps import few_step_notices
 from reelwright.resolve.loras import resolve_loras
 from reelwright.resolve.media import check_inputs, implied_by_inputs
 from shared.errors import UserError
@@ -68,6 +69,7 @@ def resolve(
         *_snap_notices(wanted, snapped, definition),
         *_no_effect_notices(resolved, asked, model),
         *lora_notices,
+        *few_step_notices(resolved, model),
     ]
     accepts_quantised = resolved.precision in ("auto", "fp8", "int8") and resolved.quality != "exact"
     model = replace(model, accepts_quantised=accepts_quantised, loras=hub_loras)

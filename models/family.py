@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from models.footprint import Footprint, RunOptions, WindowSize
+from shared.weights.storage import Storage
 
 if TYPE_CHECKING:
     from models.bench import Bench
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 Files = Mapping[str, Path]
 # A transformer's dimensions, as a frozen dataclass of the family's own. The application only compares these.
 Config = Any
+LORA = "lora"  # in `Contents.part` and `Spec.variant`, beside the names of a model's parts
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,17 @@ class LoraInfo:
 
     notices: tuple[str, ...]
     block_bytes: int  # the most that it adds to one block, at 16 bits
+    working_bytes: int = 0  # what applying it takes on the device for a moment, at 16 bits
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A part of a model that a file holds, as its header shows."""
+
+    part: str  # one of `Family.parts`, or `LORA`. Either expert is a "transformer"
+    variant: str  # the file fits the models whose `Spec.variant` for that part is equal to this
+    title: str  # what it is, in words for a listing
+    storage: Storage
 
 
 class Spec(Protocol):
@@ -74,6 +87,9 @@ class Spec(Protocol):
 
     def check_part(self, part: str, path: Path) -> None:
         """Raises `UserError` unless the file or folder is whole, and fits the model as that part."""
+
+    def variant(self, part: str) -> str:
+        """The `Contents.variant` of the files that fit the model as that part, or as a `LORA`."""
 
     def inspect_lora(self, path: Path) -> LoraInfo:
         """Raises `UserError` if the LoRA was made for another model."""
@@ -110,6 +126,12 @@ class Family(Protocol):
 
     def identify(self, path: Path) -> Match:
         """Reads a user's folder or transformer file. Raises `UserError` if it is no model of this family."""
+
+    def read_contents(self, path: Path) -> tuple[Contents, ...]:
+        """What a weights file, a checkpoint's folder or a tokenizer.json holds. Empty if it is not of this family.
+
+        Raises `UserError` if it is damaged, or is of a kind that cannot be run.
+        """
 
     def find_parts(self, folder: Path) -> dict[str, Path]:
         """The path of each part that a model's folder holds. Raises `UserError` if it is no such folder."""

@@ -6,10 +6,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from models.family import Files, LoraInfo, Match, SparseDefaults, Traits
+from models.family import Contents, Files, LoraInfo, Match, SparseDefaults, Traits
 from models.footprint import RunOptions, WindowSize
-from models.wan.checks import check_definition, check_part, conditionings
+from models.wan.checks import check_definition, check_part, require_conditionings
 from models.wan.config import PATCH, TransformerConfig
+from models.wan.contents import read_contents, variant_for
 from models.wan.folders import REQUIRED_PARTS, find_parts
 from models.wan.footprint import WanFootprint
 from models.wan.lora import inspect_lora
@@ -80,6 +81,9 @@ class WanSpec:
     def check_part(self, part: str, path: Path) -> None:
         check_part(part, path, self.config)
 
+    def variant(self, part: str) -> str:
+        return variant_for(part, self.config)
+
     def inspect_lora(self, path: Path) -> LoraInfo:
         return inspect_lora(path, self.config)
 
@@ -117,12 +121,7 @@ class Wan:
     def identify(self, path: Path) -> Match:
         parts = find_parts(path) if path.is_dir() else {"transformer": path}
         config = TransformerConfig.from_path(parts["transformer"])
-        possible = conditionings(config)
-        if not possible:
-            raise UserError(
-                f'"{path}" takes {config.in_channels} channels and makes {config.out_channels}, which no Wan model '
-                "that Reelwright knows does (Wan-Fun Control is not supported). Choose another model."
-            )
+        possible = require_conditionings(path, config)
         if not config.image_dim:
             parts.pop("image_encoder", None)
         index = _model_index(path)
@@ -131,6 +130,9 @@ class Wan:
         ratio = index.get("boundary_ratio")
         boundary = round(ratio * 1000, 6) if isinstance(ratio, int | float) else None
         return Match(WanSpec(config, conditioning), parts, boundary)
+
+    def read_contents(self, path: Path) -> tuple[Contents, ...]:
+        return read_contents(path)
 
     def find_parts(self, folder: Path) -> dict[str, Path]:
         return find_parts(folder)

@@ -9,11 +9,14 @@ from pathlib import Path
 import ftfy
 import torch
 from tokenizers import Tokenizer
+from tokenizers.models import Unigram
+from tokenizers.pre_tokenizers import Metaspace
 from torch import Tensor, nn
 from transformers import UMT5Config, UMT5EncoderModel
 
 from models.wan.config import TEXT_ROWS
 from models.wan.text_config import TextConfig, with_transformers_names
+from models.wan.tokenizer_files import read_vocabulary
 from shared.errors import UserError
 from shared.weights.checkpoint import map_tensors, real_values, without_padding
 from shared.weights.containers import UnreadableFile
@@ -22,6 +25,7 @@ from shared.weights.linear import within
 from shared.weights.stored import StoredWeight
 
 END_TOKEN = 1
+UNKNOWN_TOKEN = 3  # the last of the special tokens that begin the vocabulary
 
 
 def clean(prompt: str) -> str:
@@ -29,7 +33,20 @@ def clean(prompt: str) -> str:
     return " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
 
 
-def read_tokenizer(folder: Path) -> Tokenizer:
+def read_tokenizer(path: Path) -> Tokenizer:
+    """The tokenizer of a folder with a tokenizer.json, or of a text encoder's file that holds its vocabulary."""
+    return _from_vocabulary(read_vocabulary(path)) if path.is_file() else _from_folder(path)
+
+
+def _from_vocabulary(vocabulary: list[tuple[str, float]]) -> Tokenizer:
+    """Builds what UMT5's tokenizer.json describes. Its one normaliser collapses spaces, which `clean` has done."""
+    tokenizer = Tokenizer(Unigram(vocabulary, UNKNOWN_TOKEN, byte_fallback=False))
+    tokenizer.pre_tokenizer = Metaspace()
+    tokenizer.add_special_tokens([text for text, _ in vocabulary[: UNKNOWN_TOKEN + 1]])
+    return tokenizer
+
+
+def _from_folder(folder: Path) -> Tokenizer:
     """Reads the file as it is. transformers would rebuild it as T5's, whose unknown token is UMT5's start token."""
     file = folder / "tokenizer.json"
     try:

@@ -107,6 +107,7 @@ def _read(path: Path, children: tuple[Path, ...]) -> Definition:
         definition = Definition.parse(base | never_inherited | values | merged)
         _check_against_family(definition)
         _check_complete(definition)
+        _check_boundary(definition)
         return definition
 
 
@@ -172,6 +173,16 @@ def _check_complete(definition: Definition) -> None:
             missing.append(f"a path in sources.{part}")
     if missing:
         raise UserError(f'It lacks {missing[0]}. State it, or name a "base" model that does.')
+
+
+def _check_boundary(definition: Definition) -> None:
+    """Refuses a boundary given as a share, as Wan's own configs and Diffusers give it. No step lies below it."""
+    boundary = definition.defaults.boundary
+    if definition.has_two_experts and boundary and boundary <= 1:
+        raise UserError(
+            f"defaults.boundary is a timestep from 0 to 1000, so at {boundary:g} the low-noise expert would never "
+            f"run. Write {boundary * 1000:g}."
+        )
 
 
 @cache

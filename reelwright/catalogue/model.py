@@ -1,16 +1,17 @@
 """Finds the model that a job names: by its id, or as a folder, a transformer file or a definition's file."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from models.family import Family, Files, Spec
 from models.registry import FAMILIES
+from reelwright.catalogue.choice import Chooser, Chosen
 from reelwright.catalogue.definition import Definition, definition_files, read_definition
+from reelwright.catalogue.expert_pair import ALONE
 from reelwright.catalogue.identify import identify_path, with_low_expert
-from reelwright.catalogue.local_files import owned_weights
-from reelwright.catalogue.spec import fits, spec_of
-from reelwright.catalogue.weight_sources import Chosen, choose
+from reelwright.catalogue.library import Library, open_library
+from reelwright.catalogue.spec import spec_of
 from reelwright.job.schema import suggest
 from reelwright.job.settings import Settings
 from shared.errors import UserError
@@ -75,10 +76,11 @@ class Model:
         return sum(source.bytes for source in self.missing_sources())
 
     def download_notice(self) -> str | None:
-        """What the job would download, and which quantised files spare it a download."""
-        notices = [chosen.notice for chosen in self._chosen.values() if chosen.notice]
+        """What the job would download, and which files on disk spare it a download or fail to."""
+        notices = list(dict.fromkeys(notice for chosen in self._chosen.values() for notice in chosen.notices))
         if size := self.download_bytes():
             notices.insert(0, f'{self.id} needs a download of about {readable_size(size)} into "{self.downloads}".')
+            notices += self._library.problems
         return " ".join(notices) or None
 
     def files(self, monitor: Monitor) -> Files:
@@ -101,16 +103,12 @@ class Model:
 
     def _choose(self) -> dict[str, Chosen]:
         """Picks one file or folder for each part."""
-        by_part = self.definition.sources
-        is_searchable = any(source.pattern for sources in by_part.values() for source in sources)
-        owned = owned_weights(self.folders, self.downloads) if is_searchable else []
-        chosen = {}
-        for part, sources in by_part.items():
-            # Only the transformers follow the job's precision, so that one download of an encoder serves every job.
-            precision = self.precision if part.startswith("transformer") else None
-            fits_part = partial(fits, self.spec, part)
-            chosen[part] = choose(sources, precision, self.accepts_quantised, owned, self.downloads, fits_part)
-        return chosen
+        chooser = Chooser(self.spec, self._library, self.downloads, self.precision, self.accepts_quantised)
+        return {part: chooser.choose(part, sources) for part, sources in self.definition.sources.items()}
+
+    @cached_property
+    def _library(self) -> Library:
+        return open_library(self.folders, self.downloads)
 
 
 def default_model(device: str) -> str:
@@ -120,14 +118,17 @@ def default_model(device: str) -> str:
 
 @remembered
 def find_model(name: str, settings: Settings | None = None, low: str | None = None) -> Model:
-    """The model with this id or path, with its local files checked. `low` is the job's `model_low`."""
+    """The model with this id, path or name, with its local files checked. `low` is the job's `model_low`."""
     settings = settings or Settings()
     known = definition_files()
-    path = user_path(name)
+    library = open_library(settings.model_folders, settings.downloads)
+    if low and low.lower() not in (ALONE, *known):
+        low = str(_locate(low, library) or low)
     if name.lower() in known:
         found = with_low_expert(name.lower(), read_definition(known[name.lower()]), low)
-    elif not exists(path):
-        raise UserError(f'model "{name}" is not a known id, a folder or a file. {suggest(name, known)}')
+    elif not (path := _locate(name, library)):
+        advice = library.suggest_checkpoint(name) or suggest(name, known)
+        raise UserError(f'model "{name}" is not a known id, a folder or a file, nor in a model folder. {advice}')
     elif path.suffix.lower() == ".json":
         found = with_low_expert(str(path), read_definition(path), low)
     else:
@@ -145,6 +146,12 @@ def find_model(name: str, settings: Settings | None = None, low: str | None = No
     size_multiple, frame_multiple = spec.multiples(model.locations["vae"])
     multiples = {"size_multiple": size_multiple, "frame_multiple": frame_multiple}
     return replace(model, definition=definition.model_copy(update=multiples))
+
+
+def _locate(name: str, library: Library) -> Path | None:
+    """The file or folder that a path, or the name of a checkpoint in the model folders, means."""
+    path = user_path(name)
+    return path if exists(path) else library.find_checkpoint(name)
 
 
 def _download(sources: list[HubSource], folder: Path, monitor: Monitor) -> None:

@@ -25,9 +25,19 @@ _NEUTRAL_WORDS = (
 _COPY_NUMBER = re.compile(r" ?\(\d+\)$")
 
 
+def is_weights(name: str) -> bool:
+    """Whether the name is that of a weights file, by its suffix."""
+    return name.lower().endswith((".safetensors", ".sft", ".gguf", ".pth"))
+
+
+def without_suffix(name: str) -> str:
+    """A weights file's name without its suffix. Any other name stays whole, since the dot in Wan2.1 starts none."""
+    return name.rpartition(".")[0] if is_weights(name) else name
+
+
 def says_only(name: str, words: tuple[str, ...]) -> bool:
-    """Whether a name, without its suffix, has all these words and no other that could mark a finetune."""
-    letters = plain_name(name)
+    """Whether a file's or folder's name has all these words and no other that could mark a finetune."""
+    letters = plain_name(without_suffix(name))
     return all(plain_name(word) in letters for word in words) and not _known_words(words).sub("", letters)
 
 

@@ -1,28 +1,16 @@
-"""Chooses among the files that could serve as a model's part: a suitable one on disk, else the smallest download."""
+"""Where a part of a model can come from, as a definition states it."""
 
 import glob
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from reelwright.catalogue.published_names import says_only
+from reelwright.catalogue.published_names import is_weights, says_only
 from reelwright.job.schema import Schema, check_hub_file
 from shared.weights.hub import HubSource
-
-# For each 8-bit precision, the file formats that suit it, the best first. Every other precision wants "full".
-# An fp8 file converts to int8, and is half the download. Plain int8 runs unrotated, so outliers hurt it most.
-_PREFERRED_ON_DISK: dict[str | None, list[str]] = {
-    "fp8": ["fp8", "full"],
-    "int8": ["rotated int8", "full", "fp8", "int8"],
-}
-_PREFERRED_DOWNLOADS: dict[str | None, list[str]] = {
-    "fp8": ["fp8", "full"],
-    "int8": ["rotated int8", "int8", "fp8", "full"],
-}
 
 
 class WeightSource(Schema):
@@ -69,74 +57,10 @@ class WeightSource(Schema):
     def is_named(self, name: str) -> bool:
         """Whether a file or folder of this name is a copy of the source, as far as a name can tell."""
         if self.words:
-            return says_only(name.rpartition(".")[0] if is_weights(name) else name, self.words)
+            return says_only(name, self.words)
         return fnmatchcase(name.lower(), self.pattern.lower()) if self.pattern else False
-
-
-@dataclass(frozen=True)
-class Chosen:
-    """The file or folder that a part will be loaded from."""
-
-    path: Path
-    source: HubSource | None = None  # the download that provides it, finished or not; None for the user's own file
-    notice: str | None = None
-
-
-def is_weights(name: str) -> bool:
-    """Whether the name is that of a weights file, by its suffix."""
-    return name.lower().endswith((".safetensors", ".sft", ".gguf", ".pth"))
 
 
 def local_sources(parts: Mapping[str, Path]) -> dict[str, tuple[WeightSource, ...]]:
     """Paths on this machine, in the form of a definition's `sources`."""
     return {part: (WeightSource(path=str(path)),) for part, path in parts.items()}
-
-
-def choose(
-    sources: Sequence[WeightSource],
-    precision: str | None,
-    accepts_quantised: bool,
-    owned: Sequence[Path],
-    downloads: Path,
-    fits: Callable[[Path], bool],
-) -> Chosen:
-    """Picks the file for one part. `owned` are the files in the user's model folders; `fits` checks a file's header."""
-
-    def stored_as(formats: Sequence[str]) -> list[WeightSource]:
-        return [source for stored in formats for source in sources if source.stored == stored]
-
-    suitable = stored_as(_PREFERRED_ON_DISK.get(precision, ["full"]))
-    quantised = [source for source in sources if source not in suitable]
-    acceptable = suitable + quantised if accepts_quantised else suitable
-    for source in acceptable:
-        for chosen in _copies_on_disk(source, owned, downloads, fits):
-            if source in suitable or source.is_local:
-                return chosen
-            notice = (
-                f'"{chosen.path}" is on disk, so it is used, although it is quantised ({source.stored}). '
-                "To download finer weights, use precision bf16 or quality exact."
-            )
-            return Chosen(chosen.path, chosen.source, notice)
-
-    by_preference = stored_as(_PREFERRED_DOWNLOADS.get(precision, ["full"])) + quantised
-    best = next(source for source in by_preference if source.path)
-    if on_hub := best.source:
-        return Chosen(on_hub.location(downloads), on_hub)
-    return Chosen(Path(str(best.path)))
-
-
-def _copies_on_disk(
-    source: WeightSource, owned: Sequence[Path], downloads: Path, fits: Callable[[Path], bool]
-) -> Iterator[Chosen]:
-    """The source's own path, an earlier download of it, and then the user's files of the same name."""
-    if source.is_local and Path(str(source.path)).exists():
-        yield Chosen(Path(str(source.path)))
-    on_hub = source.source
-    if on_hub and on_hub.is_on_disk(downloads):
-        yield Chosen(on_hub.location(downloads), on_hub)
-    if pattern := source.pattern:
-        matches = [file for file in owned if fnmatchcase(file.name.lower(), pattern.lower())]
-        # A GGUF comes in several sizes, and the largest is the most accurate.
-        for file in sorted(matches, key=lambda file: -file.stat().st_size):
-            if fits(file):
-                yield Chosen(file)

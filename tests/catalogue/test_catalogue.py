@@ -1,6 +1,5 @@
 import json
 import shutil
-from math import prod
 from pathlib import Path
 
 import pytest
@@ -14,6 +13,7 @@ from reelwright.job.settings import Settings
 from reelwright.resolve.options import resolve
 from shared.weights.header import read_shapes, weight_files
 from tests.measures import DATA, manifest
+from tools.hollow import write_hollow
 
 # size, frames, fps, multiple, steps, shift, guidance, low-noise guidance, boundary, GB at 16 bits and at fp8
 OFFICIAL = {
@@ -47,16 +47,10 @@ def published(name, naming="original"):
 
 
 def hollow(path, shapes):
-    """A safetensors file of zeros, which take no room on disk. The real ones would be too large to make."""
-    header, end = {}, 0
-    for name, shape in (published(shapes) if isinstance(shapes, str) else shapes).items():
-        header[name] = {"dtype": "F16", "shape": shape, "data_offsets": [end, end := end + 2 * prod(shape)]}
-    path, text = Path(path).absolute(), json.dumps(header).encode()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(8 + len(text) + end)
-    return path
+    """A file without data, from shapes or a manifest's name. Like a real one, it is stored as its name says."""
+    formats = {"convrot": "rotated I8", "int8": "I8", "fp8": "F8_E4M3"}
+    stored = next((stored for word, stored in formats.items() if word in Path(path).name), "F16")
+    return write_hollow(Path(path).absolute(), published(shapes) if isinstance(shapes, str) else shapes, stored)
 
 
 def define(path, **values):

@@ -14,6 +14,7 @@ from reelwright.catalogue.published_names import plain_name, without_suffix
 from shared.errors import UserError
 from shared.memo import remembered
 from shared.weights.containers import UnreadableFile
+from shared.weights.hub import default_downloads
 from shared.weights.storage import FINEST_FIRST
 
 # The subfolders of a Diffusers or original repo. Only the repo's own folder says which model they belong to.
@@ -63,7 +64,7 @@ class Library:
     def names(self) -> dict[Path, str]:
         """The path of each file, and the name that tells a base model from a finetune. Links to one file count once."""
         by_target: dict[tuple[str, str], Path] = {}
-        for path in (*self._scanned.weights, *loose_files([self._downloads])):
+        for path in (*self._scanned.weights, *loose_files([self._downloads, default_downloads()])):
             by_target.setdefault((os.path.realpath(path), path.name), path)
         return {path: _telling_name(path) for path in by_target.values()}
 

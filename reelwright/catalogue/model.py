@@ -1,7 +1,7 @@
 """Finds the model that a job names: by its id, or as a folder, a transformer file or a definition's file."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from models.family import Family, Files, Spec
@@ -19,7 +19,7 @@ from shared.files import exists
 from shared.folders import user_path
 from shared.memo import recall, remembered
 from shared.monitor import Monitor
-from shared.weights.hub import HubError, HubSource, download, readable_size
+from shared.weights.hub import HubError, HubSource, check_or_repair, download, readable_size, room_warning
 
 DEMO = "demo"
 STANDARD = "wan2.1-t2v-1.3b"
@@ -73,13 +73,15 @@ class Model:
         return [source for source in dict.fromkeys(sources) if source and not source.is_on_disk(self.downloads)]
 
     def download_bytes(self) -> int:
-        return sum(source.bytes for source in self.missing_sources())
+        return sum(source.bytes_to_fetch(self.downloads) for source in self.missing_sources())
 
     def download_notice(self) -> str | None:
         """What the job would download, and which files on disk spare it a download or fail to."""
         notices = list(dict.fromkeys(notice for chosen in self._chosen.values() for notice in chosen.notices))
         if size := self.download_bytes():
             notices.insert(0, f'{self.id} needs a download of about {readable_size(size)} into "{self.downloads}".')
+            if warning := room_warning(self.missing_sources(), self.downloads):
+                notices.insert(1, warning)
             notices += self._library.problems
         return " ".join(notices) or None
 
@@ -91,7 +93,7 @@ class Model:
             with monitor.timed("download"):
                 _download(missing, self.downloads, monitor)
         for part, chosen in self._chosen.items():
-            self.spec.check_part(part, chosen.path)
+            check_or_repair(partial(self.spec.check_part, part, chosen.path), chosen.source, self.downloads, monitor)
         for lora in self.loras:
             for notice in self.spec.inspect_lora(lora.location(self.downloads)).notices:
                 monitor.notice(notice)
@@ -159,6 +161,6 @@ def _download(sources: list[HubSource], folder: Path, monitor: Monitor) -> None:
         download(sources, folder, monitor)
     except HubError as error:
         raise UserError(
-            f"{error} Try again: finished files are kept. Or use files that you have, with --model-folder or "
+            f"{error} Try again: it goes on where it stopped. Or use files that you have, with --model-folder or "
             f"--model FOLDER, or try --model {DEMO}, which needs no download."
         ) from error

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from reelwright.catalogue.definition import read_definitions
 from reelwright.catalogue.local_files import list_loras
+from reelwright.catalogue.weight_sources import WeightSource
 from reelwright.job.files import preset_files, read_preset
 from reelwright.job.options import Lora
 from reelwright.job.settings import Settings
@@ -34,4 +35,5 @@ def listed_name(lora: Lora, listed: dict[str, Lora], downloads: Path) -> str | N
 
 def _place(lora: Lora, downloads: Path) -> str:
     """Where the LoRA's file is, or will be once it is downloaded."""
-    return str(downloads / lora.repo / lora.path) if lora.repo else lora.path
+    source = WeightSource(repo=lora.repo, path=lora.path, bytes=lora.bytes).source if lora.repo else None
+    return str(source.location(downloads)) if source else lora.path

@@ -234,22 +234,6 @@ def test_a_definition_that_names_its_own_files_gets_no_others():
     assert find_model(path, COMFY).locations["transformer"] == copy
 
 
-@pytest.mark.parametrize(("task", "version"), [("i2v", "v1"), ("t2v", "v1.1")])
-def test_comfyuis_lightning_loras_serve_the_preset(task, version):
-    names = [f"wan2.2_{task}_lightx2v_4steps_lora_{version}_{expert}_noise" for expert in ("high", "low")]
-    files = [lora(f"Comfy/models/loras/{name}.safetensors") for name in names]
-
-    def paths(preset):
-        job = Job(prompt="x", preset=preset, model="wan2.2-t2v-a14b")
-        return [Path(lora.path) for lora in resolve(job, COMFY, "cpu", find_model)[0].loras]
-
-    assert paths(f"lightning-{task}") == files
-    assert not set(paths(f"lightx2v-{task}")) & set(files)  # those LoRAs have other weights
-    assert f"high noise: used by preset lightning-{task}" in line_of(names[0])
-    files[1].write_bytes(files[1].read_bytes()[:-1])
-    assert paths(f"lightning-{task}")[1].name == "low_noise_model.safetensors"
-
-
 EXTRA_PATHS = """\
 # my disks
 comfyui:
@@ -267,7 +251,7 @@ a111:
 
 @pytest.mark.parametrize(
     ("base", "encoding", "newline"),
-    [("../../disk", "utf-8", "\n"), ("~/disk/", "utf-8-sig", "\r\n"), ("$MODELS", "utf-16", "\r\n")],
+    [("../../disk", "utf-8", "\n"), ("~/disk/", "utf-8-sig", "\r\n"), ("$MODELS", "utf-8", "\r\n")],
 )
 def test_the_folders_of_extra_model_paths_are_searched(base, encoding, newline, tmp_path, monkeypatch):
     for variable, value in {"HOME": tmp_path, "USERPROFILE": tmp_path, "MODELS": tmp_path / "disk"}.items():

@@ -214,6 +214,12 @@ def test_a_name_that_means_two_checkpoints_or_a_damaged_one_is_refused():
         find_model("b/mix", COMFY)
 
 
+def test_both_experts_can_be_given_by_name():
+    files = [hollow(f"Comfy/unet/{name}.safetensors", "wan2.2-t2v-a14b") for name in ("layout", "detail")]
+    job = resolve(Job(prompt="x", model="layout", model_low="detail"), COMFY, "cpu", find_model)[0]
+    assert [job.model, job.model_low] == list(map(str, files))
+
+
 def test_a_renamed_encoder_is_used_with_a_notice_but_qwens_vae_is_not():
     encoder = hollow("Comfy/models/clip/my_t5.safetensors", "umt5-xxl")
     vae = hollow("Comfy/models/vae/qwen_image_vae.safetensors", "wan2.1-vae")
@@ -232,6 +238,22 @@ def test_a_definition_that_names_its_own_files_gets_no_others():
     assert find_model(path, COMFY).locations["transformer"].name == "harbour.safetensors"
     copy = hollow("Comfy/harbour_v2.safetensors", SMALL)
     assert find_model(path, COMFY).locations["transformer"] == copy
+
+
+@pytest.mark.parametrize(("task", "version"), [("i2v", "v1"), ("t2v", "v1.1")])
+def test_comfyuis_lightning_loras_serve_the_preset(task, version):
+    names = [f"wan2.2_{task}_lightx2v_4steps_lora_{version}_{expert}_noise" for expert in ("high", "low")]
+    files = [lora(f"Comfy/models/loras/{name}.safetensors") for name in names]
+
+    def paths(preset):
+        job = Job(prompt="x", preset=preset, model="wan2.2-t2v-a14b")
+        return [Path(lora.path) for lora in resolve(job, COMFY, "cpu", find_model)[0].loras]
+
+    assert paths(f"lightning-{task}") == files
+    assert not set(paths(f"lightx2v-{task}")) & set(files)  # those LoRAs have other weights
+    assert f"high noise: used by preset lightning-{task}" in line_of(names[0])
+    files[1].write_bytes(files[1].read_bytes()[:-1])
+    assert paths(f"lightning-{task}")[1].name == "low_noise_model.safetensors"
 
 
 EXTRA_PATHS = """\

@@ -18,13 +18,12 @@ from shared.memory.mmgp_blocks import moved_by_mmgp
 from shared.memory.store import BlockStore
 from shared.memory.stream import BlockStream
 from shared.monitor import Monitor
-from shared.weights.checkpoint import real_value
 from shared.weights.conversion import as_stored, convert_block, converted_shapes
 from shared.weights.header import Shapes, identity
 from shared.weights.linear import Weights
 from shared.weights.lora import LoraWeights, overlay
 from shared.weights.precision import Precision
-from shared.weights.stored import PLAIN, companions, is_packed
+from shared.weights.stored import PLAIN, companions
 from shared.weights.upload import Uploader
 
 CPU = torch.device("cpu")
@@ -134,20 +133,10 @@ class StreamedModel(ABC, Generic[ModelT, BlockT]):
 
 
 def select_weights(weights: Weights, prefix: str, shapes: Shapes) -> dict[str, Tensor]:
-    """The tensors that `shapes` names, without their prefix.
-
-    Matrices stay as stored, and bring their companions, such as scales. Other tensors are unpacked, and get back any
-    axis that GGUF dropped.
-    """
+    """The tensors that `shapes` names, with their companions, such as scales, and without their prefix."""
     selected: dict[str, Tensor] = {}
-    for name, shape in shapes.items():
-        stored = weights[prefix + name]
-        if len(shape) == 2:
-            for companion, tensor in companions(weights, prefix + name).items():
-                selected[companion.removeprefix(prefix)] = tensor
-            selected[name] = stored
-        else:
-            if is_packed(stored):
-                stored = real_value(weights, prefix + name, CPU, torch.float32)
-            selected[name] = stored.view(shape)
+    for name in shapes:
+        for companion, tensor in companions(weights, prefix + name).items():
+            selected[companion.removeprefix(prefix)] = tensor
+        selected[name] = weights[prefix + name]
     return selected

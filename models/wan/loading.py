@@ -16,7 +16,7 @@ from shared.kernels.plain import Kernels
 from shared.memory.disk_cache import DiskCache
 from shared.monitor import Monitor
 from shared.streamed_model import CPU, Loras, StreamedModel, select_weights
-from shared.weights.checkpoint import map_tensors, real_value, without_padding
+from shared.weights.checkpoint import map_tensors, real_value, reshaped, without_padding
 from shared.weights.header import Shapes
 from shared.weights.linear import Weights
 from shared.weights.lora import LoraWeights, overlay
@@ -37,7 +37,8 @@ class LoadedTransformer(StreamedModel[WanTransformer, Block]):
         kernels: Kernels = PLAIN,
     ) -> None:
         self._config = config
-        weights = without_padding(with_official_names(map_tensors(path)), config.shapes())
+        shapes = config.shapes()
+        weights = reshaped(without_padding(with_official_names(map_tensors(path)), shapes), shapes)
         self._stem = _load_stem(weights, config.stem_shapes(), device)
         block_shapes = {name: config.block_shapes(name) for name in config.block_names()}
         super().__init__(path, weights, block_shapes, precision, device, cache, kernels)

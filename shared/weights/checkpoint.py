@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from shared.kernels.rotation import UNROTATED
-from shared.kernels.unpack.types import COMFY_PACKINGS
+from shared.kernels.unpack.types import BY_BYTES, COMFY_PACKINGS
 from shared.weights.header import Shapes, read_header
 from shared.weights.mapping import DTYPES, map_as_stored
 from shared.weights.parts import Parts
 from shared.weights.quantised_formats import find_parts
-from shared.weights.stored import StoredWeight, beside, is_companion, marker
+from shared.weights.stored import StoredWeight, beside, is_companion, is_packed, marker
 
 
 def map_tensors(path: Path, skip_extras: bool = False) -> dict[str, Tensor]:
@@ -47,6 +47,21 @@ def without_padding(tensors: Mapping[str, Tensor], shapes: Shapes) -> dict[str, 
             if beside(name, packing) in tensors:
                 cropped[beside(name, packing)] = marker(0, *shape)
     return cropped
+
+
+def reshaped(tensors: Mapping[str, Tensor], shapes: Shapes) -> dict[str, Tensor]:
+    """The tensors, with each that a GGUF converter reshaped in its true shape again."""
+    restored = dict(tensors)
+    for name, shape in shapes.items():
+        stored = StoredWeight.of(tensors, name)
+        if stored.shape == shape or stored.packing:  # ComfyUI's packed matrices differ only by padding
+            continue
+        data = stored.data
+        if is_packed(data) and len(shape) == 2 and shape[1] % BY_BYTES[data.shape[2]].values == 0:
+            restored[name] = data.view(shape[0], -1, data.shape[2])
+        else:
+            restored[name] = (stored.real(torch.float32) if is_packed(data) else data).view(shape)
+    return restored
 
 
 def real_value(tensors: Mapping[str, Tensor], name: str, device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -9,7 +9,7 @@ import pickle
 import struct
 import zipfile
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import prod
@@ -35,8 +35,10 @@ _STORAGES = {  # PyTorch's storage classes, and safetensors' name for each one's
     "IntStorage": "I32",
     "LongStorage": "I64",
 }
-_PARSE_ERRORS = (ValueError, LookupError, EOFError, TypeError, AttributeError, struct.error)
+_PARSE_ERRORS = (ValueError, LookupError, EOFError, TypeError, AttributeError, RecursionError, struct.error)
+MOST_AXES = 8  # of a tensor
 _LARGEST_HEADER = 100_000_000  # bytes: the format's own limit
+_LARGEST_NOTE = 65_536  # bytes of a `.comfy_quant` tensor, which holds a line of JSON
 
 
 class UnreadableFile(UserError):
@@ -73,7 +75,7 @@ class Header:
     metadata: dict[str, str] = field(default_factory=dict)
     notes: dict[str, bytes] = field(default_factory=dict)  # the JSON in ComfyUI's `.comfy_quant` tensors
     quantisation: list[str] = field(default_factory=list)  # the JSON in each shard's `_quantization_metadata`
-    extents: dict[str, Extent] = field(default_factory=dict)  # only for one safetensors or PyTorch file
+    extents: dict[str, Extent] = field(default_factory=dict)  # only for a single file
 
 
 def container(file: Path) -> str:
@@ -121,12 +123,14 @@ def _read_safetensors(file: Path) -> Header:
             if entry.type not in ITEM_BYTES:
                 raise UserError(f'"{file}" stores "{name}" as {entry.type}, which Reelwright does not read.')
             start, stop = (8 + length + offset for offset in stated["data_offsets"])
-            if not all(isinstance(number, int) and number >= 0 for number in (*entry.shape, *stated["data_offsets"])):
+            if not _are_possible(entry.shape) or not _are_possible(stated["data_offsets"]):
                 raise ValueError(f'"{name}" has an impossible shape or place')
             if stop > size or stop - start != prod(entry.shape) * ITEM_BYTES[entry.type]:
                 raise ValueError(f'"{name}" is incomplete')
             header.extents[name] = Extent(start, stop)
             if name.endswith(".comfy_quant"):
+                if stop - start > _LARGEST_NOTE:
+                    raise ValueError(f'"{name}" is too long for a marker')
                 stream.seek(start)
                 header.notes[name] = stream.read(stop - start)
     if described := header.metadata.get("_quantization_metadata"):
@@ -134,10 +138,15 @@ def _read_safetensors(file: Path) -> Header:
     return header
 
 
+def _are_possible(numbers: Sequence[Any]) -> bool:
+    """Whether these can be a tensor's axes or its offsets in a file."""
+    return len(numbers) <= MOST_AXES and all(isinstance(number, int) and 0 <= number < 2**40 for number in numbers)
+
+
 def _read_gguf(file: Path) -> Header:
     from shared.weights.gguf_file import read_gguf  # the gguf library is slow to import
 
-    return Header({name: TensorInfo(tensor.type, tensor.shape) for name, tensor in read_gguf(file).items()})
+    return read_gguf(file)
 
 
 class _PickledTensor(NamedTuple):
@@ -175,7 +184,10 @@ def _read_pytorch(file: Path) -> Header:
     with file.open("rb") as stream, zipfile.ZipFile(stream) as archive:
         folder = archive.namelist()[0].split("/")[0]
         with archive.open(f"{folder}/data.pkl") as pickled:
-            table = TableUnpickler(pickled).load()
+            try:
+                table = TableUnpickler(pickled).load()
+            except (MemoryError, OverflowError) as error:  # the unpickler allocates what a length states
+                raise ValueError("its table states an impossible length") from error
         if not isinstance(table, dict) or not all(isinstance(tensor, _PickledTensor) for tensor in table.values()):
             raise UserError(
                 f'"{file}" is not a flat table of tensors. Use the weights alone, not a training checkpoint.'

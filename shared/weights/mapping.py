@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from shared.kernels.unpack.twin import unpack
-from shared.kernels.unpack.types import PACKINGS
-from shared.weights.containers import container, read_container, reading
+from shared.kernels.unpack.types import PACKINGS, Packing
+from shared.weights.containers import read_container, reading
 from shared.weights.header import weight_files
 
 DTYPES = {
@@ -38,39 +38,32 @@ def map_as_stored(path: Path) -> dict[str, Tensor]:
     for file in weight_files(path):
         with reading(file), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given .* is not writable")
-            tensors |= _map_gguf(file) if container(file) == "GGUF" else _map_extents(file)
+            tensors |= _map_file(file)
     return tensors
 
 
-def _map_extents(file: Path) -> dict[str, Tensor]:
-    """Maps a safetensors or PyTorch file, whose header says where each tensor's bytes lie."""
+def _map_file(file: Path) -> dict[str, Tensor]:
+    """Maps one file, whose header says where each tensor's bytes lie."""
     header = read_container(file)
     with file.open("rb") as stream:
         memory = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
     tensors = {}
     for name, (kind, shape) in header.entries.items():
         start, stop, strides = header.extents[name]
-        dtype = DTYPES[kind]
+        dtype = torch.uint8 if kind in PACKINGS else DTYPES[kind]
         if start == stop:
             tensors[name] = torch.empty(shape, dtype=dtype, device="cpu")
+            continue
+        flat = torch.frombuffer(memory, dtype=dtype, count=(stop - start) // dtype.itemsize, offset=start)
+        if kind in PACKINGS:
+            tensors[name] = _from_gguf_blocks(flat, PACKINGS[kind], shape)
         else:
-            flat = torch.frombuffer(memory, dtype=dtype, count=(stop - start) // dtype.itemsize, offset=start)
             tensors[name] = flat.view(shape) if strides is None else flat.as_strided(shape, strides)
     return tensors
 
 
-def _map_gguf(file: Path) -> dict[str, Tensor]:
-    """Maps a GGUF file. Packed matrices stay packed, as [rows, blocks, bytes]. Other packed tensors are unpacked."""
-    from shared.weights.gguf_file import read_gguf  # the gguf library is slow to import
-
-    tensors = {}
-    for name, (kind, shape, memory) in read_gguf(file).items():
-        data = torch.from_numpy(memory)
-        if kind not in PACKINGS:
-            tensors[name] = data.view(DTYPES[kind]).view(shape)
-        elif len(shape) == 2:
-            tensors[name] = data.view(shape[0], -1, PACKINGS[kind].bytes)
-        else:
-            one_row = data.view(1, -1, PACKINGS[kind].bytes)
-            tensors[name] = unpack(one_row, torch.float32).view(shape)
-    return tensors
+def _from_gguf_blocks(flat: Tensor, packing: Packing, shape: tuple[int, ...]) -> Tensor:
+    """A packed matrix stays packed, as [rows, blocks, bytes]. Any other packed tensor is unpacked."""
+    if len(shape) == 2:
+        return flat.view(shape[0], -1, packing.bytes)
+    return unpack(flat.view(1, -1, packing.bytes), torch.float32).view(shape)

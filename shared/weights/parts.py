@@ -1,6 +1,9 @@
 """Describes how a file stores one tensor of the model. Needs no torch."""
 
 from dataclasses import dataclass, field
+from itertools import accumulate
+from math import prod
+from operator import mul
 from pathlib import Path
 
 from shared.errors import UserError
@@ -27,6 +30,21 @@ class PaddedShape(tuple[int, ...]):
         padded = cls(shape)
         padded.padding = padding
         return padded
+
+
+class GgufShape(tuple[int, ...]):
+    """The shape of a tensor in a GGUF file, whose converter may have reshaped it."""
+
+    def is_reshape_of(self, shape: tuple[int, ...]) -> bool:
+        """Whether it is `shape` with neighbouring axes merged, or cut into the rows of 256 that the K types need.
+
+        An equal number of values is not enough: a transposed matrix has that too, with its values in another order.
+        """
+        if prod(self) != prod(shape):
+            return False
+        if self[1:] == (256,) and shape[0] != 256:  # with 256 rows, this could be the transpose
+            return True
+        return set(accumulate(self, mul)) <= set(accumulate(shape, mul))
 
 
 def can_be(found: tuple[int, ...], expected: tuple[int, ...]) -> bool:

@@ -109,7 +109,7 @@ def _is_extra(name: str, entry: TensorInfo, marked: Mapping[str, Parts], skip_un
     """Whether a tensor lies beside a marked layer whose format does not use it, and can be left out."""
     module, _, leaf = name.rpartition(".")
     layer = marked.get(f"{module}.weight")
-    if not layer:
+    if not layer or leaf == "bias":
         return False
     return leaf == "scale_weight" or (skip_unknown and prod(entry.shape) <= max(layer.entry.shape))
 

@@ -2,7 +2,6 @@ import mmap
 import sys
 from pathlib import Path
 
-import gguf
 import pytest
 import torch
 
@@ -67,11 +66,3 @@ def test_a_refusal_by_the_system_is_neither_damage_nor_another_model(tmp_path, m
         for read in (TransformerConfig.from_path, read_json, lambda path: fits(spec, "transformer", path)):
             with pytest.raises(UserError, match=message):
                 read(file)
-
-
-@pytest.mark.parametrize("field", ["_get_field_parts", "gguf_scalar_to_np"])
-def test_a_gguf_library_without_a_field_that_we_use_is_named(tmp_path, monkeypatch, field):
-    WRITERS["gguf"](tmp_path / "file", random_weights())
-    monkeypatch.delattr(gguf.GGUFReader, field)
-    with pytest.raises(UserError, match=f"^This version of gguf lacks GGUFReader.{field}.*pip install"):
-        map_tensors(tmp_path / "file")

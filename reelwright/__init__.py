@@ -1,6 +1,8 @@
 """Video from the Wan diffusion transformers. Exports load on first use, so importing this costs no torch."""
 
 from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -23,7 +25,25 @@ _MODULES = {
 }
 
 
+def _refuse_clash(package: str) -> None:
+    """Raises `ImportError` if the name of one of our top-level packages leads to someone else's module."""
+    spec = find_spec(package)
+    found = spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), None))
+    ours = Path(__file__).parents[1] / package / "__init__.py"
+    if found and Path(found).resolve() != ours.resolve():
+        raise ImportError(
+            f'Reelwright has a package named "{package}", but Python finds "{found}" under that name first. '
+            "Rename that file or its folder, or move it off the import path, which includes your script's folder.",
+            name=package,
+        )
+
+
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name in ("WanTransformer", "generate"):  # the other exports work beside a user's own "models"
+        _refuse_clash("models")
     return getattr(import_module(_MODULES[name]), name)
+
+
+_refuse_clash("shared")

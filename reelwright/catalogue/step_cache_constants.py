@@ -1,4 +1,4 @@
-"""The constants of a model's step caches: bundled in `defaults/caches`, or fitted by `tools.calibrate`."""
+"""The constants of a model's step caches: bundled in `defaults/caches`, or fitted by `reelwright.calibrate`."""
 
 from hashlib import sha256
 from pathlib import Path

@@ -11,7 +11,8 @@ from shared.attention.shield import attention_packages_hidden
 from shared.errors import UserError
 
 INTERRUPTED = 130
-TORCHRUN = "torchrun --nproc-per-node N wgp.py ..."
+_PROGRAM = "wgp.py" if sys.argv[0].endswith("wgp.py") else "--no-python reelwright"  # the wheel has no wgp.py
+TORCHRUN = f"torchrun --nproc-per-node N {_PROGRAM} ..."
 
 
 def launched_ranks() -> int:

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from models.wan.block import Block
 from models.wan.transformer import WanTransformer
-from reelwright import Job
+from reelwright import Job, calibrate
 from reelwright.catalogue.definition import bundled_files
 from reelwright.catalogue.model import find_model
 from reelwright.catalogue.step_cache_constants import bundled_constants, calibration_file, constants_of
@@ -18,7 +18,6 @@ from shared.errors import Cancelled, UserError
 from shared.monitor import Monitor
 from shared.sampling.caches import StepCache, TeaCache
 from tests.measures import psnr, read_pngs, relative_error
-from tools import calibrate
 
 WITHOUT_CONSTANTS = {"wan2.1-flf2v-14b", "wan2.1-vace-14b", "wan2.2-fastwan-5b"}
 

@@ -5,11 +5,15 @@ import numpy as np
 from models.runtime import WindowInputs
 from reelwright.job.options import ResolvedJob
 from reelwright.plan.schedule import Window
-from shared.media.inputs import count_frames, load_image, load_video
+from shared.media.inputs import VideoReader, load_image, load_video
 
 
 class InputMedia:
-    """A job's input files. Videos are read a window at a time, so RAM does not grow with their length."""
+    """A job's input files.
+
+    Videos are read a window at a time, so RAM does not grow with their length. They stay open from one window to the
+    next, so each is decoded once.
+    """
 
     def __init__(self, job: ResolvedJob) -> None:
         self._job = job
@@ -17,6 +21,11 @@ class InputMedia:
         self._image = load_image(job.image) if job.image else None
         self._end_image = load_image(job.end_image) if job.end_image else None
         self._references = [load_image(path) for path in job.reference_images]
+        self._videos = {
+            key: VideoReader(path, job.fps, self._size, job.overlap)
+            for key in ("video", "control_video", "control_mask")
+            if (path := getattr(job, key))
+        }
 
     def continued_frames(self) -> list[np.ndarray]:
         """The last `overlap` frames of the clip that the job continues, if any. A shorter clip repeats its first."""
@@ -31,7 +40,7 @@ class InputMedia:
         job = self._job
         is_first = window.index == 0
         is_last = window.start + window.frames == job.frames
-        is_controlled = job.control_video and window.start < count_frames(job.control_video, job.fps)
+        is_controlled = job.control_video and window.start < self._videos["control_video"].count
         return WindowInputs(
             window.frames,
             job.height,
@@ -39,16 +48,21 @@ class InputMedia:
             lead=lead,
             image=self._image if is_first else None,
             end_image=self._end_image if is_last else None,
-            control_video=self._read(job.control_video, window) if is_controlled else None,
-            control_mask=self._read(job.control_mask, window),
-            source_video=self._read(job.video, window),
+            control_video=self._read("control_video", window) if is_controlled else None,
+            control_mask=self._read("control_mask", window),
+            source_video=self._read("video", window),
             control_scale=job.control_scale,
             references=self._references,
         )
 
-    def _read(self, path: str | None, window: Window) -> np.ndarray | None:
+    def close(self) -> None:
+        """Closes the videos. Windows lets nobody move or delete a file that is open."""
+        for video in self._videos.values():
+            video.close()
+
+    def _read(self, key: str, window: Window) -> np.ndarray | None:
         """A video's frames within the window, or its last frame if it ends before the window starts."""
-        if not path:
+        if key not in self._videos:
             return None
-        start = min(window.start, count_frames(path, self._job.fps) - 1)
-        return load_video(path, self._job.fps, self._size, window.frames, start=start)
+        video = self._videos[key]
+        return video.read(min(window.start, video.count - 1), window.frames)

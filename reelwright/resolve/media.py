@@ -1,6 +1,8 @@
 """A job's images and videos: whether its model takes them, whether they can be read, and what they imply."""
 
+from dataclasses import dataclass
 from math import isqrt
+from pathlib import Path
 from typing import Any
 
 from reelwright.catalogue.definition import read_definitions
@@ -14,6 +16,16 @@ _STILLS = ("image", "end_image", "reference_images")
 _SETS_SIZE = ("image", "continue_from", "video", "control_video", "end_image")
 _SETS_LENGTH = ("video", "control_video")
 _ASPECT_TOLERANCE = 0.05
+
+
+@dataclass(frozen=True)
+class _Input:
+    """What is known of one input file."""
+
+    path: str
+    size: tuple[int, int]
+    frames: int = 1  # at the job's frame rate
+    is_animation: bool = False  # although it is given as an image
 
 
 def check_inputs(job: ResolvedJob, model: Model) -> None:
@@ -36,12 +48,18 @@ def check_inputs(job: ResolvedJob, model: Model) -> None:
 
 def implied_by_inputs(job: ResolvedJob, asked: dict[str, Any], model: Model) -> tuple[dict[str, Any], list[str]]:
     """The size and length that follow from the media, where the job left them open. Also returns notices."""
-    sizes = {key: _sizes(key, getattr(job, key)) for key in INPUTS if getattr(job, key)}
+    given = [key for key in INPUTS if getattr(job, key)]
+    inputs = {key: [_examine(key, path, job.fps) for path in _paths(job, key)] for key in given}
     changes: dict[str, Any] = {}
-    notices = []
+    notices = [
+        f'{key}: "{Path(file.path).name}" is an animation. Only its first frame is used.'
+        for key in given
+        for file in inputs[key]
+        if file.is_animation
+    ]
 
-    if key := next((key for key in _SETS_SIZE if key in sizes), None):
-        width, height = sizes[key][0]
+    if key := next((key for key in _SETS_SIZE if key in inputs), None):
+        width, height = inputs[key][0].size
         aspect_error = abs(width * job.height / (height * job.width) - 1)
         if "size" not in asked:
             area = job.width * job.height
@@ -52,10 +70,8 @@ def implied_by_inputs(job: ResolvedJob, asked: dict[str, Any], model: Model) -> 
         elif aspect_error > _ASPECT_TOLERANCE:
             notices.append(f"{key} is {width}x{height}, another shape than {job.size}. Leave size out to follow it.")
 
-    if key := next((key for key in _SETS_LENGTH if key in sizes), None):
-        from shared.media.inputs import count_frames
-
-        length = count_frames(getattr(job, key), job.fps)
+    if key := next((key for key in _SETS_LENGTH if key in inputs), None):
+        length = inputs[key][0].frames
         multiple = model.definition.frame_multiple
         usable = (length - 1) // multiple * multiple + 1
         if usable < job.frames and (key == "video" or "frames" not in asked):
@@ -68,14 +84,20 @@ def implied_by_inputs(job: ResolvedJob, asked: dict[str, Any], model: Model) -> 
     return changes, notices
 
 
+def _paths(job: ResolvedJob, key: str) -> tuple[str, ...]:
+    value = getattr(job, key)
+    return (value,) if isinstance(value, str) else value
+
+
 @remembered
-def _sizes(key: str, value: str | tuple[str, ...]) -> list[tuple[int, int]]:
-    """The width and height of each file given for a key. Reading them also shows that they can be read."""
-    from shared.media.inputs import load_image, media_size  # PyAV and NumPy would slow every other dry run
+def _examine(key: str, path: str, fps: int) -> _Input:
+    """Measures a file that is given for a key. This also shows that it can be read, and is within the limits."""
+    from shared.media import inputs  # PyAV and NumPy would slow every other dry run
 
     try:
-        paths = [value] if isinstance(value, str) else value
-        return [load_image(path).size if key in _STILLS else media_size(path) for path in paths]
+        if key in _STILLS:
+            return _Input(path, inputs.load_image(path).size, is_animation=inputs.is_animation(path))
+        return _Input(path, inputs.media_size(path), inputs.count_frames(path, fps))
     except UserError as error:
         raise UserError(f"{key}: {error}") from error
 

@@ -1,130 +1,182 @@
-"""Reads video files: sampled by timestamp, and rotated, stretched and coloured as a player would show them."""
+"""Reads video files with FFmpeg: finds the picture stream, puts its pictures in order and in time, and decodes them."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import repeat
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import av
-import numpy as np
+from av.codec.context import Flags
 from av.container import InputContainer
-from av.video.reformatter import ColorPrimaries, Colorspace, ColorTrc, VideoReformatter
-from PIL import Image, ImageOps
+from av.stream import Disposition
+from PIL import Image
 
 from shared.errors import UserError
-from shared.media.stills import flattened
-from shared.media.video import ANY_TAGS, EXACT_ROUNDING
+from shared.media.display import Display, deinterlaced
+from shared.media.timeline import Timeline
+from shared.media.video import ANY_TAGS
 
 MAX_PIXELS = 8192 * 4320
 _CONTAINERS = "mov,matroska,avi,gif,apng,mpegts,mpeg,flv,ogg,asf"  # no playlists, which name other files and hosts
-_SLACK = 0.002  # seconds: containers round timestamps to milliseconds
-_UNSPECIFIED = 2  # FFmpeg's number for an untagged colour space
+_WITHOUT_DISPLAY_TIMES = ("avi", "asf")  # they store only the times of decoding, and FFmpeg guesses the others
+_JOINABLE = ("mpegts", "mpeg")  # such files are joined end to end, so their clock can jump
+_JUMP = 10.0  # seconds; FFmpeg's own threshold
+_PHOTO_BRANDS = ("heic", "heix", "mif1", "avif")
+_NOT_THE_VIDEO = Disposition.attached_pic | Disposition.timed_thumbnails  # cover art and chapter pictures
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders ignore WebM's transparency
 
 
-def size(path: Path) -> tuple[int, int]:
-    """The width and height as displayed."""
-    with _opened(path) as (container, stream):
-        for frame in container.decode(stream):
-            width = _shown_width(frame, stream)
-            is_sideways = round(frame.rotation / 90) % 2 == 1
-            return (frame.height, width) if is_sideways else (width, frame.height)
+class _Stamps(NamedTuple):
+    """A packet's times, in ticks of its stream's time base."""
+
+    pts: int | None  # when it is shown
+    dts: int | None  # when it is decoded
+    duration: int | None
+    is_cut: bool  # by an edit list
+
+
+@dataclass(frozen=True)
+class _Index:
+    """A stream's timeline, and how to tell which of its pictures a decoded frame is."""
+
+    timeline: Timeline
+    picture_of_packet: dict[int, int] | None  # None if the file does not say, so that decoded frames are counted
+
+
+class Clip:
+    """A video file. `profile` is an animated PNG's ICC profile."""
+
+    def __init__(self, path: Path, profile: bytes | None = None) -> None:
+        self._path = path
+        self._profile = profile
+
+    def size(self) -> tuple[int, int]:
+        with _opened(self._path) as (container, stream):
+            first = _first_frame(container, stream)
+            return Display(stream, first).size(first)
+
+    def timeline(self, fps: float) -> Timeline:
+        return self._index.timeline
+
+    def pictures(self, numbers: Iterable[int]) -> Generator[Image.Image, None, None]:
+        """The pictures with these rising numbers. One that cannot be decoded is replaced by the one before it."""
+        picture_of_packet = self._index.picture_of_packet
+        with _opened(self._path) as (container, stream):
+            frames = deinterlaced(_decoded(container, stream, "AUTO"))
+            numbered = (
+                (count if picture_of_packet is None else picture_of_packet.get(frame.pts or 0, 0), frame)
+                for count, frame in enumerate(frames)
+            )
+            upcoming = next(numbered, None)
+            if upcoming is None:
+                raise av.error.EOFError(0, "no frames")
+            on_screen = upcoming[1]
+            display = Display(stream, on_screen, self._profile)
+            for number in numbers:
+                while upcoming and upcoming[0] <= number:
+                    on_screen = upcoming[1]
+                    upcoming = next(numbered, None)
+                yield display.picture(on_screen)
+
+    @cached_property
+    def _index(self) -> _Index:
+        with _opened(self._path) as (container, stream):
+            first_packet = _first_frame(container, stream).pts or 0
+        with _opened(self._path) as (container, stream):
+            stamps = [_Stamps(p.pts, p.dts, p.duration, p.is_discard) for p in _packets(container, stream)]
+            if stream.codec_context.has_b_frames and _lacks_display_times(stamps, container):
+                stamps = [stamp._replace(pts=None) for stamp in stamps]
+            spans = _spans(stamps, stream)
+            # A stream with B-frames whose times only rise does not say which packet is which picture.
+            only_rise = all(earlier < later for (earlier, _), (later, _) in pairwise(spans.values()))
+            is_order_unknown = stream.codec_context.has_b_frames and only_rise
+        # A recording can begin with packets that refer to earlier ones, which it lacks. Players skip them.
+        beginning = spans[first_packet][0] if first_packet in spans else min(spans.values())[0]
+        packets = sorted((packet for packet in spans if spans[packet][0] >= beginning), key=lambda key: spans[key][0])
+        timeline = Timeline([spans[packet][0] for packet in packets], spans[packets[-1]][1])
+        picture_of_packet = {packet: picture for picture, packet in enumerate(packets)}
+        return _Index(timeline, None if is_order_unknown else picture_of_packet)
+
+
+def _lacks_display_times(stamps: list[_Stamps], container: InputContainer) -> bool:
+    return container.format.name in _WITHOUT_DISPLAY_TIMES or any(stamp.pts is None for stamp in stamps)
+
+
+def _spans(stamps: list[_Stamps], stream: av.VideoStream) -> dict[int, tuple[float, float]]:
+    """The start and end in seconds of each packet that is shown, by its number."""
+    tick = float(stream.time_base or 0)
+    period = float(1 / (stream.guessed_rate or 25))
+    is_joinable = stream.container.format.name in _JOINABLE
+
+    spans = {}
+    previous = 0.0  # when the last packet was decoded
+    expected = 0.0  # when the next one should be
+    offset = 0.0  # undoes the jumps of the clock
+    for number, stamp in enumerate(stamps):
+        length = stamp.duration * tick if stamp.duration else period
+        decoded_at = expected if stamp.dts is None else stamp.dts * tick + offset
+        if is_joinable and number > 0 and not 0 <= decoded_at - previous < _JUMP:
+            offset += expected - decoded_at
+            decoded_at = expected
+        previous = decoded_at
+        expected = decoded_at + length
+        start = decoded_at if stamp.pts is None else stamp.pts * tick + offset
+        if not stamp.is_cut:
+            spans[number] = start, start + length
+    if not spans:
         raise av.error.EOFError(0, "no frames")
+    return spans
 
 
-def count(path: Path, fps: float) -> int:
-    """How many frames the video has when resampled to `fps`. Nothing is decoded."""
-    with _opened(path) as (container, stream):
-        packets = (packet for packet in container.demux(stream) if packet.size and not packet.is_discard)
-        spans = [(_start_seconds(packet), _length_seconds(packet.duration, stream)) for packet in packets]
-        if not spans:
-            raise av.error.EOFError(0, "no frames")
-        beginning = min(start for start, _ in spans)
-        end = max(start + length for start, length in spans)
-        return _frames_in(end - beginning, fps)
+def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
+    return (packet for packet in container.demux(stream) if packet.size)
 
 
-def sample(path: Path, fps: float, first: int = 0) -> Iterator[Image.Image]:
-    """The video resampled to `fps`, from frame `first` on. Frames are repeated or dropped, never blended."""
-    total = count(path, fps)
-    position = first  # of the next frame to yield
-    converter = VideoReformatter()  # one for all frames: its table for HDR takes seconds to make
-    with _opened(path) as (container, stream):
-        stream.codec_context.thread_type = "AUTO"
-        shown = None  # the frame that is on screen until the next one's time
-        start_time = 0.0
-        for number, frame in enumerate(container.decode(stream)):
-            time = number * _length_seconds(0, stream) if frame.pts is None else frame.time
-            if shown is None:
-                start_time = time
-            else:
-                end = min(_frames_in(time - start_time, fps), total)
-                if end > position:
-                    yield from repeat(_picture(shown, stream, converter), end - position)
-                    position = end
-            shown = frame
-        if shown is None:
-            raise av.error.EOFError(0, "no frames")
-        yield from repeat(_picture(shown, stream, converter), total - position)
+def _decoded(container: InputContainer, stream: av.VideoStream, threading: str) -> Iterator[av.VideoFrame]:
+    """The frames in the order of display. Each has, as its `pts`, the number of the packet that it came from."""
+    decoder = stream.codec_context
+    has_alpha = any(key.lower() == "alpha_mode" and value == "1" for key, value in stream.metadata.items())
+    if has_alpha and decoder.name in _ALPHA_DECODERS:
+        decoder = _alpha_decoder(stream)
+    decoder.thread_type = threading
+    decoder.flags |= Flags.unaligned  # or FFmpeg may leave part of a crop on the left undone
+    for number, packet in enumerate(_packets(container, stream)):
+        packet.pts = number
+        yield from decoder.decode(packet)
+    yield from decoder.decode(None)
 
 
-def _frames_in(seconds: float, fps: float) -> int:
-    return max(math.ceil((seconds - _SLACK) * fps), 1)
+def _alpha_decoder(stream: av.VideoStream) -> av.VideoCodecContext:
+    own = stream.codec_context
+    decoder = av.CodecContext.create(_ALPHA_DECODERS[own.name], "r")
+    assert isinstance(decoder, av.VideoCodecContext)
+    decoder.color_primaries = own.color_primaries
+    decoder.color_trc = own.color_trc
+    return decoder
 
 
-def _start_seconds(packet: av.Packet) -> float:
-    timestamp = (packet.dts or 0) if packet.pts is None else packet.pts
-    return float(timestamp * (packet.time_base or 0))
-
-
-def _length_seconds(duration: int | None, stream: av.VideoStream) -> float:
-    """How long a frame is shown: its own duration, or else one period of the stream's frame rate."""
-    if duration:
-        return float(duration * (stream.time_base or 0))
-    return float(1 / (stream.guessed_rate or 25))
-
-
-def _picture(frame: av.VideoFrame, stream: av.VideoStream, converter: VideoReformatter) -> Image.Image:
-    """A decoded frame as an upright RGB image with square pixels."""
-    # Players take untagged HD for BT.709, and FFmpeg would take it for BT.601.
-    is_untagged_hd = frame.colorspace == _UNSPECIFIED and (frame.width >= 1280 or frame.height > 576)
-    is_hdr = frame.color_trc in (ColorTrc.ARIB_STD_B67, ColorTrc.SMPTE2084)
-    converted = converter.reformat(
-        frame,
-        width=_shown_width(frame, stream),
-        format="rgba",
-        src_colorspace=Colorspace.ITU709 if is_untagged_hd else None,
-        interpolation=EXACT_ROUNDING,
-        dst_color_trc=ColorTrc.BT709 if is_hdr else None,
-        dst_color_primaries=ColorPrimaries.BT709 if is_hdr else None,
-    )
-    image = flattened(Image.fromarray(converted.to_ndarray()))
-    if _is_mirrored(frame):
-        image = ImageOps.flip(image)
-    return image.rotate(round(frame.rotation / 90) * 90, expand=True)
-
-
-def _is_mirrored(frame: av.VideoFrame) -> bool:
-    side_data = frame.side_data.get("DISPLAYMATRIX")
-    if side_data is None:
-        return False
-    matrix = np.frombuffer(bytes(side_data), np.int32).reshape(3, 3)
-    return bool(np.linalg.det(matrix[:2, :2]) < 0)
-
-
-def _shown_width(frame: av.VideoFrame, stream: av.VideoStream) -> int:
-    return max(round(frame.width * (stream.sample_aspect_ratio or 1)), 1)
+def _first_frame(container: InputContainer, stream: av.VideoStream) -> av.VideoFrame:
+    for frame in _decoded(container, stream, "SLICE"):  # frame threads would decode several
+        return frame
+    raise av.error.EOFError(0, "no frames")
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
-    """Opens a file's first video stream, checks its size, and turns FFmpeg's errors into messages."""
-    options = {"format_whitelist": _CONTAINERS}
+    """Opens a file's video stream, checks its size, and turns FFmpeg's errors into messages."""
+    options = {"format_whitelist": _CONTAINERS, "default_fps": "10"}  # browsers' rate for an APNG without delays
     try:
         with av.open(str(path.absolute()), "r", container_options=options, **ANY_TAGS) as container:
-            if not container.streams.video:
-                raise UserError(f'"{path}" holds no picture. Give a video.')
-            stream = container.streams.video[0]
+            if container.metadata.get("major_brand") in _PHOTO_BRANDS:  # FFmpeg would give one of its tiles
+                raise UserError(f'"{path}" is a HEIC or AVIF photo that cannot be read. Save it again, or as a JPEG.')
+            streams = [stream for stream in container.streams.video if not stream.disposition & _NOT_THE_VIDEO]
+            if not streams:
+                raise UserError(f'"{path}" holds no moving picture. Give a video.')
+            # The first default stream, as in players. One that holds a single picture is a poster.
+            stream = max(streams, key=lambda stream: (stream.frames != 1, Disposition.default in stream.disposition))
             codec = stream.codec_context
             if codec is None:
                 raise UserError(f'"{path}" is in a codec that cannot be decoded. Convert it to H.264.')

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+import unicodedata
 from datetime import datetime
 
 MAX_HINT_BYTES = 60
@@ -11,8 +12,7 @@ _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECA
 
 def unique_name(hint: str) -> str:
     """A name made of the time, the hint's first words and a random suffix. It is valid on every platform."""
-    words = re.findall(r"[^\W_]+", hint.lower())
-    short = _cut("-".join(words), MAX_HINT_BYTES).strip("-")
+    short = _cut("-".join(_words(hint.lower())), MAX_HINT_BYTES).strip("-")
     return f"{datetime.now():%Y%m%d-%H%M%S}_{short or 'video'}_{secrets.token_hex(4)}"
 
 
@@ -24,6 +24,15 @@ def safe_name(text: str) -> str:
     if _WINDOWS_DEVICE.match(name):
         return f"_{name}"
     return name or "video"
+
+
+def _words(text: str) -> list[str]:
+    """The runs of letters and digits, with the marks on them: Thai and Hindi write their vowels as marks."""
+    kept = [" "]
+    for letter in unicodedata.normalize("NFC", text):
+        is_mark_on_letter = unicodedata.category(letter).startswith("M") and kept[-1] != " "
+        kept.append(letter if letter.isalnum() or is_mark_on_letter else " ")
+    return "".join(kept).split()
 
 
 def _cut(text: str, most_bytes: int) -> str:

@@ -22,7 +22,8 @@ EXACT_ROUNDING = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolat
 ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 _BT709 = 1  # H.273's code for the matrix, the primaries and the transfer curve alike
 _FRAMES_AT_ONCE = 12  # frame threads, each of which costs RAM; PyAV's default slice threading uses few cores
-_QUALITY = {"crf": "16"}
+# Without cpu-independent, x264's AVX-512 code writes different bytes for the same frames from one run to the next.
+_X264_OPTIONS = {"crf": "16", "x264-params": "cpu-independent=1"}
 
 
 @contextmanager
@@ -33,7 +34,7 @@ def mp4_writer(path: Path, size: tuple[int, int], fps: int, comment: str) -> Ite
     """
     with atomic(path) as partial, av.open(str(partial), "w", "mp4", options={"movflags": "+faststart"}) as container:
         container.metadata["comment"] = comment
-        stream = container.add_stream("libx264", rate=fps, options=_QUALITY)
+        stream = container.add_stream("libx264", rate=fps, options=_X264_OPTIONS)
         assert isinstance(stream, av.VideoStream)
         codec = stream.codec_context
         codec.width, codec.height = size
@@ -83,11 +84,16 @@ def read_comment(path: Path) -> str:
     """The comment of a video file, or of a folder of frames."""
     if path.is_dir():
         return (path / COMMENT_FILE).read_text(encoding="utf-8-sig")
+    tags = read_tags(path)
+    return tags.get("comment") or tags.get("description", "")
+
+
+def read_tags(path: Path) -> dict[str, str]:
+    """The tags of a video file, with their keys in lower case."""
     # The format is named, so that a playlist cannot pose as a video. With no decoder allowed, only the header is read.
-    format = "matroska" if path.suffix.lower() == ".mkv" else "mp4"
+    format = "matroska" if path.suffix.lower() in (".mkv", ".webm") else "mp4"
     with (
         path.open("rb") as file,
         av.open(file, "r", format, container_options={"codec_whitelist": "none"}, **ANY_TAGS) as container,
     ):
-        tags = {key.lower(): value for key, value in container.metadata.items()}
-    return tags.get("comment") or tags.get("description", "")
+        return {key.lower(): value for key, value in container.metadata.items()}

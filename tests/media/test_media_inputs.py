@@ -8,39 +8,12 @@ import av
 import numpy as np
 import pytest
 from av.video.reformatter import ColorRange
+from media_files import RED, TEAL, close, marked, numbered, numbers, red_corner, saved
 from PIL import Image, ImageCms
 
 from shared.errors import UserError
 from shared.media.inputs import count_frames, load_image, load_video, media_size
 from shared.media.video import read_comment
-
-RED, TEAL = (220, 30, 40), (20, 160, 150)
-
-
-@pytest.fixture(autouse=True)
-def within_tmp(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def saved(image, name, **options):
-    image.save(name, **options)
-    return name
-
-
-def close(pixel, colour, within=3):
-    return np.abs(np.asarray(pixel, int) - colour).max() <= within
-
-
-def marked(width=96, height=64):
-    """Teal, with the top left quarter red."""
-    pixels = np.full((height, width, 3), TEAL, np.uint8)
-    pixels[: height // 2, : width // 2] = RED
-    return pixels
-
-
-def red_corner(pixels):
-    corners = {"top left": (4, 4), "top right": (4, -4), "bottom left": (-4, 4), "bottom right": (-4, -4)}
-    return [name for name, place in corners.items() if close(np.asarray(pixels)[place], RED, 12)]
 
 
 def video(name, frames, times=None, rate=16, codec="libx264", matrix="ITU709", full=False, tag=1, prepare=None):
@@ -65,14 +38,6 @@ def video(name, frames, times=None, rate=16, codec="libx264", matrix="ITU709", f
             packet.duration = ticks[ticks.index(packet.pts) + 1] - packet.pts
             container.mux(packet)
     return name
-
-
-def numbered(count):
-    return [np.full((32, 48, 3), 6 * index, np.uint8) for index in range(count)]
-
-
-def numbers(frames):
-    return [round(frame.mean() / 6) for frame in frames]
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.webp", "a.tiff"])
@@ -202,11 +167,9 @@ def test_a_folder_of_frames_and_an_animation_are_videos(tmp_path):
         image.save(f"{index}.PNG")
     assert numbers(load_video(tmp_path, 16)) == list(range(12))
     assert numbers(load_video(tmp_path, 16, limit=2, from_end=True)) == [10, 11]
-    for name in ("a.gif", "a.png"):
+    for name in ("a.gif", "a.png", "a.webp", "a.avif"):
         saved(images[0], name, save_all=True, append_images=images[1:], duration=100, lossless=True)
         assert numbers(load_video(name, 5)) == [0, 2, 4, 6, 8, 10]
-    with pytest.raises(UserError, match="Use MP4"):  # rather than its first frame alone
-        load_video(saved(images[0], "a.webp", save_all=True, append_images=images[1:]), 5)
 
 
 @pytest.mark.parametrize("side", [9000, 100_000])

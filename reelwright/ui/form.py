@@ -71,7 +71,7 @@ class Form:
         """The job in the form, without the options that the chosen model hides."""
         given = {key: as_value(key, values[field]) for key, field in self.fields.items()}
         hidden = self.hidden(given["model"])
-        given["loras"] = self._loras.read(values, has_experts="boundary" not in hidden) or None
+        given["loras"] = self._loras.read(values) or None
         if not given["video"]:
             hidden.add("strength")
         return Job.parse({key: value for key, value in given.items() if key not in hidden})
@@ -163,7 +163,7 @@ class Form:
                 updates[field]["placeholder"] = as_text(key, defaults.get(key))
         updates[self.fields["model"]] = gr.update(choices=_models())
         updates[self.fields["preset"]] = gr.update(choices=_presets())
-        return updates | self._loras.adapt(has_experts="boundary" not in hidden)
+        return updates | self._loras.adapt()
 
     def _choose_preset(self, name: str | None) -> Updates:
         """Blanks the controls that the preset sets, because they would override it."""

@@ -34,7 +34,7 @@ class LoraRows:
             with gr.Row(visible=number == 1) as container:
                 name = gr.Dropdown([], value="", label=f"LoRA {number}", allow_custom_value=True, scale=3)
                 strength = gr.Textbox(label="Strength", placeholder="1", max_lines=1, min_width=80)
-                expert = gr.Dropdown(EXPERTS, value="", label="Expert", visible=False, min_width=160)
+                expert = gr.Dropdown(EXPERTS, value="", label="Expert", min_width=160)
             self._rows.append(_Row(container, name, strength, expert))
         self.inputs = [field for row in self._rows for field in (row.name, row.strength, row.expert)]
         self.outputs = [component for row in self._rows for component in row]
@@ -42,7 +42,7 @@ class LoraRows:
         containers = [row.container for row in self._rows]
         on([name.input for name in names], _visible_rows, names, containers)
 
-    def read(self, values: dict[Any, Any], has_experts: bool) -> list[dict[str, Any]]:
+    def read(self, values: dict[Any, Any]) -> list[dict[str, Any]]:
         """The chosen LoRAs, as values for a job's `loras`."""
         if not any(values[row.name] for row in self._rows):
             return []
@@ -54,8 +54,7 @@ class LoraRows:
                 continue
             source = listed[name].model_dump() if name in listed else {"path": name}
             strength = (values[row.strength] or "").strip()
-            expert = values[row.expert] if has_experts else None
-            loras.append(source | {"strength": strength or 1, "expert": expert or None})
+            loras.append(source | {"strength": strength or 1, "expert": values[row.expert] or None})
         return loras
 
     def fill(self, loras: Sequence[Lora]) -> dict[Any, Any]:
@@ -78,14 +77,10 @@ class LoraRows:
             updates[row.expert] = gr.update(value=expert)
         return updates
 
-    def adapt(self, has_experts: bool) -> dict[Any, Any]:
-        """Updates that refresh the list of LoRAs, and show the choice of expert if the model has two."""
+    def adapt(self) -> dict[Any, Any]:
+        """Updates that refresh the list of LoRAs."""
         choices = [("None", ""), *listed_loras(self._app.settings)]
-        updates = {}
-        for row in self._rows:
-            updates[row.name] = gr.update(choices=choices)
-            updates[row.expert] = gr.update(visible=has_experts)
-        return updates
+        return {row.name: gr.update(choices=choices) for row in self._rows}
 
 
 def _visible_rows(*names: str | None) -> list[Any]:

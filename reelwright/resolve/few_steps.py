@@ -34,13 +34,14 @@ def few_step_notices(job: ResolvedJob, model: Model) -> list[str]:
 
     notices = []
     name = [*checkpoints, *loras][0]
-    # Guidance on the high-noise expert alone is a common choice, for more motion.
-    is_guided = job.guidance > 1 and (job.guidance_low is None or job.guidance_low > 1)
+    guidance = _least(job.guidance)
+    # Guidance on the first steps alone is a common choice, for more motion.
+    is_guided = guidance > 1 and (job.guidance_low is None or _least(job.guidance_low) > 1)
     if job.steps > _MOST_STEPS or is_guided:
         stated = _STEP_COUNT.search(name)
         notices.append(
             f'By its name, "{name}" is made for a few steps without guidance, but the job runs {job.steps} steps at '
-            f"guidance {job.guidance:g}. Try --steps {stated[1] if stated else _USUAL_STEPS} --guidance 1 --shift 5 "
+            f"guidance {guidance:g}. Try --steps {stated[1] if stated else _USUAL_STEPS} --guidance 1 --shift 5 "
             "--sampler euler."
         )
     if checkpoints and loras:
@@ -49,6 +50,10 @@ def few_step_notices(job: ResolvedJob, model: Model) -> list[str]:
             "Leave out that LoRA, or the preset that adds it."
         )
     return notices
+
+
+def _least(guidance: float | tuple[float, ...]) -> float:
+    return min(guidance) if isinstance(guidance, tuple) else guidance
 
 
 def _telling_name(path: Path) -> str:

@@ -163,6 +163,7 @@ def test_a_wan_2_1_checkpoint_with_high_in_its_name_stays_usable(name, model, lo
         ("harbour_lightx2v_{}", {"preset": "lightning-t2v"}, "is distilled already"),
         ("harbour_lightx2v_{}", {"steps": 4, "guidance": 1}, None),
         ("harbour_lightx2v_{}", {"steps": 6, "guidance": 3.5, "guidance_low": 1}, None),
+        ("harbour_lightx2v_{}", {"steps": 4, "guidance": [3.5, 1, 1, 1]}, None),
         ("harbour_nolightning_{}", {}, None),
         ("harbour_2004steps_{}", {}, None),
     ],

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from models.wan.names import with_official_names
+from models.wan.reshaped import with_true_shapes
 from shared.errors import UserError
 from shared.weights.header import Shapes, differences, read_config, read_shapes
 from shared.weights.parts import PaddedShape
@@ -40,7 +41,7 @@ class TransformerConfig:
 
         Raises `UserError` if a tensor is missing, left over or of the wrong shape.
         """
-        named = with_official_names(shapes)
+        named = with_true_shapes(with_official_names(shapes))
         found = {name: shape if isinstance(shape, PaddedShape) else tuple(shape) for name, shape in named.items()}
         # GGUF drops a table's leading axis of one.
         for name, shape in found.items():

@@ -22,6 +22,7 @@ from reelwright.plan.describe import describe
 from reelwright.plan.machine import read_machine
 from reelwright.plan.planner import Plan, make_plan
 from reelwright.plan.trials import read_trials
+from reelwright.plan.unused import unused_notices
 from reelwright.resolve.options import resolve
 from reelwright.result import Result
 from shared.attention.shield import attention_packages_hidden
@@ -158,7 +159,7 @@ def checked(job: Job, settings: Settings, device: str) -> tuple[ResolvedJob, Mod
     resolved, model, notices = resolve(job, settings, device, find_model)
     if resolved.name:
         output_name(resolved)  # a bad template must fail now, not after sampling
-    return resolved, model, notices
+    return resolved, model, [*notices, *unused_notices(job, resolved, model)]
 
 
 def generate(job: Job) -> Result:

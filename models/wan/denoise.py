@@ -186,7 +186,7 @@ class _Predictor:
         sampling = self._sampling
         self._residuals.clear()
         # Turn sparsity on only in a computed step: it reorders the tokens, and kept residuals have the old order.
-        if sampling.sparsity and step.index >= sampling.sparsity.dense_steps:
+        if sampling.sparsity and step.index >= sampling.first_step + sampling.sparsity.dense_steps:
             self.execution = replace(self.execution, sparse=self.sparse_method)
         keeps_residuals = self._observer or step.index + 1 in self.to_skip
         return self.model.predict(

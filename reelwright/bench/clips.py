@@ -5,7 +5,7 @@ from math import sqrt
 
 from reelwright.catalogue.model import Model, default_model, find_model
 from reelwright.compare import Comparison, compare_tasks
-from reelwright.job.files import read_preset
+from reelwright.job.files import asked_for
 from reelwright.job.options import Job, ResolvedJob
 from reelwright.plan.planner import make_plan
 from reelwright.result import Result
@@ -27,8 +27,7 @@ MOST_STEPS = 20
 
 def prepare_clip(runner: Runner, wanted: Job) -> Task:
     """Plans the clip at quality `fast`: the job `wanted`, with a prompt, images and a small size if it has none."""
-    preset = read_preset(wanted.preset)[0] if wanted.preset else Job()
-    name = wanted.model or preset.model or default_model(runner.machine.device)
+    name = asked_for(wanted).get("model") or default_model(runner.machine.device)
     model = find_model(name, runner.settings)
     # `auto` picks no 8-bit path on a CPU, so there `int8` is named, which runs in plain PyTorch.
     eight_bits = "int8" if runner.machine.device == "cpu" else "auto"

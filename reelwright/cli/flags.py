@@ -6,6 +6,7 @@ from typing import Any, get_args
 import click
 from pydantic.fields import FieldInfo
 
+from reelwright.cli.repeats import StackingOption
 from reelwright.cli.torchrun import TORCHRUN, launched_ranks
 from reelwright.job.options import EXPERTS, Job, lora_entry
 from reelwright.job.schema import Schema
@@ -127,6 +128,8 @@ def _flag(key: str, field: FieldInfo) -> Decorator:
             callback=lambda context, flag, values: values or None,
             help=f"{text} Repeat the flag for each.",
         )
+    if key == "preset":
+        return click.option(f"--{name}", cls=StackingOption, help=text)
     kinds = (field.annotation, *get_args(field.annotation))
     if bool in kinds:
         return click.option(f"--{name}/--no-{name}", default=None, help=text)

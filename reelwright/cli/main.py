@@ -25,16 +25,38 @@ from reelwright.cli.flags import (
 )
 from reelwright.cli.models import models
 from reelwright.cli.ray_flags import RayCommand, ray_flags
+from reelwright.cli.repeats import tell_of_repeats
 from reelwright.cli.stdout import full_disk_explained
 from reelwright.cli.torchrun import INTERRUPTED, launched_ranks, run_as_a_rank
+from reelwright.job.paths import unquoted
 from reelwright.job.settings import Settings, load_settings
 from shared.errors import UserError
 
-ANY_PATH = click.Path(readable=False, path_type=Path)  # a bad file is a failed job, not a bad flag
+
+class PastedPath(click.Path):
+    """A path that may still have the quotes that it was copied with."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(unquoted(str(value)), param, ctx)
+
+
+ANY_PATH = PastedPath(readable=False, path_type=Path)  # a bad file is a failed job, not a bad flag
 
 
 class Commands(click.Group):
     """A command group that reports a `UserError` and Ctrl+C without a traceback."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        tell_of_repeats(self, args)
+        return super().parse_args(ctx, args)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command:
+            tell_of_repeats(command, rest)
+        return name, command, rest
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -87,6 +109,8 @@ def commands(context: click.Context, /, **flags: Any) -> None:
 def _translate_wangp_flags(flags: dict[str, Any]) -> None:
     """Turns WanGP's `--gpu` and `--profile` into our settings, in place."""
     if gpu := flags["gpu"]:
+        if flags["device"]:
+            click.echo("Notice: --device has no effect: --gpu names the device too.", err=True)
         flags["device"] = f"cuda:{gpu}" if gpu.isdigit() else gpu
     if profile := flags["profile"]:
         flags["profile"] = int(float(profile))
@@ -112,7 +136,7 @@ def generate(text: str | None, dry_run: bool, as_json: bool, **flags: Any) -> No
     """Make one video."""
     check_card_flags(flags, dry_run)
     flags = with_prompt(flags, text)
-    if flags["prompt"] is None and flags["preset"] is None:
+    if all(flags[key] is None for key in ("prompt", "window_prompts", "preset")):
         raise click.UsageError('Give a prompt, as in: generate "a red circle moving left" --model demo')
     from reelwright.cli.jobs import run_jobs
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from reelwright.job.paths import File, unquoted
+from reelwright.job.paths import MAX_PATH, File, checked_path, unquoted
 from reelwright.job.schema import Schema, check_hub_file, listed, one_of
 from shared.attention.modes import mode_names, refusal
 
@@ -16,6 +16,7 @@ MAX_PIXELS = 3840 * 2160
 MAX_FRAMES = 10_001
 MAX_WINDOW = 1025
 MAX_LORAS = 32
+MAX_PRESETS = 16
 MAX_REFERENCES = 8
 MAX_STEPS = 1000
 MAX_TEXT = 10_000
@@ -46,6 +47,15 @@ def _attention(value: str) -> str:
     if reason := refusal(value.lower()):
         raise ValueError(reason)
     return one_of(value, mode_names())
+
+
+def _presets(value: Any) -> str | tuple[str, ...]:
+    """Validates a preset, or a list of them. A list of one becomes that one."""
+    items = listed(value)
+    names = tuple(map(checked_path, items)) if isinstance(items, list | tuple) else (items,)
+    if len(names) > MAX_PRESETS or not all(isinstance(name, str) and 0 < len(name) <= MAX_PATH for name in names):
+        raise ValueError(f"Give a preset's name or file, or a list of up to {MAX_PRESETS}.")
+    return names[0] if len(names) == 1 else names
 
 
 def _numbers(value: Any) -> Any:
@@ -91,6 +101,7 @@ Text = Annotated[str, Field(max_length=MAX_TEXT)]
 Name = Annotated[str, Field(min_length=1, max_length=4096)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Guidance = Annotated[float | tuple[float, ...], BeforeValidator(_guidance)]
+Presets = Annotated[str | tuple[str, ...], BeforeValidator(_presets)]
 Size = Annotated[str, AfterValidator(_size)]
 Sampler = Annotated[str, AfterValidator(lambda value: one_of(value, SAMPLERS))]
 Attention = Annotated[str, AfterValidator(_attention)]
@@ -179,7 +190,7 @@ Span = Annotated[tuple[Share, Share], BeforeValidator(_numbers), AfterValidator(
 class Job(Schema):
     """The options of one video, as the user asked for them.
 
-    An option that is None is taken from the layers beneath: the preset, the saved settings, then the model's
+    An option that is None is taken from the layers beneath: the presets, the saved settings, then the model's
     definition.
     """
 
@@ -187,7 +198,7 @@ class Job(Schema):
     model_low: File | None = Field(
         default=None, description="The low-noise expert's file, when model is the high-noise one; none runs it alone."
     )
-    preset: File | None = Field(default=None, description="A preset's name or file.")
+    preset: Presets | None = Field(default=None, description="A preset's name or file. Several stack in order.")
     prompt: Text | None = Field(default=None, description="What the video shows.")
     negative_prompt: Text | None = Field(
         default=None, description="What to avoid. Empty means the model's own default."
@@ -236,7 +247,7 @@ class Job(Schema):
         default=None, ge=1, le=MAX_WINDOW, description="Frames that a window takes from the one before, 4n + 1."
     )
     window_prompts: Prompts | None = Field(
-        default=None, description="A prompt for each window, from the first. The last serves the rest."
+        default=None, description="A prompt for each window, in place of prompt. The last serves the rest."
     )
     colour_match: float | None = Field(
         default=None, ge=0, le=1, description="How far a window's colours match the frames it continues, 0 to 1."
@@ -329,6 +340,20 @@ class ResolvedJob(Job):
     window_prompts: Prompts = ()
     colour_match: float = 1.0
     fps: int = 16
+
+    @property
+    def steps_run(self) -> int:
+        """How many of the steps run. Restyling a video runs only the last ones, by its strength."""
+        return self.steps if self.strength is None else max(self.steps_in(self.strength), 1)
+
+    @property
+    def first_step(self) -> int:
+        """The first step that runs, counted from 0."""
+        return self.steps - self.steps_run
+
+    def steps_in(self, share: float) -> int:
+        """How many whole steps that share of the schedule is."""
+        return int(round(share * self.steps, 6))  # in floating point, 0.29 * 100 is just below 29
 
 
 def layered(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:

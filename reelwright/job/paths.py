@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from shared.files import exists
 
+MAX_PATH = 4096
 # Explorer's "Copy as path" adds double quotes, and a file dropped on a terminal gets single ones.
 _QUOTED = re.compile("\"([^\"]*)\"|'([^']*)'|\u201c([^\u201d]*)\u201d")
 # What JSON and TOML make of a backslash before these letters.
@@ -39,4 +40,4 @@ def checked_path(value: Any) -> Any:
     return path
 
 
-File = Annotated[str, Field(min_length=1, max_length=4096), BeforeValidator(checked_path)]
+File = Annotated[str, Field(min_length=1, max_length=MAX_PATH), BeforeValidator(checked_path)]

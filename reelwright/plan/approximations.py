@@ -1,5 +1,6 @@
 """The work that a job leaves out to save time: blocks of attention (sparsity), and whole steps (a step cache)."""
 
+import sys
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -36,37 +37,23 @@ class Approximations:
 def approximations_of(job: ResolvedJob, model: Model, backends: Backends) -> Approximations:
     """The approximations that the job names, or that quality "turbo" adds."""
     sparsity = _sparsity(job, model, backends.sparse) if backends.sparse else None
-    is_turbo = job.quality == "turbo"
-    wants_cache = (is_turbo and not is_few_step(job)) if job.cache == "auto" else job.cache != "none"
+    wants_cache = wants_step_cache(job)
     cache = _step_cache(job, model) if wants_cache else None
 
     notices = []
     if wants_cache and not cache:
-        way_out = 'Fit those of magcache with "python -m tools.calibrate"'
+        way_out = f'Fit those of magcache with "{sys.executable} -m reelwright.calibrate"'
         if job.cache != "auto":
             raise UserError(f"cache: {model.id} has no constants for {job.cache}. {way_out}, or use --cache auto.")
         notices.append(f"{model.id} has no constants for a step cache, so every step runs. {way_out}.")
-    if is_turbo and is_few_step(job):
-        notices.append('quality "turbo" adds neither sparsity nor a cache to a job of so few steps.')
-    notices += _unused_option_notices(job, backends.sparse, cache)
     return Approximations(sparsity, cache, tuple(notices))
 
 
-def _unused_option_notices(job: ResolvedJob, sparse_mode: str | None, cache: StepCache | None) -> list[str]:
-    """A notice for each option that the job sets for an approximation that does not run."""
-    reasons = {}
-    if sparse_mode == "radial":
-        reasons["density"] = "radial follows radial_decay"
-    elif sparse_mode:
-        reasons["radial_decay"] = "attention is not radial"
-    else:
-        reasons["density"] = "attention is dense"
-        reasons["radial_decay"] = "attention is not radial"
-        reasons["dense_steps"] = "attention is dense"
-        reasons["dense_layers"] = "attention is dense"
-    if not cache:
-        reasons["cache_threshold"] = "no step cache runs"
-    return [f"{key} has no effect: {reason}." for key, reason in reasons.items() if getattr(job, key) is not None]
+def wants_step_cache(job: ResolvedJob) -> bool:
+    """Whether the job names a step cache, or quality "turbo" adds one."""
+    if job.cache == "auto":
+        return job.quality == "turbo" and not is_few_step(job)
+    return job.cache != "none"
 
 
 def _sparsity(job: ResolvedJob, model: Model, mode: str) -> Sparsity:
@@ -78,9 +65,9 @@ def _sparsity(job: ResolvedJob, model: Model, mode: str) -> Sparsity:
         raise UserError(f'{model.id} was trained with "vsa" throughout. Leave out dense_steps and dense_layers.')
 
     defaults = model.spec.sparse_defaults(mode)
-    dense_steps = round(defaults.dense_share * job.steps) if job.dense_steps is None else job.dense_steps
+    dense_steps = round(defaults.dense_share * job.steps_run) if job.dense_steps is None else job.dense_steps
     dense_layers = defaults.dense_layers if job.dense_layers is None else job.dense_layers
-    for unit, dense, total in (("steps", dense_steps, job.steps), ("layers", dense_layers, traits.layers)):
+    for unit, dense, total in (("steps", dense_steps, job.steps_run), ("layers", dense_layers, traits.layers)):
         if dense >= total:
             raise UserError(f'dense_{unit} {dense} leaves "{mode}" none of the {total} {unit}. Make it smaller.')
     density = job.density or defaults.density
@@ -100,8 +87,7 @@ def _step_cache(job: ResolvedJob, model: Model) -> StepCache | None:
 
     tea = constants.teacache
     if tea and job.cache != "magcache":
-        first_step = phases_of(job)[0].steps[0].index
-        never_skipped = frozenset(range(first_step, first_step + tea.first_steps))
+        never_skipped = frozenset(range(job.first_step, job.first_step + tea.first_steps))
         return StepCache(TeaCache(job.cache_threshold or tea.threshold, tea.coefficients), never_skipped)
     return None
 

@@ -67,7 +67,7 @@ def subjects_for(job: ResolvedJob, machine: Machine, measurements: Measurements)
     subjects = []
     if _picks_dense_mode(job):
         subjects += candidates(trials_of(machine, measurements), exact=job.quality == "exact")
-    named = _sparse_mode(job) or job.attention
+    named = sparse_mode(job) or job.attention
     runs_on_a_twin = named in TWINNED and machine.device == "cpu"
     if named not in ("auto", "sdpa") and not runs_on_a_twin:
         subjects.append(named)
@@ -126,7 +126,7 @@ def _choose_attention(job: ResolvedJob, machine: Machine, trials: Trials, faults
         notices.append(f'Attention "{dense}" gives way to "{fallback}": a ring needs the log-sum-exp.')
         dense = fallback
 
-    sparse = _sparse_mode(job)
+    sparse = sparse_mode(job)
     if sparse and layout.splits_tokens:
         notices.append(f'Attention stays dense, without "{sparse}": that needs all tokens on one rank.')
         sparse = None
@@ -175,7 +175,7 @@ def _picks_dense_mode(job: ResolvedJob) -> bool:
     return job.attention in ("auto", *SPARSE)
 
 
-def _sparse_mode(job: ResolvedJob) -> str | None:
+def sparse_mode(job: ResolvedJob) -> str | None:
     """The sparse mode that the job names, or that quality "turbo" adds."""
     if job.attention in SPARSE:
         return job.attention

@@ -4,12 +4,10 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
-from reelwright.job.options import ResolvedJob, value_at
+from reelwright.job.options import EXPERTS, ResolvedJob, value_at
 from shared.errors import UserError
 from shared.sampling.levels import Levels, noise_levels
 from shared.sampling.phases import Phase, Step
-
-EXPERTS = "high", "low"
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ def levels_of(job: ResolvedJob) -> Levels:
 def phases_of(job: ResolvedJob) -> list[Phase]:
     """The steps that the job runs, grouped so that each phase has one expert and one set of LoRA strengths."""
     timesteps = levels_of(job).timesteps
-    skip_start, skip_end = (_steps_in(share, job) for share in job.skip_span)
+    skip_start, skip_end = (job.steps_in(share) for share in job.skip_span)
 
     def expert_at(index: int) -> int:
         is_low_noise = job.boundary is not None and timesteps[index] < job.boundary
@@ -70,17 +68,10 @@ def phases_of(job: ResolvedJob) -> list[Phase]:
         if expert_at(index) == 1 and job.guidance_low is not None:
             guidance = job.guidance_low
         skipped_layers = job.skip_layers if skip_start <= index < skip_end else ()
-        is_zeroed = index < job.cfg_zero_steps
+        is_zeroed = index < job.first_step + job.cfg_zero_steps
         return Step(index, value_at(guidance, index, job.steps), skipped_layers, is_zeroed)
 
-    # Video-to-video starts part of the way through, by its strength.
-    count = job.steps if job.strength is None else max(_steps_in(job.strength, job), 1)
     phases = []
-    for (expert, loras), indices in groupby(range(job.steps - count, job.steps), weights_at):
+    for (expert, loras), indices in groupby(range(job.first_step, job.steps), weights_at):
         phases.append(Phase(expert, loras, tuple(step_at(index) for index in indices)))
     return phases
-
-
-def _steps_in(share: float, job: ResolvedJob) -> int:
-    """How many whole steps that share of the job is."""
-    return int(round(share * job.steps, 6))  # in floating point, 0.29 * 100 is just below 29

@@ -9,7 +9,17 @@ from typing import Any
 from reelwright.catalogue.definition import Definition
 from reelwright.catalogue.model import DEMO, STANDARD, Model, default_model
 from reelwright.job.files import asked_for, layers_of
-from reelwright.job.options import DRAWN_SEED, MAX_WINDOW, Job, ResolvedJob, layered
+from reelwright.job.options import (
+    DRAWN_SEED,
+    MAX_FRAMES,
+    MAX_LORAS,
+    MAX_PIXELS,
+    MAX_SIDE,
+    MAX_WINDOW,
+    Job,
+    ResolvedJob,
+    layered,
+)
 from reelwright.job.settings import Settings
 from reelwright.resolve.few_steps import few_step_notices
 from reelwright.resolve.loras import resolve_loras
@@ -27,7 +37,8 @@ _COMMON_DEFAULTS = {
     "format": "mp4",
 }
 _DEFAULT_STRENGTH = 0.7
-_FRAME_COUNTS = ("frames", "window", "overlap")
+_FRAME_LIMITS = {"frames": MAX_FRAMES, "window": MAX_WINDOW, "overlap": MAX_WINDOW}
+_NOT_FROM_A_DEFINITION = ("model", "model_low", "preset", "prompt")
 
 
 def resolve(
@@ -35,11 +46,13 @@ def resolve(
 ) -> tuple[ResolvedJob, Model, list[str]]:
     """Returns the job with every option filled in, its model, and notices for the user.
 
-    Options come from the model's definition, the saved settings, the preset and the job. A later one wins.
+    Options come from the model's definition, the saved settings, the presets and the job. A later one wins.
     """
     if not isinstance(job, Job):
         raise UserError(f'Expected a Job, not a {type(job).__name__}. Write Job(prompt="..."), or Job(**options).')
     asked = asked_for(job)
+    if not asked.get("prompt") and asked.get("window_prompts"):
+        asked["prompt"] = asked["window_prompts"][0]
     if not asked.get("prompt"):
         raise UserError("The job has no prompt. Say what the video should show.")
     model = find_model(asked.get("model") or default_model(device), settings, asked.get("model_low"))
@@ -63,11 +76,12 @@ def resolve(
         None if "model" in asked else _default_model_notice(model),
         definition.notice,
         *model.notices,
+        *_definition_notices(asked, model, settings),
         *_folder_notices(settings),
         _vocabulary_notice(resolved, model),
         *input_notices,
         *_snap_notices(wanted, snapped, definition),
-        *_no_effect_notices(resolved, asked, model),
+        _strength_notice(resolved),
         *lora_notices,
         *few_step_notices(resolved, model),
     ]
@@ -88,7 +102,12 @@ def _with_defaults(asked: dict[str, Any], model: Model, settings: Settings) -> d
     if values.get("seed", DRAWN_SEED) == DRAWN_SEED:
         values["seed"] = secrets.randbelow(2**32)
     negative_prompt = values["negative_prompt"] or defaults["negative_prompt"]
-    return values | {"model": model.id, "model_low": model.low, "negative_prompt": negative_prompt}
+    return values | {
+        "model": model.id,
+        "preset": asked.get("preset") or None,
+        "model_low": model.low,
+        "negative_prompt": negative_prompt,
+    }
 
 
 def _default_window(job: ResolvedJob, model: Model) -> int:
@@ -139,53 +158,39 @@ def _check_limits(job: ResolvedJob, model: Model) -> None:
         raise UserError(f"overlap {job.overlap} leaves no new frames in a window of {job.window}. Make it smaller.")
     if beyond := [layer for layer in job.skip_layers if layer >= traits.layers]:
         raise UserError(f"skip_layers: {model.id} has no block {beyond[0]}. Choose from 0 to {traits.layers - 1}.")
-    if job.cfg_zero_steps >= job.steps:
-        raise UserError(f"cfg_zero_steps {job.cfg_zero_steps} would zero all {job.steps} steps. Make it smaller.")
-
-
-def _no_effect_notices(job: ResolvedJob, asked: dict[str, Any], model: Model) -> list[str]:
-    """Notices about options that were set, but have nothing to act on."""
-    traits = model.spec.traits
-    is_guided = job.guidance != 1 or job.guidance_low not in (None, 1)
-    reasons = {}
-    if not job.video:
-        reasons["strength"] = "there is no video to restyle"
-    if job.guidance_low is None:
-        reasons["guidance_low"] = f"{model.id} has one expert"
-    if job.boundary is None:
-        reasons["boundary"] = f"{model.id} has one expert"
-    if job.control_scale != 1 and not traits.has_control:
-        reasons["control_scale"] = "the model is not VACE"
-    if job.cfg_zero_star and not is_guided:
-        reasons["cfg_zero_star"] = "guidance 1 runs no negative pass"
-    if job.skip_layers and not is_guided:
-        reasons["skip_layers"] = "guidance 1 runs no negative pass"
-    if not traits.can_continue and asked.get("window", job.frames) < job.frames:
-        reasons["window"] = f"{model.id} cannot continue a clip, so it runs in one window"
-    notices = [f"{key} has no effect: {reason}." for key, reason in reasons.items() if key in asked]
-    if job.frames <= job.window and len(job.window_prompts) > 1:
-        notices.append(f"Only the first of window_prompts is used: {job.frames} frames make one window.")
-    return notices
+    if job.cfg_zero_steps >= job.steps_run:
+        raise UserError(
+            f"cfg_zero_steps {job.cfg_zero_steps} would zero all {job.steps_run} steps that run. Make it smaller."
+        )
+    if job.boundary and job.boundary < 1:
+        raise UserError(f"boundary is a timestep from 0 to 1000, not a share. Write {1000 * job.boundary:g}.")
+    if len(job.loras) > MAX_LORAS:
+        raise UserError(
+            f"loras: the job, its presets and its model have {len(job.loras)} in all. The limit is {MAX_LORAS}."
+        )
 
 
 def _snapped(job: ResolvedJob, definition: Definition) -> ResolvedJob:
-    """The job with its size and frame counts moved to the nearest values that the model accepts."""
+    """The job with its size and frame counts moved to the nearest values that the model and our limits accept."""
     multiple = definition.size_multiple
-    width = max(_nearest(job.width, multiple), multiple)
-    height = max(_nearest(job.height, multiple), multiple)
-    counts = {key: _nearest(getattr(job, key) - 1, definition.frame_multiple) + 1 for key in _FRAME_COUNTS}
+    width = max(_nearest(job.width, multiple, MAX_SIDE), multiple)
+    height = max(_nearest(job.height, multiple, min(MAX_SIDE, MAX_PIXELS // width)), multiple)
+    counts = {
+        key: _nearest(getattr(job, key) - 1, definition.frame_multiple, limit - 1) + 1
+        for key, limit in _FRAME_LIMITS.items()
+    }
     return job.model_copy(update={"size": f"{width}x{height}"} | counts)
 
 
-def _nearest(value: int, multiple: int) -> int:
-    """The nearest multiple. A tie is rounded down."""
-    return (value + (multiple - 1) // 2) // multiple * multiple
+def _nearest(value: int, multiple: int, limit: int) -> int:
+    """The nearest multiple that is not above `limit`. A tie is rounded down."""
+    return min(value + (multiple - 1) // 2, limit) // multiple * multiple
 
 
 def _snap_notices(wanted: ResolvedJob, snapped: ResolvedJob, definition: Definition) -> list[str]:
     """A notice for each value that `_snapped` changed."""
     rules = {"size": f"sides that are multiples of {definition.size_multiple}"}
-    rules |= dict.fromkeys(_FRAME_COUNTS, f"{definition.frame_multiple}n + 1 frames")
+    rules |= dict.fromkeys(_FRAME_LIMITS, f"{definition.frame_multiple}n + 1 frames")
     if wanted.window == wanted.frames:
         del rules["window"]
     return [
@@ -193,6 +198,28 @@ def _snap_notices(wanted: ResolvedJob, snapped: ResolvedJob, definition: Definit
         for key, rule in rules.items()
         if getattr(wanted, key) != getattr(snapped, key)
     ]
+
+
+def _strength_notice(job: ResolvedJob) -> str | None:
+    """Says so if whole steps cannot make up the share that `strength` asks for."""
+    share = round(job.steps_run / job.steps, 2)
+    if job.strength is None or share == round(job.strength, 2):
+        return None
+    return f"strength {job.strength:g} acts as {share:g}: it runs {job.steps_run} of the {job.steps} steps."
+
+
+def _definition_notices(asked: dict[str, Any], model: Model, settings: Settings) -> list[str]:
+    """Notices about the defaults of a model's definition that give way unseen."""
+    defaults = model.definition.defaults.given()
+    notices = [
+        f"defaults.{key} of {model.id} has no effect: only a job or a preset can set it."
+        for key in _NOT_FROM_A_DEFINITION
+        if key in defaults
+    ]
+    for key, saved in settings.job_defaults().items():
+        if key not in asked and defaults.get(key, saved) != saved:
+            notices.append(f'The saved {key} "{saved}" overrides "{defaults[key]}", the default of {model.id}.')
+    return notices
 
 
 def _folder_notices(settings: Settings) -> list[str]:
@@ -210,7 +237,8 @@ def _vocabulary_notice(job: ResolvedJob, model: Model) -> str | None:
     """Names the words of the prompts that the demo does not know."""
     if model.vocabulary is None:
         return None
-    words = dict.fromkeys(re.findall(r"[^\W_]+", f"{job.prompt} {job.negative_prompt}".lower()))
+    prompts = [*(job.window_prompts or [job.prompt]), job.negative_prompt]
+    words = dict.fromkeys(re.findall(r"[^\W_]+", " ".join(prompts).lower()))
     if unknown := [word for word in words if word not in model.vocabulary]:
         return f"The model does not know: {', '.join(unknown[:10])}. Its words are: {', '.join(model.vocabulary)}."
     return None

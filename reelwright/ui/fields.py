@@ -21,6 +21,7 @@ LABELS = {
     "fps": "Frame rate",
     "name": "File name",
 }
+_SEPARATORS = {"window_prompts": "\n", "preset": " + "}  # between a list's items, if not a comma
 _SHORT = ("size", "frames", "steps", "seed", "guidance", "guidance_low", "sampler")
 
 # Gradio's `preprocess` opens an uploaded image, and fails on a bad one without a reason. We take only the path, so that
@@ -62,8 +63,7 @@ def media_field(key: str) -> Any:
 def as_text(key: str, value: Any) -> str:
     """A job's value as its control shows it."""
     if isinstance(value, list):
-        separator = "\n" if key == "window_prompts" else ","
-        return separator.join(map(str, value))
+        return _SEPARATORS.get(key, ",").join(map(str, value))
     if isinstance(value, bool):
         return "on" if value else "off"
     return "" if value is None else str(value)
@@ -73,6 +73,8 @@ def as_value(key: str, shown: Any) -> Any:
     """A control's content as a job's value, or None if it is blank."""
     if isinstance(shown, str) and key == "window_prompts":
         return [line for line in shown.splitlines() if line.strip()] or None
+    if isinstance(shown, str) and key == "preset":
+        return [name for name in shown.split(_SEPARATORS[key]) if name.strip()] or None
     return (shown.strip() if isinstance(shown, str) else shown) or None
 
 

@@ -11,8 +11,9 @@ import gradio as gr
 from reelwright.catalogue.definition import read_definitions
 from reelwright.catalogue.local_files import loras_folder
 from reelwright.catalogue.model import DEMO, Model, default_model, find_model
-from reelwright.job.files import preset_files, read_preset
+from reelwright.job.files import asked_for, preset_files
 from reelwright.job.options import INPUTS, Job
+from reelwright.job.paths import unquoted
 from reelwright.ui.app_state import AppState
 from reelwright.ui.events import on, panel
 from reelwright.ui.fields import as_text, as_value, label, media_field, option_field
@@ -131,6 +132,7 @@ class Form:
     def _model(self, name: str | None) -> Model | None:
         """The model with this name, or None for a bad name, which the plan explains."""
         with suppress(UserError):
+            name = unquoted(name or "")
             if name and self._app.path_policy.allows_model(name):
                 return find_model(name, self._app.settings)
         return None
@@ -145,10 +147,11 @@ class Form:
         return hidden
 
     def _preset(self, name: str | None) -> dict[str, Any]:
-        """The options of this preset, or none for a bad name."""
+        """The options of this preset, or of several like "draft + portrait". A bad name has none."""
         with suppress(UserError):
-            if name and self._app.path_policy.allows_preset(name):
-                return read_preset(name)[0].given()
+            job = Job.parse({"preset": as_value("preset", name)})
+            if all(map(self._app.path_policy.allows_preset, job.presets)):
+                return {key: value for key, value in asked_for(job).items() if key != "preset"}
         return {}
 
     def _adapt(self, name: str | None, preset: str | None) -> Updates:

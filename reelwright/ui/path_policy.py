@@ -26,7 +26,7 @@ class PathPolicy:
             raise _refusal("model", "Choose a listed model")
         if job.model_low and job.model_low.lower() != "none" and not self.allows_model(job.model_low):
             raise _refusal("low-noise model", "Choose a listed model")
-        if job.preset and not self.allows_preset(job.preset):
+        if not all(map(self.allows_preset, job.presets)):
             raise _refusal("preset", "Choose a listed preset")
         if job.loras and self.is_remote:
             listed = listed_loras(settings)

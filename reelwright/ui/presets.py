@@ -3,9 +3,10 @@
 import json
 import re
 from pathlib import Path
+from typing import Any
 
-from reelwright.job.files import VERSION, read_preset
-from reelwright.job.options import INPUTS, Job, layered
+from reelwright.job.files import VERSION, asked_for, layers_of
+from reelwright.job.options import INPUTS, Job
 from shared.errors import UserError
 from shared.files import atomic
 from shared.folders import config_folder
@@ -13,7 +14,7 @@ from shared.media.names import safe_name
 
 
 def save_preset(name: str, job: Job) -> Path:
-    """Saves the job's options, layered over those of its own preset, and returns the file.
+    """Saves the job's options, layered over those of its own presets, and returns the file.
 
     Images and videos are left out, because uploads last only as long as the page.
     """
@@ -21,10 +22,15 @@ def save_preset(name: str, job: Job) -> Path:
     if not re.fullmatch(r"\w[\w-]{0,39}", name) or safe_name(name) != name:
         raise UserError("The preset needs a name of up to 40 letters, digits and dashes, like harbour-720p.")
     path = config_folder() / "presets" / f"{name}.json"
-    if path.exists() and (job.preset or "").lower() != name:
+    if path.exists() and name not in map(str.lower, job.presets):
         raise UserError(f'The preset "{name}" exists. Choose another name, or choose that preset first to change it.')
-    inherited = read_preset(job.preset)[0].given() if job.preset else {}
-    options = layered(inherited, job.given())
+    options = asked_for(job)
+    loras: list[dict[str, Any]] = []
+    for layer in layers_of(job):  # LoRAs add up, and a file that is named again replaces its earlier entries
+        own = layer.given().get("loras", [])
+        loras = [lora for lora in loras if lora["path"] not in {each["path"] for each in own}] + own
+    if loras:
+        options["loras"] = loras
     kept = {key: value for key, value in options.items() if key not in (*INPUTS, "preset")}
     try:
         with atomic(path) as partial:

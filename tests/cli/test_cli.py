@@ -125,7 +125,7 @@ def test_every_kind_of_file_gives_the_same_jobs(cli, name, text, encoding, newli
     ("name", "content", "message"),
     [
         ("a.txt", "un café".encode("cp1252"), "UTF-8"),
-        ("a.txt", "cat".encode("utf-16-le"), "UTF-8"),
+        ("a.txt", b"a cat\r\n" + "a dog".encode("utf-16-le"), "UTF-8"),  # PowerShell's >> onto a UTF-8 file
         ("a.txt", b"\n", "0 jobs"),
         ("a.txt", b"x\n" * 10_001, "10,000"),
         ("a.txt", b"x" * 5 * 2**20, "4 MiB"),

@@ -118,7 +118,7 @@ def test_riflex_says_when_the_window_is_too_short_for_it(make, spy, frames, acts
     assert torch.equal(*(rope_table(grid, 128, torch.device("cpu"), riflex) for riflex in (False, True))) != acts
     make("t2v", monitor, riflex=True, frames=frames, size="16x16", steps=1, guidance=1)
     assert calls[0][-2].riflex
-    assert any("riflex changes nothing" in notice for notice in monitor.notices) != acts
+    assert any("riflex has no effect" in notice for notice in monitor.notices) != acts
 
 
 def test_a_job_with_room_computes_text_keys_once_for_each_block_and_prompt(make, spy):

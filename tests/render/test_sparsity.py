@@ -127,6 +127,12 @@ def test_warm_up_steps_and_layers_are_dense_and_the_result_says_what_ran(runner,
     assert (plain.attention, plain.density, plain.skipped_steps) == ("sdpa", None, [])
 
 
+def test_a_restyle_warms_up_from_its_own_first_step(runner, sparse_job, spy, saved, clip):
+    sparse = spy(Sparge, "prepare")
+    runner.generate(sparse_job("sparge", video=saved(clip), strength=0.5, dense_steps=1, dense_layers=3))
+    assert len(sparse) == 2  # both passes of the last block, in the second of two steps
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("mode", SPARSE)
 def test_streamed_and_recorded_equal_eager(sparse_job, tmp_path, monkeypatch, mode, device):

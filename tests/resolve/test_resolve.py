@@ -14,6 +14,7 @@ from reelwright.catalogue.local_files import list_loras, loras_folder
 from reelwright.catalogue.model import find_model
 from reelwright.job.settings import Settings, load_settings, save_settings
 from reelwright.resolve.options import resolve
+from reelwright.runner import checked
 from shared.media.video import write_mp4
 
 A14B, I2V, VACE, FIVE_B = "wan2.2-t2v-a14b", "wan2.1-i2v-14b-480p", "wan2.1-vace-1.3b", "wan2.2-ti2v-5b"
@@ -28,7 +29,7 @@ def media(isolated):
 def resolved(model, folders=(), **options):
     """Also checks that a resolved job, as a queue or a video stores it, resolves to itself."""
     settings = Settings(model_folders=folders)
-    job, _, notices = resolve(Job.parse({"prompt": "a", "model": model} | options), settings, "cpu", find_model)
+    job, _, notices = checked(Job.parse({"prompt": "a", "model": model} | options), settings, "cpu")
     assert resolve(Job.parse(json.loads(job.model_dump_json())), settings, "cpu", find_model)[0] == job
     return job, " ".join(notices)
 
@@ -123,10 +124,10 @@ def test_the_multiple_comes_from_the_model():
     ("model", "options", "expected", "notice"),
     [
         (FIVE_B, {"frames": 301}, (121, 1), ""),
-        (FIVE_B, {"frames": 161, "riflex": True}, (161, 1), ""),
+        (FIVE_B, {"frames": 201, "riflex": True}, (201, 1), ""),
         (VACE, {"frames": 301, "window": 50, "overlap": 8}, (49, 9), "overlap 8 became 9"),
         (A14B, {"frames": 161}, (161, 1), ""),
-        (FIVE_B, {"continue_from": "clip.mp4", "window_prompts": ["a", "b"]}, (121, 1), "Only the first"),
+        (FIVE_B, {"continue_from": "clip.mp4", "window_prompts": ["a", "b"]}, (121, 1), "for only the first 1"),
         (A14B, {"frames": 161, "window": 81}, (161, 1), "window has no effect"),
     ],
 )

@@ -7,6 +7,7 @@ import gradio as gr
 
 from reelwright.plan.describe import describe
 from reelwright.queue.entry import QueueEntry
+from reelwright.resolve.options import draws_seed
 from reelwright.runner import Task
 from reelwright.ui import markup
 from reelwright.ui.app_state import AppState
@@ -34,10 +35,10 @@ def build(app: AppState, load: Any, ticks: list[Any]) -> Form:
     def plan(values: Updates) -> str:
         try:
             job = form.read(values)
-            task = app.prepare(job if job.prompt else job.model_copy(update={"prompt": "a"}))
+            task = app.prepare(job if job.prompt or job.window_prompts else job.model_copy(update={"prompt": "a"}))
         except UserError as error:
             return markup.error(str(error))
-        return _plan_html(task, job.seed)
+        return _plan_html(task, None if draws_seed(job, task.model) else task.job.seed)
 
     def submit(values: Updates) -> Updates:
         if editing := values[form.editing]:
@@ -67,7 +68,7 @@ def build(app: AppState, load: Any, ticks: list[Any]) -> Form:
 
 
 def _plan_html(task: Task, seed: int | None) -> str:
-    """The plan under the Generate button. `seed` is the form's, since a random one is drawn again when queueing."""
+    """The plan under the Generate button. `seed` is None if it is random, since that is drawn again when queueing."""
     facts = markup.facts(task.job.given() | {"model": None, "seed": seed})
     download = "" if task.model.download_bytes() else " · nothing to download"
     headline = tag("p", tag("b.rw-fits", "Fits. "), facts, download)

@@ -1,0 +1,108 @@
+"""A value to try for every job key, and the check that none of them is unused in silence.
+
+A new key needs a line in `TRIED`, one in `plan/unused.py`, and a place in `work_of` in resolve/test_unused.py.
+"""
+
+import re
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from safetensors.numpy import save_file
+
+from reelwright import UserError
+from shared.media.video import write_mp4
+
+# Each value differs from every model's default, and from the jobs that it is tried on.
+TRIED = {
+    "model": "demo",
+    "model_low": "none",
+    "preset": "look.json",
+    "prompt": "a dog runs",
+    "negative_prompt": "a dog",
+    "size": "32x64",
+    "frames": 5,
+    "steps": 12,
+    "guidance": 2.5,
+    "shift": 2,
+    "sampler": "dpm++",
+    "seed": 8,
+    "image": "other.png",
+    "end_image": "other.png",
+    "video": "other.mp4",
+    "strength": 0.9,
+    "continue_from": "other.mp4",
+    "control_video": "other.mp4",
+    "control_mask": "other.png",
+    "control_scale": 0.5,
+    "reference_images": ["other.png"],
+    "loras": [{"path": "style.safetensors", "expert": "high"}],
+    "guidance_low": 2,
+    "boundary": 999.5,
+    "nag_scale": 5,
+    "cfg_zero_star": True,
+    "cfg_zero_steps": 1,
+    "skip_layers": [0],
+    "skip_span": [0, 0.3],
+    "riflex": True,
+    "window": 13,
+    "overlap": 5,
+    "window_prompts": ["a dog runs"],
+    "colour_match": 0,
+    "fps": 8,
+    "attention": "sparge",
+    "precision": "fp16",
+    "quality": "turbo",
+    "density": 0.7,
+    "radial_decay": 2,
+    "dense_steps": 1,
+    "dense_layers": 0,
+    "cache": "teacache",
+    "cache_threshold": 5,
+    "format": "png",
+    "name": "boat",
+}
+
+
+def write_inputs(width):
+    """Writes the files that the cases name into the current folder. The LoRA suits a transformer of this width."""
+    random = np.random.default_rng(0)
+    for name in ("first", "other"):
+        frames = random.integers(0, 256, (25, 32, 64, 3), np.uint8)
+        Image.fromarray(frames[0]).save(f"{name}.png")
+        if not Path(f"{name}.mp4").exists():
+            write_mp4(Path(f"{name}.mp4"), list(frames), (64, 32), 16, "")
+    Path("look.json").write_text('{"nag_scale": 3}')
+    halves = {"A": random.normal(size=(1, width)), "B": random.normal(size=(width, 1))}
+    tensors = {f"blocks.0.self_attn.o.lora_{half}.weight": value.astype(np.float16) for half, value in halves.items()}
+    save_file(tensors, "style.safetensors")
+
+
+def needed_inputs(traits):
+    """The images without which a model does not run."""
+    needed = {"image": traits.needs_first_frame, "end_image": traits.needs_last_frame}
+    return {key: "first.png" for key, is_needed in needed.items() if is_needed}
+
+
+def keys_that_act(base, outcome):
+    """Tries each key on the job `base`, and returns those that change it. `outcome` gives a job's work and notices.
+
+    Fails for a key that changes nothing in silence, and for one that is said to have no effect but has.
+    """
+    before, _ = outcome(base)
+    acting = set()
+    for key, value in TRIED.items():
+        if base.get(key) == value:
+            continue
+        try:
+            after, notices = outcome(base | {key: value})
+        except UserError:
+            continue
+        if after == before:
+            named = re.compile(rf"^{key} |\b{key}\b.*no effect|--{key.replace('_', '-')}\b")
+            assert any(map(named.search, notices)), f"{key} is unused in silence in {base}"
+        else:
+            acting.add(key)
+            is_denied = any(notice.startswith(f"{key} has no effect") for notice in notices)
+            assert not is_denied, f"{key} has an effect in {base}"
+    return acting

@@ -125,10 +125,7 @@ _DENSE = Rule(lambda run: not sparse_mode(run.job), "attention is dense")
 # Every job key is listed. One with no rules always acts, or else is refused. The first rule that holds is told.
 RULES: dict[str, list[Rule]] = {
     "model": [],
-    "model_low": [
-        Rule(lambda run: _ONE_EXPERT.holds(run) and run.asked["model_low"].lower() != "none", _ONE_EXPERT.reason),
-        Rule(lambda run: not _ONE_EXPERT.holds(run) and 1 not in run.experts, _NO_LOW_STEP),
-    ],
+    "model_low": [Rule(lambda run: run.model.definition.has_two_experts and 1 not in run.experts, _NO_LOW_STEP)],
     "preset": [
         Rule(lambda run: run.overridden_presets, "later options override all of {run.overridden_presets}", IN_PART),
         Rule(lambda run: len(run.models_of_presets) > 1, "they name different models, and {job.model} runs", IN_PART),

@@ -47,7 +47,7 @@ def work_of(job, model, machine):
         [(phase.loras, step.index, step.guidance, step.zero) for phase, step in steps],
         [step.skip_layers for _, step in steps if step.passes == 2],
         [getattr(job, key) for key in INPUTS],
-        (backends.attention, backends.precision, approximations.sparsity, approximations.cache),
+        (backends.attention, backends.precision, approximations.describe()),
         (is_guided or job.nag_scale != 1) and job.negative_prompt,
         is_guided and job.cfg_zero_star,
         traits.has_control and job.control_scale,

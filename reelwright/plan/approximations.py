@@ -38,14 +38,16 @@ def approximations_of(job: ResolvedJob, model: Model, backends: Backends) -> App
     """The approximations that the job names, or that quality "turbo" adds."""
     sparsity = _sparsity(job, model, backends.sparse) if backends.sparse else None
     wants_cache = wants_step_cache(job)
-    cache = _step_cache(job, model) if wants_cache else None
+    cache = step_cache_of(job, model) if wants_cache else None
 
     notices = []
     if wants_cache and not cache:
         way_out = f'Fit those of magcache with "{sys.executable} -m reelwright.calibrate"'
         if job.cache != "auto":
             raise UserError(f"cache: {model.id} has no constants for {job.cache}. {way_out}, or use --cache auto.")
-        notices.append(f"{model.id} has no constants for a step cache, so every step runs. {way_out}.")
+        notices.append(
+            f'quality "turbo" finds no constants for a step cache of {model.id}, so every step runs. {way_out}.'
+        )
     return Approximations(sparsity, cache, tuple(notices))
 
 
@@ -74,7 +76,7 @@ def _sparsity(job: ResolvedJob, model: Model, mode: str) -> Sparsity:
     return Sparsity(mode, density, job.radial_decay or Sparsity.decay, dense_steps, dense_layers)
 
 
-def _step_cache(job: ResolvedJob, model: Model) -> StepCache | None:
+def step_cache_of(job: ResolvedJob, model: Model) -> StepCache | None:
     """The cache that the job names, or else MagCache before TeaCache. None if the model has no constants for it."""
     constants = constants_of(model)
     mag = constants.magcache

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from reelwright.catalogue.model import Model
 from reelwright.job.files import asked_for, layers_of
 from reelwright.job.options import Job, ResolvedJob
-from reelwright.plan.approximations import wants_step_cache
+from reelwright.plan.approximations import step_cache_of, wants_step_cache
 from reelwright.plan.backends import is_few_step, sparse_mode
 from reelwright.plan.schedule import levels_of, phases_of, windows_of
 from shared.sampling.phases import Phase, Step
@@ -62,6 +62,15 @@ class Run:
     def is_guided(self) -> bool:
         """Whether any step runs a negative pass."""
         return any(step.passes > 1 for step in self.steps)
+
+    @property
+    def has_step_cache(self) -> bool:
+        return wants_step_cache(self.job) and step_cache_of(self.job, self.model) is not None
+
+    @property
+    def adds_sparsity(self) -> bool:
+        """Whether attention is sparse although the job names no sparse mode."""
+        return self.job.attention == "auto" and sparse_mode(self.job) is not None
 
     @property
     def reads_a_video(self) -> bool:
@@ -217,8 +226,8 @@ RULES: dict[str, list[Rule]] = {
             '"turbo" adds neither sparsity nor a cache to a job of so few steps',
         ),
         Rule(
-            lambda run: run.job.quality == "turbo" and run.job.cache != "auto" and run.job.attention != "auto",
-            '"turbo" chooses only attention and cache, and the job names both',
+            lambda run: run.job.quality == "turbo" and run.job.cache != "auto" and not run.adds_sparsity,
+            'the job names its cache, and "turbo" adds sparsity only to a large window with attention "auto"',
         ),
     ],
     "density": [_DENSE, Rule(lambda run: run.job.attention == "radial", "radial follows radial_decay")],
@@ -226,7 +235,7 @@ RULES: dict[str, list[Rule]] = {
     "dense_steps": [_DENSE],
     "dense_layers": [_DENSE],
     "cache": [],
-    "cache_threshold": [Rule(lambda run: not wants_step_cache(run.job), "no step cache runs")],
+    "cache_threshold": [Rule(lambda run: not run.has_step_cache, "no step cache runs")],
     "format": [],
     "name": [],
 }

@@ -32,15 +32,13 @@ SITUATIONS = {
 CARD = CardSettings(card="h100")
 
 
-def work_of(job, model, machine):
+def work_of(job, model, backends, approximations):
     """All that the model is given to do, and all that is saved. It leaves out what the renderer never reads."""
     traits = model.spec.traits
     windows, phases = windows_of(job), phases_of(job)
     steps = [(phase, step) for phase in phases for step in phase.steps]
     is_guided = any(step.passes == 2 for _, step in steps)
-    backends = choose(job, machine, read_measurements())
-    approximations = approximations_of(job, model, backends)
-    parts = [("transformer", "transformer_low")[phase.expert] for phase in phases]
+    parts = [("transformer", "transformer_low")[phase.expert] for phase, _ in steps]
     return [
         [model.definition.sources[part] for part in parts],
         (job.size, job.seed, job.nag_scale, job.fps, job.format, job.name, windows, levels_of(job)),
@@ -58,13 +56,15 @@ def work_of(job, model, machine):
 
 def acting_in(model):
     """The keys that change a job of this model in at least one situation."""
-    machine = read_machine(CARD)
+    machine, measurements = read_machine(CARD), read_measurements()
     traits = find_model(model).spec.traits
     write_inputs(traits.heads * traits.head_width)
 
     def outcome(options):
         job, model, notices = checked(Job.parse(options), CARD, machine.device)
-        return work_of(job, model, machine), notices
+        backends = choose(job, machine, measurements)
+        approximations = approximations_of(job, model, backends)
+        return work_of(job, model, backends, approximations), [*notices, *approximations.notices]
 
     base = {"model": model, "prompt": "a cat", "seed": 7, "size": "64x32"} | needed_inputs(traits)
     situations = list(SITUATIONS.values())
@@ -88,8 +88,7 @@ def test_every_key_has_its_rules_and_a_value_to_try():
 
 def test_no_key_is_unused_in_silence_by_any_kind_of_model():
     acting = {key for model in KINDS for key in acting_in(model)}
-    # Or a value that is always refused would pass. Only a user's own pair of files takes model_low.
-    assert acting | {"model_low"} == set(TRIED)
+    assert acting == set(TRIED)  # or a value that is always refused would pass
 
 
 @pytest.mark.slow
@@ -121,7 +120,7 @@ def test_a_record_with_every_key_filled_in_gets_no_notices(model):
         ({"video": "first.mp4", "fps": 16, "frames": 5, "strength": 1}, "video", "shape and length"),
         ({"video": "first.mp4", "frames": 5, "steps": 4, "strength": 0.49}, "strength", "acts as 0.25: it runs 1 of"),
         ({"video": "first.mp4", "frames": 5, "steps": 4}, "strength", "0.7 acts as 0.5"),
-        ({"quality": "turbo", "attention": "sdpa", "cache": "none"}, "quality", "names both"),
+        ({"quality": "turbo", "attention": "sdpa", "cache": "none"}, "quality", "names its cache"),
         ({"preset": ["portrait", "draft"]}, "preset", 'all of "portrait"'),
         ({"model": VACE, "control_video": "first.mp4", "frames": 5, "control_scale": 0}, "control_video", "is 0"),
         ({"model": A14B, "boundary": 0}, "boundary", "leaves out the low-noise expert"),

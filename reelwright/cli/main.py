@@ -11,6 +11,7 @@ from click.core import ParameterSource
 from reelwright import __version__
 from reelwright.cli.bench import bench
 from reelwright.cli.doctor import doctor
+from reelwright.cli.download import download
 from reelwright.cli.flags import (
     card_flag,
     check_card_flags,
@@ -196,6 +197,7 @@ def presets(as_json: bool) -> None:
 
 
 commands.add_command(models)
+commands.add_command(download)
 commands.add_command(doctor)
 commands.add_command(bench)
 

@@ -68,6 +68,8 @@ def open_cluster(settings: Settings, flags: Mapping[str, Any]) -> Iterator["Clus
     overrides = {key: getattr(settings, key) for key in _FOR_WORKERS if flags[key] is not None} | {"device": device}
     if flags["model_folders"]:
         overrides["model_folders"] = [str(user_path(folder)) for folder in settings.model_folders]
+    if flags["download_dir"]:
+        overrides["download_dir"] = str(settings.downloads)
     with connected(flags["ray"]) as environment:
         from reelwright.cluster.batch import Cluster
         from reelwright.cluster.pool import WorkerPool

@@ -141,7 +141,7 @@ def room_warning(sources: Iterable[HubSource], root: Path) -> str | None:
 
 def remove(sources: Collection[HubSource], kept: Collection[HubSource], root: Path, monitor: Monitor) -> None:
     """Deletes the files that these sources' downloads put in the folder, except those that `kept` have too."""
-    if not is_dir(root):
+    if not any(is_file(source.receipt(root)) or is_dir(root / source.repo / ".cache") for source in sources):
         return
     with _lock(root, monitor):
         spared = {file for source in kept for file in source.files_in(root)}

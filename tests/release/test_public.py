@@ -27,7 +27,8 @@ FLAGS = {
     "batch": f"FILES {RUNNING} again ray ray-workers card system",
     "doctor": f"{MACHINE} again",
     "bench": f"{MACHINE} dry-run model preset lora loras lora-high lora-low prompt image size frames steps",
-    "models": "json model-folder model-folders download-dir",
+    "models": "json model-folder model-folders download-dir remove dry-run",
+    "download": "NAME json model-folder model-folders download-dir model precision quality device verify dry-run",
     "presets": "json",
 }
 SIGNATURES = {

@@ -4,6 +4,7 @@ from typing import Any
 
 import gradio as gr
 
+from reelwright.catalogue.downloads import folder_change_notice
 from reelwright.doctor import HEADINGS, read_report, run_trials
 from reelwright.job.options import PRECISIONS
 from reelwright.job.settings import Settings
@@ -51,8 +52,11 @@ def build(app: AppState, opened: Any) -> None:
             if text.strip() == _text(app.settings, key):
                 return gr.skip()
             value = [line for line in text.splitlines() if line.strip()] if key == "model_folders" else text.strip()
+            old_downloads = app.settings.downloads
             app.change_settings(**{key: value or Settings.model_fields[key].get_default()})
             toast(f"Saved. {fields[key].label}: {_text(app.settings, key) or 'the default'}")
+            if notice := folder_change_notice(old_downloads, app.settings.downloads):
+                toast(notice)
             return diagnosis()
 
         edited = [field.blur, field.submit] if isinstance(field, gr.Textbox) else field.input

@@ -41,6 +41,15 @@ def bytes_on_disk(model: Model) -> int:
     return total_size(_downloaded_files(hub_sources(model.definition), model.downloads))
 
 
+def for_planning(path: Path, model: Model) -> Path:
+    """The path from which a plan may read a part or a LoRA: its own, or one that does not exist if it is to be fetched.
+
+    What lies there meanwhile is unfinished or damaged. Reading it would fail the job before the download can mend it.
+    """
+    is_pending = any(source.location(model.downloads) == path for source in model.missing_sources())
+    return path / "not downloaded yet" if is_pending else path
+
+
 def hub_sources(definition: Definition) -> list[HubSource]:
     """Everything on the hub that a model can use, in any precision, with the LoRAs that it brings."""
     parts = [each.source for candidates in definition.sources.values() for each in candidates if each.source]

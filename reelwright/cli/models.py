@@ -19,7 +19,7 @@ from reelwright.job.settings import Settings, load_settings
 @folder_flags()
 @json_flag
 def models(remove: tuple[str, ...], dry_run: bool, as_json: bool, **flags: Any) -> None:
-    """List the models and what each would download, or remove their downloads."""
+    """List the models and the files in the model folders, or remove downloads."""
     if dry_run and not remove:
         raise click.UsageError("--dry-run belongs to --remove. Listing the models changes nothing.")
     settings = load_settings().changed(**given(flags, Settings))

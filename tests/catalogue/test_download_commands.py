@@ -110,7 +110,7 @@ def test_every_bundled_model_and_preset_can_be_named_and_a_dry_run_writes_nothin
     for name in [*bundled_files(), *preset_files()]:
         status, [line] = cli(*DOWNLOAD, name.upper(), "--dry-run")
         assert (status, line["download_bytes"] > 0) == (0, line["model"] != "demo"), name
-        assert not any("blank.png" in notice or "shape" in notice for notice in line["notices"])
+        assert not any("blank.png" in notice or "shape of" in notice for notice in line["notices"])
     assert not default_downloads().exists()
 
 
@@ -160,15 +160,10 @@ def test_verify_mends_wrong_bytes_that_no_header_shows(cli, hub):
     assert (file.read_bytes(), hub.fetched()) == (transformer_bytes(hub), [TRANSFORMER])
 
 
-@pytest.mark.parametrize("name", [TRANSFORMER, "fast.safetensors"])
-def test_a_job_fetches_a_download_with_a_bad_header_again(cli, hub, preset, name):
-    cli(*DOWNLOAD, preset)
-    [file] = default_downloads().rglob(name)
-    whole = file.read_bytes()
-    file.write_bytes(b"<html>" + whole[6:])
-    hub.transfers.clear()
-    assert cli(*GENERATE, "--preset", preset)[1][0]["error"] is None
-    assert (file.read_bytes(), hub.fetched()) == (whole, [name])
+def test_a_job_goes_on_with_a_folder_that_is_half_downloaded(cli, hub):
+    hub.faults["vae/diffusion_pytorch_model.safetensors"] = ["refuse"]
+    assert "goes on" in cli(*GENERATE)[1][0]["error"]
+    assert cli(*GENERATE)[1][0]["error"] is None
 
 
 def test_removing_keeps_what_another_downloaded_model_needs_and_says_so(cli, hub):

@@ -9,6 +9,7 @@ from typing import Any
 import gradio as gr
 
 from reelwright.catalogue.definition import read_definitions
+from reelwright.catalogue.library import open_library
 from reelwright.catalogue.local_files import loras_folder
 from reelwright.catalogue.model import DEMO, Model, default_model, find_model
 from reelwright.job.files import asked_for, preset_files
@@ -73,8 +74,6 @@ class Form:
         given = {key: as_value(key, values[field]) for key, field in self.fields.items()}
         hidden = self.hidden(given["model"])
         given["loras"] = self._loras.read(values) or None
-        if not given["video"]:
-            hidden.add("strength")
         return Job.parse({key: value for key, value in given.items() if key not in hidden})
 
     def fill(self, job: Job, notices: Iterable[str] = (), editing: int | None = None) -> Updates:
@@ -110,7 +109,9 @@ class Form:
     def _lay_out_essentials(self) -> None:
         first = default_model(self._app.runner.machine.device)
         with gr.Row():
-            self.fields["model"] = gr.Dropdown(_models(), value=first, label="Model", allow_custom_value=True, scale=3)
+            self.fields["model"] = gr.Dropdown(
+                self._models(), value=first, label="Model", allow_custom_value=True, scale=3
+            )
             self.fields["preset"] = gr.Dropdown(_presets(), value="", label="Preset", allow_custom_value=True)
         self.fields["prompt"] = gr.Textbox(
             EXAMPLE if first == DEMO else "", label="Prompt", placeholder="What the video shows", lines=3, max_lines=8
@@ -128,6 +129,14 @@ class Form:
             panel(notes([f"Put LoRA files in {loras_folder()}, or name a model folder in Settings."]))
         with gr.Accordion("Advanced", open=False), gr.Row(elem_id="advanced"):
             self.fields |= {key: option_field(key) for key in Job.model_fields if key not in [*self.fields, "loras"]}
+
+    def _models(self) -> list[tuple[str, str]]:
+        """The catalogue's models and, unless the page is shared, the checkpoints in the model folders."""
+        choices = [(definition.name, id) for id, definition in read_definitions().items()]
+        if not self._app.path_policy.is_remote:
+            library = open_library(self._app.settings.model_folders, self._app.settings.downloads)
+            choices += [(path.name, str(path)) for path in library.checkpoints()]
+        return choices
 
     def _model(self, name: str | None) -> Model | None:
         """The model with this name, or None for a bad name, which the plan explains."""
@@ -164,7 +173,7 @@ class Form:
         for key, field in self.fields.items():
             if isinstance(field, gr.Textbox) and key != "prompt":
                 updates[field]["placeholder"] = as_text(key, defaults.get(key))
-        updates[self.fields["model"]] = gr.update(choices=_models())
+        updates[self.fields["model"]] = gr.update(choices=self._models())
         updates[self.fields["preset"]] = gr.update(choices=_presets())
         return updates | self._loras.adapt()
 
@@ -176,10 +185,6 @@ class Form:
         if "loras" in given:
             updates |= self._loras.fill(())
         return updates | self.revised(())
-
-
-def _models() -> list[tuple[str, str]]:
-    return [(definition.name, id) for id, definition in read_definitions().items()]
 
 
 def _presets() -> list[tuple[str, str]]:

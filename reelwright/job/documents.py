@@ -14,6 +14,21 @@ from shared.errors import UserError
 MAX_BYTES = 4 * 2**20
 MAX_NESTING = 8
 MAX_JOBS = 10_000
+BACKSLASHES = r'In quotes, a backslash starts an escape. Write a Windows path as "C:/Users/me" or "C:\\Users\\me".'
+
+_TOML_STRING_OR_COMMENT = re.compile(
+    r"""
+      "{3} (?: [^"\\] | \\. | "(?!"") )*+ "{0,5}
+    | '{3} (?: [^'] | '(?!'') )*+ '{0,5}
+    | " (?: [^"\\\n] | \\. )*+ "?
+    | ' [^'\n]*+ '?
+    | \# [^\n]*+
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_DEEP_TOML_KEY = re.compile(rf"(?:\.[ \t]*+[\w-]++[ \t]*+){{{MAX_NESTING}}}")
+# A backslash that starts no escape, follows a drive's letter, or takes away the last quote of a line.
+_PATH_BACKSLASH = re.compile(r"""\\(?!["/bfnrt]|u[0-9a-fA-F]{4})|\b[A-Za-z]:\\|\\"[^"]*$""")
 
 
 class TooManyJobs(UserError):
@@ -41,7 +56,7 @@ def blaming(path: Path) -> Iterator[None]:
 
 
 def read_text(path: Path) -> str:
-    """Reads a UTF-8 file of at most `MAX_BYTES`."""
+    """Reads a text file of at most `MAX_BYTES`."""
     try:
         with path.open("rb") as file:
             return decode(file.read(MAX_BYTES + 1))
@@ -50,16 +65,17 @@ def read_text(path: Path) -> str:
 
 
 def decode(data: bytes) -> str:
-    """Decodes UTF-8, with or without a byte order mark, and refuses data that is too large or binary."""
+    """Decodes UTF-8, or the UTF-16 that PowerShell writes. Refuses data that is too large or binary."""
     if len(data) > MAX_BYTES:
         raise UserError(f"The file is larger than the limit of {MAX_BYTES // 2**20} MiB. Split it.")
     try:
-        text = data.decode("utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        raise UserError("The file is not UTF-8 text. Save it as UTF-8.") from error
+        raise UserError("The file is neither UTF-8 nor UTF-16 text. Save it as UTF-8.") from error
     if "\0" in text:
         raise UserError("The file holds zero bytes, so it is not plain text. Save it as UTF-8.")
-    return text
+    # Joining files leaves each one's byte order mark, and Windows' "copy a+b" adds an end-of-file mark.
+    return text.replace("\n\ufeff", "\n").removesuffix("\x1a")
 
 
 def lines_of(text: str) -> list[str]:
@@ -76,13 +92,16 @@ def read_document(path: Path) -> Any:
 def parse(text: str, is_toml: bool = False) -> Any:
     """Parses JSON or TOML, and refuses repeated keys and deep nesting."""
     try:
+        if is_toml and _has_deep_key(text):
+            raise RecursionError
         document = tomllib.loads(text) if is_toml else json.loads(text, object_pairs_hook=_without_repeats)
         if _is_deeper(document, MAX_NESTING):
             raise RecursionError
     except RecursionError as error:
         raise UserError(f"Values are nested deeper than the limit of {MAX_NESTING} levels. Flatten them.") from error
     except ValueError as error:
-        raise UserError(f"The file is not valid {'TOML' if is_toml else 'JSON'}: {error}. Correct it.") from error
+        advice = BACKSLASHES if _is_about_a_backslash(error, text) else "Correct it."
+        raise UserError(f"The file is not valid {'TOML' if is_toml else 'JSON'}: {error}. {advice}") from error
     return document
 
 
@@ -107,6 +126,20 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         key, count = Counter(key for key, _ in pairs).most_common(1)[0]
         raise ValueError(f"the key {key!r} is given {count} times")
     return values
+
+
+def _has_deep_key(toml: str) -> bool:
+    """Whether a dotted key has more than `MAX_NESTING` parts. tomllib's time and memory grow as their square."""
+    return bool(_DEEP_TOML_KEY.search(_TOML_STRING_OR_COMMENT.sub("_", toml)))
+
+
+def _is_about_a_backslash(error: ValueError, text: str) -> bool:
+    """Whether the line that a parser refused seems to hold a Windows path with single backslashes."""
+    place = re.search(r"line (\d+),? column|at end of document", str(error))
+    if not place:
+        return False
+    line = text.split("\n")[int(place[1]) - 1] if place[1] else text.rstrip().rpartition("\n")[2]
+    return bool(_PATH_BACKSLASH.search(line.replace("\\\\", "")))
 
 
 def _is_deeper(value: Any, levels: int) -> bool:

@@ -9,11 +9,13 @@ import gguf
 import pytest
 import torch
 
+from models.wan.config import TransformerConfig
 from shared.errors import UserError
 from shared.weights.checkpoint import map_tensors
 from shared.weights.gguf_file import read_gguf_vocabulary
 from shared.weights.header import read_header
-from tests.weights.writers import CONFIG, WRITERS, random_weights
+from tests.measures import relative_error
+from tests.weights.writers import CONFIG, WRITERS, expected_from, load, output, random_weights
 
 HUGE = 2**40
 STRING, ARRAY = gguf.GGUFValueType.STRING, gguf.GGUFValueType.ARRAY
@@ -86,6 +88,57 @@ def test_gguf_tensors_are_those_that_the_gguf_library_reads(tmp_path):
 def test_a_ggufs_vocabulary_is_read(tmp_path, pieces):
     WRITERS["gguf"](tmp_path / "file", {"a.bias": torch.ones(4)}, vocabulary=pieces)
     assert read_gguf_vocabulary(tmp_path / "file") == [(f"piece{index}", 0.5) for index in range(pieces)]
+
+
+def converted(path, weights, reshape):
+    """Writes a GGUF file that records no true shapes. Returns the real values."""
+    writer, real = gguf.GGUFWriter(path, "wan"), {}
+    writer.add_custom_alignment(64)
+    for key, weight in weights.items():
+        values = reshape(key, weight).contiguous().numpy()
+        kind = gguf.GGMLQuantizationType["F16" if values.shape[-1] % 32 else "Q8_0"]
+        data = gguf.quantize(values, kind)
+        writer.add_tensor(key, data, raw_dtype=kind)
+        real[key] = torch.tensor(gguf.dequantize(data, kind)).reshape(weight.shape)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return real
+
+
+RESHAPES = {
+    "outer-axes-folded": lambda key, t: t.flatten(0, 1) if t.ndim == 5 else t,
+    "no-axes-of-one": lambda key, t: t.squeeze(),
+    "convolution-as-matrix": lambda key, t: t.flatten(1) if t.ndim > 2 else t,
+    "always-four-axes": lambda key, t: t.squeeze()[(None,) * (4 - t.squeeze().ndim)],
+    "rows-of-256": lambda key, t: t if t.numel() % 256 else t.reshape(-1, 256),
+}
+
+
+@pytest.mark.parametrize("reshape", RESHAPES)
+def test_a_gguf_whose_tensors_differ_only_by_a_reshape_loads(tmp_path, reshape):
+    real = converted(tmp_path / "file", random_weights(EVERY_LAYER), RESHAPES[reshape])
+    assert TransformerConfig.from_path(tmp_path / "file") == EVERY_LAYER
+    loaded = load(tmp_path / "file", "fp32", 0, 1)
+    assert loaded.sources[0].weights["ffn.0.weight"].dtype == torch.uint8  # still packed
+    assert relative_error(output(loaded), expected_from(real)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("key", "turn"),
+    [
+        ("blocks.1.ffn.0.weight", lambda t: t.T),
+        ("blocks.1.ffn.2.weight", lambda t: t.T),  # which has rows of 256
+        ("blocks.1.modulation", lambda t: t[0].T),
+        ("patch_embedding.weight", lambda t: t.flatten(1).T),
+        ("patch_embedding.weight", lambda t: t[:, :, 0].permute(0, 2, 3, 1)),
+    ],
+)
+def test_a_transposed_tensor_is_no_reshape(tmp_path, key, turn):
+    converted(tmp_path / "file", random_weights(), lambda name, t: turn(t) if name == key else t)
+    with pytest.raises(UserError, match=r"wrong shape|Width 64"):
+        TransformerConfig.from_path(tmp_path / "file")
 
 
 def test_skipping_extras_keeps_a_marked_layers_bias(tmp_path):

@@ -27,6 +27,7 @@ class RunOptions:
     nag: bool = False  # normalised attention guidance is on
     cached: bool = False  # a step cache is on
     lora_bytes: int = 0  # of the LoRAs beside each block
+    lora_working_bytes: int = 0  # of the temporaries of a LoKr or LoHa
     footage_bytes: int = 0  # the RAM for the frames of input videos
     layout: Layout = field(default_factory=Layout)  # how several ranks share the job
 

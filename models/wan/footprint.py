@@ -167,7 +167,8 @@ class WanFootprint(Footprint):
         residuals = lanes * streams * FP32 * self.tokens * config.dim
         # The CFG passes share the first self-attention. While one goes on, the others hold their normed chunk.
         waiting = (lanes - 1) * chunk * config.dim * self.linear_bytes
-        in_a_block = residuals + waiting + self._k_and_v_bytes + self._working_bytes(chunk) + self._unpacking_bytes
+        in_a_block = residuals + waiting + self._k_and_v_bytes + self._working_bytes(chunk)
+        in_a_block += max(self._unpacking_bytes, self.lora_working_bytes)  # a layer's two come one after the other
         if self.graphs:  # a graph allocates from a pool of its own
             in_a_block *= 2
         exchange = max(self.to_exchange(chunk, len(team)) for team in self.layout.members)

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from contextlib import suppress
 from math import prod
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from models.wan.names import flat_name
 from shared.errors import UserError
 from shared.memo import remembered
 from shared.weights.header import Shapes, read_header
-from shared.weights.lora_keys import RANK_MULTIPLE, Change, PeftConfig, split_key
+from shared.weights.lora_keys import Change, PeftConfig, split_key
+from shared.weights.lora_shapes import BrokenChange, Roles, made_for, stored_bytes, working_bytes
 
 # What the various trainers put before a module's name.
 _PREFIX = re.compile(
@@ -26,25 +28,16 @@ _IMAGE_BRANCH = re.compile(r"img_emb|[kv]_img")
 def inspect_lora(path: Path, config: TransformerConfig) -> LoraInfo:
     """Checks that a LoRA fits the transformer, and works out how much memory it adds to a block."""
     changes, notices = match_lora(path, config)
-    entries = read_header(path).entries
+    lora_shapes = {key: entry.shape for key, entry in read_header(path).entries.items()}
     shapes = config.shapes()
     bytes_by_block = Counter[str]()
+    working = 0
     for name, change in changes.items():
-        block = re.match(r"(vace_)?blocks\.\d+", name)
-        if not block:
-            continue
-        shape = shapes[name]
-        # The constant at the end of each sum allows for the alignment of the tensors in a block's buffer.
-        if len(shape) == 2:
-            rank = entries[change.keys["down"]].shape[0] if "down" in change.keys else 0
-            if "diff" in change.keys:  # a whole matrix of differences is held as a product of full rank
-                rank += min(shape)
-            padded_rank = rank + -rank % RANK_MULTIPLE
-            # Two factors at 16 bits, and a scale in fp32 for each rank.
-            bytes_by_block[block[0]] += padded_rank * (2 * sum(shape) + 4) + 768
-        else:
-            bytes_by_block[block[0]] += 4 * prod(shape) + 256
-    return LoraInfo(notices, max(bytes_by_block.values(), default=0))
+        if block := re.match(r"(vace_)?blocks\.\d+", name):
+            roles = _roles(change, lora_shapes)
+            bytes_by_block[block[0]] += stored_bytes(roles, shapes[name])
+            working = max(working, working_bytes(roles, shapes[name]))
+    return LoraInfo(notices, max(bytes_by_block.values(), default=0), working)
 
 
 def match_lora(path: Path, config: TransformerConfig) -> tuple[dict[str, Change], tuple[str, ...]]:
@@ -65,6 +58,11 @@ def match_lora(path: Path, config: TransformerConfig) -> tuple[dict[str, Change]
         flat = flat_name(_PREFIX.sub("", module))
         suffixes = _DIFF_SUFFIXES.get(role or "", ("_weight",))
         targets = [by_flat_name[flat + suffix] for suffix in suffixes if flat + suffix in by_flat_name]
+        if re.match(r"transformer_[12]_", flat):
+            raise UserError(
+                f'lora "{path.name}" names its experts in its keys ("{key}"), which Reelwright does not read. '
+                "Use the _high_noise and _low_noise files that ai-toolkit saves with split_multistage_loras."
+            )
         block = re.match(r"blocks_(\d+)", flat)
         if role and targets:
             change = changes.setdefault(targets[0], peft.change(module))
@@ -80,14 +78,14 @@ def match_lora(path: Path, config: TransformerConfig) -> tuple[dict[str, Change]
 
     lora_shapes = {key: entry.shape for key, entry in header.entries.items()}
     for name, change in list(changes.items()):
-        made_for = _mismatched_shape(path, change, lora_shapes, shapes[name])
-        if not made_for:
+        misfit = _mismatched_shape(path, change, lora_shapes, shapes[name])
+        if not misfit:
             continue
         # T2V and I2V models of one size share LoRAs, although their input channels differ.
-        if name.endswith("patch_embedding.weight") and made_for[0] == config.dim:
+        if name.endswith("patch_embedding.weight") and misfit[0] == config.dim:
             skipped["for other input channels"].extend(changes.pop(name).keys.values())
         else:
-            difference = _other_width(config, changes, lora_shapes) or f'"{name}" of {list(made_for)}'
+            difference = _other_width(config, changes, lora_shapes) or f'"{name}" of {list(misfit)}'
             raise _other_model(path, difference, config)
     if missing_blocks:
         raise _other_model(path, f"at least {max(missing_blocks) + 1} blocks", config)
@@ -104,36 +102,34 @@ def _mismatched_shape(
     path: Path, change: Change, lora_shapes: Shapes, target: tuple[int, ...]
 ) -> tuple[int, ...] | None:
     """The shape of the tensor that a change was made for, or None if it fits the target's."""
-    down, up, alpha, diff = (lora_shapes.get(change.keys.get(role, "")) for role in ("down", "up", "alpha", "diff"))
-    made_for = []
-    is_diff_alone = diff is not None and down is None and up is None
-    if not is_diff_alone:
-        if not down or not up or not _are_factors(down, up) or prod(alpha or ()) != 1:
-            key = min(change.keys.values())
-            raise UserError(f'lora "{path.name}" is damaged: "{key}" has no fitting partner. Download it again.')
-        made_for.append((up[0], *down[1:]))
-    if diff is not None:
-        made_for.append(diff or (1,))
+    roles = _roles(change, lora_shapes)
+    try:
+        shapes = made_for(roles)
+    except BrokenChange as error:
+        key = min(change.keys.values())
+        raise UserError(f'lora "{path.name}" is damaged: "{key}" has no fitting partner. Download it again.') from error
     is_matrix = len(target) > 1 and target[0] > 1
-    if down and not is_matrix:
-        return made_for[0]
-    for shape in made_for:
+    if shapes and not is_matrix:
+        return shapes[0]
+    if "diff" in roles:
+        shapes.append(roles["diff"] or (1,))
+    for shape in shapes:
         if prod(shape) != prod(target) or (is_matrix and shape[0] != target[0]):
             return shape
     return None
 
 
-def _are_factors(down: tuple[int, ...], up: tuple[int, ...]) -> bool:
-    """Whether `up @ down` can be formed from tensors of these shapes."""
-    return len(down) > 1 and len(up) > 1 and prod(up[1:]) == down[0] > 0
+def _roles(change: Change, lora_shapes: Shapes) -> Roles:
+    return {role: lora_shapes[key] for role, key in change.keys.items()}
 
 
 def _other_width(config: TransformerConfig, changes: dict[str, Change], lora_shapes: Shapes) -> str | None:
     """For an error: the width of the model that the LoRA was made for, if its attention layers show another."""
     for name, change in changes.items():
-        down = lora_shapes.get(change.keys.get("down", ""))
-        if down and re.search(r"_attn\.[qkvo]\.weight", name):
-            return None if down[-1] == config.dim else f"width {down[-1]}"
+        if re.search(r"_attn\.[qkvo]\.weight", name):
+            with suppress(BrokenChange):
+                for _, width in made_for(_roles(change, lora_shapes)):
+                    return None if width == config.dim else f"width {width}"
     return None
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from models.family import LoraInfo
 from models.footprint import Footprint, RunOptions, WindowSize
 from reelwright.catalogue.model import Model
 from reelwright.job.options import INPUTS, ResolvedJob
@@ -38,7 +39,7 @@ def workload_of(job: ResolvedJob, model: Model, backends: Backends, machine: Mac
     phases = phases_of(job)
     windows = windows_of(job)
     passes_by_step = [step.passes for phase in phases for step in phase.steps]
-    lora_bytes = _lora_bytes(job, model, phases)
+    lora_bytes, lora_working_bytes = _lora_bytes(job, model, phases)
     approximations = approximations_of(job, model, backends)
     layout = layout_of(job, machine)
 
@@ -57,6 +58,7 @@ def workload_of(job: ResolvedJob, model: Model, backends: Backends, machine: Mac
         nag=job.nag_scale != 1,
         cached=approximations.cache is not None,
         lora_bytes=lora_bytes * BYTES[backends.compute] // 2,
+        lora_working_bytes=lora_working_bytes * BYTES[backends.compute] // 2,
         footage_bytes=_footage_bytes(job),
         layout=layout,
     )
@@ -104,14 +106,16 @@ def _footage_bytes(job: ResolvedJob) -> int:
     return 3 * frames * job.height * job.width
 
 
-def _lora_bytes(job: ResolvedJob, model: Model, phases: list[Phase]) -> int:
-    """The most that any phase's LoRAs add to one block, at 16 bits."""
+def _lora_bytes(job: ResolvedJob, model: Model, phases: list[Phase]) -> tuple[int, int]:
+    """The most that any phase's LoRAs add to one block, and the most that one needs for temporaries, at 16 bits."""
 
-    def in_one_block(path: Path) -> int:
+    def inspect(path: Path) -> LoraInfo:
         if path.is_file():
-            return model.spec.inspect_lora(path).block_bytes
+            return model.spec.inspect_lora(path)
         # A file that is still to be downloaded is known only by its size.
-        return max(source.bytes for source in model.loras) // model.spec.traits.layers
+        return LoraInfo((), max(source.bytes for source in model.loras) // model.spec.traits.layers)
 
-    sizes = {Path(lora.path): in_one_block(Path(lora.path)) for lora in job.loras}
-    return max(sum(sizes[path] for path, _ in phase.loras) for phase in phases)
+    by_path = {Path(lora.path): inspect(Path(lora.path)) for lora in job.loras}
+    by_phase = [[by_path[path] for path, _ in phase.loras] for phase in phases]
+    in_a_block = max(sum(lora.block_bytes for lora in loras) for loras in by_phase)
+    return in_a_block, max((lora.working_bytes for loras in by_phase for lora in loras), default=0)

@@ -6,6 +6,9 @@ and `header` answers questions about a whole checkpoint. `hub` downloads.
 With torch: `mapping` maps the tensors as stored, `checkpoint` normalises them to the layout in `stored.py`,
 `conversion` converts a block to the precision in which it runs, and `linear` has the layers that run on it.
 
+Adapters: `lora_keys` and `lora_shapes` read a header without torch, `lora` makes the tensors that join a block, and
+`lycoris` runs LoKr and LoHa.
+
 "Packed" weights are in a GGUF or ComfyUI block format, and are unpacked before each matmul.
 "Rotated" weights have each group of input channels multiplied by a Hadamard matrix, which spreads outliers.
 """

@@ -1,12 +1,13 @@
 """Layers built from named tensors. They copy nothing, so a layer can run on a streaming slot's memory."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from shared.kernels.plain import Encoding, Kernels, LowRank, Rows
+from shared.weights.lycoris import Branch, branches_of
 from shared.weights.stored import TENSORS, StoredWeight, moved
 
 Weights = Mapping[str, Tensor]
@@ -36,7 +37,7 @@ class Affine(nn.Module):
 
 
 class StoredLayer(Affine):
-    """Holds a weight, its companions and a LoRA's matrices. All are parameters, so they move with the layer."""
+    """Holds a weight, its companions and its adapters' matrices. All are parameters, so they move with the layer."""
 
     scale: nn.Parameter | None
 
@@ -46,6 +47,7 @@ class StoredLayer(Affine):
             self.register_parameter(leaf, optional(weights, leaf))
         self.lora_down = optional(weights, "lora_down")
         self.lora_up = optional(weights, "lora_up")
+        self.branches: Iterable[Branch] = nn.ModuleList(branches_of(weights))  # type: ignore[assignment]
         stored = StoredWeight.of(weights, "weight")
         self.shape = stored.shape
         self._rotation = stored.rotation
@@ -67,14 +69,17 @@ class Dense(StoredLayer):
     def forward(self, x: Tensor) -> Tensor:
         assert self.bias is not None
         stored = self.stored.to(x.device)
-        if self.lora_up is None or self.lora_down is None:
+        if self.lora_up is None and not self.branches:
             weight = stored.real(x.dtype).flatten(1)
         else:
             weight = stored.real(torch.float32)
             if weight.data_ptr() == self.weight.data_ptr():  # the merge must not change the stored weight
                 weight = weight.clone()
             weight = weight.flatten(1)
-            weight.addmm_(self.lora_up.to(weight), self.lora_down.to(weight))
+            if self.lora_up is not None and self.lora_down is not None:
+                weight.addmm_(self.lora_up.to(weight), self.lora_down.to(weight))
+            for branch in self.branches:
+                branch.add_to_weight(weight)
         del stored
         return F.linear(x, weight.to(x.dtype), moved(self.bias, x.device).to(x.dtype))
 
@@ -85,7 +90,7 @@ class Linear(StoredLayer):
     A packed weight is unpacked at every call. The dtype of its `unpacked` marker is the one to unpack to, and the
     marker's length is the rotation's group size.
 
-    LoRAs run as a low-rank branch beside the weight. Merged into an 8-bit weight, they could be rounded away.
+    LoRA, LoKr and LoHa adapters run as branches beside the weight. Merged into 8 bits, they could be rounded away.
     """
 
     bias: nn.Parameter
@@ -118,6 +123,9 @@ class Linear(StoredLayer):
             lora = LowRank(out.new_empty(len(out), len(self.lora_down)), self.lora_up)
             _multiply(x, Rows(self.lora_down, self.lora_scale, takes.rotation), None, lora.narrow, kernels)
         _multiply(x, weight, self.bias, out, kernels, lora)
+        del weight, lora  # an unpacked weight is freed before the branches make their temporaries
+        for branch in self.branches:
+            branch.add_to_output(x, out)
         return out
 
     def _unpack(self, kernels: Kernels) -> Rows:

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from shared.kernels.plain import quantise
 from shared.weights.conversion import encoding_of
 from shared.weights.linear import Weights
-from shared.weights.lora_keys import RANK_MULTIPLE, Change
+from shared.weights.lora_keys import LOHA, LOKR, RANK_MULTIPLE, Change
 from shared.weights.mapping import map_as_stored
 from shared.weights.precision import Precision
 from shared.weights.stored import moved
@@ -34,19 +34,41 @@ class LoraWeights:
         return self._read(name, "diff", device) * self.strength
 
     def factors(self, name: str, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
-        """Pairs (up, down) whose products sum to the LoRA's change of a matrix, including its strength."""
+        """Pairs (up, down) whose products sum to the change of a matrix, but for `branches`. With the strength."""
         change = self.changes[name]
         if "down" in change.keys:
             up, down = (self._read(name, role, device).flatten(1) for role in ("up", "down"))
-            alpha = float(self.tensors[change.keys["alpha"]]) if "alpha" in change.keys else change.alpha
-            rank = len(down)
-            alpha_factor = 1 if alpha is None else alpha / rank**change.rank_power
-            yield up * (self.strength * alpha_factor), down
+            yield up * self._scale(change, len(down)), down
         if "diff" in change.keys:
             # A full difference is a product too, of itself and an identity matrix the size of its shorter side.
             delta = self.delta(name, device).flatten(1)
             identity = torch.eye(min(delta.shape), device=device)
             yield (identity, delta) if len(identity) == len(delta) else (delta, identity)
+
+    def branches(self, name: str, device: torch.device) -> Iterator[tuple[str, dict[str, Tensor]]]:
+        """The kind and the factors of a matrix's LoKr or LoHa, as `lycoris.py` takes them. With the strength."""
+        change = self.changes[name]
+        found = {role: self._read(name, role, device).flatten(1) for role in change.keys.keys() & (LOKR | LOHA)}
+        if found.keys() & LOKR:
+            # The rank is that of a decomposed factor. With none, trainers other than PEFT ignore alpha.
+            decomposed = found.get("lokr_w2_b", found.get("lokr_w1_b"))
+            scale = self._scale(change, change.rank if decomposed is None else len(decomposed))
+            outer = found["lokr_w1"] if "lokr_w1" in found else found["lokr_w1_a"] @ found["lokr_w1_b"]
+            if "lokr_w2" in found:
+                inner = {"inner": found["lokr_w2"]}
+            else:
+                inner = {"inner": found["lokr_w2_a"], "inner_down": found["lokr_w2_b"]}
+            yield "lokr", {"outer": outer * scale, **inner}
+        if found.keys() & LOHA:
+            up1, down1, up2, down2 = (found[role] for role in sorted(LOHA))
+            yield "loha", {"up1": up1, "down1": down1 * self._scale(change, len(down1)), "up2": up2, "down2": down2}
+
+    def _scale(self, change: Change, rank: float | None) -> float:
+        """The strength times alpha / rank, or the strength alone if either is unknown."""
+        alpha = float(self.tensors[change.keys["alpha"]]) if "alpha" in change.keys else change.alpha
+        if alpha is None or not rank:
+            return self.strength
+        return float(self.strength * (alpha / rank**change.rank_power))
 
     def _read(self, name: str, role: str, device: torch.device) -> Tensor:
         return moved(self.tensors[self.changes[name].keys[role]], device).float()
@@ -57,7 +79,8 @@ def overlay(
 ) -> dict[str, Tensor]:
     """The tensors that apply the LoRAs to `base`, which is the part of the model under `prefix`.
 
-    All LoRAs of a matrix are concatenated into one low-rank branch. Biases, norms and tables get new values.
+    All LoRAs of a matrix are concatenated into one low-rank branch, and each LoKr or LoHa is a branch of its own.
+    Biases, norms and tables get new values.
     """
 
     def is_matrix(name: str) -> bool:
@@ -70,7 +93,14 @@ def overlay(
             continue
         module = name.rpartition(".")[0]
         if is_matrix(name):
+            branches = [branch for lora in changing for branch in lora.branches(prefix + name, device)]
+            for number, (kind, factors) in enumerate(branches):
+                for part, factor in factors.items():
+                    # A copy, as a factor that needed no conversion still lies in the file's read-only mapping.
+                    tensors[f"{module}.{kind}.{number}.{part}"] = factor.to(precision.compute, copy=True).contiguous()
             pairs = [pair for lora in changing for pair in lora.factors(prefix + name, device)]
+            if not pairs:
+                continue
             up = torch.cat([up for up, _ in pairs], 1)
             down = torch.cat([down for _, down in pairs])
             padding = -len(down) % RANK_MULTIPLE

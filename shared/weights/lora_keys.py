@@ -4,26 +4,34 @@ import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from shared.errors import UserError
 from shared.weights.containers import Header, TensorInfo, UnreadableFile
 
 RANK_MULTIPLE = 16  # ranks are padded to a multiple of this, as 8-bit matmuls require
+LOKR = frozenset(["lokr_w1", "lokr_w1_a", "lokr_w1_b", "lokr_w2", "lokr_w2_a", "lokr_w2_b"])  # the roles of its factors
+LOHA = frozenset(["hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b"])
 _ADAPTER = r"(\.(?!weight$|bias$)\w+)?"  # PEFT may put the adapter's name in a key, usually "default"
 _ROLES = {  # what a tensor is for, by the ending of its key
     "down": re.compile(rf"\.lora[._](A|down){_ADAPTER}(\.weight)?$"),
     "up": re.compile(rf"\.lora[._](B|up){_ADAPTER}(\.weight)?$"),
     "alpha": re.compile(r"\.alpha$"),
-    "diff": re.compile(r"\.diff$"),
-    "diff_b": re.compile(rf"\.(diff_b|lora_B{_ADAPTER}\.bias)$"),
+    "diff": re.compile(r"\.(diff|w_norm)$"),  # LyCORIS calls a norm's differences w_norm and b_norm
+    "diff_b": re.compile(rf"\.(diff_b|b_norm|lora_B{_ADAPTER}\.bias)$"),
     "diff_m": re.compile(r"\.diff_m$"),
+    **{role: re.compile(rf"\.{role}{_ADAPTER}(\.weight)?$") for role in sorted(LOKR | LOHA)},
 }
 _REFUSED = {  # the kinds of adapter that are not supported, by a part of their keys
     ".dora_scale": "DoRA",
     ".lora_magnitude_vector": "DoRA",
-    ".lokr_": "LoKr",
-    ".hada_": "LoHa",
+    ".magnitude": "DoRA",
     ".lora_mid": "Tucker",
+    ".lokr_t": "Tucker",
+    ".hada_t": "Tucker",
+    ".oft_": "rotation (OFT)",
+    ".a1.weight": "GLoRA",
+    ".on_input": "scaling (IA3)",
     ".scale_weight": "quantised",
     ".weight_scale": "quantised",
 }
@@ -31,11 +39,12 @@ _REFUSED = {  # the kinds of adapter that are not supported, by a part of their 
 
 @dataclass
 class Change:
-    """What a LoRA does to one tensor: it adds `diff`, and `up @ down` times alpha / rank ** `rank_power`."""
+    """What an adapter does to one tensor: it adds `diff`, and a product of its factors times alpha / rank."""
 
-    keys: dict[str, str] = field(default_factory=dict)  # by role: down, up, alpha, diff
-    alpha: float | None = None  # where a config states it; with none at all the factor is 1
-    rank_power: float = 1.0
+    keys: dict[str, str] = field(default_factory=dict)  # by role: down, up, alpha, diff, or one of LOKR or LOHA
+    alpha: float | None = None  # where a config states it; with none at all the product is not scaled
+    rank_power: float = 1.0  # a rank-stabilised adapter divides by the rank's square root
+    rank: float | None = None  # where a config states it; only a LoKr of two whole factors does not show its own
 
 
 def split_key(path: Path, key: str, stored: TensorInfo) -> tuple[str, str | None]:
@@ -45,7 +54,8 @@ def split_key(path: Path, key: str, stored: TensorInfo) -> tuple[str, str | None
         kinds.append("quantised")
     if kinds:
         raise UserError(
-            f'lora "{path.name}" is a {kinds[0]} adapter ("{key}"), which Reelwright does not apply. Use a plain LoRA.'
+            f'lora "{path.name}" is a {kinds[0]} adapter ("{key}"), which Reelwright does not apply. '
+            "Use a plain LoRA, LoKr or LoHa."
         )
     for role, pattern in _ROLES.items():
         if match := pattern.search(key):
@@ -69,11 +79,9 @@ class PeftConfig:
             if not text:
                 text = config_file.read_bytes() if saved_by_peft and config_file.is_file() else "{}"
             config = {key.removeprefix("transformer."): value for key, value in json.loads(text).items()}
-            # The alphas of particular modules come first, and the one for all others last.
-            alphas = {**(config.get("alpha_pattern") or {}), ".*": config.get("lora_alpha")}
-            self._alphas = [
-                (re.compile(rf"(.*\.)?({name})"), float(alpha)) for name, alpha in alphas.items() if alpha is not None
-            ]
+            # PEFT's LoKr and LoHa configs say "alpha".
+            self._alphas = _by_module(config.get("alpha_pattern"), config.get("lora_alpha", config.get("alpha")))
+            self._ranks = _by_module(config.get("rank_pattern"), config.get("r"))
         except OSError as error:
             raise UnreadableFile.of(config_file, error) from error
         except (ValueError, TypeError, AttributeError, re.error) as error:
@@ -84,5 +92,14 @@ class PeftConfig:
 
     def change(self, module: str) -> Change:
         """A `Change` with this module's alpha and scaling rule, and no keys yet."""
-        alpha = next((alpha for pattern, alpha in self._alphas if pattern.fullmatch(module)), None)
-        return Change({}, alpha, self._rank_power)
+        alpha, rank = (
+            next((value for pattern, value in values if pattern.fullmatch(module)), None)
+            for values in (self._alphas, self._ranks)
+        )
+        return Change({}, alpha, self._rank_power, rank)
+
+
+def _by_module(particular: dict[str, Any] | None, general: Any) -> list[tuple[re.Pattern[str], float]]:
+    """A config's values with the modules that each is for. Those of particular modules come first."""
+    values = {**(particular or {}), ".*": general}
+    return [(re.compile(rf"(.*\.)?({name})"), float(value)) for name, value in values.items() if value is not None]

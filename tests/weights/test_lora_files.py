@@ -240,7 +240,6 @@ def test_what_has_no_target_is_counted_in_one_notice(saved):
         ({f"{Q}.alpha": ()}, "no fitting partner"),
         ({f"{Q}.lora_A.one.weight": (4, 128), f"{Q}.lora_A.two.weight": (4, 128)}, "holds both"),
         ({f"{Q}.dora_scale": (128, 1)}, "DoRA"),
-        ({f"{Q}.lokr_w1": (4, 4)}, "LoKr"),
         ({f"{Q}.lora_A.scale_weight": ()}, "quantised"),
     ],
 )

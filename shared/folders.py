@@ -26,4 +26,5 @@ def user_path(text: str | Path) -> Path:
 def _home() -> Path | None:
     """The folder in REELWRIGHT_HOME, which replaces both of the platform's folders."""
     home = os.environ.get("REELWRIGHT_HOME")
-    return user_path(home) if home else None
+    # In Windows' cmd, `set NAME="a folder"` keeps the quotes in the value.
+    return user_path(home.strip('"')) if home else None

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from reelwright.job.documents import BACKSLASHES, decode, lines_of, parse, read_document
 from shared.errors import UserError
+from shared.folders import config_folder
 
 PROMPT = "un café, 小船 ⛵"
 
@@ -73,3 +74,8 @@ def test_dots_in_values_and_comments_are_no_key(prompt):
     text = f"a.b.c.d.e.f.g.h = 1 # {dots}\np = {json.dumps(prompt)}\nq = '''\n{dots}'''\nr = {[0.5] * 20}\ns = '{dots}'"
     document = parse(text, is_toml=True)
     assert (document["p"], document["q"], document["s"]) == (prompt, dots, dots)
+
+
+def test_quotes_around_the_home_folder_are_no_part_of_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("REELWRIGHT_HOME", f'"{tmp_path / "my videos"}"')
+    assert config_folder() == tmp_path / "my videos"

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from models.family import LoraInfo
 from models.footprint import Footprint, RunOptions, WindowSize
+from reelwright.catalogue.downloads import for_planning
 from reelwright.catalogue.model import Model
 from reelwright.job.options import INPUTS, ResolvedJob
 from reelwright.plan.approximations import Approximations, approximations_of
@@ -62,7 +63,8 @@ def workload_of(job: ResolvedJob, model: Model, backends: Backends, machine: Mac
         footage_bytes=_footage_bytes(job),
         layout=layout,
     )
-    files = model.for_precision(backends.precision).locations
+    exact_model = model.for_precision(backends.precision)
+    files = {part: for_planning(path, exact_model) for part, path in exact_model.locations.items()}
     needs = model.spec.footprint(files, _longest_window(job), options)
 
     if backends.sparse and needs.tokens > MOST_TOKENS:
@@ -74,8 +76,6 @@ def workload_of(job: ResolvedJob, model: Model, backends: Backends, machine: Mac
         )
 
     notices = [*approximations.notices, *layout_notices(job, machine, layout)]
-    if job.riflex and windows[0].frames < traits.riflex_from:
-        notices.append(f"riflex changes nothing in a window of under {traits.riflex_from} frames.")
     return Workload(
         needs=needs,
         passes=sum(passes_by_step),
@@ -110,7 +110,7 @@ def _lora_bytes(job: ResolvedJob, model: Model, phases: list[Phase]) -> tuple[in
     """The most that any phase's LoRAs add to one block, and the most that one needs for temporaries, at 16 bits."""
 
     def inspect(path: Path) -> LoraInfo:
-        if path.is_file():
+        if for_planning(path, model).is_file():
             return model.spec.inspect_lora(path)
         # A file that is still to be downloaded is known only by its size.
         return LoraInfo((), max(source.bytes for source in model.loras) // model.spec.traits.layers)

@@ -46,7 +46,7 @@ def list_models(root: Path) -> tuple[float, float]:
     listing = subprocess.run(command, check=True, capture_output=True).stdout
     wall = time.perf_counter() - start
     after = os.times()
-    if (listed := listing.count(b"a finetune or a renamed file")) != CHECKPOINTS:
+    if (listed := listing.count(b"A finetune or a renamed file")) != CHECKPOINTS:
         sys.exit(f"{listed} of {CHECKPOINTS} checkpoints were listed.")
     return wall, after.children_user + after.children_system - before.children_user - before.children_system
 
@@ -54,6 +54,9 @@ def list_models(root: Path) -> tuple[float, float]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["REELWRIGHT_HOME"] = str(Path(folder, "home"))
+        # As in a user's install, Python keeps its compiled modules after the first run.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ["PYTHONPYCACHEPREFIX"] = str(Path(folder, "bytecode"))
         root = Path(folder, "models")
         fill(root)
         wall, processor = list_models(root)

@@ -22,6 +22,8 @@ from shared.weights.storage import Storage, storage_of
 _SIZES = {1536: "1.3B", 3072: "5B", 5120: "14B"}  # by the transformer's width
 _TOKENIZER = Contents("tokenizer", "umt5", "UMT5 tokenizer", Storage("full", ""))
 
+# In the original naming, in a VACE module, and in the Diffusers naming.
+_TRANSFORMER_KEY = re.compile(r"time_projection\.1\.|vace_patch_embedding|condition_embedder\.time_proj")
 _ADAPTER_KEY = re.compile(r"\.(lora[._]|lokr_|hada_|diff(_[bm])?$)")
 # A layer of a block whose inputs have the transformer's width. Other families have `transformer_blocks` and the like.
 _BLOCK_LAYER = re.compile(
@@ -54,9 +56,7 @@ def read_contents(path: Path) -> tuple[Contents, ...]:
     names = header.entries
     if any(map(_ADAPTER_KEY.search, names)):
         return _lora(path, header)
-    if any("vace_patch_embedding" in name or "blocks.0.cross_attn.norm_k" in name for name in names):
-        return (_transformer(path, header),)
-    if any("condition_embedder.time_proj" in name for name in names):
+    if any(map(_TRANSFORMER_KEY.search, names)):
         return (_transformer(path, header),)
     if _is_umt5(header):
         return _text_encoder(path, header)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from shared.errors import UserError
-from shared.weights.containers import read_container, reading
+from shared.weights.containers import container, read_container, reading
 
 # In Comfy-Org's text encoders, this tensor is the bytes of a SentencePiece model.
 _SENTENCEPIECE = "spiece_model"
@@ -24,13 +24,21 @@ def is_umt5_tokenizer(file: Path) -> bool:
 
 def holds_vocabulary(encoder: Path) -> bool:
     """Whether a text encoder's file can serve as the tokenizer too."""
-    return encoder.is_file() and _SENTENCEPIECE in read_container(encoder).extents
+    if not encoder.is_file():
+        return False
+    with reading(encoder):
+        is_gguf = container(encoder) == "GGUF"
+    return bool(read_vocabulary(encoder)) if is_gguf else _SENTENCEPIECE in read_container(encoder).entries
 
 
 def read_vocabulary(encoder: Path) -> list[tuple[str, float]]:
     """Each token's text and score, in the order of their ids, from a text encoder's file."""
     # Both libraries are slow to import, and a dry run seldom needs either.
     with reading(encoder):
+        if container(encoder) == "GGUF":
+            from shared.weights.gguf_file import read_gguf_vocabulary
+
+            return read_gguf_vocabulary(encoder)
         extent = read_container(encoder).extents[_SENTENCEPIECE]
         with encoder.open("rb") as stream:
             stream.seek(extent.start)

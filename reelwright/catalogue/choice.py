@@ -1,12 +1,13 @@
 """Chooses among the files that could serve as a model's part: a suitable one on disk, else the smallest download."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from models.family import Spec
 from reelwright.catalogue.definition import bundled_files, read_definition
-from reelwright.catalogue.library import Library, model_path
+from reelwright.catalogue.library import Copy, Library, model_path
 from reelwright.catalogue.weight_sources import WeightSource
 from shared.weights.hub import HubSource
 
@@ -49,37 +50,37 @@ class Chooser:
         # Only the transformers follow the job's precision, so that one download of an encoder serves every job.
         precision = self.precision if is_transformer else None
         suitable = _PREFERRED_ON_DISK.get(precision, ["full"])
-        named = {source: self._named(source) for source in sources}
-        all_named = [path for paths in named.values() for path in paths]
-        known = [chosen for source in sources for chosen in self._on_disk(part, source, named[source])]
+        known = [chosen for source in sources for chosen in self._on_disk(part, source)]
         if not any(chosen.stored in suitable for chosen in known):
             # An unreadable file may well be the best one, so neither a coarser one nor a download replaces it.
-            self.library.require_readable(all_named)
+            self.library.require_readable(self._named_as(sources))
         if chosen := self._best(known, suitable):
             return chosen
 
         download = self._download(sources, _PREFERRED_DOWNLOADS.get(precision, ["full"]))
         if not any(source.words for source in sources):  # a definition that names its own files wants no others
             return download
-        others = [path for path in self.library.outside_lora_folders() if path not in all_named]
         if is_transformer:
-            return replace(download, notices=self._finetune_notices(part, others))
-        return self._best(list(self._stand_ins(part, others)), suitable) or download
+            return replace(download, notices=self._finetune_notices(part))
+        return self._best(list(self._stand_ins(part, sources)), suitable) or download
 
-    def _named(self, source: WeightSource) -> list[Path]:
-        """The files in the user's folders whose names say that they are copies of the source."""
-        if not source.words and not source.pattern:
-            return []
-        return [path for path, name in self.library.names.items() if source.is_named(name)]
+    def _named_as(self, sources: Iterable[WeightSource]) -> list[Path]:
+        return [path for source in sources for path in self.library.named_as(source)]
 
-    def _on_disk(self, part: str, source: WeightSource, named: list[Path]) -> Iterator[Chosen]:
+    def _named_otherwise(self, part: str, sources: Iterable[WeightSource]) -> list[Copy]:
+        """The files that fit as that part, but have the name of none of the sources."""
+        named = set(self._named_as(sources))
+        copies = self.library.copies(self.spec, part, self.library.outside_lora_folders)
+        return [copy for copy in copies if copy.entry.path not in named]
+
+    def _on_disk(self, part: str, source: WeightSource) -> Iterator[Chosen]:
         """The source's own path, an earlier download of it, and then the user's copies."""
         if source.is_local and Path(str(source.path)).exists():
             yield Chosen(Path(str(source.path)), source.stored, is_stated=True)
         on_hub = source.source
         if on_hub and on_hub.is_on_disk(self.downloads):
             yield Chosen(on_hub.location(self.downloads), source.stored, on_hub)
-        for copy in self.library.copies(self.spec, part, named):
+        for copy in self.library.copies(self.spec, part, self.library.named_as(source)):
             yield Chosen(copy.path, copy.contents.storage.format)
 
     def _best(self, on_disk: Sequence[Chosen], suitable: Sequence[str]) -> Chosen | None:
@@ -103,23 +104,18 @@ class Chooser:
         on_hub = best.source
         return Chosen(on_hub.location(self.downloads) if on_hub else Path(str(best.path)), best.stored, on_hub)
 
-    def _stand_ins(self, part: str, paths: Sequence[Path]) -> Iterator[Chosen]:
+    def _stand_ins(self, part: str, sources: Sequence[WeightSource]) -> Iterator[Chosen]:
         """Encoders and VAEs under other names. Few finetunes of them exist, so they are used, but not in silence."""
-        for copy in self.library.copies(self.spec, part, paths):
+        for copy in self._named_otherwise(part, sources):
             notice = (
                 f'"{copy.path}" is used as the {part.replace("_", " ")}, since its header fits, although its name is '
                 "not a published one. If it is a finetune that you do not want, move it out of the model folders."
             )
             yield Chosen(copy.path, copy.contents.storage.format, notices=(notice,))
 
-    def _finetune_notices(self, part: str, paths: Sequence[Path]) -> tuple[str, ...]:
+    def _finetune_notices(self, part: str) -> tuple[str, ...]:
         """Says why a transformer is downloaded although one of the same shapes is on disk."""
-        published = [source for source in _bundled_sources() if source.words]
-        copies = [
-            copy
-            for copy in self.library.copies(self.spec, part, paths)
-            if not any(source.is_named(self.library.names[copy.entry.path]) for source in published)
-        ]
+        copies = self._named_otherwise(part, _bundled_sources())
         if not copies:
             return ()
         more = f" (and {len(copies) - 1} more)" if len(copies) > 1 else ""
@@ -129,6 +125,7 @@ class Chooser:
         )
 
 
-def _bundled_sources() -> set[WeightSource]:
+@cache
+def _bundled_sources() -> frozenset[WeightSource]:
     definitions = map(read_definition, bundled_files().values())
-    return {source for definition in definitions for sources in definition.sources.values() for source in sources}
+    return frozenset(source for definition in definitions for part in definition.sources.values() for source in part)

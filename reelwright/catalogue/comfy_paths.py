@@ -4,8 +4,6 @@ import os
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-import yaml
-
 from reelwright.job.documents import read_text
 from shared.errors import UserError
 from shared.files import is_dir
@@ -51,6 +49,8 @@ def read_extra_paths(file: Path) -> ExtraPaths:
 
 
 def _read_sections(file: Path) -> dict[str, dict[str, Any]]:
+    import yaml  # imported late, since most folders have no such file
+
     text = read_text(file)
     if len(text) > MAX_CHARACTERS:
         raise UserError(f"It is longer than the limit of {MAX_CHARACTERS:,} characters. Shorten it.")

@@ -13,6 +13,7 @@ from models.registry import DEFAULT_FAMILY, FAMILIES
 from reelwright.catalogue.weight_sources import WeightSource, local_sources
 from reelwright.job.documents import blaming, read_document, without_version
 from reelwright.job.options import Job, layered
+from reelwright.job.paths import checked_path
 from reelwright.job.schema import Schema, listed, suggest
 from shared.errors import UserError
 from shared.files import exists, is_dir
@@ -205,6 +206,10 @@ def _object(values: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 def _absolute(folder: Path, name: str) -> Path:
+    try:
+        name = checked_path(name)
+    except ValueError as error:
+        raise UserError(str(error)) from error
     return Path(os.path.normpath(folder.absolute() / os.path.expanduser(name)))  # noqa: PTH111 (see `user_path`)
 
 

@@ -36,14 +36,18 @@ def findings_in(library: Library, models: Mapping[str, Model]) -> list[Finding]:
         for id, model in models.items()
         for part in (*model.definition.sources, LORA)
     }
+    named = {
+        (id, part): {path for source in sources for path in library.named_as(source)}
+        for id, model in models.items()
+        for part, sources in model.definition.sources.items()
+    }
     lora_names = {path: name for name, path in library.loras.items()}
     presets = list(_presets_by_lora_name())
 
     def finding(entry: Entry, contents: Contents) -> Finding:
         path = entry.path
-        telling_name = library.names[path]
         has_experts = contents.part in ("transformer", LORA)
-        expert = named_expert(path.with_name(telling_name)) if has_experts else None
+        expert = named_expert(path.with_name(library.names[path])) if has_experts else None
         fitting = [
             (id, part)
             for (id, part), variant in variants.items()
@@ -54,11 +58,7 @@ def findings_in(library: Library, models: Mapping[str, Model]) -> list[Finding]:
             own_presets = [preset for preset, names in presets if _is_named(path, names)]
             name = lora_names.get(path, str(path))
             return Finding(entry, contents, name, expert, tuple(suited), (), tuple(own_presets))
-        published_for = [
-            id
-            for id, part in fitting
-            if any(source.is_named(telling_name) for source in models[id].definition.sources[part])
-        ]
+        published_for = [id for id, part in fitting if path in named[id, part]]
         fits = tuple(dict.fromkeys(id for id, _ in fitting))
         return Finding(entry, contents, model_path(path).name, expert, fits, tuple(published_for), ())
 

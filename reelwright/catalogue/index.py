@@ -3,23 +3,24 @@
 An answer stands for as long as its file's stamp does. A cache that is damaged, or of another version, counts as empty.
 """
 
+import inspect
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
-import reelwright
 from models.family import Contents
 from models.registry import FAMILIES
 from shared.errors import UserError
 from shared.files import atomic, stamp
 from shared.folders import data_folder
-from shared.weights.containers import UnreadableFile
+from shared.weights.containers import Header, UnreadableFile
 
-VERSION = 1  # raise it when the format changes, or when a family reads files otherwise
+VERSION = 1  # raise it when the format changes
 MAX_ENTRIES = 50_000  # beyond this many, the oldest are forgotten
 FOREIGN = "It is no part of a model that Reelwright runs."
 
@@ -45,7 +46,7 @@ class _Cache:
     """The file's layout."""
 
     version: int
-    release: str  # a newer Reelwright may read a file that this one passed over
+    code: int  # see `_reading_code`. A newer Reelwright may read a file that this one passed over
     entries: list[Entry]
 
 
@@ -79,18 +80,25 @@ class Index:
     @cached_property
     def _cached(self) -> dict[Path, Entry]:
         with suppress(OSError, ValueError):
-            cache = _CACHE_FORMAT.validate_json(cache_file().read_bytes())
-            if (cache.version, cache.release) == (VERSION, reelwright.__version__):
-                return {entry.path: entry for entry in cache.entries}
+            saved = _CACHE_FORMAT.validate_json(cache_file().read_bytes())
+            if (saved.version, saved.code) == (VERSION, _reading_code()):
+                return {entry.path: entry for entry in saved.entries}
         return {}
 
     def _save(self) -> None:
         """Of two processes that save at once, the later one wins. That, or a failure, only costs reading again."""
         # JSON cannot hold a name whose bytes are no text.
         entries = [entry for entry in self._cached.values() if str(entry.path).isprintable()]
-        cache = _Cache(VERSION, reelwright.__version__, entries[-MAX_ENTRIES:])
+        saved = _Cache(VERSION, _reading_code(), entries[-MAX_ENTRIES:])
         with suppress(OSError, ValueError), atomic(cache_file()) as partial:
-            partial.write_bytes(_CACHE_FORMAT.dump_json(cache))
+            partial.write_bytes(_CACHE_FORMAT.dump_json(saved))
+
+
+@cache
+def _reading_code() -> int:
+    """A checksum of the stamps of the code that reads headers."""
+    readers = Header, *map(type, FAMILIES.values())  # a class from each of its folders
+    return zlib.crc32(ascii([stamp(Path(inspect.getfile(reader)).parent) for reader in readers]).encode())
 
 
 def _current(path: Path, cached: Entry | None) -> Entry:

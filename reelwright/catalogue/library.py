@@ -11,6 +11,7 @@ from models.family import Contents, Spec
 from reelwright.catalogue.index import Entry, Index
 from reelwright.catalogue.local_files import TOKENIZER_FILE, Scan, loose_files, scan
 from reelwright.catalogue.published_names import plain_name, without_suffix
+from reelwright.catalogue.weight_sources import WeightSource
 from shared.errors import UserError
 from shared.memo import remembered
 from shared.weights.containers import UnreadableFile
@@ -44,6 +45,7 @@ class Library:
         self._folders = folders
         self._downloads = downloads
         self._index = Index()
+        self._named: dict[WeightSource, list[Path]] = {}
 
     @property
     def problems(self) -> list[str]:
@@ -68,6 +70,13 @@ class Library:
             by_target.setdefault((os.path.realpath(path), path.name), path)
         return {path: _telling_name(path) for path in by_target.values()}
 
+    def named_as(self, source: WeightSource) -> list[Path]:
+        """The paths whose names say that they are copies of the source."""
+        if source not in self._named:  # most sources belong to several models
+            names = self.names if source.words or source.pattern else {}
+            self._named[source] = [path for path, name in names.items() if source.is_named(name)]
+        return self._named[source]
+
     def copies(self, spec: Spec, part: str, paths: Sequence[Path]) -> list[Copy]:
         """Those of the paths that fit the model as that part, the best first."""
         kind = "transformer" if part.startswith("transformer") else part
@@ -86,6 +95,7 @@ class Library:
             if not entry.is_readable:
                 raise UnreadableFile(entry.problem)
 
+    @cached_property
     def outside_lora_folders(self) -> list[Path]:
         """The paths that may be a model's part. LoRA folders hold thousands of files, whose headers a job can skip."""
         loras = set(self.loras.values())
@@ -105,12 +115,12 @@ class Library:
 
     def checkpoints(self) -> list[Path]:
         """The files and folders that a job can name as its model."""
-        return list(dict.fromkeys(_checkpoints(self._index.entries(self.outside_lora_folders()))))
+        return list(dict.fromkeys(_checkpoints(self._index.entries(self.outside_lora_folders))))
 
     def suggest_checkpoint(self, name: str) -> str | None:
         """A sentence that suggests the checkpoint whose name is closest, if one is close."""
-        by_name = {plain_name(without_suffix(path.name)): path.name for path in self.checkpoints()}
-        close = get_close_matches(plain_name(without_suffix(name[:200])), by_name, n=1, cutoff=0.8)
+        by_name = {plain_name(path.name): path.name for path in self.checkpoints()}
+        close = get_close_matches(plain_name(name[:200]), by_name, n=1, cutoff=0.8)
         return f'Did you mean "{by_name[close[0]]}"?' if close else None
 
     @cached_property

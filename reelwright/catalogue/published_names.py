@@ -37,14 +37,14 @@ def without_suffix(name: str) -> str:
 
 def says_only(name: str, words: tuple[str, ...]) -> bool:
     """Whether a file's or folder's name has all these words and no other that could mark a finetune."""
-    letters = plain_name(without_suffix(name))
+    letters = plain_name(name)
     return all(plain_name(word) in letters for word in words) and not _known_words(words).sub("", letters)
 
 
 @lru_cache(maxsize=2**14)  # each name is compared with the words of every model
 def plain_name(name: str) -> str:
-    """A name without the case, the punctuation and the copy number in which its spellings differ."""
-    return re.sub(r"[\W_]", "", _COPY_NUMBER.sub("", name).lower())
+    """A name without the case, the punctuation, the copy number and the suffix in which its spellings differ."""
+    return re.sub(r"[\W_]", "", _COPY_NUMBER.sub("", without_suffix(name)).lower())
 
 
 @lru_cache

@@ -3,6 +3,7 @@
 import glob
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Literal, Self
 
@@ -50,17 +51,22 @@ class WeightSource(Schema):
     @property
     def pattern(self) -> str | None:
         """A glob pattern for a copy in the user's folders. None for a generic name like model.safetensors."""
-        name = PurePosixPath(self.path or "").name
-        is_distinctive = self.repo and is_weights(name) and not name.split(".")[0].endswith("model")
-        return self.name or (glob.escape(name) if is_distinctive else None)
+        return _distinctive_name(self.path) if self.repo and self.path else self.name
 
     def is_named(self, name: str) -> bool:
         """Whether a file or folder of this name is a copy of the source, as far as a name can tell."""
         if self.words:
             return says_only(name, self.words)
-        return fnmatchcase(name.lower(), self.pattern.lower()) if self.pattern else False
+        pattern = self.pattern
+        return fnmatchcase(name.lower(), pattern.lower()) if pattern else False
 
 
 def local_sources(parts: Mapping[str, Path]) -> dict[str, tuple[WeightSource, ...]]:
     """Paths on this machine, in the form of a definition's `sources`."""
     return {part: (WeightSource(path=str(path)),) for part, path in parts.items()}
+
+
+@lru_cache  # it is compared with each of the user's files
+def _distinctive_name(hub_path: str) -> str | None:
+    name = PurePosixPath(hub_path).name
+    return glob.escape(name) if is_weights(name) and not name.split(".")[0].endswith("model") else None

@@ -8,7 +8,6 @@ from typing import Any
 from models.family import LORA
 from reelwright.catalogue.findings import Finding
 from reelwright.catalogue.index import FOREIGN, Entry
-from reelwright.cli.tables import format_table
 from shared.weights.hub import readable_size
 
 _MOST_FOREIGN_FILES = 5  # a folder with more files of other models than this takes one line
@@ -30,13 +29,13 @@ def as_json(finding: Finding, id: str) -> dict[str, Any]:
 
 def describe_findings(findings: Sequence[Finding]) -> str:
     """The files under their folders: each with its size, its format and what it is."""
-    rows_by_folder = defaultdict[Path, list[tuple[str, ...]]](list)
+    lines_by_folder = defaultdict[Path, list[str]](list)
     for finding in findings:
         entry = finding.entry
         if finding.contents is entry.contents[0]:
-            row = f"  {entry.path.name}", readable_size(entry.bytes), _describe_storage(finding), _describe(finding)
-            rows_by_folder[entry.path.parent].append(row)
-    return "\n".join(f"{folder}\n{format_table(rows)}" for folder, rows in rows_by_folder.items())
+            stored = f"{readable_size(entry.bytes):>8}  {_describe_storage(finding):<12}"
+            lines_by_folder[entry.path.parent].append(f"  {stored}  {entry.path.name}: {_describe(finding)}")
+    return "\n".join(line for folder, lines in lines_by_folder.items() for line in (str(folder), *lines))
 
 
 def describe_passed_over(entries: Sequence[Entry]) -> list[str]:
@@ -68,10 +67,10 @@ def _describe(finding: Finding) -> str:
         text += f", {finding.expert} noise"
     if contents.part == LORA:
         if finding.presets:
-            return f"{text}: used by preset {', '.join(finding.presets)}"
-        return f"{text}: suits {', '.join(finding.fits) or 'no known model'}"
+            return f"{text}. Used by preset {', '.join(finding.presets)}"
+        return f"{text}. Suits {', '.join(finding.fits) or 'no known model'}"
     if contents.part != "transformer":
-        return text if finding.fits else f"{text}: fits no known model"
+        return text if finding.fits else f"{text}. Fits no known model"
     if finding.published_for:
-        return f"{text}: {', '.join(finding.published_for)}"
-    return f"{text}: a finetune or a renamed file, used only if a job names it"
+        return f"{text}. Used by {', '.join(finding.published_for)}"
+    return f"{text}. A finetune or a renamed file, used only if a job names it"

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from reelwright.catalogue.definition import definition_files
+from reelwright.catalogue.downloads import bytes_on_disk
 from reelwright.catalogue.findings import findings_in
 from reelwright.catalogue.library import open_library
 from reelwright.catalogue.model import Model, find_model
@@ -82,6 +83,7 @@ def _facts(id: str, model: Model) -> dict[str, Any]:
         "name": model.definition.name,
         "download_bytes": model.download_bytes(),
         "fp8_download_bytes": model.for_precision("fp8").download_bytes(),
+        "disk_bytes": bytes_on_disk(model),
         "inputs": model.definition.inputs,
         "defaults": model.definition.defaults.given(),
     }
@@ -92,6 +94,8 @@ def _describe_download(facts: dict[str, Any]) -> str:
     text = f"{readable_size(size)} to download" if size else "on disk"
     if fp8_size < size:
         text += f" (8 bits: {readable_size(fp8_size)})"
+    if facts["disk_bytes"]:
+        text += f", {readable_size(facts['disk_bytes'])} downloaded"
     return text
 
 

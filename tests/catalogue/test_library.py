@@ -198,7 +198,7 @@ def test_a_finetune_is_not_taken_for_its_base_but_is_named_and_usable_by_name():
     for name in ("harbour V1.5", "Harbour v1.5.safetensors", "wan\\Harbour v1.5.safetensors"):
         job, model, _ = resolve(Job(prompt="x", model=name), COMFY, "cpu", find_model)
         assert (job.model, model.locations["transformer"]) == (str(file), file)
-    assert "1.3B text-to-video transformer: a finetune or a renamed file" in line_of("Harbour")
+    assert "1.3B text-to-video transformer. A finetune or a renamed file" in line_of("Harbour")
     with pytest.raises(UserError, match=r'Did you mean "Harbour v1\.5\.safetensors"'):
         find_model("Harbor v1.5.safetensors", COMFY)
 
@@ -251,7 +251,7 @@ def test_comfyuis_lightning_loras_serve_the_preset(task, version):
 
     assert paths(f"lightning-{task}") == files
     assert not set(paths(f"lightx2v-{task}")) & set(files)  # those LoRAs have other weights
-    assert f"high noise: used by preset lightning-{task}" in line_of(names[0])
+    assert f"high noise. Used by preset lightning-{task}" in line_of(names[0])
     files[1].write_bytes(files[1].read_bytes()[:-1])
     assert paths(f"lightning-{task}")[1].name == "low_noise_model.safetensors"
 
@@ -273,7 +273,7 @@ a111:
 
 @pytest.mark.parametrize(
     ("base", "encoding", "newline"),
-    [("../../disk", "utf-8", "\n"), ("~/disk/", "utf-8-sig", "\r\n"), ("$MODELS", "utf-8", "\r\n")],
+    [("../../disk", "utf-8", "\n"), ("~/disk/", "utf-8-sig", "\r\n"), ("$MODELS", "utf-16", "\r\n")],
 )
 def test_the_folders_of_extra_model_paths_are_searched(base, encoding, newline, tmp_path, monkeypatch):
     for variable, value in {"HOME": tmp_path, "USERPROFILE": tmp_path, "MODELS": tmp_path / "disk"}.items():
@@ -326,9 +326,9 @@ def test_the_listing_says_what_each_file_is_and_why_others_were_passed_over():
 
     text = listing("--model-folder", "typo").stdout
     for expected in (
-        r"fp8_scaled.safetensors +14.\d GB +fp8 +14B image-to-video transformer, low noise: wan2.2-i2v-a14b",
-        r"ink.safetensors .*LoRA for 1.3B models: suits wan2.1-t2v-1.3b, wan2.1-vace-1.3b\n",
-        r"wink_high_noise.* LoRA for 14B models, high noise: suits wan2.2-i2v-a14b, wan2.2-t2v-a14b\n",
+        r"14.\d GB +fp8 +wan2\S+: 14B image-to-video transformer, low noise. Used by wan2.2-i2v-a14b",
+        r"ink.safetensors: LoRA for 1.3B models. Suits wan2.1-t2v-1.3b, wan2.1-vace-1.3b\n",
+        r"wink_high_noise.* LoRA for 14B models, high noise. Suits wan2.2-i2v-a14b, wan2.2-t2v-a14b\n",
         r'flux.safetensors": It is no part of a model',
         r't5xxl_fp16.safetensors": It is no part of a model',
         r'fun.safetensors" takes 48 channels',
@@ -347,6 +347,18 @@ def test_the_listing_says_what_each_file_is_and_why_others_were_passed_over():
     ]
     assert files == [("transformer", "low", "fp8", True), ("lora", "high", "full", False)]
     assert "cut short" in result.stderr
+
+
+def test_the_listing_shows_what_has_been_downloaded():
+    model = find_model(SMALL)
+    source = model.missing_sources()[0]
+    file = hollow(source.location(model.downloads), SMALL)
+    receipt = source.receipt(model.downloads)
+    receipt.parent.mkdir()
+    receipt.write_text(json.dumps({source.path: file.stat().st_size}))
+    assert "2.8 GB downloaded" in line_of(SMALL)
+    lines = map(json.loads, listing("--json").stdout.splitlines())
+    assert {line["id"]: line["disk_bytes"] for line in lines if line["disk_bytes"]} == {SMALL: file.stat().st_size}
 
 
 def test_a_header_is_read_once_until_its_file_changes(headers_read):

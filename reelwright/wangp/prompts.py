@@ -5,6 +5,9 @@ A macro is a line like `! {boat}="ferry","canoe"`. The lines after it are repeat
 
 import re
 import reprlib
+from collections import Counter
+from collections.abc import Iterator
+from itertools import cycle, islice, repeat
 
 from reelwright.job.documents import MAX_BYTES, MAX_JOBS, lines_of
 from reelwright.wangp.report import ImportReport
@@ -15,6 +18,8 @@ MODES = ("G", "PG", "W", "PW", "FG")
 _DECLARATION = re.compile(r'\{([^{}]+)\}\s*=\s*("[^"]*"(?:\s*,\s*"[^"]*")*)')
 _VARIABLE = re.compile(r"\{([^{}]*)\}")
 _WINDOW_COMMAND = re.compile(r"\[/[^\[\]]*\]")
+
+Variables = dict[str, list[str]]  # a macro's values, by the variable's name
 
 
 def has_macros(text: str) -> bool:
@@ -38,31 +43,58 @@ def split_prompts(text: str, mode: str, report: ImportReport) -> list[str]:
 def _expanded(text: str) -> list[str]:
     """The lines of the text, with macros expanded and comments removed."""
     # Each block is a macro's variables and the lines that follow it.
-    blocks: list[tuple[dict[str, list[str]], list[str]]] = [({}, [])]
+    blocks: list[tuple[Variables, list[str]]] = [({}, [])]
     for line in lines_of(text):
         if line.startswith("!") and line != "!enhanced!":
             blocks.append((_declared(line), []))
         elif not line.startswith(("#", "!")):
             blocks[-1][1].append(line)
 
-    lines = []
-    size = 0
-    for variables, block in blocks:
-        repeats = max(map(len, variables.values()), default=1)
-        for repeat in range(repeats):
-            for line in block:
-                # A variable with fewer values than the others starts again from its first.
-                current = {name: values[repeat % len(values)] for name, values in variables.items()}
-                lines.append(_filled(line, current))
-                size += len(lines[-1])
-                if size > MAX_BYTES or len(lines) > 5 * MAX_JOBS:
-                    raise UserError(
-                        f"The macros pass the limit of {MAX_JOBS:,} jobs or {MAX_BYTES // 2**20} MiB. Split them."
-                    )
-    return lines
+    # Before expanding, since a small macro can describe gigabytes.
+    count = sum(_repeats(variables) * len(block) for variables, block in blocks)
+    if count > 5 * MAX_JOBS or sum(_expanded_size(*block) for block in blocks) > MAX_BYTES:
+        raise UserError(f"The macros pass the limit of {MAX_JOBS:,} jobs or {MAX_BYTES // 2**20} MiB. Split them.")
+    return [line for block in blocks for line in _repeated(*block)]
 
 
-def _declared(line: str) -> dict[str, list[str]]:
+def _repeats(variables: Variables) -> int:
+    """How often a macro repeats its lines: once for each value of its longest list."""
+    return max(map(len, variables.values()), default=1)
+
+
+def _expanded_size(variables: Variables, lines: list[str]) -> int:
+    """The length of the lines and of the values put into them, over all repeats. Refuses undeclared variables."""
+    repeats = _repeats(variables)
+    size = repeats * sum(map(len, lines))
+    uses = Counter(name.strip() for line in lines for name in _VARIABLE.findall(line))
+    for name, count in uses.items():
+        if name not in variables:
+            raise UserError(
+                f'The prompt uses {{{name[:40]}}}, which no macro declares. Add a line like ! {{name}}="a".'
+            )
+        lengths = [len(value) for value in variables[name]]
+        rounds, rest = divmod(repeats, len(lengths))
+        size += count * (rounds * sum(lengths) + sum(lengths[:rest]))
+    return size
+
+
+def _repeated(variables: Variables, lines: list[str]) -> list[str]:
+    """The lines once for each repeat, with each {variable} replaced by its value."""
+    repeats = _repeats(variables)
+    versions = [islice(_versions(line, variables), repeats) for line in lines]
+    return [line for block in zip(*versions, strict=True) for line in block]
+
+
+def _versions(line: str, variables: Variables) -> Iterator[str]:
+    """The line with each variable's first value, then its second, and so on. A list that ends starts again."""
+    pieces = _VARIABLE.split(line)  # text and the variables' names, in turn
+    if len(pieces) == 1:
+        return repeat(line)
+    choices = [variables[piece.strip()] if index % 2 else [piece] for index, piece in enumerate(pieces)]
+    return map("".join, zip(*map(cycle, choices), strict=False))
+
+
+def _declared(line: str) -> Variables:
     """The variables that a macro line declares, each with its values."""
     variables = {}
     for part in filter(None, (part.strip() for part in line[1:].split(":"))):
@@ -70,15 +102,3 @@ def _declared(line: str) -> dict[str, list[str]]:
             raise UserError(f'The macro {reprlib.repr(line)} cannot be read. Write it like ! {{boat}}="ferry","canoe".')
         variables[match[1].strip()] = re.findall(r'"([^"]*)"', match[2])
     return variables
-
-
-def _filled(line: str, values: dict[str, str]) -> str:
-    """The line with each {variable} replaced by its value."""
-    names = [name.strip() for name in _VARIABLE.findall(line)]
-    if unknown := [name for name in names if name not in values]:
-        raise UserError(
-            f'The prompt uses {{{unknown[0][:40]}}}, which no macro declares. Add a line like ! {{name}}="a".'
-        )
-    if sum(len(values[name]) for name in names) > MAX_BYTES:
-        raise UserError(f"The macros pass the limit of {MAX_BYTES // 2**20} MiB. Split them.")
-    return _VARIABLE.sub(lambda match: values[match[1].strip()], line)

@@ -1,13 +1,13 @@
-"""Reads the jobs of a batch from job files, lists of prompts, folders of images, our videos and WanGP's files."""
+"""Reads the jobs of a batch from job files, lists of prompts, folders of images, videos, WanGP and ComfyUI."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from reelwright import wangp
+from reelwright import comfyui, wangp
 from reelwright.job.documents import TooManyJobs, blaming, check_count, lines_of, read_document, read_text
 from reelwright.job.files import jobs_in, parse_entry, sweep_of
 from reelwright.job.options import Job
@@ -29,11 +29,15 @@ class BatchItem:
     is_remake: bool = False  # read from a video's record, so it runs even though that video exists
 
 
-def read_source(path: Path, flags: Job) -> list[BatchItem]:
-    """The jobs in a file or folder, with `flags` layered over each. Raises UserError if none can be read."""
+def read_source(path: Path, flags: Job, model_folders: Sequence[str] = ()) -> list[BatchItem]:
+    """The jobs in a file or folder, with `flags` layered over each. Raises UserError if none can be read.
+
+    WanGP's finetunes are looked for in `model_folders`.
+    """
     with blaming(path):
-        entries = _read_own_format(path, flags)
-    return _read_wangp(path, flags) if entries is None else entries
+        offer = comfyui.read_offer(path)
+        entries = _from_workflow(path, offer, flags) if offer else _read_own_format(path, flags)
+    return _read_wangp(path, flags, model_folders) if entries is None else entries
 
 
 def _read_own_format(path: Path, flags: Job) -> list[BatchItem] | None:
@@ -66,11 +70,20 @@ def _read_own_format(path: Path, flags: Job) -> list[BatchItem] | None:
     )
 
 
-def _read_wangp(path: Path, flags: Job) -> list[BatchItem]:
+def _from_workflow(path: Path, offer: comfyui.Offer, flags: Job) -> list[BatchItem]:
+    """The job that a ComfyUI workflow offers. It runs only if the user has said what to run it on."""
+    if not (flags.model or flags.preset):
+        raise UserError(offer.refusal)
+    job = parse_entry(offer.job.given(), path.parent, flags)
+    return [replace(item, notices=[offer.notice]) for item in _per_image(f'"{path}"', job)]
+
+
+def _read_wangp(path: Path, flags: Job, model_folders: Sequence[str]) -> list[BatchItem]:
     """The jobs in one of WanGP's files, once for each image if `--image` is a folder."""
     entries: list[BatchItem] = []
     for image in _images_in(flags.image) or (flags.image,):
-        for item in wangp.read_jobs(path, flags.model_copy(update={"image": image})):
+        given = flags.model_copy(update={"image": image})
+        for item in wangp.read_jobs(path, given, model_folders=model_folders):
             job = item.job if item.job and not item.error else UserError(item.error)
             entries.append(BatchItem(f'"{path}", {item.label}', job, item.notices))
         with blaming(path):
@@ -149,7 +162,7 @@ def _images_in(name: str | None) -> list[str]:
 
     images = sorted(str(file) for file in folder.glob("[!.]*") if file.suffix.lower() in SUFFIXES)
     if not images:
-        raise UserError(f'The folder "{folder}" holds no images. Give one with PNG, JPEG or WebP files.')
+        raise UserError(f'The folder "{folder}" holds no images. Give one with PNG, JPEG, WebP or HEIC files.')
     check_count(len(images))
     return images
 

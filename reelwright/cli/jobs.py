@@ -19,6 +19,7 @@ from reelwright.cli.progress import say, terminal_monitor
 from reelwright.cli.ray_flags import open_cluster, run_on
 from reelwright.cli.stdout import abandon
 from reelwright.job.options import Job
+from reelwright.job.settings import Settings
 from reelwright.plan.fitting import PLANNED_FOR_A_CPU
 from reelwright.result import Result
 from reelwright.runner import Runner, Task
@@ -44,8 +45,8 @@ def run_jobs(files: Sequence[Path], flags: Mapping[str, Any], dry_run: bool, as_
             if files and isinstance(runner, Runner):
                 unfinished = stack.enter_context(UnfinishedSeeds())
         with remembering():
-            entries = [entry for file in files for entry in _read(file, overrides)] or [BatchItem("", overrides)]
-            items = prepare_batch(runner, entries, again, unfinished)
+            entries = [entry for file in files for entry in _read(file, overrides, settings)]
+            items = prepare_batch(runner, entries or [BatchItem("", overrides)], again, unfinished)
             if dry_run:
                 items = [_planned(item) if isinstance(item, Task) else item for item in items]
         _say_errors(items)
@@ -115,10 +116,10 @@ def _planned(task: Task) -> Result:
     return replace(result, plan=f"{result.plan}\n{PLANNED_FOR_A_CPU}") if task.plan.machine.device == "cpu" else result
 
 
-def _read(file: Path, overrides: Job) -> list[BatchItem]:
+def _read(file: Path, overrides: Job, settings: Settings) -> list[BatchItem]:
     """A file's jobs. A file that cannot be read counts as one failed job."""
     try:
-        return read_source(file, overrides)
+        return read_source(file, overrides, settings.model_folders)
     except UserError as error:
         return [BatchItem("", error)]
 

@@ -1,19 +1,21 @@
 """Dropping a video or a settings file on the page fills the form."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
+from reelwright.comfyui import Offer, read_offer
 from reelwright.job.documents import blaming, read_document
 from reelwright.job.files import parse_entry
 from reelwright.job.options import INPUTS, Job
 from reelwright.output import read_record, recorded_job
 from reelwright.ui.app_state import AppState
 from reelwright.ui.events import on
-from reelwright.ui.fields import label
+from reelwright.ui.fields import as_text, label
 from reelwright.ui.files import is_within, naming_uploads, served_folder
-from reelwright.ui.form import Form
+from reelwright.ui.form import Form, Updates
 from reelwright.ui.markup import join, tag
 from reelwright.wangp import is_wangp, read_jobs
 from shared.errors import UserError
@@ -34,7 +36,7 @@ document.addEventListener('drop', (event) => {
 
 def opener() -> Any:
     """The header's "Open a file" button, which also receives files dropped anywhere on the page."""
-    hint = tag("span.rw-note", "Drop a video or a WanGP file on the page to restore its settings, or ")
+    hint = tag("span.rw-note", "Drop a video, or a WanGP or ComfyUI file, on the page to restore its settings, or ")
     controls = join([hint, tag("button.rw-button", "Open a file"), tag("input", type="file")])
     return gr.HTML(controls, js_on_load=_DROPS, apply_default_css=False, elem_id="opener", scale=2)
 
@@ -46,16 +48,30 @@ def connect(app: AppState, opener: Any, form: Form, tabs: Any) -> None:
         if not is_within(event.path, served_folder()):
             raise UserError("The file was not uploaded. Drop it on the page again.")
         path = Path(event.path)
-        with naming_uploads():
-            job, notices = read_dropped(path, app.path_policy.is_remote)
-        job, omissions = permitted(app, job)
-        report = [f'Restored from "{path.name}".', *omissions, *notices]
-        updates = form.fill(job, report)
-        if not job.prompt:  # a preset or a set of LoRAs, meant for the prompt that is there
-            del updates[form.fields["prompt"]]
-        return updates | {tabs: gr.Tabs(selected="generate")}
+        return restored(app, form, path) | {tabs: gr.Tabs(selected="generate")}
 
     on(opener.upload, restore, None, [*form.outputs, tabs])
+
+
+def restored(app: AppState, form: Form, path: Path) -> Updates:
+    """Updates that show a dropped file's job in the form."""
+    with naming_uploads():
+        with blaming(Path(path.name)):
+            offer = read_offer(path)
+        if offer:
+            return _offered(form, path, offer)
+        job, notices = read_dropped(path, app.path_policy.is_remote, app.settings.model_folders)
+    job, omissions = permitted(app, job)
+    updates = form.fill(job, [f'Restored from "{path.name}".', *omissions, *notices])
+    if not job.prompt:  # a preset or a set of LoRAs, meant for the prompt that is there
+        del updates[form.fields["prompt"]]
+    return updates
+
+
+def _offered(form: Form, path: Path, offer: Offer) -> Updates:
+    """Updates that show a ComfyUI workflow's plain values, and leave the other controls as they are."""
+    updates = {form.fields[key]: as_text(key, value) for key, value in offer.job.given().items()}
+    return updates | form.revised([f'"{path.name}": {offer.notice}'])
 
 
 def permitted(app: AppState, job: Job) -> tuple[Job, list[str]]:
@@ -78,7 +94,7 @@ def permitted(app: AppState, job: Job) -> tuple[Job, list[str]]:
     return job.model_copy(update=dict.fromkeys(refused)), notices
 
 
-def read_dropped(path: Path, is_remote: bool) -> tuple[Job, list[str]]:
+def read_dropped(path: Path, is_remote: bool, model_folders: Sequence[str] = ()) -> tuple[Job, list[str]]:
     """The first job in a video, a preset or one of WanGP's files, and notices about it."""
     with blaming(Path(path.name)):
         if record := read_record(path):
@@ -87,7 +103,7 @@ def read_dropped(path: Path, is_remote: bool) -> tuple[Job, list[str]]:
             document = read_document(path)
             if not is_wangp(document):
                 return parse_entry(document, path.parent), []
-    items = read_jobs(path, look_around=not is_remote)
+    items = read_jobs(path, look_around=not is_remote, model_folders=model_folders)
     first = next((item for item in items if item.job), None)
     if not first or not first.job:
         raise UserError(f'"{path.name}": {items[0].error}')

@@ -11,11 +11,16 @@ class Architecture:
     model: str  # our id for it
     start_letters: str  # the letters of `image_prompt_type` that it accepts
     lora_folder: str  # within WanGP's loras/
+    weights: tuple[str, ...]  # how the names of WanGP's files for it begin, one for each expert
     defaults: dict[str, Any] = field(default_factory=dict)  # settings that its finetunes inherit
     stock_defaults: dict[str, Any] = field(default_factory=dict)  # settings of the stock model alone
-    experts: int = 1
+    module: str = ""  # how the names of VACE's extra weights begin
     fps: int = 16
     multiple: int = 16  # a video's width and height are multiples of this
+
+    @property
+    def experts(self) -> int:
+        return len(self.weights)
 
     @property
     def is_vace(self) -> bool:
@@ -30,47 +35,73 @@ _I2V = {"image_prompt_type": "S", "sliding_window_overlap": 1}
 _I2V_SHIFTED = _I2V | {"flow_shift": 7}
 _720P = {"resolution": "1280x720"}
 _TWO_PHASES = {"guidance_phases": 2}
+_T2V_14B = ("wan2.1_text2video_14B",)
+_T2V_1_3B = ("wan2.1_text2video_1.3B",)
 
 ARCHITECTURES = {
-    "t2v": Architecture("wan2.1-t2v-14b", "TVL", "wan"),
-    "t2v_1.3B": Architecture("wan2.1-t2v-1.3b", "", "wan_1.3B"),
-    "i2v": Architecture("wan2.1-i2v-14b-480p", "SEVL", "wan_i2v", _I2V_SHIFTED),
-    "i2v_720p": Architecture("wan2.1-i2v-14b-720p", "SEVL", "wan_i2v", _I2V_SHIFTED, _720P),
-    "flf2v_720p": Architecture("wan2.1-flf2v-14b", "SEVL", "wan_i2v", _I2V, _720P),
+    "t2v": Architecture("wan2.1-t2v-14b", "TVL", "wan", _T2V_14B),
+    "t2v_1.3B": Architecture("wan2.1-t2v-1.3b", "", "wan_1.3B", _T2V_1_3B),
+    "i2v": Architecture("wan2.1-i2v-14b-480p", "SEVL", "wan_i2v", ("wan2.1_image2video_480p_14B",), _I2V_SHIFTED),
+    "i2v_720p": Architecture(
+        "wan2.1-i2v-14b-720p", "SEVL", "wan_i2v", ("wan2.1_image2video_720p_14B",), _I2V_SHIFTED, _720P
+    ),
+    "flf2v_720p": Architecture("wan2.1-flf2v-14b", "SEVL", "wan_i2v", ("wan2.1_FLF2V_720p_14B",), _I2V, _720P),
     "t2v_2_2": Architecture(
         "wan2.2-t2v-a14b",
         "TVL",
         "wan",
-        _TWO_PHASES,
-        {"switch_threshold": 875, "guidance_scale": 4, "guidance2_scale": 3, "flow_shift": 12},
-        experts=2,
+        ("wan2.2_text2video_14B_high", "wan2.2_text2video_14B_low"),
+        {},
+        _TWO_PHASES | {"switch_threshold": 875, "guidance_scale": 4, "guidance2_scale": 3, "flow_shift": 12},
     ),
     "i2v_2_2": Architecture(
         "wan2.2-i2v-a14b",
         "SEVL",
         "wan",
-        _I2V_SHIFTED | _TWO_PHASES,
+        ("wan2.2_image2video_14B_high", "wan2.2_image2video_14B_low"),
+        _I2V_SHIFTED,
         {
+            **_TWO_PHASES,
             "switch_threshold": 900,
             "guidance_scale": 3.5,
             "guidance2_scale": 3.5,
             "flow_shift": 5,
             "denoising_strength": 0.9,
         },
-        experts=2,
     ),
     "ti2v_2_2": Architecture(
         "wan2.2-ti2v-5b",
         "TSVL",
         "wan_5B",
+        ("wan2.2_text2video_5B",),
         {"sliding_window_size": 121, "sliding_window_overlap": 1},
         _720P | {"video_length": 121, "num_inference_steps": 50},
         fps=24,
         multiple=32,
     ),
-    "vace_1.3B": Architecture("wan2.1-vace-1.3b", "TVL", "wan_1.3B"),
-    "vace_14B": Architecture("wan2.1-vace-14b", "TVL", "wan"),
+    "vace_1.3B": Architecture("wan2.1-vace-1.3b", "TVL", "wan_1.3B", _T2V_1_3B, module="wan2.1_Vace_1_3B_module"),
+    "vace_14B": Architecture("wan2.1-vace-14b", "TVL", "wan", _T2V_14B, module="wan2.1_Vace_14B_module"),
 }
+
+# The folders within WanGP's profiles/ that serve our models, and the model types that each serves.
+PROFILE_FOLDERS = {
+    "wan": ("t2v", "vace_14B"),
+    "wan_1.3b": ("t2v_1.3B", "vace_1.3B"),
+    "wan_i2v": ("i2v", "i2v_720p", "flf2v_720p"),
+    "wan_2_2": ("t2v_2_2", "i2v_2_2"),
+    "wan_2_2_5b": ("ti2v_2_2",),
+}
+_PRECISIONS = ("_mbf16", "_quanto_mbf16_int8", "_quanto_mfp16_int8", "_mfp16", "")
+
+
+def architecture_named(name: str) -> str:
+    """The key of `ARCHITECTURES` that a name means in any case, or "" if there is none."""
+    return next((id for id in ARCHITECTURES if id.lower() == name.strip().lower()), "")
+
+
+def stock_files(stem: str) -> list[str]:
+    """The names that WanGP gives to one stock model's file, in each precision."""
+    return [f"{stem}{precision}.safetensors" for precision in _PRECISIONS]
 
 
 def _distilled(architecture: str, steps: int, shift: int) -> tuple[str, dict[str, Any]]:
@@ -88,6 +119,7 @@ VARIANTS = {
     "i2v_fusionix": ("i2v", {}),
     "ti2v_2_2_fastwan": _distilled("ti2v_2_2", 3, 3),
     "i2v_2_2_Enhanced_Lightning_v2": _distilled("i2v_2_2", 4, 5),
+    "moviigen": ("t2v", _720P),
     "vace_14B_sf": _distilled("vace_14B", 4, 3),
     "vace_14B_fusionix": _distilled("vace_14B", 10, 2),
     "vace_14B_cocktail": _distilled("vace_14B", 10, 2),

@@ -137,7 +137,7 @@ def _metadata(path: Path) -> Any:
         settings = read_document(sidecar)
         if is_wangp(settings):
             return settings
-    raise UserError("It holds no settings of Reelwright or WanGP. Give the file as it was saved: editors drop them.")
+    raise UserError("It holds no settings of Reelwright, WanGP or ComfyUI. Give it as it was saved: editors drop them.")
 
 
 def _image_comment(path: Path) -> str:

@@ -9,11 +9,12 @@ from reelwright.job.documents import TooManyJobs, blaming, check_count
 from reelwright.job.options import Job, layered
 from reelwright.wangp.extras import guidance_keys, name_template
 from reelwright.wangp.files import opened
+from reelwright.wangp.finetunes import Choice
 from reelwright.wangp.inputs import Inputs
 from reelwright.wangp.leftovers import report_leftovers
 from reelwright.wangp.length import length_keys
 from reelwright.wangp.loras import read_loras
-from reelwright.wangp.model import Choice, choose_model
+from reelwright.wangp.model import choose_model
 from reelwright.wangp.options import WangpOptions, from_lset, read_options, upgraded
 from reelwright.wangp.phases import read_phases, sampling_keys
 from reelwright.wangp.places import Places
@@ -39,15 +40,18 @@ _STATED_BY = {
 }
 
 
-def read_jobs(path: Path, given: Job | None = None, look_around: bool = True) -> list[Imported]:
+def read_jobs(
+    path: Path, given: Job | None = None, look_around: bool = True, model_folders: Sequence[str] = ()
+) -> list[Imported]:
     """Reads a file into one item for each video, and one for each task that fails.
 
     The keys of `given` win over the file's.
-    With `look_around`, the files that it names are searched for in its folder and in the WanGP installation above.
+    With `look_around`, the files that it names are searched for in its folder and in the WanGP installation above,
+    and finetunes in `model_folders` too.
     Without it, the only other files that are opened are an archive's members.
     Raises `UserError` if the file as a whole cannot be read.
     """
-    places = Places.around(path) if look_around else Places(())
+    places = Places.around(path, model_folders) if look_around else Places(())
     items: list[Imported] = []
     with blaming(path), opened(path, places) as contents:
         check_count(len(contents.tasks))
@@ -55,7 +59,8 @@ def read_jobs(path: Path, given: Job | None = None, look_around: bool = True) ->
             is_queued = isinstance(task, dict) and "params" in task
             label = f"task {task.get('id', number) if is_queued else number}"
             try:
-                translated = _Task(task["params"] if is_queued else task, places, contents.attachment, given or Job())
+                settings = task["params"] if is_queued else task
+                translated = _Task(settings, path, places, contents.attachment, given or Job())
                 items += translated.videos(label, len(items))
             except TooManyJobs:
                 raise
@@ -67,7 +72,7 @@ def read_jobs(path: Path, given: Job | None = None, look_around: bool = True) ->
 class _Task:
     """One task, translated into the job keys that all its videos share."""
 
-    def __init__(self, task: Any, places: Places, attachment: Callable[[str], Path], given: Job) -> None:
+    def __init__(self, task: Any, file: Path, places: Places, attachment: Callable[[str], Path], given: Job) -> None:
         if not isinstance(task, dict):
             raise UserError('Expected an object of settings, like {"model_type": "t2v"}.')
         if task.get("mode"):
@@ -75,7 +80,7 @@ class _Task:
         self.given = given
         self.report = ImportReport()
         task = from_lset(task) if "loras_mult" in task else task
-        self.choice = choice = choose_model(task, places, given.model, self.report)
+        self.choice = choice = choose_model(task, file, places.for_models(), given, self.report)
         self.stated = upgraded(task, choice.architecture)
         settings = upgraded(choice.defaults, choice.architecture) | self.stated | _phase_overrides(given)
         self.options = options = read_options(settings)
@@ -84,7 +89,7 @@ class _Task:
         self.inputs = Inputs(options, attachment, given, self.report)
         self.inputs.read(choice.architecture)
         self.keys = _shared_keys(options, choice, self.inputs, places, self.report)
-        base_model = choice.architecture.model if choice.model else None
+        base_model = choice.architecture.model if choice.is_named else None
         self.keys |= speed_keys(settings, given.model or base_model, self.report)
         report_leftovers(settings, options, self.report)
 
@@ -117,7 +122,7 @@ class _Task:
 
     def _is_used(self, source: str | None) -> bool:
         """Whether the job takes a value from this WanGP setting. See `_STATED_BY`."""
-        return self.choice.model is not None or source is None or source in self.stated
+        return self.choice.is_named or source is None or source in self.stated
 
     def _findings(self) -> tuple[Finding, ...]:
         """The report, without the settings that the jobs do not use."""
@@ -154,9 +159,10 @@ def _shared_keys(
     options: WangpOptions, choice: Choice, inputs: Inputs, places: Places, report: ImportReport
 ) -> dict[str, Any]:
     """The job keys that are the same for all of a task's videos."""
-    phases = read_phases(options, choice.architecture.experts)
+    phases = read_phases(options, choice.experts)
     keys = {
         "model": choice.model,
+        "model_low": choice.model_low,
         "negative_prompt": options.negative_prompt or None,
         "name": name_template(options.output_filename) or None,
         "loras": read_loras(options, choice, phases, places, report) or None,

@@ -10,7 +10,7 @@ from typing import Any
 
 from reelwright.job.documents import lines_of
 from reelwright.job.options import MAX_LORAS
-from reelwright.wangp.model import Choice
+from reelwright.wangp.finetunes import Choice
 from reelwright.wangp.options import WangpOptions
 from reelwright.wangp.phases import Phases
 from reelwright.wangp.places import Places, is_url, local_name

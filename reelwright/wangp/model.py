@@ -1,160 +1,153 @@
-"""Which model a task means: a stock one, or a finetune with its own weights, LoRAs and defaults."""
+"""Which model a task means. It may be named in the task, in the name of its file, or by the file's folder."""
 
+import re
 import reprlib
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from reelwright.job.documents import blaming, read_document
-from reelwright.wangp.architectures import ARCHITECTURES, BY_FILE_NAME, COUNTERPARTS, VARIANTS, Architecture
-from reelwright.wangp.places import Places, local_name
+from reelwright.job.files import read_preset
+from reelwright.job.options import Job
+from reelwright.wangp.architectures import (
+    ARCHITECTURES,
+    BY_FILE_NAME,
+    COUNTERPARTS,
+    PROFILE_FOLDERS,
+    VARIANTS,
+    architecture_named,
+)
+from reelwright.wangp.finetunes import (
+    NO_DEFINITION,
+    Choice,
+    Definition,
+    as_list,
+    find_definition,
+    read_finetune,
+    refused,
+    stock_choice,
+    stock_with,
+    with_weights,
+)
+from reelwright.wangp.places import Places
 from reelwright.wangp.report import ImportReport
 from shared.errors import UserError
 
-_MOST_REFERENCES = 10  # from one finetune's definition to another; this ends any loop
-_OTHER_PARTS = {"modules": "extra weights", "text_encoder_URLs": "text encoder", "VAE_URLs": "VAE"}
+# WanGP saves each model's settings as <model_type>_settings.json. A copy may add " (1)" or the like.
+_SETTINGS_FILE = re.compile(r"(.+)_settings(?![a-z]).*\.json", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Choice:
-    """The model that a task will run on, and the settings that come with it."""
-
-    architecture: Architecture
-    model: str | None  # the job's `model`; None if the file names none, as with a profile or an .lset
-    defaults: dict[str, Any]
-    loras: list[Any] = field(default_factory=list)  # a finetune's own, which come before the user's
-    multipliers: Any = ""
-
-
-def choose_model(settings: dict[str, Any], places: Places, asked: str | None, report: ImportReport) -> Choice:
-    """Finds the task's model. `asked` is the model that the user chose, as with --model."""
-    if isinstance(settings.get("model"), dict):
-        return _finetune(settings, places, report)
-    name = str(settings.get("model_type") or "")
-    base = str(settings.get("base_model_type") or "")
-    file = str(settings.get("model_filename") or "")
-    if stock := _architecture_named(name):
-        report.applied("model_type")
-        return _stock(stock)
-    if name and (definition := _definition(name, places)):
-        return _finetune(definition, places, report)
-    by_file = next((id for part, id in BY_FILE_NAME.items() if part.lower() in file.lower()), "")
-    if not name and (stock := _architecture_named(base) or by_file):
-        report.changed("model_type", f'none is named, so {"its base" if base else "the file name"} gave "{stock}".')
-        return _stock(stock)
-    if not (name or base or file):
-        return _unnamed(settings, asked, report)
-    # A finetune whose definition is not at hand.
-    architecture, defaults = VARIANTS.get(name) or (_architecture_named(base), {})
-    if not architecture:
-        raise _not_wan(name or base or file)
-    choice = _stock(architecture)
-    if ours := COUNTERPARTS.get(name):
-        report.changed("model_type", f'"{name}" became {ours}, which has the same distillation in its weights.')
-        return replace(choice, model=ours, defaults=choice.defaults | defaults)
-    return replace(
-        choice,
-        model=_weights(name, [file], choice.architecture, places, "model_type", report),
-        defaults=choice.defaults | defaults,
-        loras=_as_list(settings.get("transformer_loras_filenames")),
-        multipliers=settings.get("transformer_loras_multipliers") or "",
-    )
+def choose_model(task: dict[str, Any], file: Path, places: Places, given: Job, report: ImportReport) -> Choice:
+    """Finds the model of a task that was read from `file`. `given` holds the user's own options."""
+    if isinstance(task.get("model"), dict):
+        # A definition's file name is its model type, and only a finetune's is merged over a default.
+        is_complete = "architecture" in task["model"] and file.parent.name.lower() != "finetunes"
+        definition = task if is_complete else find_definition(file.stem, places, task) or task
+        return _defined(definition, places, given, report)
+    name = str(task.get("model_type") or "").strip() or _named_by_file(task, file, places, given)
+    if name and (definition_of_name := find_definition(name, places)):
+        return _defined(definition_of_name, places, given, report)
+    if name:
+        return _undefined(name, task, places, given, report)
+    base = str(task.get("base_model_type") or "")
+    weights = str(task.get("model_filename") or "")
+    if not (base or weights):
+        return _unnamed(task, file, given, report)
+    # Old settings have no `model_type`. The weights' name comes first: only it tells 480p from 720p, or a finetune.
+    by_weights = next((id for part, id in BY_FILE_NAME.items() if part.lower() in weights.lower()), "")
+    if weights and not by_weights:
+        return _undefined(weights, task, places, given, report)
+    stock = architecture_named(base)
+    if base and not stock:
+        raise _not_ours(base)
+    if not stock or (by_weights and not ARCHITECTURES[stock].is_vace):
+        stock = by_weights
+    report.changed("model_type", f'none is named, so {"the file name" if weights else "its base"} gave "{stock}".')
+    return stock_choice(stock)
 
 
-def _architecture_named(name: str) -> str:
-    """The key of `ARCHITECTURES` that a name means in any case, or "" if there is none."""
-    return next((id for id in ARCHITECTURES if id.lower() == name.strip().lower()), "")
+def _named_by_file(task: dict[str, Any], file: Path, places: Places, given: Job) -> str:
+    """The model type in a file name such as i2v_2_2_settings.json, or "" if there is none."""
+    match = _SETTINGS_FILE.fullmatch(file.name)
+    if not match:
+        return ""
+    name = match[1]
+    is_known = name in VARIANTS or find_definition(name, places)
+    # A user may have called any file my_settings.json. Then its contents, or --model, say which model is meant.
+    has_other_clue = given.model or task.get("base_model_type") or task.get("model_filename")
+    if is_known or file.absolute().parent.name.lower() == "settings" or not has_other_clue:
+        return name
+    return ""
 
 
-def _not_wan(name: str) -> UserError:
+def _not_ours(name: str) -> UserError:
     return UserError(
         f"{reprlib.repr(name)} is not a Wan model that Reelwright runs, and no other is put in its place. "
-        f"It reads settings for: {', '.join(ARCHITECTURES)}."
+        f"It reads settings for {', '.join(ARCHITECTURES)}, and for their finetunes if --model-folder names "
+        "WanGP's folder."
     )
 
 
-def _stock(name: str) -> Choice:
-    """The `Choice` for one of WanGP's stock models, with its default settings."""
-    architecture = ARCHITECTURES[name]
-    return Choice(architecture, architecture.model, architecture.defaults | architecture.stock_defaults)
+def _defined(definition: Definition, places: Places, given: Job, report: ImportReport) -> Choice:
+    """The model of a definition."""
+    stated = str(definition["model"].get("architecture"))
+    if not (name := architecture_named(stated)):
+        raise _not_ours(stated)
+    report.applied("model_type")
+    return read_finetune(definition, ARCHITECTURES[name], places, bool(given.model), report)
 
 
-def _unnamed(settings: dict[str, Any], asked: str | None, report: ImportReport) -> Choice:
+def _undefined(name: str, task: dict[str, Any], places: Places, given: Job, report: ImportReport) -> Choice:
+    """A finetune whose definition is not at hand. A video's settings still name its weights and its LoRAs."""
+    base, defaults = VARIANTS.get(name) or (architecture_named(str(task.get("base_model_type"))), {})
+    if not base:
+        raise _not_ours(name)
+    choice = stock_choice(base)
+    choice = replace(choice, defaults=choice.defaults | defaults)
+    if ours := COUNTERPARTS.get(name):
+        report.changed("model_type", f'"{name}" became {ours}, which has the same distillation in its weights.')
+        return replace(choice, model=ours)
+    loras = as_list(task.get("transformer_loras_filenames"))
+    choice = replace(choice, loras=loras, multipliers=task.get("transformer_loras_multipliers") or "")
+    if given.model:
+        return choice
+    weights = [str(file) for file in as_list(task.get("model_filename"))]
+    # Only the high-noise expert's file is recorded. The catalogue finds a finetune's other expert beside it.
+    stock_low = [[f"{stem}.safetensors"] for stem in choice.architecture.weights[1:]]
+    stock = stock_with([weights, *stock_low], choice.architecture)
+    if not stock:
+        return with_weights(choice, name, [weights], places, "model_type", report)
+    if not loras:  # it differs from its base in some way, and nothing here says how
+        return refused(choice, name, NO_DEFINITION, report)
+    report.applied("model_type")
+    return replace(choice, architecture=stock, model=stock.model)
+
+
+def _unnamed(task: dict[str, Any], file: Path, given: Job, report: ImportReport) -> Choice:
     """For a file that names no model: assumes the architecture of the user's model, or else guesses by the phases."""
-    has_phases = ";" in str(settings.get("loras_multipliers")) or settings.get("guidance_phases") in (2, 3)
-    known = (id for id, architecture in ARCHITECTURES.items() if architecture.model == (asked or "").lower())
-    if not asked:
-        report.changed("model_type", "the file names no model. Choose one, as with --model.")
-    return replace(_stock(next(known, "t2v_2_2" if has_phases else "t2v")), model=None)
+    suited = _profile_models(file)
+    asked = _asked_model(given).lower()
+    known = next((id for id, architecture in ARCHITECTURES.items() if architecture.model == asked), "")
+    advice = " or ".join(ARCHITECTURES[id].model for id in suited)
+    if suited and known and known not in suited:
+        report.changed("model_type", f"the profile was made for {advice}, not for {asked}.")
+    is_only_prompts = task.keys() <= {"prompt", "multi_prompts_gen_type"}
+    if not (asked or is_only_prompts):
+        report.errors.append(f"The file names no model. Choose one, as with --model{advice and ' ' + advice}.")
+    has_phases = ";" in str(task.get("loras_multipliers")) or task.get("guidance_phases") in (2, 3)
+    return replace(stock_choice(known or ("t2v_2_2" if has_phases else "t2v")), model=None, is_named=False)
 
 
-def _definition(name: str, places: Places) -> dict[str, Any] | None:
-    """WanGP's definition of a finetune, if it is found in the installation."""
-    if not (path := places.find(f"{name}.json", "finetunes", "defaults")):
-        return None
-    with blaming(path):
-        document = read_document(path)
-    return document if isinstance(document, dict) and isinstance(document.get("model"), dict) else None
+def _asked_model(given: Job) -> str:
+    """The model that the user named, directly or through a preset, or "" if there is none."""
+    models = [*(read_preset(name)[0].model for name in given.presets), given.model]
+    return next((model for model in reversed(models) if model), "")
 
 
-def _finetune(definition: dict[str, Any], places: Places, report: ImportReport) -> Choice:
-    """The model that one of WanGP's finetune definitions describes."""
-    model = definition["model"]
-    if not (name := _architecture_named(str(model.get("architecture")))):
-        raise _not_wan(str(model.get("architecture")))
-    architecture = ARCHITECTURES[name]
-    weights = _resolved_value(model, "URLs", places)
-    low = _resolved_value(model, "URLs2", places)  # the low-noise expert's weights
-    if architecture.is_vace and weights in ("t2v", "t2v_1.3B"):
-        weights = name  # WanGP builds VACE from a text-to-video model and a module, which our one file includes
-    if isinstance(weights, str) and _architecture_named(weights) and (not low or low == weights):
-        id = ARCHITECTURES[_architecture_named(weights)].model
-        report.applied("model.URLs")
-    else:
-        id = _weights(str(model.get("name", name)), _as_list(weights), architecture, places, "model.URLs", report)
-    for key, part in _OTHER_PARTS.items():
-        is_stock_vace_module = key == "modules" and architecture.is_vace and model.get(key) == [name]
-        if model.get(key) and not is_stock_vace_module:
-            report.unsupported(f"model.{key}", f"the job runs without the finetune's own {part}.")
-    defaults = architecture.defaults | {key: value for key, value in definition.items() if key != "model"}
-    multipliers = _resolved_value(model, "loras_multipliers", places) or ""
-    return Choice(architecture, id, defaults, _as_list(_resolved_value(model, "loras", places)), multipliers)
-
-
-def _resolved_value(model: dict[str, Any], key: str, places: Places) -> Any:
-    """A key's value in a finetune's definition. A string in place of a list refers to that key of another model."""
-    value = model.get(key)
-    for _ in range(_MOST_REFERENCES):
-        is_reference = isinstance(value, str) and not _architecture_named(value)
-        other = _definition(str(value), places) if is_reference else None
-        if not other:
-            break
-        value = other["model"].get(key)
-    return value
-
-
-def _weights(
-    name: str, files: list[Any], architecture: Architecture, places: Places, key: str, report: ImportReport
-) -> str:
-    """The job's `model` for a finetune: its file if that is found, or else its base, with a notice.
-
-    A job names only one file, which is not enough for two experts, or for VACE with its separate module.
-    """
-    paths = (places.find(str(file), "ckpts") for file in files if file)
-    found = next(filter(None, paths), None)
-    if found and architecture.experts == 1 and not architecture.is_vace:
-        report.applied(key)
-        return str(found)
-    wanted = f' ("{local_name(str(files[0]))}")' if files and files[0] else ""
-    why = "cannot be given as one file" if found else "are missing"
-    report.changed(
-        key,
-        f'the weights of the finetune "{name}"{wanted} {why}, so its base, {architecture.model}, is used. '
-        "Give the finetune with --model.",
-    )
-    return architecture.model
-
-
-def _as_list(value: Any) -> list[Any]:
-    if isinstance(value, list):
-        return value
-    return [value] if value else []
+def _profile_models(file: Path) -> tuple[str, ...]:
+    """The model types that a file in profiles/<family>/ was made for. Refuses the profiles of other families."""
+    folder = file.absolute().parent
+    if folder.parent.name.lower() != "profiles":
+        return ()
+    if folder.name.lower() not in PROFILE_FOLDERS:
+        raise _not_ours(folder.name)
+    return PROFILE_FOLDERS[folder.name.lower()]

@@ -1,6 +1,7 @@
 """Imports the sampler, the guidance and the boundary between experts.
 
-WanGP splits the steps into up to three phases, each with its own guidance. We have one guidance for each expert.
+WanGP splits the steps into up to three phases, each with its own guidance. A job has one guidance for each
+expert, which is a list of every step's if it changes while that expert runs.
 """
 
 import reprlib
@@ -70,25 +71,23 @@ def sampling_keys(options: WangpOptions, phases: Phases, report: ImportReport) -
         report.changed("sample_solver", f"{solver} became euler, on euler's noise levels, with {steps} steps.")
     # An expert that runs no step takes the guidance of the phase in which it would have started.
     high_phases = phases.of_step[: phases.high_steps] or [0]
-    keys["guidance"] = _guidance(options, high_phases, report)
+    keys["guidance"] = _guidance(options, phases, high_phases, report)
     if phases.first_low is not None:
         low_phases = phases.of_step[phases.high_steps :] or [min(phases.first_low, phases.count - 1)]
-        keys["guidance_low"] = _guidance(options, low_phases, report)
+        keys["guidance_low"] = _guidance(options, phases, low_phases, report)
         keys["boundary"] = _boundary(options, phases, report)
     if phases.count > 1:
         report.applied("guidance_phases")
     return keys
 
 
-def _guidance(options: WangpOptions, phases: list[int], report: ImportReport) -> float:
-    """The guidance of the expert that runs these phases: that of the first. Any other value is reported."""
-    first, *later = (_GUIDANCE_KEYS[phase] for phase in dict.fromkeys(phases))
-    value: float = getattr(options, first)
-    report.applied(first, *later)
-    for key in later:
-        if getattr(options, key) != value:
-            report.changed(key, f"{getattr(options, key):g} became {value:g}: guidance changes only with the expert.")
-    return value
+def _guidance(options: WangpOptions, phases: Phases, own: list[int], report: ImportReport) -> float | list[float]:
+    """The guidance of the expert that runs the phases `own`: a number, or else a list that covers all the steps."""
+    by_phase: list[float] = [getattr(options, key) for key in _GUIDANCE_KEYS]
+    report.applied(*(_GUIDANCE_KEYS[phase] for phase in dict.fromkeys(own)))
+    if len({by_phase[phase] for phase in own}) == 1:
+        return by_phase[own[0]]
+    return [by_phase[phase] for phase in phases.of_step]
 
 
 def _boundary(options: WangpOptions, phases: Phases, report: ImportReport) -> float:

@@ -1,11 +1,13 @@
 """Finds the files that WanGP's settings name."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
 from shared.errors import UserError
 from shared.files import is_file
+from shared.folders import user_path
 
 _LEVELS = 3  # from loras/wan/ up to the installation
 
@@ -15,12 +17,18 @@ class Places:
     """The folders in which to look."""
 
     roots: tuple[Path, ...]
+    model_folders: tuple[Path, ...] = ()  # the user's, of which one may be a WanGP installation
 
     @classmethod
-    def around(cls, file: Path) -> "Places":
+    def around(cls, file: Path, model_folders: Sequence[str] = ()) -> "Places":
         """The file's own folder, then the WanGP installation that holds it, since relative paths start there."""
         folders = file.absolute().parents[:_LEVELS]
-        return cls((folders[0], *(folder for folder in folders[1:] if (folder / "wgp.py").is_file())))
+        installations = (folder for folder in folders[1:] if (folder / "wgp.py").is_file())
+        return cls((folders[0], *installations), tuple(map(user_path, model_folders)))
+
+    def for_models(self) -> "Places":
+        """Where to look for a finetune's definition and weights: in the model folders too."""
+        return Places(self.roots + self.model_folders)
 
     def find(self, name: str, *subfolders: str) -> Path | None:
         """The first file of that name, directly in a root or in one of these subfolders."""

@@ -188,7 +188,7 @@ def test_a_disk_that_is_full_at_the_end_costs_no_sampling(cli, monkeypatch):
 
     command = ["generate", "a red circle", "--model", "demo", "--size", "32x32", "--frames", "5", "--steps", "2"]
     with monkeypatch.context() as patch:
-        patch.setattr("reelwright.output.mp4_writer", lambda *arguments: nullcontext(write_to_full_disk))
+        patch.setattr("reelwright.output.writer.mp4_writer", lambda *arguments: nullcontext(write_to_full_disk))
         status, [line] = cli(*command)
     seed = line["job"]["seed"]
     assert (status, "No space left" in line["error"], f"--seed {seed}" in line["error"]) == (1, True, True)

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
-from test_wangp_samples import SAMPLES, START, high_steps, holds, strengths, told, wangps_timesteps
+from test_wangp_samples import SAMPLES, START, guidances, high_steps, holds, strengths, told, wangps_timesteps
 
 from reelwright import Job, UserError
 from reelwright.catalogue.definition import read_definitions
@@ -87,7 +87,55 @@ def test_three_phases():
     ]
     assert strengths(item.job, 5)["a"] == [0, 0, 1, 1, 1, 0, 0, 0]
     assert [lora.strength for lora in item.job.loras[2:]] == [0.5, 2]
-    assert "changed: 1 became 3.5" in told(item)["guidance2_scale"]
+    assert (guidances(item.job), told(item)) == ([3.5, 3.5, 1, 1, 1, 1, 1, 1], {})
+
+
+@in_one_folder
+@given(
+    st.sampled_from(["t2v", "t2v_2_2"]),
+    st.integers(1, 12),
+    st.lists(st.sampled_from([1, 2.5, 4]), min_size=3, max_size=3),
+    st.lists(st.integers(0, 998), min_size=2, max_size=2).map(sorted),
+    st.sampled_from([(2, 1), (3, 1), (3, 2)]),
+)
+def test_every_step_has_its_phases_guidance(model, steps, scales, thresholds, phases):
+    keys = dict(zip(["guidance_scale", "guidance2_scale", "guidance3_scale"], scales, strict=True))
+    keys |= {"switch_threshold": thresholds[1], "switch_threshold2": thresholds[0], "num_inference_steps": steps}
+    [item] = read(model_type=model, guidance_phases=phases[0], model_switch_phase=phases[1], flow_shift=5, **keys)
+    expected = []
+    for time in wangps_timesteps("unipc", steps, 5):
+        in_third = phases[0] == 3 and time <= thresholds[0]
+        expected.append(scales[2] if in_third else scales[1] if time <= thresholds[1] else scales[0])
+    assert guidances(item.job) == expected
+
+
+def test_a_task_whose_guidance_changes_runs_and_is_made_again_from_its_video(cli):
+    keys = {"guidance_phases": 2, "switch_threshold": 950, "guidance_scale": 3, "guidance2_scale": 1}
+    keys |= {"resolution": "32x32", "video_length": 5, "num_inference_steps": 2, "output_filename": "a_{cfg}"}
+    read(**keys, prompt="a red circle")
+    status, [line] = cli("batch", "a.json", "--model", "demo")
+    assert (status, line["job"]["guidance"], Path(line["output"]).name) == (0, [3, 1], "a_3+1.mp4")
+    assert cli("batch", line["output"], "--dry-run")[1][0]["job"]["guidance"] == [3, 1]
+
+
+def macro(values, lines, variables=1):
+    declarations = [f"{{v{number}}}=" + ",".join(values) for number in range(variables)]
+    return "\n".join(["!" + ":".join(declarations), *lines])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        macro(['"a"'] * 3, ["x"] * 20_000, variables=10_000),
+        macro(['""'] * 40_000, ["{v0}" * 27_000]),
+        macro(['"a"'] * 30_000, ["{v0}"] * 22_000),
+        macro(['"' + "a" * 100_000 + '"'], ["{v0}" * 32_000]),
+    ],
+    ids=["variables", "empty values", "lines", "long value"],
+)
+def test_a_huge_macro_is_refused_without_being_expanded(monkeypatch, text):
+    monkeypatch.delattr("reelwright.wangp.prompts._repeated")
+    assert "pass the limit" in read(prompt=text)[0].error
 
 
 def test_a_flag_that_moves_the_phases_moves_the_loras_too():
@@ -105,7 +153,7 @@ def test_a_flag_that_moves_the_phases_moves_the_loras_too():
         ({"model_type": "TI2V_2_2"}, {"size": "1280x704", "frames": 121, "steps": 50, "riflex": None}),
         ({"model_type": "t2v_2_2"}, {"guidance": 4, "guidance_low": 3, "shift": 12}),
         ({"model_type": "t2v_2_2", "guidance_phases": 1}, {"boundary": 0}),
-        ({"model_type": "t2v_fusionix"}, {"model": "wan2.1-t2v-14b", "steps": 8, "guidance": 1}),
+        ({"model_type": "t2v_fusionix", "model_filename": "FusioniX.safetensors"}, {"steps": 8, "guidance": 1}),
         ({"NAG_scale": 11, "cfg_star_switch": True}, {"nag_scale": 11, "cfg_zero_star": True}),
         ({"sample_solver": "lcm"}, {"sampler": "euler", "steps": 8}),
         ({"model_type": "vace_14B", "image_prompt_type": "V", "video_source": START}, {"frames": 85, "overlap": 5}),

@@ -50,6 +50,10 @@ def high_steps(job):
     return sum(len(phase.steps) for phase in phases_of(as_run(job)) if phase.expert == 0)
 
 
+def guidances(job):
+    return [step.guidance for phase in phases_of(as_run(job)) for step in phase.steps]
+
+
 def strengths(job, high):
     def at(lora, step):
         return lora.strength_at(step, job.steps) if lora.expert in (None, "high" if step < high else "low") else 0
@@ -94,8 +98,9 @@ def test_missing_loras_are_named_before_anything_loads(cli, grey_renderer):
 
 def test_the_samples_that_lack_nothing_can_be_planned(cli):
     _, lines = cli("batch", SAMPLES / "queue.zip", SAMPLES / "vace_1.3B_windows.json", "--dry-run", "--ram", "200")
-    assert [line["status"] for line in lines] == ["planned"] * 4 + ["failed", "planned"]
+    assert [line["status"] for line in lines] == ["planned"] * 2 + ["failed"] * 3 + ["planned"]
     assert [lines[index]["job"]["fps"] for index in (0, 1)] == [24, 16]
+    _, lines = cli("batch", SAMPLES / "queue.zip", "--dry-run", "--model", "demo", "--size", "32x32")
     assert lines[2]["job"]["seed"] != lines[3]["job"]["seed"]
 
 
@@ -135,9 +140,9 @@ def test_a_queue():
     assert told(three).keys() == {"seed", "resolution"}
     holds(four.job, model="wan2.1-i2v-14b-480p", image=three.job.image, end_image=three.job.image, size="768x512")
     holds(four.job, frames=33, steps=16, seed=12, shift=7)
-    holds(seven.job, model="wan2.1-t2v-1.3b", frames=17, steps=8, seed=None)
+    holds(seven.job, model=None, frames=17, steps=8, seed=None)
     assert seven == again
-    assert '"my_private_merge" are missing, so its base, wan2.1-t2v-1.3b, is used' in told(seven)["model_type"]
+    assert '"my_private_merge" has no definition at hand' in seven.error
     assert (eight.job, "skipped" in eight.error) == (None, True)
 
 

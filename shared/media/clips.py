@@ -21,7 +21,6 @@ from shared.media.video import ANY_TAGS
 
 MAX_PIXELS = 8192 * 4320
 _CONTAINERS = "mov,matroska,avi,gif,apng,mpegts,mpeg,flv,ogg,asf"  # no playlists, which name other files and hosts
-_WITHOUT_DISPLAY_TIMES = ("avi", "asf")  # they store only the times of decoding, and FFmpeg guesses the others
 _JOINABLE = ("mpegts", "mpeg")  # such files are joined end to end, so their clock can jump
 _JUMP = 10.0  # seconds; FFmpeg's own threshold
 _PHOTO_BRANDS = ("heic", "heix", "mif1", "avif")
@@ -87,22 +86,27 @@ class Clip:
             first_packet = _first_frame(container, stream).pts or 0
         with _opened(self._path) as (container, stream):
             stamps = [_Stamps(p.pts, p.dts, p.duration, p.is_discard) for p in _packets(container, stream)]
-            if stream.codec_context.has_b_frames and _lacks_display_times(stamps, container):
-                stamps = [stamp._replace(pts=None) for stamp in stamps]
+            if stream.codec_context.has_b_frames and any(stamp.pts is None for stamp in stamps):
+                stamps = [stamp._replace(pts=None) for stamp in stamps]  # the two clocks do not mix
             spans = _spans(stamps, stream)
-            # A stream with B-frames whose times only rise does not say which packet is which picture.
-            only_rise = all(earlier < later for (earlier, _), (later, _) in pairwise(spans.values()))
-            is_order_unknown = stream.codec_context.has_b_frames and only_rise
+            is_order_known = _is_order_known([start for start, _ in spans.values()], stream)
         # A recording can begin with packets that refer to earlier ones, which it lacks. Players skip them.
         beginning = spans[first_packet][0] if first_packet in spans else min(spans.values())[0]
         packets = sorted((packet for packet in spans if spans[packet][0] >= beginning), key=lambda key: spans[key][0])
         timeline = Timeline([spans[packet][0] for packet in packets], spans[packets[-1]][1])
         picture_of_packet = {packet: picture for picture, packet in enumerate(packets)}
-        return _Index(timeline, None if is_order_unknown else picture_of_packet)
+        return _Index(timeline, picture_of_packet if is_order_known else None)
 
 
-def _lacks_display_times(stamps: list[_Stamps], container: InputContainer) -> bool:
-    return container.format.name in _WITHOUT_DISPLAY_TIMES or any(stamp.pts is None for stamp in stamps)
+def _is_order_known(starts: list[float], stream: av.VideoStream) -> bool:
+    """Whether the packets' times say which picture each becomes. B-frames are stored out of order."""
+    codec = stream.codec_context
+    if not codec.has_b_frames:
+        return True
+    if codec.name == "mpeg4":  # Xvid and DivX pack a B-frame into another frame's packet
+        return False
+    # Times that only rise are those of decoding. AVI and ASF store no others, nor do files that were copied from them.
+    return any(later < earlier for earlier, later in pairwise(starts))
 
 
 def _spans(stamps: list[_Stamps], stream: av.VideoStream) -> dict[int, tuple[float, float]]:

@@ -11,10 +11,11 @@ from av.video.reformatter import ColorRange
 from shared.media.video import EXACT_ROUNDING
 
 RED, TEAL, WHITE = (220, 30, 40), (20, 160, 150), (255, 255, 255)
+X265 = "log-level=none:cutree=0"  # on pictures this small, cutree writes past its buffers
 _BEST = {
     "libx264": {"crf": "4"},
     "libx264rgb": {"crf": "4"},
-    "libx265": {"crf": "4", "preset": "ultrafast", "x265-params": "log-level=none"},
+    "libx265": {"crf": "4", "preset": "ultrafast", "x265-params": X265},
     "libvpx": {"crf": "4", "b": "4M", "auto-alt-ref": "0"},
     "libvpx-vp9": {"crf": "4", "b": "0"},
     "libsvtav1": {"crf": "4", "preset": "12"},

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from media_files import encoded, numbered, numbers, saved
+from media_files import X265, encoded, numbered, numbers, saved
 from PIL import Image
 
 from shared.errors import UserError
@@ -17,7 +17,7 @@ from shared.media.inputs import VideoReader, count_frames, load_video
 
 B_FRAMES = {
     "libx264": {"x264-params": "bframes=3:b-adapt=0:scenecut=0:keyint=12"},
-    "libx265": {"x265-params": "bframes=3:b-adapt=0:log-level=none"},
+    "libx265": {"x265-params": f"bframes=3:b-adapt=0:{X265}"},
     "mpeg4": {"bf": "2", "sc_threshold": "1000000000"},
     "mpeg2video": {"bf": "2", "sc_threshold": "1000000000"},
 }
@@ -46,6 +46,19 @@ def test_b_frames_are_all_kept_in_order(name, codec):
     assert numbers(load_video(name, 25)) == list(range(32))
     assert numbers(load_video(name, 10)) == [frame * 25 // 10 for frame in range(13)]
     assert numbers(load_video(name, 25, limit=3, from_end=True)) == [29, 30, 31]
+
+
+def test_the_packed_b_frames_of_xvid_are_in_order():
+    """PyAV cannot write these. The file is `numbered(32)` after `ffmpeg -c:v libxvid -bf 2`, which loses the end."""
+    avi = Path(__file__).parent / "data" / "xvid.avi"
+    with av.open(avi) as source, av.open("a.mkv", "w") as copy:
+        stream = copy.add_stream_from_template(source.streams.video[0])
+        for packet in source.demux():
+            if packet.size:
+                packet.stream = stream
+                copy.mux(packet)
+    for path in (avi, "a.mkv"):
+        assert numbers(load_video(path, 25)) == [*range(29), 30]
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from reelwright.catalogue.expert_files import is_clear
 from reelwright.job.files import read_preset
 from reelwright.job.options import Job
 from reelwright.wangp.architectures import (
@@ -28,7 +29,7 @@ from reelwright.wangp.finetunes import (
     stock_with,
     with_weights,
 )
-from reelwright.wangp.places import Places
+from reelwright.wangp.places import Places, local_name
 from reelwright.wangp.report import ImportReport
 from shared.errors import UserError
 
@@ -111,15 +112,16 @@ def _undefined(name: str, task: dict[str, Any], places: Places, given: Job, repo
     if given.model:
         return choice
     weights = [str(file) for file in as_list(task.get("model_filename"))]
-    # Only the high-noise expert's file is recorded. The catalogue finds a finetune's other expert beside it.
+    # Only the high-noise expert's file is recorded. The catalogue finds its partner, if its name is clear.
     stock_low = [[f"{stem}.safetensors"] for stem in choice.architecture.weights[1:]]
     stock = stock_with([weights, *stock_low], choice.architecture)
-    if not stock:
+    if stock and loras:  # without them, nothing here says how it differs from its base
+        report.applied("model_type")
+        return replace(choice, architecture=stock, model=stock.model)
+    has_all_experts = choice.experts == 1 or all(is_clear(Path(local_name(file))) for file in weights)
+    if not stock and has_all_experts:
         return with_weights(choice, name, [weights], places, "model_type", report)
-    if not loras:  # it differs from its base in some way, and nothing here says how
-        return refused(choice, name, NO_DEFINITION, report)
-    report.applied("model_type")
-    return replace(choice, architecture=stock, model=stock.model)
+    return refused(choice, name, NO_DEFINITION, report)
 
 
 def _unnamed(task: dict[str, Any], file: Path, given: Job, report: ImportReport) -> Choice:

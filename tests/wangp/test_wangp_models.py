@@ -8,8 +8,12 @@ from test_wangp import touch
 from test_wangp_samples import START, guidances, high_steps, holds, told
 
 from reelwright import Job
+from reelwright.job.settings import Settings
+from reelwright.plan.schedule import phases_of
+from reelwright.runner import Runner
 from reelwright.wangp import read_jobs
 from reelwright.wangp.architectures import ARCHITECTURES
+from tools.wangp_survey import shapes_of, write_header
 
 SETTINGS = {"settings_version": 2.74, "prompt": "a harbour", "num_inference_steps": 4}
 PROFILE = {"num_inference_steps": 4, "guidance_scale": 1}
@@ -111,6 +115,25 @@ def test_a_finetune_with_two_experts_gets_both_of_its_files():
     holds(read("W/settings/mine_settings.json", SETTINGS, model="demo").job, model="demo", model_low=None)
     [item] = read_jobs(write("elsewhere/a.json", {"model_type": "mine"}), model_folders=["W"])
     holds(item.job, model=high, model_low=low)
+
+
+@pytest.mark.parametrize(("keys", "experts"), [(("URLs", "URLs2"), [0, 0, 1, 1]), (("URLs",), [0, 0, 0, 0])])
+def test_its_plan_loads_those_files_whatever_they_are_called(keys, experts):
+    files = {key: Path(f"W/ckpts/{name}.safetensors").absolute() for key, name in zip(keys, "ab", strict=False)}
+    touch("W/wgp.py")
+    for file in files.values():
+        write_header(file, shapes_of("wan2.2-i2v-a14b"))
+    mine = definition("i2v_2_2", **{key: urls(file.stem) for key, file in files.items()})
+    item = read("W/finetunes/mine.json", mine | {"switch_threshold": 900}, prompt="x")
+    task = Runner(Settings(device="cpu", ram=200)).prepare(item.job)
+    assert [path for part, path in task.model.locations.items() if part.startswith("transformer")] == [*files.values()]
+    assert [phase.expert for phase in phases_of(task.job) for _ in phase.steps] == experts
+
+
+def test_a_video_names_only_one_expert_so_that_name_must_lead_to_the_other():
+    record = {"model_type": "mine", "base_model_type": "i2v_2_2"}
+    assert "no definition at hand" in read("a.json", record | {"model_filename": urls("mine")[0]}).error
+    assert read("a.json", record | {"model_filename": urls("mine_high_noise")[0]}).error is None
 
 
 def test_a_model_folder_gives_a_queue_its_finetunes(cli):

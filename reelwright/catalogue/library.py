@@ -119,9 +119,10 @@ class Library:
 
     def suggest_checkpoint(self, name: str) -> str | None:
         """A sentence that suggests the checkpoint whose name is closest, if one is close."""
-        by_name = {plain_name(path.name): path.name for path in self.checkpoints()}
-        close = get_close_matches(plain_name(name[:200]), by_name, n=1, cutoff=0.8)
-        return f'Did you mean "{by_name[close[0]]}"?' if close else None
+        by_name = {plain_name(model_path(path).name): path for path in self.outside_lora_folders}
+        close = get_close_matches(plain_name(name[:200]), by_name, cutoff=0.8)
+        checkpoints = _checkpoints(self._index.entries([by_name[name] for name in close]))
+        return f'Did you mean "{checkpoints[0].name}"?' if checkpoints else None
 
     @cached_property
     def _scanned(self) -> Scan:

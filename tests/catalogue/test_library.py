@@ -349,6 +349,25 @@ def test_the_listing_says_what_each_file_is_and_why_others_were_passed_over():
     assert "cut short" in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("tensors", "expected"),
+    [
+        ({"lokr_w1": [8, 8], "lokr_w2_a": [384, 4], "lokr_w2_b": [4, 384], "alpha": []}, "LoRA for 5B models"),
+        (
+            {f"hada_w{n}_{side}": [4, 3072][::step] for n in "12" for side, step in (("a", -1), ("b", 1))},
+            "for 5B models",
+        ),
+        ({"lora_down.weight": [4, 96], "lora_up.weight": [96, 4]}, "96-wide models. Suits no known model"),
+        ({"lora_down.weight": [4, 3072], "lora_up.weight": [3072, 4], "dora_scale": [3072, 1]}, "DoRA"),
+    ],
+)
+def test_each_kind_of_adapter_is_listed_with_its_size_or_its_refusal(tensors, expected):
+    hollow(
+        "Comfy/loras/ink.safetensors", {f"lycoris_blocks_0_attn1_to_q.{key}": shape for key, shape in tensors.items()}
+    )
+    assert expected in line_of("ink.safetensors")
+
+
 def test_the_listing_shows_what_has_been_downloaded():
     model = find_model(SMALL)
     source = model.missing_sources()[0]

@@ -166,6 +166,17 @@ def test_a_job_goes_on_with_a_folder_that_is_half_downloaded(cli, hub):
     assert cli(*GENERATE)[1][0]["error"] is None
 
 
+@pytest.mark.parametrize("name", [TRANSFORMER, "diffusion_pytorch_model.safetensors", "fast.safetensors"])
+def test_a_job_fetches_a_download_with_a_bad_header_again(cli, hub, preset, name):
+    cli(*DOWNLOAD, preset)
+    [file] = default_downloads().rglob(name)
+    whole = file.read_bytes()
+    file.write_bytes(b"<html>" + whole[6:])
+    hub.transfers.clear()
+    assert cli(*GENERATE, "--preset", preset)[1][0]["error"] is None
+    assert (file.read_bytes(), hub.fetched()) == (whole, [name])
+
+
 def test_removing_keeps_what_another_downloaded_model_needs_and_says_so(cli, hub):
     add_finetune(hub)
     for id in (ID, "harbour"):

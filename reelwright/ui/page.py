@@ -2,7 +2,7 @@
 
 import gradio as gr
 
-from reelwright.ui import api, restore
+from reelwright.ui import api, restore, uploads
 from reelwright.ui.app_state import AppState
 from reelwright.ui.files import KEEP_SECONDS
 from reelwright.ui.markup import tag
@@ -32,5 +32,6 @@ def build_page(app: AppState) -> gr.Blocks:
             with gr.Tab("Settings") as tab:
                 settings.build(app, tab.select)
         restore.connect(app, opener, form, tabs)
+        uploads.connect(form, page.load)
         api.build(app)
     return page

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from processes import PATIENCE, ROOT, until
 from safetensors.numpy import save_file
@@ -322,3 +323,20 @@ def test_the_attention_mode_is_kept_over_a_restart(visit, app):
     expect(page.locator("#plan")).to_contain_text("attention int8")
     tab(page, "Settings")
     expect(page.get_by_label("Attention mode", exact=True)).to_have_value("int8")
+
+
+def test_a_phone_photo_and_an_animation_can_be_uploaded(visit, queue):
+    page = visit()
+    photo = (ROOT / "tests/media/data/tiled.heic").read_bytes()  # six tiles of 512 x 512
+    unknown_to_windows = {"name": "IMG_0042.HEIC", "mimeType": "application/octet-stream", "buffer": photo}
+    with page.expect_file_chooser() as chooser:
+        page.locator("#image").click()
+    assert ".heic" in chooser.value.element.get_attribute("accept")
+    chooser.value.set_files(unknown_to_windows)
+    expect(page.locator("#plan")).to_contain_text("image (1536x1024)")
+    expect(page.locator("#image img")).to_have_js_property("naturalWidth", 1536)
+
+    first, *rest = (Image.new("L", (64, 64), 20 * number) for number in range(9))
+    first.save("ComfyUI_00001_.webp", save_all=True, append_images=rest, duration=62)
+    page.locator("#video input[type=file]").set_input_files("ComfyUI_00001_.webp")
+    expect(page.locator("#plan")).to_contain_text("video has 9")

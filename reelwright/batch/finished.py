@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from reelwright.batch.weight_marks import were_replaced
+from reelwright.batch.weight_marks import is_download, were_replaced
 from reelwright.job.options import ResolvedJob
 from reelwright.runner import Task
 from shared.files import stamp
@@ -85,7 +85,7 @@ def mark_of(job: ResolvedJob, random_seed: bool, downloads: Path, stamp_of: Stam
     """A hash that changes with any option or input file. Defaults are left out, so a new option keeps old marks."""
 
     def stamped(path: str) -> str:
-        if Path(path).is_relative_to(downloads):  # a download, which may not have been made yet
+        if is_download(Path(path), downloads):  # it may not have been made yet
             return path
         return "\n".join(f"{name} {size} {modified}" for name, size, modified in stamp_of(Path(path)))
 

@@ -8,6 +8,7 @@ from reelwright.catalogue.model import Model
 from shared.files import stamp
 from shared.folders import DEFAULTS
 from shared.memo import recall
+from shared.weights.hub import default_downloads
 
 WeightMarks = dict[str, str]  # by part: "SOURCE:STAMP", both hashed
 
@@ -25,19 +26,22 @@ def were_replaced(recorded: object, now: WeightMarks) -> bool:
     return any(old != new and old.partition(":")[0] == new.partition(":")[0] for old, new in pairs)
 
 
+def is_download(path: Path, downloads: Path) -> bool:
+    """Whether a file is one of our downloads. Those from before the folder was changed are used where they lie."""
+    return path.is_relative_to(downloads) or path.is_relative_to(default_downloads())
+
+
 def _read_marks(model: Model) -> WeightMarks:
     marks = {}
     for part, path in model.locations.items():
-        if not path.is_relative_to(model.downloads) and not path.is_relative_to(DEFAULTS):
-            with suppress(OSError):  # the job reports a file that is gone
-                marks[part] = f"{_source(model, part, path)}:{_hashed(stamp(path))}"
+        is_the_users_own = all(source.is_local for source in model.definition.sources[part])
+        if path.is_relative_to(DEFAULTS) or (is_download(path, model.downloads) and not is_the_users_own):
+            continue
+        # Another copy of published weights counts as another source, and so replaces nothing.
+        source = "own" if is_the_users_own else _hashed(str(path))
+        with suppress(OSError):  # the job reports a file that is gone
+            marks[part] = f"{source}:{_hashed(stamp(path))}"
     return marks
-
-
-def _source(model: Model, part: str, path: Path) -> str:
-    """Where a part comes from. Another copy of published weights has another source, and so replaces nothing."""
-    is_the_users_own = all(source.is_local for source in model.definition.sources[part])
-    return "own" if is_the_users_own else _hashed(str(path))
 
 
 def _hashed(value: object) -> str:

@@ -82,32 +82,33 @@ def render(
 
     sparse_tallies: list[list[int]] = []
     skipped_steps: list[int] = []
-    for window in windows:
-        latents, state = saved.load(window)
-        if latents is None:
-            denoiser = budget.retry_on_oom(partial(condition, window))
-            if state:
-                saved.resume(window, denoiser, state)
-            for phase in phases:
-                if denoiser.step <= phase.steps[-1].index:
-                    budget.retry_on_oom(partial(denoise, window, phase, denoiser))
-            sparse_tallies.append(denoiser.tally)
-            skipped_steps += [window.index * job.steps + step for step in sorted(denoiser.skipped)]
-            latents = denoiser.latents
-            saved.save_latents(window, latents)
-            del denoiser, state  # frees the conditioning and the solver's history before decoding
+    with closing(media):
+        for window in windows:
+            latents, state = saved.load(window)
+            if latents is None:
+                denoiser = budget.retry_on_oom(partial(condition, window))
+                if state:
+                    saved.resume(window, denoiser, state)
+                for phase in phases:
+                    if denoiser.step <= phase.steps[-1].index:
+                        budget.retry_on_oom(partial(denoise, window, phase, denoiser))
+                sparse_tallies.append(denoiser.tally)
+                skipped_steps += [window.index * job.steps + step for step in sorted(denoiser.skipped)]
+                latents = denoiser.latents
+                saved.save_latents(window, latents)
+                del denoiser, state  # frees the conditioning and the solver's history before decoding
 
-        if window.index == 0:
-            sink.start(_attention_used(budget.plan, transformers.attention_modes, sparse_tallies))
-            for frame in recent_frames:
-                sink.write(frame)
-        with closing(_decode(job, encoders, latents)) as decoded:
-            new_frames: Iterable[np.ndarray] = islice(decoded, window.lead, None)
-            if window.lead:
-                new_frames = matched(new_frames, recent_frames[-1], job.colour_match)
-            for frame in new_frames:
-                recent_frames.append(frame)
-                sink.write(frame)
+            if window.index == 0:
+                sink.start(_attention_used(budget.plan, transformers.attention_modes, sparse_tallies))
+                for frame in recent_frames:
+                    sink.write(frame)
+            with closing(_decode(job, encoders, latents)) as decoded:
+                new_frames: Iterable[np.ndarray] = islice(decoded, window.lead, None)
+                if window.lead:
+                    new_frames = matched(new_frames, recent_frames[-1], job.colour_match)
+                for frame in new_frames:
+                    recent_frames.append(frame)
+                    sink.write(frame)
 
     sink.finish()
     saved.discard()

@@ -1,12 +1,17 @@
 """Jobs that are stopped, run out of memory or are watched."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from PIL import Image
 
 from models.wan import runtime
 from models.wan.transformer import WanTransformer
 from reelwright import Job
+from reelwright.cli.main import commands
 from reelwright.render import encoders
 from reelwright.render import resume as saving
 from reelwright.runner import Runner
@@ -53,6 +58,45 @@ def test_nothing_is_resumed_once_an_input_file_has_changed(runner, job_for, save
     passes = spy(WanTransformer, "predict")
     runner.generate(job)
     assert len(passes) == 4
+
+
+def test_nothing_is_resumed_once_the_weights_have_changed(runner, job_for, tmp_path, spy, saving_every_step):
+    job = job_for("t2v", guidance=1)
+    model = shutil.copytree(job.model, tmp_path / "mine")
+    job = job.model_copy(update={"model": str(model)})
+    stop(runner, job, 2)
+    weights = next(model.glob("transformer/*.safetensors"))
+    (tmp_path / "new").write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    (tmp_path / "new").replace(weights)
+    passes = spy(WanTransformer, "predict")
+    runner.generate(job)
+    assert len(passes) == 4
+
+
+def test_a_window_that_is_made_again_drops_the_saved_windows_after_it(
+    runner, job_for, saved, clip, spy, home, saving_every_step
+):
+    job = job_for("ti2v", image=saved(clip[0]), steps=2, frames=13, window=5, overlap=1)
+    stop(runner, job, 5)
+    min(home.glob("cache/latents/*"), key=lambda file: file.stat().st_mtime_ns).unlink()
+    passes = spy(WanTransformer, "predict")
+    runner.generate(job)
+    assert len(passes) == 6
+
+
+def test_the_same_batch_command_resumes_a_job_without_a_seed(job_for, spy, tmp_path, monkeypatch, saving_every_step):
+    def press_ctrl_c(monitor, stage, done, total):
+        if (stage, done) == ("denoise", 3):
+            raise KeyboardInterrupt
+
+    jobs = tmp_path / "jobs.json"
+    jobs.write_text(json.dumps(job_for("t2v", seed=None, guidance=1).given()))
+    command = ["batch", str(jobs), "--device", "cpu", "--output-dir", str(tmp_path / "out")]
+    with monkeypatch.context() as patch:
+        patch.setattr(Monitor, "progress", press_ctrl_c)
+        assert CliRunner().invoke(commands, command).exit_code == 130
+    passes = spy(WanTransformer, "predict")
+    assert (CliRunner().invoke(commands, command).exit_code, len(passes)) == (0, 1)
 
 
 def test_a_short_run_saves_no_step(runner, job_for, home):

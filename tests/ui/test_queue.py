@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import sqlite3
 import time
@@ -17,6 +18,10 @@ from reelwright.queue.entry import Made
 from reelwright.queue.lease import Lease
 from reelwright.queue.store import Queue
 from reelwright.queue.supervisor import Supervisor
+from reelwright.queue.worker import QueueWorker
+from reelwright.runner import Runner
+from shared.measurements import measurements_file
+from tests.fake_renderer import FakeRenderer
 
 
 def working(queue):
@@ -29,6 +34,22 @@ def drained(queue):
 
 def waiting(queue):
     return [entry.job["prompt"] for entry in queue.entries("waiting")]
+
+
+@pytest.fixture
+def work(queue, monkeypatch):
+    """Does what a worker that starts does, in this process, until no job waits."""
+
+    def work():
+        lease = Lease(queue)
+        worker = QueueWorker(lease, Settings(device="cpu"))
+        worker.recover()
+        while entry := lease.claim():
+            worker.run(entry)
+
+    FakeRenderer().install(monkeypatch.setitem)
+    monkeypatch.setattr(Runner, "_run_trials", lambda self, task, monitor: task)
+    return work
 
 
 def test_jobs_are_moved_edited_cancelled_retried_and_paused(queue, resolved):
@@ -66,6 +87,57 @@ def test_the_queue_keeps_its_own_inputs_until_the_job_is_removed(queue, resolved
     queue.cancel(id)
     queue.clear()
     assert not second.exists()
+
+
+@pytest.mark.parametrize("forget", [lambda queue, id: queue.clear(), Queue.remove], ids=["clear", "remove"])
+def test_inputs_live_as_long_as_a_video_names_them(queue, resolved, work, forget):
+    def is_kept_after(days):
+        for folder in queue.folder.glob("jobs/*"):
+            os.utime(folder, (0, folder.stat().st_mtime - days * 24 * 3600))
+        work()
+        return image.exists()
+
+    Image.new("RGB", (32, 32), "red").save("start.png")
+    id = queue.add(resolved("a", image="start.png"))
+    work()
+    video = Path(queue.get(id).output)
+    image = Path(read_job(video).image)
+    assert is_kept_after(400)
+    forget(queue, id)
+    assert is_kept_after(400) and image.read_bytes() == Path("start.png").read_bytes()
+
+    Path("outputs/Best of May").mkdir()
+    video = video.rename("outputs/Best of May/renamed.mp4")
+    assert is_kept_after(400)
+    Path("outputs").rename("unplugged")
+    assert is_kept_after(400)
+    Path("unplugged").rename("outputs")
+    video.unlink()
+    assert [is_kept_after(29), is_kept_after(2)] == [True, False]
+
+
+@pytest.mark.parametrize("text", ['{"prompt": "a', "7", ""])
+def test_a_damaged_row_fails_alone_and_only_if_its_job_is_lost(queue, resolved, work, text):
+    ids = {column: queue.add(resolved(column)) for column in ("job", "variants", "notices", "progress", "made")}
+    with queue.database.transaction() as db:
+        for column, id in ids.items():
+            db.execute(f"UPDATE entries SET {column} = ? WHERE id = ?", (text, id))
+    assert len(queue.entries("waiting")) == 5
+    work()
+    assert [queue.get(id).status for id in ids.values()] == ["failed", "failed", "done", "done", "done"]
+    assert "is damaged" in queue.get(ids["job"]).error
+    queue.remove(ids["job"])
+    queue.clear()
+    assert queue.counts() == {"failed": 1}
+
+
+@pytest.mark.parametrize("text", ["[]", "null", "", '{"durations": []}', "[" * 100_000], ids=len)
+def test_damaged_measurements_stop_no_job(queue, resolved, work, text):
+    measurements_file().parent.mkdir(parents=True, exist_ok=True)
+    measurements_file().write_text(text)
+    queue.add(resolved("a"))
+    work()
+    assert queue.counts() == {"done": 1}
 
 
 def test_a_job_that_cannot_be_copied_is_refused_and_leaves_nothing(queue, resolved, monkeypatch):

@@ -64,8 +64,9 @@ class FinishedVideos:
                 if path.suffix.lower() == ".mp4" or path.is_dir():
                     from reelwright.output import read_record  # PyAV would slow a dry run that has no videos to read
 
-                    match read_record(path):
-                        case {"mark": str(mark), "job": {"seed": int(seed)}} as record:
+                    record = read_record(path) or {}
+                    match record:
+                        case {"mark": str(mark), "job": {"seed": int(seed)}}:
                             by_mark[mark].append(Video(path, seed, record.get("weights")))
         return by_mark
 

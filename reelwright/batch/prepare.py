@@ -52,9 +52,9 @@ def prepare_batch(
         task = replace(task, mark=mark, weights=weight_marks(task.model), has_drawn_seed=random_seed)
         video, notices = (None, []) if again or entry.is_remake else finished.take(task, random_seed)
         seed = video.seed if video else None
-        if not video and random_seed and unfinished and unfinished.has(mark):
-            seed = unfinished.take(mark, finished.seeds(task))
-            if seed is not None:
+        if unfinished and unfinished.has(mark):
+            unfinished.drop(mark, finished.seeds(task))
+            if not video and (seed := unfinished.take(mark)) is not None:
                 notices.append(f"An earlier run of this job did not finish, so it keeps that run's seed, {seed}.")
         if seed is not None:
             task = _with_seed(task, seed)

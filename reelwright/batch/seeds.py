@@ -39,16 +39,19 @@ class UnfinishedSeeds:
     def has(self, mark: str) -> bool:
         return mark in self._left
 
-    def take(self, mark: str, finished: Container[int]) -> int | None:
-        """The seed of an unfinished run of this job, if there was one. `finished` are the seeds that have a video."""
+    def drop(self, mark: str, finished: Container[int]) -> None:
+        """Deletes the notes of seeds that have a video, which a batch leaves if it is killed just after saving one."""
+        for seed, note in self._left.get(mark, []):
+            if seed in finished:
+                remove(note)
+
+    def take(self, mark: str) -> int | None:
+        """The seed of an unfinished run of this job, if there was one."""
         while self._left.get(mark):
             seed, note = self._left[mark].pop()
-            with suppress(OSError):  # another batch was quicker
-                if seed in finished:  # the batch was killed just after it saved the video
-                    note.unlink()
-                else:
-                    note.rename(self._folder / note.name)
-                    return seed
+            with suppress(OSError):  # it was dropped, or another batch was quicker
+                note.rename(self._folder / note.name)
+                return seed
         return None
 
     def keep(self, task: Task) -> None:

@@ -1,6 +1,6 @@
 """What the queue knows about one job."""
 
-from collections.abc import Mapping
+import sqlite3
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Json, ValidationError
@@ -55,14 +55,14 @@ class QueueEntry(BaseModel):
     is_damaged: bool = False  # whether what it should make can no longer be read
 
     @classmethod
-    def from_row(cls, row: Mapping[str, Any]) -> Self:
+    def from_row(cls, row: sqlite3.Row) -> Self:
         """The entry in a row. Damaged JSON is left out, so that one row cannot stop the queue or the page."""
         try:
             return cls(**row)
         except ValidationError as error:
             damaged = {problem["loc"][0] for problem in error.errors()}
             blanks = {column: blank for column, blank in _BLANKS.items() if column in damaged}
-            return cls(**{**row, **blanks}, is_damaged=bool(damaged & {"job", "variants"}))
+            return cls(**dict(row) | blanks, is_damaged=bool(damaged & {"job", "variants"}))
 
     @property
     def is_active(self) -> bool:

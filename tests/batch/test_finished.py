@@ -143,9 +143,9 @@ def test_a_batch_never_takes_the_seed_of_one_that_still_runs():
     with UnfinishedSeeds() as running:
         running.keep(task)
         with UnfinishedSeeds() as other:
-            assert other.take(task.mark, ()) is None
+            assert other.take(task.mark) is None
     with UnfinishedSeeds() as first, UnfinishedSeeds() as second:
-        assert [first.take(task.mark, ()), second.take(task.mark, ())] == [7, None]
+        assert [first.take(task.mark), second.take(task.mark)] == [7, None]
 
 
 def test_a_stamp_keeps_the_form_that_stored_keys_hold(tmp_path):

@@ -16,7 +16,7 @@ from reelwright.output import ClipWriter, clear_leftovers, deliver, delivery, sp
 from reelwright.runner import Runner
 from shared.media.video import read_comment
 
-SAVE_FIFTY = """
+SAVE_MANY = """
 import sys
 from pathlib import Path
 import numpy as np
@@ -28,7 +28,7 @@ if int(sys.argv[1]) % 2:
     Path.hardlink_to = refuse
 print("ready", flush=True)
 sys.stdin.read()
-for number in range(50):
+for number in range(int(sys.argv[2])):
     clear_leftovers()
     save_mp4([np.zeros((16, 16, 3), np.uint8)], (16, 16), 16, f"{sys.argv[1]} {number}", Path("out"), "boat")
 """
@@ -71,16 +71,18 @@ def small_job(**options):
     return Runner(Settings(device="cpu")).prepare(Job(prompt="a red circle", **options)).job
 
 
-def test_four_processes_that_write_one_name_lose_none_of_200_videos(start, home):
+@pytest.mark.parametrize("total", [20, pytest.param(200, marks=pytest.mark.slow)])
+def test_four_processes_that_write_one_name_lose_no_video(start, home, total):
     """Two of them can make no hard links, and each keeps clearing leftovers beside the others' drafts."""
-    processes = [start(SAVE_FIFTY, number) for number in range(4)]
+    each = total // 4
+    processes = [start(SAVE_MANY, number, each) for number in range(4)]
     assert [process.stdout.readline() for process in processes] == ["ready\n"] * 4
     for process in processes:
         process.stdin.close()
     assert [process.wait() for process in processes] == [0] * 4
     videos = files_in("out")
-    assert {video.name for video in videos} == {"boat.mp4", *(f"boat({number}).mp4" for number in range(2, 201))}
-    assert set(map(read_comment, videos)) == {f"{process} {number}" for process in range(4) for number in range(50)}
+    assert {video.name for video in videos} == {"boat.mp4", *(f"boat({number}).mp4" for number in range(2, total + 1))}
+    assert set(map(read_comment, videos)) == {f"{process} {number}" for process in range(4) for number in range(each)}
     assert files_in(home / "unsaved") == []
 
 

@@ -46,6 +46,7 @@ def test_a_full_stdout_is_one_error_and_costs_no_job(run, arguments, videos):
     assert len(list(Path("outputs").glob("*.mp4"))) == videos
 
 
+@pytest.mark.slow
 def test_a_full_stderr_costs_no_job(run):
     process = run(BATCH, "stderr")
     assert (process.returncode, [Path(line).exists() for line in process.stdout.splitlines()]) == (0, [True, True])

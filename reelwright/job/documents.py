@@ -27,8 +27,13 @@ _TOML_STRING_OR_COMMENT = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _DEEP_TOML_KEY = re.compile(rf"(?:\.[ \t]*+[\w-]++[ \t]*+){{{MAX_NESTING}}}")
-# A backslash that starts no escape, follows a drive's letter, or takes away the last quote of a line.
-_PATH_BACKSLASH = re.compile(r"""\\(?!["/bfnrt]|u[0-9a-fA-F]{4})|\b[A-Za-z]:\\|\\"[^"]*$""")
+_MISTAKES = {  # the usual reasons why a parser refuses a line, by what the line holds
+    r"^\s*```": "Remove the ``` lines around it.",
+    r"^\s*(//|/\*|#)": "JSON has no comments, and those of TOML start with #.",
+    # A backslash that starts no escape, follows a drive's letter, or takes away the last quote of a line.
+    r"""\\(?!["/bfnrt]|u[0-9a-fA-F]{4})|\b[A-Za-z]:\\|\\"[^"]*$""": BACKSLASHES,
+    r"""(^[^"']*|[:=]\s*)[\xa0\u201c\u201d]""": "Retype its no-break spaces and curly quotes.",
+}
 
 
 class TooManyJobs(UserError):
@@ -100,7 +105,7 @@ def parse(text: str, is_toml: bool = False) -> Any:
     except RecursionError as error:
         raise UserError(f"Values are nested deeper than the limit of {MAX_NESTING} levels. Flatten them.") from error
     except ValueError as error:
-        advice = BACKSLASHES if _is_about_a_backslash(error, text) else "Correct it."
+        advice = _advice(error, text)
         raise UserError(f"The file is not valid {'TOML' if is_toml else 'JSON'}: {error}. {advice}") from error
     return document
 
@@ -133,13 +138,20 @@ def _has_deep_key(toml: str) -> bool:
     return bool(_DEEP_TOML_KEY.search(_TOML_STRING_OR_COMMENT.sub("_", toml)))
 
 
-def _is_about_a_backslash(error: ValueError, text: str) -> bool:
-    """Whether the line that a parser refused seems to hold a Windows path with single backslashes."""
-    place = re.search(r"line (\d+),? column|at end of document", str(error))
-    if not place:
-        return False
-    line = text.split("\n")[int(place[1]) - 1] if place[1] else text.rstrip().rpartition("\n")[2]
-    return bool(_PATH_BACKSLASH.search(line.replace("\\\\", "")))
+def _advice(error: ValueError, text: str) -> str:
+    """What to do about a parser's error, whose own words give its place but seldom its cause."""
+    if not text.strip():
+        return "It is empty."
+    if isinstance(error, json.JSONDecodeError):
+        before, after = text[: error.pos].rstrip(), text[error.pos :]
+        if before.endswith(",") and after.startswith(("]", "}")):
+            return "Remove the comma after the last item."
+    if place := re.search(r"line (\d+),? column|at end of document", str(error)):
+        line = text.split("\n")[int(place[1]) - 1] if place[1] else text.rstrip().rpartition("\n")[2]
+        for pattern, advice in _MISTAKES.items():
+            if re.search(pattern, line.replace("\\\\", "")):
+                return advice
+    return "Correct it."
 
 
 def _is_deeper(value: Any, levels: int) -> bool:

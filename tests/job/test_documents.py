@@ -52,10 +52,27 @@ def test_a_windows_path_that_cannot_be_parsed_gets_advice_on_backslashes(path, f
 
 
 @pytest.mark.parametrize(
-    ("text", "is_toml"), [(r'{"image": "C:\\Users\\a.png", "prompt": "a \"b\"",}', False), ("a = 'C:\\x'\nb =", True)]
+    ("text", "is_toml"), [(r'{"image": "C:\\Users\\a.png", "prompt": "a \"b\"" 1}', False), ("a = 'C:\\x'\nb =", True)]
 )
 def test_other_mistakes_are_not_blamed_on_backslashes(text, is_toml):
     with pytest.raises(UserError, match=r"Correct it\.$"):
+        parse(text, is_toml)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_toml", "cause"),
+    [
+        ("\r\n", False, "It is empty"),
+        ('```json\n{"seed": 1}\n```', False, "Remove the ```"),
+        ("```toml\nseed = 1\n```", True, "Remove the ```"),
+        ('{\n  // mine\n  "seed": 1\n}', False, "no comments"),
+        ('[\n  {"seed": 1},\n]', False, "comma"),
+        ("seed\xa0= 1", True, "no-break spaces"),
+        ('{"prompt": \u201ca cat\u201d}', False, "curly quotes"),
+    ],
+)
+def test_the_usual_mistakes_are_named(text, is_toml, cause):
+    with pytest.raises(UserError, match=cause):
         parse(text, is_toml)
 
 

@@ -1,7 +1,8 @@
 """Writes a clip as an mp4 or as a folder of PNG frames. Either carries a comment, which can be read back."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from fractions import Fraction
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from av.video.reformatter import ColorRange, Colorspace, Interpolation
 from PIL import Image
 
 from shared.files import atomic
+from shared.media.sound_encoder import SoundEncoder
+from shared.media.sound_track import Track, is_silent
 
 WriteFrame = Callable[[np.ndarray], None]  # takes uint8 RGB, [height, width, 3]
 
@@ -27,12 +30,17 @@ _X264_OPTIONS = {"crf": "16", "x264-params": "cpu-independent=1"}
 
 
 @contextmanager
-def mp4_writer(path: Path, size: tuple[int, int], fps: int, comment: str) -> Iterator[WriteFrame]:
+def mp4_writer(
+    path: Path, size: tuple[int, int], fps: int | Fraction, comment: str, sound: Track = ()
+) -> Iterator[WriteFrame]:
     """Yields a function that encodes one frame, in the form of H.264 that every browser plays.
 
+    `sound` is cut or padded to the length of the frames. A silent track gives a file with no sound stream.
     The file appears at `path` only when the context ends without an error.
     """
-    with atomic(path) as partial, av.open(str(partial), "w", "mp4", options={"movflags": "+faststart"}) as container:
+    with ExitStack() as stack:
+        partial = stack.enter_context(atomic(path))
+        container = stack.enter_context(av.open(str(partial), "w", "mp4", options={"movflags": "+faststart"}))
         container.metadata["comment"] = comment
         stream = container.add_stream("libx264", rate=fps, options=_X264_OPTIONS)
         assert isinstance(stream, av.VideoStream)
@@ -43,7 +51,9 @@ def mp4_writer(path: Path, size: tuple[int, int], fps: int, comment: str) -> Ite
         codec.pix_fmt = "yuv420p"
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         codec.color_range = ColorRange.MPEG
+        sound_encoder = None if is_silent(sound) else stack.enter_context(closing(SoundEncoder(container, sound)))
         container.start_encoding()
+        written = count(1)
 
         def write(pixels: np.ndarray) -> None:
             # Left to itself the encoder converts with BT.601, whatever the tags say.
@@ -54,9 +64,13 @@ def mp4_writer(path: Path, size: tuple[int, int], fps: int, comment: str) -> Ite
                 interpolation=EXACT_ROUNDING,
             )
             container.mux(stream.encode(frame))
+            if sound_encoder:
+                sound_encoder.encode_until(Fraction(next(written), fps))
 
         yield write
         container.mux(stream.encode())  # the frames that the encoder still holds
+        if sound_encoder:
+            sound_encoder.flush()
 
 
 @contextmanager
@@ -73,9 +87,16 @@ def png_writer(folder: Path, comment: str) -> Iterator[WriteFrame]:
         yield write
 
 
-def write_mp4(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int], fps: int, comment: str) -> None:
+def write_mp4(
+    path: Path,
+    frames: Iterable[np.ndarray],
+    size: tuple[int, int],
+    fps: int | Fraction,
+    comment: str,
+    sound: Track = (),
+) -> None:
     """Writes a whole clip with `mp4_writer`."""
-    with mp4_writer(path, size, fps, comment) as write:
+    with mp4_writer(path, size, fps, comment, sound) as write:
         for frame in frames:
             write(frame)
 

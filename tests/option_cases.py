@@ -84,14 +84,15 @@ def needed_inputs(traits):
     return {key: "first.png" for key, is_needed in needed.items() if is_needed}
 
 
-def keys_that_act(base, outcome):
+def keys_that_act(base, outcome, keys=TRIED):
     """Tries each key on the job `base`, and returns those that change it. `outcome` gives a job's work and notices.
 
     Fails for a key that changes nothing in silence, and for one that is said to have no effect but has.
     """
     before, _ = outcome(base)
     acting = set()
-    for key, value in TRIED.items():
+    for key in keys:
+        value = TRIED[key]
         if base.get(key) == value:
             continue
         try:

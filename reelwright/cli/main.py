@@ -158,7 +158,8 @@ def generate(text: str | None, dry_run: bool, as_json: bool, **flags: Any) -> No
 def batch(files: tuple[Path, ...], again: bool, dry_run: bool, as_json: bool, **flags: Any) -> None:
     """Run the jobs in files, or one for each image in a folder.
 
-    Reads JSON, TOML, text files of prompts, our videos and WanGP's files. Flags override the files.
+    Reads JSON, TOML, text files of prompts, our videos, WanGP's files and ComfyUI's workflows. Flags override
+    the files.
     """
     check_card_flags(flags, dry_run)
     from reelwright.cli.jobs import run_jobs

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from reelwright.job.documents import BACKSLASHES
 from shared.files import exists
 
 MAX_PATH = 4096
@@ -33,10 +34,7 @@ def checked_path(value: Any) -> Any:
         raise ValueError(f"{reprlib.repr(path)} holds a zero byte, which no path can. Remove it.")
     escape = next((written for character, written in _ESCAPES.items() if character in path), None)
     if escape and not exists(path):
-        raise ValueError(
-            f"{reprlib.repr(path)} holds a control character, because JSON, TOML and Python read {escape} as one. "
-            r"Double each backslash, as in D:\\new, or use forward slashes, as in D:/new."
-        )
+        raise ValueError(f"{reprlib.repr(path)} holds the control character {escape}. {BACKSLASHES}")
     return path
 
 

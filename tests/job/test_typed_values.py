@@ -32,7 +32,7 @@ def test_every_path_loses_the_quotes_that_it_was_pasted_with(schema, key):
 def test_every_path_explains_a_zero_byte_and_a_single_backslash(schema, key):
     with pytest.raises(UserError, match=f"{key}.*zero byte"):
         schema.parse({key: "a\0b"})
-    with pytest.raises(UserError, match=f"{key}.*Double each backslash"):
+    with pytest.raises(UserError, match=f"{key}.*a backslash starts an escape"):
         schema.parse({key: json.loads(r'"D:\new\takes"')})
 
 

@@ -9,6 +9,7 @@ from media_files import encoded, heic, marked, numbered, numbers, saved
 from PIL import Image
 
 from reelwright import Job
+from reelwright.batch.read import read_source
 from reelwright.job.settings import Settings
 from reelwright.plan.schedule import windows_of
 from reelwright.render.inputs import InputMedia
@@ -81,3 +82,12 @@ def test_the_same_frames_give_the_same_bytes():
         write_mp4(Path("a.mp4"), frames, (208, 112), 16, "")
         files.add(Path("a.mp4").read_bytes())
     assert len(files) == 1
+
+
+def test_a_batch_takes_the_phone_photos_in_a_folder():
+    Path("photos").mkdir()
+    heic("photos/IMG_0042.HEIC", marked(64, 64))
+    saved(Image.fromarray(marked()), "photos/IMG_0043.JPG")
+    Path("jobs.json").write_text('[{"prompt": "a", "image": "photos"}]')
+    items = read_source(Path("jobs.json"), Job())
+    assert [Path(item.job.image).name for item in items] == ["IMG_0042.HEIC", "IMG_0043.JPG"]

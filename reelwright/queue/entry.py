@@ -62,7 +62,8 @@ class QueueEntry(BaseModel):
         except ValidationError as error:
             damaged = {problem["loc"][0] for problem in error.errors()}
             blanks = {column: blank for column, blank in _BLANKS.items() if column in damaged}
-            return cls(**dict(row) | blanks, is_damaged=bool(damaged & {"job", "variants"}))
+            is_damaged = bool(damaged & {"job", "variants"})
+            return cls.model_validate(dict(row) | blanks | {"is_damaged": is_damaged})
 
     @property
     def is_active(self) -> bool:

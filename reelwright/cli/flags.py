@@ -15,7 +15,7 @@ from shared.errors import UserError
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 # These lists take a flag for each item, since an item may hold commas. A list of numbers is one value, like 9,10.
-_REPEATABLE = ("loras", "reference_images", "window_prompts", "model_folders")
+_REPEATABLE = ("loras", "reference_images", "window_prompts", "shots", "model_folders")
 _PER_STEP = ("guidance", "guidance_low")
 _MACHINE_KEYS = [key for key in Settings.model_fields if key not in Job.model_fields]
 
@@ -133,6 +133,8 @@ def _flag(key: str, field: FieldInfo) -> Decorator:
     kinds = (field.annotation, *get_args(field.annotation))
     if bool in kinds:
         return click.option(f"--{name}/--no-{name}", default=None, help=text)
+    if key == "seconds":
+        return click.option(f"--{name}", metavar="FLOAT|source", help=text)
     if key in _PER_STEP:
         return click.option(f"--{name}", type=_FloatOrList(), help=text)
     value_type = next((kind for kind in (int, float) if kind in kinds), str)

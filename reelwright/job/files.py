@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from reelwright.job.documents import blaming, check_count, read_document, without_version
-from reelwright.job.options import Job, layered
+from reelwright.job.options import Job, beneath, layered
 from reelwright.job.schema import suggest
 from shared.errors import UserError
 from shared.files import exists, is_file
@@ -72,14 +72,9 @@ def parse_entry(entry: Any, folder: Path, flags: Job | None = None) -> Job:
     presets = tuple(_path_or_name(folder, name, preset_files) for name in job.presets)
     if presets:
         located["preset"] = presets[0] if len(presets) == 1 else presets
-    loras = {lora.path for lora in job.loras or ()}
-
-    def locate(name: str) -> str | Path:
-        if name in loras:  # it may be a name in the LoRA folders
-            return _path_or_name(folder, name, known_names=list)
-        return _under(folder, name)
-
-    return job.with_paths(locate).model_copy(update=located | overrides)
+    job = job.with_media(lambda name: _under(folder, name))
+    job = job.with_weights(lambda name: _path_or_name(folder, name, known_names=list))  # or a name in a model folder
+    return job.model_copy(update=located | overrides)
 
 
 def jobs_in(document: Any) -> list[Any]:
@@ -96,7 +91,7 @@ def jobs_in(document: Any) -> list[Any]:
     if not isinstance(jobs, list):
         raise UserError('"jobs" must be a list. In TOML, start each job with [[jobs]].')
     check_count(len(jobs))
-    return [common | job if isinstance(job, dict) else job for job in jobs]
+    return [beneath(common, job) | job if isinstance(job, dict) else job for job in jobs]
 
 
 def sweep_of(entry: Any, flags: Job) -> dict[str, list[Any]]:

@@ -1,11 +1,13 @@
 """`Job`, the options of one video. Flags, batch files, presets, the web form and video metadata all parse into it."""
 
+import json
 import os
 import re
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_serializer, model_validator
 
 from reelwright.job.paths import MAX_PATH, File, checked_path, unquoted
 from reelwright.job.schema import Schema, check_hub_file, listed, one_of
@@ -18,6 +20,7 @@ MAX_WINDOW = 1025
 MAX_LORAS = 32
 MAX_PRESETS = 16
 MAX_REFERENCES = 8
+MAX_SHOTS = 100
 MAX_STEPS = 1000
 MAX_TEXT = 10_000
 MAX_SEED = 2**64 - 1
@@ -30,6 +33,22 @@ CACHES = ["auto", "none", "teacache", "magcache"]
 FORMATS = ["mp4", "png"]
 EXPERTS = ["high", "low"]
 INPUTS = ("image", "end_image", "video", "continue_from", "control_video", "control_mask", "reference_images")
+LENGTHS = ("frames", "seconds")
+
+SOURCE = "source"  # as `seconds` or `audio`: that of an input video
+AUDIO_NAMES = [SOURCE, "none"]
+INTERPOLATORS = ["auto", "rife", "ffmpeg"]
+UPSCALERS = ["lanczos", "esrgan"]
+METADATA = ["full", "no-paths", "none"]
+# The keys that act after sampling. Saved latents and shots do not depend on them.
+FINISHING = ("output_fps", "interpolator", "output_size", "upscaler", "audio", "metadata")
+# The keys that hold for a whole clip, and so cannot stand in a shot.
+COMMON_TO_SHOTS = (
+    *("model", "model_low", "preset", "attention", "precision", "quality"),
+    *("size", "fps", "format", "name", "continue_from", "keep_source", "shots", *FINISHING),
+)
+
+ChangePath = Callable[[str], str | os.PathLike[str]]
 
 
 def _size(text: str) -> str:
@@ -97,6 +116,48 @@ def _span(span: tuple[float, float]) -> tuple[float, float]:
     return span
 
 
+def _seconds(value: Any) -> float | str:
+    """Validates a length in seconds, or the word "source"."""
+    if isinstance(value, str) and value.strip().lower() == SOURCE:
+        return SOURCE
+    try:
+        seconds = float(value)
+    except (TypeError, ValueError, OverflowError):
+        seconds = 0
+    if not 0 < seconds <= MAX_FRAMES:
+        raise ValueError(f'Give a number above 0 and up to {MAX_FRAMES:,}, like 5 or 2.5, or "{SOURCE}".')
+    return seconds
+
+
+def _name_or_file(names: list[str]) -> AfterValidator:
+    """A validator that puts these names in lower case, and leaves any other text as it is."""
+    return AfterValidator(lambda value: value.lower() if value.lower() in names else value)
+
+
+def _shot_entries(value: Any) -> Any:
+    """A job's shots as a list. A shot may be text: its prompt, or its keys as a JSON object."""
+    items = listed(value)
+    if not isinstance(items, list | tuple) or len(items) > MAX_SHOTS:
+        return items
+    return [_shot_entry(item) if isinstance(item, str) else item for item in items]
+
+
+def _shot_entry(text: str) -> Any:
+    if not text.lstrip().startswith("{"):
+        return {"prompt": text}
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(
+            f'{text[:40]!r} starts with a brace, but is not JSON. Write it like {{"prompt": "a cat", "seconds": 5}}.'
+        ) from error
+
+
+def _new_key(description: str, **limits: Any) -> Any:
+    """A field that is left out of dumps while it is unset, so that the keys of latents saved without it still fit."""
+    return Field(default=None, description=description, exclude_if=lambda value: value is None, **limits)
+
+
 Text = Annotated[str, Field(max_length=MAX_TEXT)]
 Name = Annotated[str, Field(min_length=1, max_length=4096)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -110,6 +171,11 @@ Quality = Annotated[str, AfterValidator(lambda value: one_of(value, QUALITIES))]
 Cache = Annotated[str, AfterValidator(lambda value: one_of(value, CACHES))]
 Format = Annotated[str, AfterValidator(lambda value: one_of(value, FORMATS))]
 Expert = Annotated[str, AfterValidator(lambda value: one_of(value, EXPERTS))]
+Seconds = Annotated[float | str, BeforeValidator(_seconds)]
+Audio = Annotated[File, _name_or_file(AUDIO_NAMES)]
+Interpolator = Annotated[File, _name_or_file(INTERPOLATORS)]
+Upscaler = Annotated[File, _name_or_file(UPSCALERS)]
+Metadata = Annotated[str, AfterValidator(lambda value: one_of(value, METADATA))]
 
 
 def lora_entry(text: str) -> dict[str, Any]:
@@ -185,6 +251,7 @@ Loras = Annotated[tuple[Lora, ...], Field(max_length=MAX_LORAS), BeforeValidator
 Prompts = Annotated[tuple[Annotated[Text, Field(min_length=1)], ...], Field(max_length=1000), BeforeValidator(listed)]
 Layers = Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(max_length=100), BeforeValidator(_numbers)]
 Span = Annotated[tuple[Share, Share], BeforeValidator(_numbers), AfterValidator(_span)]
+Shots = Annotated[tuple["Shot", ...], Field(max_length=MAX_SHOTS), BeforeValidator(_shot_entries)]
 
 
 class Job(Schema):
@@ -205,6 +272,7 @@ class Job(Schema):
     )
     size: Size | None = Field(default=None, description="Width and height, like 832x480.")
     frames: int | None = Field(default=None, ge=1, le=MAX_FRAMES, description="Length in frames, over all windows.")
+    seconds: Seconds | None = _new_key("Length in seconds, in place of frames; source takes an input video's.")
     steps: int | None = Field(default=None, ge=1, le=MAX_STEPS, description="Denoising steps.")
     guidance: Guidance | None = Field(
         default=None, description="How hard to follow the prompt. 1 runs one pass. A list is spread over the steps."
@@ -221,6 +289,8 @@ class Job(Schema):
         default=None, gt=0, le=1, description="The share of the steps run on that video: 1 keeps nothing of it."
     )
     continue_from: File | None = Field(default=None, description="A video to carry on from.")
+    keep_source: bool | None = _new_key("Put the whole of continue_from before the new part.")
+    shots: Shots | None = _new_key("Shots, made in order into one file. Each is a prompt, or a job's keys as JSON.")
     control_video: File | None = Field(default=None, description="VACE: a video of poses, depth, edges or footage.")
     control_mask: File | None = Field(
         default=None, description="VACE: a video or an image, white where the control video is made anew."
@@ -265,30 +335,68 @@ class Job(Schema):
     dense_layers: int | None = Field(default=None, ge=0, le=1000, description="First blocks without sparsity.")
     cache: Cache | None = Field(default=None, description=f"The step cache: {', '.join(CACHES)}.")
     cache_threshold: float | None = Field(default=None, gt=0, le=10, description="Higher skips more steps.")
+    output_fps: float | None = _new_key("The delivered frame rate, by interpolation.", ge=1, le=240)
+    interpolator: Interpolator | None = _new_key(f"For output_fps: {', '.join(INTERPOLATORS)}, or a RIFE file.")
+    output_size: Size | None = _new_key("The delivered size, like 1080x1920, by scaling and a centre crop.")
+    upscaler: Upscaler | None = _new_key(f"For output_size: {', '.join(UPSCALERS)}, or an upscaler's file.")
+    audio: Audio | None = _new_key("A sound track to lay under the clip; source keeps an input video's, none drops it.")
+    metadata: Metadata | None = _new_key(f"What the video's record holds: {', '.join(METADATA)}.")
     format: Format | None = Field(default=None, description="mp4, or png for a folder of frames.")
     name: Annotated[str, Field(min_length=1, max_length=255)] | None = Field(
         default=None, description="The output's name, as a template like boat_{seed}."
     )
 
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        if self.frames and self.seconds:
+            raise ValueError("frames and seconds both give the length. Remove one.")
+        return self
+
     def given(self) -> dict[str, Any]:
         """The options that are set, as JSON values."""
         return self.model_dump(mode="json", exclude_none=True)
 
-    def with_paths(self, change: Callable[[str], str | os.PathLike[str]]) -> Self:
-        """A copy with `change` applied to each input's path and each LoRA's path or name, except hub LoRAs."""
+    def with_paths(self, change: ChangePath) -> Self:
+        """A copy with `change` applied to the path of each of its media, and to the path or name of its weights."""
+        return self.with_media(change).with_weights(change)
 
-        def changed(path: str) -> str:
-            return os.fspath(change(path))
-
+    def with_media(self, change: ChangePath) -> Self:
+        """A copy with `change` applied to the path of each image, video and sound track, those of shots too."""
         update: dict[str, Any] = {}
         for key in INPUTS:
-            if value := getattr(self, key):
-                update[key] = changed(value) if isinstance(value, str) else tuple(map(changed, value))
+            if isinstance(value := getattr(self, key), str):
+                update[key] = os.fspath(change(value))
+            elif value:
+                update[key] = tuple(os.fspath(change(path)) for path in value)
+        if self.audio and self.audio not in AUDIO_NAMES:
+            update["audio"] = os.fspath(change(self.audio))
+        if self.shots:
+            update["shots"] = tuple(shot.with_media(change) for shot in self.shots)
+        return self.model_copy(update=update)
+
+    def with_weights(self, change: ChangePath) -> Self:
+        """A copy with `change` applied to each LoRA that is not on the hub, and to the files of finishing networks."""
+        update: dict[str, Any] = {}
         if self.loras:
             update["loras"] = tuple(
-                lora if lora.repo else lora.model_copy(update={"path": changed(lora.path)}) for lora in self.loras
+                lora if lora.repo else lora.model_copy(update={"path": os.fspath(change(lora.path))})
+                for lora in self.loras
             )
+        for key, names in (("interpolator", INTERPOLATORS), ("upscaler", UPSCALERS)):
+            if (value := getattr(self, key)) and value not in names:
+                update[key] = os.fspath(change(value))
+        if self.shots:
+            update["shots"] = tuple(shot.with_weights(change) for shot in self.shots)
         return self.model_copy(update=update)
+
+    def without_finishing(self) -> Self:
+        """A copy with only the options that sampling depends on."""
+        return self.model_copy(update=dict.fromkeys(FINISHING))
+
+    @property
+    def all_loras(self) -> list[Lora]:
+        """The job's LoRAs, and those of its shots."""
+        return [lora for job in (self, *(self.shots or ())) for lora in job.loras or ()]
 
     @property
     def presets(self) -> tuple[str, ...]:
@@ -302,6 +410,26 @@ class Job(Schema):
     @property
     def height(self) -> int:
         return int(str(self.size).split("x")[1])
+
+
+class Shot(Job):
+    """One of a job's `shots`: the options in which it differs from the job."""
+
+    cut: bool | None = Field(default=None, description="Start afresh, instead of continuing the shot before.")
+
+    @model_validator(mode="after")
+    def _check_own_keys(self) -> Self:
+        if key := next((key for key in COMMON_TO_SHOTS if getattr(self, key) is not None), None):
+            raise ValueError(f"{key} holds for the whole clip. Move it out of the shot.")
+        if self.seed == DRAWN_SEED:
+            raise ValueError("Only the whole clip can draw a seed. Give the shot a number, or leave its seed out.")
+        if self.image and self.cut is False:
+            raise ValueError("A shot with an image starts afresh, but cut is false. Remove one, or use end_image.")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _only_what_is_set(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if value is not None}
 
 
 class ResolvedJob(Job):
@@ -342,6 +470,18 @@ class ResolvedJob(Job):
     fps: int = 16
 
     @property
+    def output_rate(self) -> Fraction:
+        """The delivered frame rate. 29.97 and its like stand for television's exact rates, such as 30000/1001."""
+        rate = Fraction(self.output_fps or self.fps).limit_denominator(1001)
+        television = Fraction(round(rate * Fraction(1001, 1000)) * 1000, 1001)
+        return television if rate.denominator > 2 and abs(rate - television) < 0.005 else rate
+
+    @property
+    def delivered_size(self) -> tuple[int, int]:
+        width, height = (self.output_size or self.size).split("x")
+        return int(width), int(height)
+
+    @property
     def steps_run(self) -> int:
         """How many of the steps run. Restyling a video runs only the last ones, by its strength."""
         return self.steps if self.strength is None else max(self.steps_in(self.strength), 1)
@@ -361,7 +501,13 @@ def layered(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
 
     A layer that sets `guidance` alone means it for both experts, so it also clears a `guidance_low` beneath it.
     """
-    merged = dict(lower)
+    merged = beneath(lower, upper)
     if "guidance" in upper:
         merged.pop("guidance_low", None)
     return merged | upper
+
+
+def beneath(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
+    """The options of `lower`, without its length if `upper` gives one, be it as `frames` or as `seconds`."""
+    has_length = any(upper.get(key) is not None for key in LENGTHS)
+    return {key: value for key, value in lower.items() if not (has_length and key in LENGTHS)}

@@ -80,6 +80,9 @@ def _first_for_each_key(error: ValidationError) -> Iterable[Mapping[str, Any]]:
 
 def _explain(fault: Mapping[str, Any]) -> str:
     """One of pydantic's errors as a sentence."""
+    match fault["loc"]:
+        case ("shots", int(index), *within):
+            return f"shot {index + 1}: {_explain({**fault, 'loc': within})}"
     key = ".".join(map(str, fault["loc"]))
     if fault["type"] == "value_error":
         return f"{key}: {fault['ctx']['error']}" if key else str(fault["ctx"]["error"])

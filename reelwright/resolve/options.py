@@ -59,7 +59,7 @@ def resolve(
     definition = model.definition
 
     values = _with_defaults(asked, model, settings)
-    wanted = ResolvedJob.parse(values | {"loras": ()}).with_paths(user_path)
+    wanted = ResolvedJob.parse(values | {"loras": ()}).with_media(user_path)
     check_inputs(wanted, model)
     implied, input_notices = implied_by_inputs(wanted, asked, model)
     wanted = wanted.model_copy(update=implied)

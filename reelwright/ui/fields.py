@@ -1,5 +1,6 @@
 """A control for each key of `Job`, so that a new key appears on the page by itself."""
 
+import json
 from typing import Any
 
 import gradio as gr
@@ -21,7 +22,7 @@ LABELS = {
     "fps": "Frame rate",
     "name": "File name",
 }
-_SEPARATORS = {"window_prompts": "\n", "preset": " + "}  # between a list's items, if not a comma
+_SEPARATORS = {"window_prompts": "\n", "shots": "\n", "preset": " + "}  # between a list's items, if not a comma
 _SHORT = ("size", "frames", "steps", "seed", "guidance", "guidance_low", "sampler")
 
 # Gradio's `preprocess` opens an uploaded image, and fails on a bad one without a reason. We take only the path, so that
@@ -45,7 +46,7 @@ def option_field(key: str) -> Any:
     common = {"label": label(key), "info": info, "min_width": 100 if key in _SHORT else 260}
     if choices := _choices(key):
         return gr.Dropdown([("Default", ""), *choices], value="", **common)
-    if key in ("negative_prompt", "window_prompts"):
+    if key in ("negative_prompt", "window_prompts", "shots"):
         return gr.Textbox(lines=2, max_lines=6, **common)
     return gr.Textbox(max_lines=1, **common)
 
@@ -62,6 +63,8 @@ def media_field(key: str) -> Any:
 
 def as_text(key: str, value: Any) -> str:
     """A job's value as its control shows it."""
+    if key == "shots" and value:
+        value = [json.dumps(shot, ensure_ascii=False) for shot in value]
     if isinstance(value, list):
         return _SEPARATORS.get(key, ",").join(map(str, value))
     if isinstance(value, bool):
@@ -71,7 +74,7 @@ def as_text(key: str, value: Any) -> str:
 
 def as_value(key: str, shown: Any) -> Any:
     """A control's content as a job's value, or None if it is blank."""
-    if isinstance(shown, str) and key == "window_prompts":
+    if isinstance(shown, str) and key in ("window_prompts", "shots"):
         return [line for line in shown.splitlines() if line.strip()] or None
     if isinstance(shown, str) and key == "preset":
         return [name for name in shown.split(_SEPARATORS[key]) if name.strip()] or None

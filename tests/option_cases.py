@@ -11,6 +11,7 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 from reelwright import UserError
+from reelwright.job.options import beneath
 from shared.media.video import write_mp4
 
 # Each value differs from every model's default, and from the jobs that it is tried on.
@@ -105,7 +106,7 @@ def keys_that_act(base, outcome, keys=TRIED):
         if base.get(key) == value:
             continue
         try:
-            after, notices = outcome(base | {key: value})
+            after, notices = outcome(beneath(base, {key: value}) | {key: value})
         except UserError:
             continue
         if after == before:

@@ -10,7 +10,7 @@ from typing import Any
 from reelwright import comfyui, wangp
 from reelwright.job.documents import TooManyJobs, blaming, check_count, lines_of, read_document, read_text
 from reelwright.job.files import jobs_in, parse_entry, sweep_of
-from reelwright.job.options import Job
+from reelwright.job.options import Job, beneath
 from reelwright.wangp.files import IMAGES, VIDEOS
 from reelwright.wangp.prompts import has_macros
 from shared.errors import UserError
@@ -132,7 +132,8 @@ def _swept(item: Any, sweep: dict[str, list[Any]]) -> Iterator[Any]:
     if not isinstance(item, dict):
         return iter([item])
     fixed = {key: value for key, value in item.items() if key != "sweep"}
-    return (fixed | dict(zip(sweep, values, strict=True)) for values in product(*sweep.values()))
+    combinations = (dict(zip(sweep, values, strict=True)) for values in product(*sweep.values()))
+    return (beneath(fixed, swept) | swept for swept in combinations)
 
 
 def _per_image(label: str, job: Job, in_sweep: bool = False) -> list[BatchItem]:

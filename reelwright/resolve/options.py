@@ -101,6 +101,8 @@ def _with_defaults(asked: dict[str, Any], model: Model, settings: Settings) -> d
     values = layered(defaults | settings.job_defaults(), asked)
     if values.get("seed", DRAWN_SEED) == DRAWN_SEED:
         values["seed"] = secrets.randbelow(2**32)
+    if seconds := values.pop("seconds", None):
+        values["frames"] = MAX_FRAMES if seconds == "source" else round(seconds * values["fps"]) + 1
     negative_prompt = values["negative_prompt"] or defaults["negative_prompt"]
     return values | {
         "model": model.id,

@@ -28,6 +28,7 @@ SITUATIONS = {
     "four unguided steps": {"steps": 4, "guidance": 1, "sampler": "euler"},
     "the last steps of a restyle": {"video": "first.mp4", "strength": 0.25, "steps": 8, "attention": "radial"},
     "a long video": {"frames": 201, "steps": 10, "skip_layers": [1], "attention": "sol", "cache": "magcache"},
+    "a finished clip": {"output_fps": 48, "output_size": "128x64", "interpolator": "rife", "upscaler": "esrgan"},
 }
 CARD = CardSettings(card="h100")
 
@@ -50,6 +51,9 @@ def work_of(job, model, backends, approximations):
         is_guided and job.cfg_zero_star,
         traits.has_control and job.control_scale,
         windows[-1].lead and job.colour_match,
+        (job.output_rate, job.delivered_size, job.audio, job.metadata, job.seconds, job.shots, job.keep_source),
+        job.output_rate != job.fps and job.interpolator,
+        job.delivered_size != (job.width, job.height) and job.upscaler,
         windows[0].frames >= traits.riflex_from and job.riflex,
     ]
 

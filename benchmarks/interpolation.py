@@ -95,7 +95,7 @@ def main() -> None:
     interpolators: dict[str, Interpolator] = {"blend": Blend(), "ffmpeg": Minterpolate()}
     if file:
         interpolators["rife"] = Rife(file, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-    clips = moving_shapes(range(len(SCENES)))
+    clips = moving_shapes(range(0, len(SCENES), 5))  # every colour, shape and direction
     for fps in STRIDES:
         decibels = {name: psnr_of_new_frames(interpolator, clips, fps) for name, interpolator in interpolators.items()}
         report(f"moving shapes, PSNR of new frames at {fps} fps", **decibels)

@@ -39,12 +39,17 @@ def pan(picture, frames, speed=2):
     return [picture[:, speed * number : speed * number + 128] for number in range(frames)]
 
 
+@pytest.fixture(scope="module")
+def rife_file(tmp_path_factory):
+    return write_rife(tmp_path_factory.mktemp("rife") / "rife.safetensors")
+
+
 @pytest.fixture(params=["ffmpeg", "rife"])
-def interpolator(request, tmp_path):
+def interpolator(request, rife_file):
     if request.param == "ffmpeg":
         assert has_minterpolate()
         return Minterpolate()
-    return Rife(write_rife(tmp_path / "rife.safetensors"), torch.device("cpu"))
+    return Rife(rife_file, torch.device("cpu"))
 
 
 @pytest.mark.parametrize(

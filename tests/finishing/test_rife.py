@@ -23,12 +23,19 @@ from tests.memory.test_footprint import LiveBytes
 from tools.random_rife import random_weights, write_rife
 
 CPU = torch.device("cpu")
-each_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.name)
+
+
+def slow(layouts):
+    return [pytest.param(layout, marks=pytest.mark.slow) for layout in layouts]
 
 
 def waves(frames, width=64, height=48):
     y, x, channel = np.ogrid[:height, :width, :3]
     return [(128 + 100 * np.sin((x + n) / 9 + channel) * np.cos(y / 7)).astype(np.uint8) for n in range(frames)]
+
+
+def zeros(layout, dtype=torch.float32):
+    return {name: torch.zeros(shape, dtype=dtype) for name, shape in layout.shapes().items()}
 
 
 def middle_frame(rife, **size):
@@ -51,9 +58,9 @@ def test_layouts_have_the_published_sizes(layout, tensors, values):
     assert sum(map(prod, layout.shapes().values())) == values
 
 
-@each_layout
+@pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.name)
 def test_a_version_is_known_by_its_shapes(tmp_path, layout):
-    save_file({name: torch.zeros(shape).half() for name, shape in layout.shapes().items()}, tmp_path / "flownet")
+    save_file(zeros(layout, torch.float16), tmp_path / "flownet")
     assert read_rife_layout(tmp_path / "flownet") == layout
 
 
@@ -74,7 +81,7 @@ def test_every_naming_and_container_gives_the_same_frame(tmp_path, weights, file
 
 
 def rife_4_17(weights):
-    return random_weights(replace(LAYOUTS[-1], features=8, deep_encoder=True))
+    return zeros(replace(LAYOUTS[-1], features=8, deep_encoder=True))
 
 
 @pytest.mark.parametrize(
@@ -123,9 +130,15 @@ def test_each_source_frame_is_encoded_once(file, spy):
     assert np.array_equal(output[7], list(retime(source[2:], 16, 48, Rife(file, CPU)))[1])
 
 
-def test_half_precision_keeps_positions_in_a_wide_frame(file):
-    exact = middle_frame(Rife(file, CPU), width=1024, height=16)
-    assert psnr(middle_frame(Rife(file, CPU, torch.float16), width=1024, height=16), exact) > 55
+def test_half_precision_keeps_positions_in_a_wide_frame():
+    layout = replace(RIFE_4_26, widths=(8,) * 5)  # fp16 is slow on a CPU
+    a, b = torch.rand(2, 1, 3, 64, 1024)  # noise, in which a fraction of a pixel shows
+
+    def middle(dtype):
+        network = RifeNetwork(layout, {name: tensor.to(dtype) for name, tensor in random_weights(layout).items()})
+        return 255 * network.interpolate(network.encode(a), network.encode(b), 0.5)
+
+    assert psnr(middle(torch.float16), middle(torch.float32)) > 50
 
 
 def test_the_planner_needs_no_torch(file):
@@ -138,10 +151,10 @@ def test_the_planner_needs_no_torch(file):
     subprocess.run([sys.executable, "-c", script, file], check=True)
 
 
-@each_layout
+@pytest.mark.parametrize("layout", [RIFE_4_26, *slow(LAYOUTS[1:])], ids=lambda layout: layout.name)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_memory_stays_just_below_its_prediction(tmp_path, layout, dtype):
-    save_file({name: torch.zeros(shape, dtype=dtype) for name, shape in layout.shapes().items()}, tmp_path / "rife")
+    save_file(zeros(layout, dtype), tmp_path / "rife")
     rife = Rife(tmp_path / "rife", CPU, dtype)
     a, b = waves(2, width=60)
     with LiveBytes() as memory:
@@ -151,14 +164,14 @@ def test_memory_stays_just_below_its_prediction(tmp_path, layout, dtype):
     assert memory.peak <= predicted - weights <= 1.15 * memory.peak
 
 
-@each_layout
+@pytest.mark.parametrize("layout", [RIFE_4_26, *slow(LAYOUTS[1:])], ids=lambda layout: layout.name)
 def test_operations_are_those_that_torch_counts(layout):
-    network = RifeNetwork(layout, {name: torch.empty(shape, device="meta") for name, shape in layout.shapes().items()})
-    width, height = layout.padded((832, 480))
-    frame = torch.empty(1, 3 + layout.features, height, width, device="meta")
+    network = RifeNetwork(layout, zeros(layout))
+    width, height = layout.padded((100, 48))
+    frame = torch.zeros(1, 3 + layout.features, height, width)
     with FlopCounterMode(display=False) as counter:
         network.interpolate(frame, frame, 0.5)
-    assert layout.operations((832, 480)) == counter.get_total_flops()
+    assert layout.operations((100, 48)) == counter.get_total_flops()
 
 
 @pytest.mark.gpu

@@ -59,7 +59,6 @@ def test_the_network_and_its_frames_match(peer, tmp_path):
 
     network = RifeNetwork(layout, peer.state_dict())
     difference = (network.interpolate(network.encode(a), network.encode(b), 2 / 3) - expected).abs().max()
-    print(f"{layout.name}: {difference:.1e}")
     assert difference < 1e-4
 
     source = list(frames.permute(0, 2, 3, 1).numpy())

@@ -16,13 +16,13 @@ from PIL import Image
 
 from shared.errors import UserError
 from shared.media.display import Display, deinterlaced
+from shared.media.ffmpeg_options import ANY_TAGS
 from shared.media.timeline import Timeline
-from shared.media.video import ANY_TAGS
 
 MAX_PIXELS = 8192 * 4320
-_CONTAINERS = "mov,matroska,avi,gif,apng,mpegts,mpeg,flv,ogg,asf"  # no playlists, which name other files and hosts
-_JOINABLE = ("mpegts", "mpeg")  # such files are joined end to end, so their clock can jump
-_JUMP = 10.0  # seconds; FFmpeg's own threshold
+VIDEO_CONTAINERS = "mov,matroska,avi,gif,apng,mpegts,mpeg,flv,ogg,asf"  # no playlists, which name other files and hosts
+JOINABLE = ("mpegts", "mpeg")  # such files are joined end to end, so their clock can jump
+JUMP = 10.0  # seconds; FFmpeg's own threshold
 _PHOTO_BRANDS = ("heic", "heix", "mif1", "avif")
 _NOT_THE_VIDEO = Disposition.attached_pic | Disposition.timed_thumbnails  # cover art and chapter pictures
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders ignore WebM's transparency
@@ -43,6 +43,7 @@ class _Index:
 
     timeline: Timeline
     picture_of_packet: dict[int, int] | None  # None if the file does not say, so that decoded frames are counted
+    clock_offsets: list[float]
 
 
 class Clip:
@@ -59,6 +60,10 @@ class Clip:
 
     def timeline(self, fps: float) -> Timeline:
         return self._index.timeline
+
+    def clock_offsets(self) -> list[float]:
+        """The seconds that the timeline adds to the timestamps of each recording, in a file that joins several."""
+        return self._index.clock_offsets
 
     def pictures(self, numbers: Iterable[int]) -> Generator[Image.Image, None, None]:
         """The pictures with these rising numbers. One that cannot be decoded is replaced by the one before it."""
@@ -88,14 +93,14 @@ class Clip:
             stamps = [_Stamps(p.pts, p.dts, p.duration, p.is_discard) for p in _packets(container, stream)]
             if stream.codec_context.has_b_frames and any(stamp.pts is None for stamp in stamps):
                 stamps = [stamp._replace(pts=None) for stamp in stamps]  # the two clocks do not mix
-            spans = _spans(stamps, stream)
+            spans, offsets = _spans(stamps, stream)
             is_order_known = _is_order_known([start for start, _ in spans.values()], stream)
         # A recording can begin with packets that refer to earlier ones, which it lacks. Players skip them.
         beginning = spans[first_packet][0] if first_packet in spans else min(spans.values())[0]
         packets = sorted((packet for packet in spans if spans[packet][0] >= beginning), key=lambda key: spans[key][0])
         timeline = Timeline([spans[packet][0] for packet in packets], spans[packets[-1]][1])
         picture_of_packet = {packet: picture for picture, packet in enumerate(packets)}
-        return _Index(timeline, picture_of_packet if is_order_known else None)
+        return _Index(timeline, picture_of_packet if is_order_known else None, offsets)
 
 
 def _is_order_known(starts: list[float], stream: av.VideoStream) -> bool:
@@ -109,21 +114,23 @@ def _is_order_known(starts: list[float], stream: av.VideoStream) -> bool:
     return any(later < earlier for earlier, later in pairwise(starts))
 
 
-def _spans(stamps: list[_Stamps], stream: av.VideoStream) -> dict[int, tuple[float, float]]:
-    """The start and end in seconds of each packet that is shown, by its number."""
+def _spans(stamps: list[_Stamps], stream: av.VideoStream) -> tuple[dict[int, tuple[float, float]], list[float]]:
+    """The start and end in seconds of each packet that is shown, by its number. Also returns the clock offsets."""
     tick = float(stream.time_base or 0)
     period = float(1 / (stream.guessed_rate or 25))
-    is_joinable = stream.container.format.name in _JOINABLE
+    is_joinable = stream.container.format.name in JOINABLE
 
     spans = {}
     previous = 0.0  # when the last packet was decoded
     expected = 0.0  # when the next one should be
     offset = 0.0  # undoes the jumps of the clock
+    offsets = [offset]
     for number, stamp in enumerate(stamps):
         length = stamp.duration * tick if stamp.duration else period
         decoded_at = expected if stamp.dts is None else stamp.dts * tick + offset
-        if is_joinable and number > 0 and not 0 <= decoded_at - previous < _JUMP:
+        if is_joinable and number > 0 and not 0 <= decoded_at - previous < JUMP:
             offset += expected - decoded_at
+            offsets.append(offset)
             decoded_at = expected
         previous = decoded_at
         expected = decoded_at + length
@@ -132,7 +139,11 @@ def _spans(stamps: list[_Stamps], stream: av.VideoStream) -> dict[int, tuple[flo
             spans[number] = start, start + length
     if not spans:
         raise av.error.EOFError(0, "no frames")
-    return spans
+    return spans, offsets
+
+
+def video_streams(container: InputContainer) -> list[av.VideoStream]:
+    return [stream for stream in container.streams.video if not stream.disposition & _NOT_THE_VIDEO]
 
 
 def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
@@ -171,12 +182,12 @@ def _first_frame(container: InputContainer, stream: av.VideoStream) -> av.VideoF
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     """Opens a file's video stream, checks its size, and turns FFmpeg's errors into messages."""
-    options = {"format_whitelist": _CONTAINERS, "default_fps": "10"}  # browsers' rate for an APNG without delays
+    options = {"format_whitelist": VIDEO_CONTAINERS, "default_fps": "10"}  # browsers' rate for an APNG without delays
     try:
         with av.open(str(path.absolute()), "r", container_options=options, **ANY_TAGS) as container:
             if container.metadata.get("major_brand") in _PHOTO_BRANDS:  # FFmpeg would give one of its tiles
                 raise UserError(f'"{path}" is a HEIC or AVIF photo that cannot be read. Save it again, or as a JPEG.')
-            streams = [stream for stream in container.streams.video if not stream.disposition & _NOT_THE_VIDEO]
+            streams = video_streams(container)
             if not streams:
                 raise UserError(f'"{path}" holds no moving picture. Give a video.')
             # The first default stream, as in players. One that holds a single picture is a poster.

@@ -6,7 +6,8 @@ import av
 import numpy as np
 from av.container import OutputContainer
 
-from shared.media.sound import RATE, read_track
+from shared.media.sound import read_track
+from shared.media.sound_resampling import RATE
 from shared.media.sound_track import Track
 
 _BIT_RATE = 256_000

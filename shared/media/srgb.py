@@ -9,7 +9,7 @@ import numpy as np
 from av.video.reformatter import ColorPrimaries, Colorspace, ColorTrc, VideoReformatter
 from PIL import Image, ImageCms
 
-from shared.media.video import EXACT_ROUNDING
+from shared.media.ffmpeg_options import EXACT_ROUNDING
 
 BACKGROUND = "white"
 _UNSPECIFIED = 2  # H.273's code for an untagged matrix, primaries or transfer curve

@@ -5,24 +5,20 @@ from contextlib import ExitStack, closing, contextmanager
 from fractions import Fraction
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import av
 import numpy as np
-from av.video.reformatter import ColorRange, Colorspace, Interpolation
+from av.video.reformatter import ColorRange, Colorspace
 from PIL import Image
 
 from shared.files import atomic
+from shared.media.ffmpeg_options import ANY_TAGS, EXACT_ROUNDING
 from shared.media.sound_encoder import SoundEncoder
 from shared.media.sound_track import Track, is_silent
 
 WriteFrame = Callable[[np.ndarray], None]  # takes uint8 RGB, [height, width, 3]
 
 COMMENT_FILE = "record.json"
-# Without these flags FFmpeg truncates, and colours darken with every conversion.
-EXACT_ROUNDING = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
-# Old cameras and editors write tags that are not UTF-8. PyAV 18 needs this option to accept them, and 19 does not.
-ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 _BT709 = 1  # H.273's code for the matrix, the primaries and the transfer curve alike
 _FRAMES_AT_ONCE = 12  # frame threads, each of which costs RAM; PyAV's default slice threading uses few cores
 # Without cpu-independent, x264's AVX-512 code writes different bytes for the same frames from one run to the next.

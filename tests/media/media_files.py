@@ -8,7 +8,7 @@ import av
 import numpy as np
 from av.video.reformatter import ColorRange
 
-from shared.media.video import EXACT_ROUNDING
+from shared.media.ffmpeg_options import EXACT_ROUNDING
 
 RED, TEAL, WHITE = (220, 30, 40), (20, 160, 150), (255, 255, 255)
 X265 = "log-level=none:cutree=0"  # on pictures this small, cutree writes past its buffers

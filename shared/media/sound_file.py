@@ -17,6 +17,7 @@ from shared.media.ffmpeg_options import ANY_TAGS
 from shared.media.sound_resampling import DRIFT, Piece, resampled
 
 _CONTAINERS = f"{VIDEO_CONTAINERS},mp3,wav,w64,flac,aac,ac3,eac3,aiff,caf,amr,wv,ape"
+_MOST_UNNAMED_CHANNELS = 8  # up to 7.1, their number says which speakers they are for
 _RUN_UP = 1.0  # seconds decoded before the start, since a packet depends on those before it
 _RUN_OUT = 0.01  # and after the end, since the resampler looks ahead
 
@@ -41,6 +42,10 @@ class SoundFile:
                 raise UserError(f'"{self._path}" has no sound. Give a sound file, or a video that has some.')
             if stream.codec_context is None:
                 raise UserError(f'The sound of "{self._path}" is in a codec that cannot be decoded. Convert it to WAV.')
+            if stream.channels > _MOST_UNNAMED_CHANNELS and stream.layout.name.endswith("channels"):
+                raise UserError(
+                    f'"{self._path}" has {stream.channels} channels, and names no speakers for them. Mix it to stereo.'
+                )
             yield from resampled(self._decoded(container, stream, start, seconds))
 
     def _decoded(
@@ -108,15 +113,18 @@ def _seconds_in(packet: av.Packet, stream: av.AudioStream) -> float:
     return max(float((packet.duration or 0) * (stream.time_base or 0)), by_size)
 
 
+def _preference(stream: av.AudioStream) -> tuple[bool, bool]:
+    """The first default stream is played, of those that can be decoded. An iPhone's spatial sound cannot."""
+    return stream.codec_context is not None, Disposition.default in stream.disposition
+
+
 @contextmanager
 def opened(path: Path) -> Iterator[tuple[InputContainer, av.AudioStream | None]]:
     """Opens a file's sound stream, if it has one, and turns FFmpeg's errors into messages."""
     options = {"format_whitelist": _CONTAINERS}
     try:
         with av.open(str(path.absolute()), "r", container_options=options, **ANY_TAGS) as container:
-            # The first default stream, as in players.
-            streams = container.streams.audio
-            yield container, max(streams, key=lambda stream: Disposition.default in stream.disposition, default=None)
+            yield container, max(container.streams.audio, key=_preference, default=None)
     except av.FFmpegError as error:
         raise UserError(
             f'"{path}" is damaged, or in no sound format that is read ({error.strerror}). Use WAV, MP3 or M4A.'

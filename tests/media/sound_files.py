@@ -9,6 +9,11 @@ from shared.media.sound import read_track
 
 RATE = 48_000
 _CLICK_WIDTH = 0.001  # seconds; wide enough for a telephone's rate and for lossy codecs
+_ENCODER_OPTIONS = {
+    "aac": {"aac_coder": "fast"},
+    "libopus": {"compression_level": "0"},
+    "vorbis": {"strict": "experimental"},
+}
 
 
 def clicks(times, seconds, rate=RATE, channels=1):
@@ -42,7 +47,7 @@ def played(path):
 
 def add_sound(container, samples, codec, rate=RATE, layout="mono", start=0):
     """Adds a stream to a container, and returns a function that encodes the samples into its packets."""
-    stream = container.add_stream(codec, rate=rate, layout=layout, options={"strict": "experimental"})
+    stream = container.add_stream(codec, rate=rate, layout=layout, options=_ENCODER_OPTIONS.get(codec, {}))
 
     def encode():
         for first in range(0, samples.shape[1], 1024):

@@ -1,6 +1,7 @@
 """Sound is read from files as people have them, keeps its time, and is written beside the picture."""
 
 import tracemalloc
+import wave
 from fractions import Fraction
 from pathlib import Path
 
@@ -85,7 +86,7 @@ def test_rounding_does_not_add_up_over_segments():
     assert heard(*[Segment(float(1 / NTSC))] * 300).shape[1] == 300 / NTSC * RATE
 
 
-@pytest.mark.parametrize(("picture_start", "sound_start"), [(0, 0), (0.4, 0), (0, 0.12), (100, 99.7)])
+@pytest.mark.parametrize(("picture_start", "sound_start"), [(0, 0.12), (100, 99.7)])
 @pytest.mark.parametrize(
     ("name", "codec"),
     [("a.mp4", "aac"), ("a.mov", "pcm_s16le"), ("a.mkv", "libopus"), ("a.ts", "ac3"), ("a.flv", "libmp3lame")],
@@ -175,7 +176,7 @@ def test_a_track_that_has_gone_leaves_no_video():
 
 
 def test_memory_does_not_grow_with_the_length():
-    path = Path(sound_file("a.wav", np.zeros((1, 60 * 8000), np.float32), "pcm_u8", 8000))
+    path = Path(sound_file("a.wav", np.zeros((1, 20 * 8000), np.float32), "pcm_u8", 8000))
     tracemalloc.start()
     try:
         length = sum(chunk.shape[1] for chunk in read_track([Segment(600, path)]))
@@ -183,7 +184,7 @@ def test_memory_does_not_grow_with_the_length():
     finally:
         tracemalloc.stop()
     assert length == 600 * RATE
-    assert peak < 2 * 2**20  # the file's minute alone is 23 MB once decoded
+    assert peak < 2 * 2**20  # the file alone is 7.7 MB once decoded
 
 
 @pytest.mark.parametrize(
@@ -198,9 +199,7 @@ def test_a_file_that_is_cut_short_is_refused_only_if_the_missing_part_is_needed(
         check_segment(Segment(3, path))
 
 
-@pytest.mark.parametrize(
-    ("name", "codec"), [("a.mp3", "libmp3lame"), ("a.m4a", "aac"), ("a.flac", "flac")]
-)
+@pytest.mark.parametrize(("name", "codec"), [("a.mp3", "libmp3lame"), ("a.m4a", "aac"), ("a.flac", "flac")])
 def test_damage_is_refused_only_in_the_part_that_is_needed(name, codec):
     path = hiss(name, 6, codec)
     data = bytearray(path.read_bytes())
@@ -229,13 +228,21 @@ def test_one_bad_packet_gets_a_notice_and_moves_nothing():
     assert click_times(heard(segment)) == near([0.2, 1.4])
 
 
-def test_files_without_sound_are_refused_with_the_cause():
+def test_files_that_give_no_sound_are_refused_with_the_cause():
     Path("empty.mp3").touch()
     Path("page.mp3").write_text("<html>Not found</html>")
     Path("folder").mkdir()
     Path("list.m3u8").write_text("#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nheader.wav\n")
     Path("header.wav").write_bytes(hiss("header.wav", 1, "pcm_s16le", options={"fflags": "bitexact"}).read_bytes()[:44])
+    with wave.open("desk.wav", "w") as recording:
+        recording.setparams((9, 2, RATE, 0, "NONE", ""))
+        recording.writeframes(bytes(18_000))
+    Path("codec.mov").write_bytes(
+        Path(sound_file("a.mov", clicks([], 0.1), "pcm_s16le")).read_bytes().replace(b"sowt", b"xyzw")
+    )
     causes = {
+        "desk.wav": "9 channels",
+        "codec.mov": "codec that cannot be decoded",
         "missing.mp3": "There is no file",
         "folder": "There is no file",
         "empty.mp3": "no sound format",

@@ -52,6 +52,7 @@ class LoraInfo:
     notices: tuple[str, ...]
     block_bytes: int  # the most that it adds to one block, at 16 bits
     working_bytes: int = 0  # what applying it takes on the device for a moment, at 16 bits
+    left_out: str = ""  # its tensors that fit nothing, in words
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,9 @@ class Spec(Protocol):
 
     def multiples(self, vae: Path) -> tuple[int, int]:
         """Returns (s, t) for this VAE: width and height must be multiples of s, and the frame count t * n + 1."""
+
+    def anchored(self) -> Self | None:
+        """The same model with the conditioning of SVI 2 Pro, or None if that is not made for it."""
 
     def same_task(self, other: Self) -> tuple[bool, ...]:
         """A sort key for how closely the other model's inputs match: a bool for each aspect, most important first."""

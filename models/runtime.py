@@ -38,6 +38,8 @@ class WindowInputs:
     height: int
     width: int
     lead: np.ndarray | None = None  # the frames that the window continues from
+    lead_latents: Tensor | None = None  # [C, F, H, W]: those of `lead` but its first frame, if a window made them
+    anchor: Image | None = None  # the picture that every window of a long take keeps to
     image: Image | None = None
     end_image: Image | None = None
     source_video: np.ndarray | None = None  # the video to restyle

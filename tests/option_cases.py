@@ -52,6 +52,7 @@ TRIED = {
     "window": 13,
     "overlap": 5,
     "window_prompts": ["a dog runs"],
+    "svi": True,
     "colour_match": 0,
     "fps": 8,
     "attention": "sparge",

@@ -1,13 +1,14 @@
 """Wan 2.1 and 2.2 as a model family. The application reaches all other files of `models/wan` through this one."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from models.family import Contents, Files, LoraInfo, Match, SparseDefaults, Traits
 from models.footprint import RunOptions, WindowSize
+from models.svi_names import is_svi
 from models.wan.checks import check_definition, check_part, require_conditionings
 from models.wan.config import PATCH, TransformerConfig
 from models.wan.contents import read_contents, variant_for
@@ -37,6 +38,7 @@ _INPUTS = {
     "first_frame": ("image", "video", "continue_from"),
     "vace": ("image", "end_image", "video", "continue_from", "control_video", "control_mask", "reference_images"),
 }
+_SVI = "svi"  # a job's choice for a model whose own conditioning is "image"
 
 
 @dataclass(frozen=True)
@@ -49,9 +51,10 @@ class WanSpec:
     @property
     def traits(self) -> Traits:
         config = self.config
+        own_conditioning = "image" if self.conditioning == _SVI else self.conditioning
         return Traits(
-            inputs=_INPUTS[self.conditioning],
-            needs_first_frame=self.conditioning == "image",
+            inputs=_INPUTS[own_conditioning],
+            needs_first_frame=own_conditioning == "image",
             needs_last_frame=bool(config.image_positions),
             can_continue=self.conditioning != "text",
             has_control=self.conditioning == "vace",
@@ -66,6 +69,10 @@ class WanSpec:
     def multiples(self, vae: Path) -> tuple[int, int]:
         vae_config = expected_vae_config(vae, self.config.out_channels)
         return PATCH * vae_config.stride, vae_config.time_stride
+
+    def anchored(self) -> Self | None:
+        is_like_a14b = self.conditioning == "image" and not self.config.image_dim
+        return replace(self, conditioning=_SVI) if is_like_a14b else None
 
     def same_task(self, other: Self) -> tuple[bool, ...]:
         same_clip = bool(self.config.image_dim) == bool(other.config.image_dim)
@@ -85,7 +92,13 @@ class WanSpec:
         return variant_for(part, self.config)
 
     def inspect_lora(self, path: Path) -> LoraInfo:
-        return inspect_lora(path, self.config)
+        info = inspect_lora(path, self.config)
+        if info.left_out and self.conditioning == _SVI and is_svi(path):
+            raise UserError(
+                f'lora "{path.name}" does not fit this model whole: {info.left_out}. An SVI LoRA that loads in part '
+                "gives noise after the first window. Use the official file, or Kijai's."
+            )
+        return info
 
     def sparse_defaults(self, mode: str) -> SparseDefaults:
         if mode == "vsa":  # its checkpoints were trained without a dense warm-up

@@ -27,7 +27,7 @@ _IMAGE_BRANCH = re.compile(r"img_emb|[kv]_img")
 @remembered
 def inspect_lora(path: Path, config: TransformerConfig) -> LoraInfo:
     """Checks that a LoRA fits the transformer, and works out how much memory it adds to a block."""
-    changes, notices = match_lora(path, config)
+    changes, left_out = _match(path, config)
     lora_shapes = {key: entry.shape for key, entry in read_header(path).entries.items()}
     shapes = config.shapes()
     bytes_by_block = Counter[str]()
@@ -37,7 +37,7 @@ def inspect_lora(path: Path, config: TransformerConfig) -> LoraInfo:
             roles = _roles(change, lora_shapes)
             bytes_by_block[block[0]] += stored_bytes(roles, shapes[name])
             working = max(working, working_bytes(roles, shapes[name]))
-    return LoraInfo(notices, max(bytes_by_block.values(), default=0), working)
+    return LoraInfo(_notices(path, left_out), max(bytes_by_block.values(), default=0), working, left_out)
 
 
 def match_lora(path: Path, config: TransformerConfig) -> tuple[dict[str, Change], tuple[str, ...]]:
@@ -45,6 +45,16 @@ def match_lora(path: Path, config: TransformerConfig) -> tuple[dict[str, Change]
 
     Raises `UserError` if the LoRA is damaged or was made for another model.
     """
+    changes, left_out = _match(path, config)
+    return changes, _notices(path, left_out)
+
+
+def _notices(path: Path, left_out: str) -> tuple[str, ...]:
+    return (f'lora "{path.name}" is applied without some of its tensors: {left_out}.',) if left_out else ()
+
+
+def _match(path: Path, config: TransformerConfig) -> tuple[dict[str, Change], str]:
+    """The LoRA's change to each tensor, and the keys that are left out, counted in words."""
     header = read_header(path)
     shapes = config.shapes()
     # An underscore in a LoRA's key may stand for a dot, so keys are compared with the model's names written that way.
@@ -92,10 +102,8 @@ def match_lora(path: Path, config: TransformerConfig) -> tuple[dict[str, Change]
     if not changes:
         example = f' (its first key is "{next(iter(lora_shapes))}")' if lora_shapes else ""
         raise UserError(f'lora "{path.name}" changes nothing in this model{example}. Use a LoRA that was made for it.')
-    if not skipped:
-        return changes, ()
     counts = "; ".join(f'{len(keys)} {reason} (first: "{min(keys)}")' for reason, keys in skipped.items())
-    return changes, (f'lora "{path.name}" is applied without some of its tensors: {counts}.',)
+    return changes, counts
 
 
 def _mismatched_shape(

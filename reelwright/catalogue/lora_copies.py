@@ -16,6 +16,14 @@ _COMFY_NAMES = {
     }.items()
     for expert in ("high", "low")
 }
+# SVI 2 Pro's LoRAs: WanGP keeps them under their bare names, and Kijai publishes them in fp16.
+_SVI_NAMES = {
+    ("vita-video-gen/svi-model", f"version-2.0/SVI_Wan2.2-I2V-A14B_{expert}_noise_lora_v2.0_pro.safetensors"): (
+        f"SVI_Wan2.2-I2V-A14B_{expert}_noise_lora_v2.0_pro",
+        f"SVI_v2_PRO_Wan2.2-I2V-A14B_{expert}_lora_rank_128_fp16",
+    )
+    for expert in ("high", "low")
+}
 
 
 def renamed_copy(lora: Lora, owned: Iterable[Path]) -> Path | None:
@@ -30,4 +38,5 @@ def other_names(lora: Lora) -> set[str]:
     names = [str(PurePosixPath(lora.path).with_suffix(""))]
     if comfy_name := _COMFY_NAMES.get((lora.repo or "", lora.path)):
         names.append(comfy_name)
+    names += _SVI_NAMES.get((lora.repo or "", lora.path), ())
     return set(map(plain_name, names))

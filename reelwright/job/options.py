@@ -44,7 +44,7 @@ METADATA = ["full", "no-paths", "none"]
 FINISHING = ("output_fps", "interpolator", "output_size", "upscaler", "audio", "metadata")
 # The keys that hold for a whole clip, and so cannot stand in a shot.
 COMMON_TO_SHOTS = (
-    *("model", "model_low", "preset", "attention", "precision", "quality"),
+    *("model", "model_low", "preset", "attention", "precision", "quality", "svi"),
     *("size", "fps", "format", "name", "continue_from", "keep_source", "shots", *FINISHING),
 )
 
@@ -319,6 +319,7 @@ class Job(Schema):
     window_prompts: Prompts | None = Field(
         default=None, description="A prompt for each window, in place of prompt. The last serves the rest."
     )
+    svi: bool | None = _new_key("SVI 2 Pro: every window keeps to the image. It needs the LoRAs of the preset svi.")
     colour_match: float | None = Field(
         default=None, ge=0, le=1, description="How far a window's colours match the frames it continues, 0 to 1."
     )

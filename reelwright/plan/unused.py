@@ -219,6 +219,7 @@ RULES: dict[str, list[Rule]] = {
             IN_PART,
         ),
     ],
+    "svi": [],
     "colour_match": [_NO_JOIN],
     "fps": [Rule(lambda run: run.job.format == "png" and not run.reads_a_video, "png frames have no rate")],
     "attention": [],

@@ -103,6 +103,7 @@ def _footage_bytes(job: ResolvedJob) -> int:
     frames = copies * min(job.frames, job.window)
     if job.continue_from or job.frames > job.window:
         frames += 6 * job.overlap  # twice in 8 bits, and once in fp32
+        frames += job.overlap // 4 if job.svi else 0  # a motion latent takes less than one frame
     return 3 * frames * job.height * job.width
 
 

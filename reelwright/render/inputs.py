@@ -1,11 +1,17 @@
 """Reads a job's images and videos, and cuts them into what each window needs."""
 
+from contextlib import suppress
+from pathlib import Path
+
 import numpy as np
+from PIL import Image
+from torch import Tensor
 
 from models.runtime import WindowInputs
 from reelwright.job.options import ResolvedJob
 from reelwright.plan.schedule import Window
 from shared.media.inputs import VideoReader, load_image, load_video
+from shared.media.stills import NotAnImageError
 
 
 class InputMedia:
@@ -18,7 +24,8 @@ class InputMedia:
     def __init__(self, job: ResolvedJob) -> None:
         self._job = job
         self._size = (job.width, job.height)
-        self._image = load_image(job.image) if job.image else None
+        self._anchor = self._first_picture(job.image or str(job.continue_from)) if job.svi else None
+        self._image = load_image(job.image) if job.image and not job.svi else None
         self._end_image = load_image(job.end_image) if job.end_image else None
         self._references = [load_image(path) for path in job.reference_images]
         self._videos = {
@@ -35,8 +42,8 @@ class InputMedia:
         ending = load_video(job.continue_from, job.fps, self._size, job.overlap, from_end=True)
         return [ending[max(index, 0)] for index in range(len(ending) - job.overlap, len(ending))]
 
-    def for_window(self, window: Window, lead: np.ndarray | None) -> WindowInputs:
-        """One window's inputs. `lead` holds the frames that it continues from."""
+    def for_window(self, window: Window, lead: np.ndarray | None, lead_latents: Tensor | None = None) -> WindowInputs:
+        """One window's inputs. `lead` holds the frames that it continues from, and `lead_latents` their latents."""
         job = self._job
         is_first = window.index == 0
         is_last = window.start + window.frames == job.frames
@@ -46,6 +53,8 @@ class InputMedia:
             job.height,
             job.width,
             lead=lead,
+            lead_latents=lead_latents,
+            anchor=self._anchor,
             image=self._image if is_first else None,
             end_image=self._end_image if is_last else None,
             control_video=self._read("control_video", window) if is_controlled else None,
@@ -59,6 +68,13 @@ class InputMedia:
         """Closes the videos. Windows lets nobody move or delete a file that is open."""
         for video in self._videos.values():
             video.close()
+
+    def _first_picture(self, path: str) -> Image.Image:
+        """An image, or the first frame of a video."""
+        if Path(path).is_file():
+            with suppress(NotAnImageError):
+                return load_image(path)
+        return Image.fromarray(load_video(path, self._job.fps, self._size, limit=1)[0])
 
     def _read(self, key: str, window: Window) -> np.ndarray | None:
         """A video's frames within the window, or its last frame if it ends before the window starts."""

@@ -45,6 +45,7 @@ def render(
     runtime = model.spec.runtime(files)
     media = InputMedia(job)
     recent_frames = deque(media.continued_frames(), maxlen=job.overlap)  # the next window continues from these
+    recent_latents: Tensor | None = None  # the same frames as they were denoised
     saved = ResumeStore(job, model.spec, files, monitor)
     progress = Progress(len(windows), range(first_step, job.steps), monitor)
     budget = Budget(plan, models.device, monitor)
@@ -59,7 +60,7 @@ def render(
 
     def condition(window: Window) -> Denoising:
         """Encodes the window's prompts, images and videos, and draws its noise."""
-        inputs = media.for_window(window, np.stack(recent_frames) if window.lead else None)
+        inputs = media.for_window(window, np.stack(recent_frames) if window.lead else None, recent_latents)
         transformers.make_room_for(phases[0].expert)
         texts = [encoders.encode_text(prompt) for prompt in _prompts(job, window, phases)]
         with monitor.timed("load"), budget.enforced():
@@ -97,6 +98,7 @@ def render(
                 latents = denoiser.latents
                 saved.save_latents(window, latents)
                 del denoiser, state  # frees the conditioning and the solver's history before decoding
+            recent_latents = _last_latents(latents, job.overlap // model.definition.frame_multiple)
 
             if window.index == 0:
                 sink.start(_attention_used(budget.plan, transformers.attention_modes, sparse_tallies))
@@ -142,6 +144,11 @@ def _sampling(job: ResolvedJob, window: Window, first_step: int, plan: Plan) -> 
         sparsity=plan.workload.approximations.sparsity,
         cache=plan.workload.approximations.cache,
     )
+
+
+def _last_latents(latents: Tensor, count: int) -> Tensor:
+    """A copy of the last `count` frames of latents [C, F, H, W], so that the rest can be freed."""
+    return latents[:, max(latents.shape[1] - count, 0) :].clone()
 
 
 def _decode(job: ResolvedJob, encoders: Encoders, latents: Tensor) -> Generator[np.ndarray, None, None]:

@@ -30,8 +30,9 @@ class ResumeStore:
         self._windows = windows_of(job)
         self._monitor = monitor
         self._saved_at = time.monotonic()
+        stamped = job.without_finishing().with_paths(lambda path: repr(stamp(Path(path))))
         self._key = (
-            job.with_paths(lambda path: repr(stamp(Path(path)))).model_dump(exclude={"format", "preset", "name"}),
+            stamped.model_dump(exclude={"format", "preset", "name"}),
             [_config_stamps(Path(lora.path)) for lora in job.loras],
             repr(spec),
             [(part, stamp(path)) for part, path in files.items()],

@@ -13,7 +13,7 @@ from shared.memo import remembered
 
 _STILLS = ("image", "end_image", "reference_images")
 # The inputs that can set a video's shape, and its length. The first that the job gives decides.
-_SETS_SIZE = ("image", "continue_from", "video", "control_video", "end_image")
+_SETS_SIZE = ("continue_from", "image", "video", "control_video", "end_image")
 _SETS_LENGTH = ("video", "control_video")
 _ASPECT_TOLERANCE = 0.05
 
@@ -40,7 +40,7 @@ def check_inputs(job: ResolvedJob, model: Model) -> None:
         raise UserError(f"{model.id} needs an image to start from. Give image, or a video as continue_from.")
     if traits.needs_last_frame and not job.end_image:
         raise UserError(f"{model.id} needs an image to end on. Give end_image.")
-    if job.image and job.continue_from:
+    if job.image and job.continue_from and not job.svi:  # with SVI, the image is then only the anchor
         raise UserError("image and continue_from both say how the video starts. Remove one.")
     if job.control_mask and not job.control_video:
         raise UserError("control_mask marks parts of a control_video, and there is none. Give one, or remove the mask.")

@@ -24,6 +24,7 @@ from reelwright.job.settings import Settings
 from reelwright.resolve.few_steps import few_step_notices
 from reelwright.resolve.loras import resolve_loras
 from reelwright.resolve.media import check_inputs, implied_by_inputs
+from reelwright.resolve.svi import check_svi, with_svi
 from shared.errors import UserError
 from shared.files import is_dir
 from shared.folders import user_path
@@ -56,6 +57,7 @@ def resolve(
     if not asked.get("prompt"):
         raise UserError("The job has no prompt. Say what the video should show.")
     model = find_model(asked.get("model") or default_model(device), settings, asked.get("model_low"))
+    model = with_svi(model, asked)
     definition = model.definition
 
     values = _with_defaults(asked, model, settings)
@@ -84,6 +86,7 @@ def resolve(
         _strength_notice(resolved),
         *lora_notices,
         *few_step_notices(resolved, model),
+        *check_svi(resolved, model),
     ]
     accepts_quantised = resolved.precision in ("auto", "fp8", "int8") and resolved.quality != "exact"
     model = replace(model, accepts_quantised=accepts_quantised, loras=hub_loras)

@@ -19,6 +19,7 @@ LABELS = {
     "cfg_zero_star": "CFG-Zero*",
     "cfg_zero_steps": "CFG-Zero* steps",
     "riflex": "RIFLEx",
+    "svi": "SVI 2 Pro",
     "fps": "Frame rate",
     "name": "File name",
 }

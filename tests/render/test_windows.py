@@ -88,10 +88,10 @@ def test_frames_reach_the_encoder_before_the_next_window_is_denoised(runner, job
 
 
 def test_an_io_error_in_a_later_window_is_not_blamed_on_the_video(runner, job_for, saved, clip, monkeypatch, home):
-    def read_only_the_first(media, window, lead):
+    def read_only_the_first(media, window, *lead):
         if window.index:
             raise OSError(errno.EIO, "Input/output error")
-        return for_window(media, window, lead)
+        return for_window(media, window, *lead)
 
     for_window = InputMedia.for_window
     monkeypatch.setattr(InputMedia, "for_window", read_only_the_first)

@@ -51,6 +51,7 @@ def work_of(job, model, backends, approximations):
         is_guided and job.cfg_zero_star,
         traits.has_control and job.control_scale,
         windows[-1].lead and job.colour_match,
+        model.spec,
         (job.output_rate, job.delivered_size, job.audio, job.metadata, job.seconds, job.shots, job.keep_source),
         job.output_rate != job.fps and job.interpolator,
         job.delivered_size != (job.width, job.height) and job.upscaler,
@@ -74,6 +75,8 @@ def acting_in(model):
     situations = list(SITUATIONS.values())
     if traits.has_control:
         situations.append({"control_video": "first.mp4"})
+    if find_model(model).spec.anchored():
+        situations.append({"loras": ["style.safetensors"]})  # svi is refused in a job with no LoRA at all
     if not find_model(model).definition.caches:
         situations = [situation | {"cache": "auto"} for situation in situations]
     with remembering():

@@ -3,6 +3,7 @@
 from models.wan.conditioning.base import Conditioning
 from models.wan.conditioning.first_frame import FirstFrame
 from models.wan.conditioning.image import MaskedImages
+from models.wan.conditioning.svi import Anchored
 from models.wan.conditioning.vace import Vace
 
 KINDS: dict[str, type[Conditioning]] = {
@@ -10,4 +11,5 @@ KINDS: dict[str, type[Conditioning]] = {
     "image": MaskedImages,
     "first_frame": FirstFrame,
     "vace": Vace,
+    "svi": Anchored,
 }

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import IO, Any, BinaryIO, NamedTuple
 
 from shared.errors import UserError
 
@@ -24,7 +24,9 @@ ITEM_BYTES = {
     **dict.fromkeys(["I32", "F32"], 4),
     **dict.fromkeys(["I64", "F64"], 8),
 }
-_MAGIC = {b"GGUF": "GGUF", b"PK\x03\x04": "PyTorch"}
+_LEGACY_MAGIC = b"\x80\x02\x8a\n"  # of what `torch.save` wrote before PyTorch 1.6, as many upscalers still are
+_MAGIC = {b"GGUF": "GGUF", b"PK\x03\x04": "PyTorch", _LEGACY_MAGIC: "PyTorch"}
+_WRAPPERS = ("params_ema", "params")  # the keys under which BasicSR saves an upscaler's weights, the better first
 _STORAGES = {  # PyTorch's storage classes, and safetensors' name for each one's dtype
     "FloatStorage": "F32",
     "HalfStorage": "F16",
@@ -34,6 +36,7 @@ _STORAGES = {  # PyTorch's storage classes, and safetensors' name for each one's
     "ByteStorage": "U8",
     "IntStorage": "I32",
     "LongStorage": "I64",
+    "BoolStorage": "BOOL",
 }
 _PARSE_ERRORS = (ValueError, LookupError, EOFError, TypeError, AttributeError, RecursionError, struct.error)
 MOST_AXES = 8  # of a tensor
@@ -153,65 +156,112 @@ class _PickledTensor(NamedTuple):
     """What a PyTorch file's pickle says about one tensor."""
 
     type: str
-    record: str  # the archive's member that holds its storage
+    record: str  # the name of its storage
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
 
 def _read_pytorch(file: Path) -> Header:
-    """Parses a `torch.save` file, which is a zip archive of a pickled table and one member for each storage."""
-
-    class TableUnpickler(pickle.Unpickler):
-        """Gives a `_PickledTensor` for each tensor. It imports nothing, so no code that a file names can run."""
-
-        def find_class(self, module: str, name: str) -> Any:
-            if module == "torch" and name in _STORAGES:
-                return _STORAGES[name]
-            if (module, name) == ("collections", "OrderedDict"):
-                return OrderedDict
-            if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-                return lambda storage, offset, shape, strides, *rest: _PickledTensor(
-                    storage[1], storage[2], offset, tuple(shape), tuple(strides)
-                )
-            if (module, name) == ("torch._utils", "_rebuild_parameter"):
-                return lambda tensor, *rest: tensor
-            raise UserError(f'"{file}" holds more than plain tensors ({module}.{name}). Use a safetensors version.')
-
-        def persistent_load(self, storage: Any) -> Any:
-            return storage
-
-    with file.open("rb") as stream, zipfile.ZipFile(stream) as archive:
-        folder = archive.namelist()[0].split("/")[0]
-        with archive.open(f"{folder}/data.pkl") as pickled:
-            try:
-                table = TableUnpickler(pickled).load()
-            except (MemoryError, OverflowError) as error:  # the unpickler allocates what a length states
-                raise ValueError("its table states an impossible length") from error
-        if not isinstance(table, dict) or not all(isinstance(tensor, _PickledTensor) for tensor in table.values()):
-            raise UserError(
-                f'"{file}" is not a flat table of tensors. Use the weights alone, not a training checkpoint.'
-            )
-        header = Header()
-        for name, tensor in table.items():
-            header.entries[name] = TensorInfo(tensor.type, tensor.shape)
-            header.extents[name] = _extent_in_zip(stream, archive.getinfo(f"{folder}/data/{tensor.record}"), tensor)
+    """Parses a `torch.save` file, which holds a pickled table and the bytes of each storage."""
+    with file.open("rb") as stream:
+        is_legacy = stream.read(4) == _LEGACY_MAGIC
+        stream.seek(0)
+        table, storages = (_read_legacy if is_legacy else _read_archive)(file, stream)
+    header = Header()
+    for name, tensor in table.items():
+        header.entries[name] = TensorInfo(tensor.type, tensor.shape)
+        header.extents[name] = _extent_in(storages[tensor.record], tensor)
     return header
 
 
-def _extent_in_zip(stream: BinaryIO, record: zipfile.ZipInfo, tensor: _PickledTensor) -> Extent:
-    """Where a tensor's bytes lie in the archive's file."""
-    if record.compress_type != zipfile.ZIP_STORED:
+class _TableUnpickler(pickle.Unpickler):
+    """Gives a `_PickledTensor` for each tensor. It imports nothing, so no code that a file names can run."""
+
+    def __init__(self, file: Path, stream: IO[bytes]) -> None:
+        super().__init__(stream)
+        self._file = file
+        self.storage_types: dict[str, str] = {}  # by record
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and name in _STORAGES:
+            return _STORAGES[name]
+        if (module, name) == ("collections", "OrderedDict"):
+            return OrderedDict
+        if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
+            return lambda storage, offset, shape, strides, *rest: _PickledTensor(
+                storage[1], storage[2], offset, tuple(shape), tuple(strides)
+            )
+        if (module, name) == ("torch._utils", "_rebuild_parameter"):
+            return lambda tensor, *rest: tensor
+        raise UserError(f'"{self._file}" holds more than plain tensors ({module}.{name}). Use a safetensors version.')
+
+    def persistent_load(self, storage: Any) -> Any:
+        self.storage_types[storage[2]] = storage[1]
+        return storage
+
+    def load(self) -> Any:
+        try:
+            return super().load()
+        except (MemoryError, OverflowError) as error:  # the unpickler allocates what a length states
+            raise ValueError("its table states an impossible length") from error
+
+    def load_table(self) -> dict[str, _PickledTensor]:
+        table = self.load()
+        if isinstance(table, dict):
+            table = next((table[key] for key in _WRAPPERS if isinstance(table.get(key), dict)), table)
+        if not isinstance(table, dict) or not all(isinstance(tensor, _PickledTensor) for tensor in table.values()):
+            raise UserError(
+                f'"{self._file}" is not a flat table of tensors. Use the weights alone, not a training checkpoint.'
+            )
+        return table
+
+
+def _read_archive(file: Path, stream: BinaryIO) -> tuple[dict[str, _PickledTensor], dict[str, Extent]]:
+    """The table and the storages of a zip archive, which has one member for each."""
+    with zipfile.ZipFile(stream) as archive:
+        folder = archive.namelist()[0].split("/")[0]
+        with archive.open(f"{folder}/data.pkl") as pickled:
+            table = _TableUnpickler(file, pickled).load_table()
+        members = {tensor.record: archive.getinfo(f"{folder}/data/{tensor.record}") for tensor in table.values()}
+    return table, {record: _extent_of_member(stream, member) for record, member in members.items()}
+
+
+def _extent_of_member(stream: BinaryIO, member: zipfile.ZipInfo) -> Extent:
+    if member.compress_type != zipfile.ZIP_STORED:
         raise ValueError("its tensors are compressed")
     # A member's bytes follow its local header: 30 bytes, which end in the lengths of two more fields.
-    stream.seek(record.header_offset + 26)
+    stream.seek(member.header_offset + 26)
     name_length, extra_length = struct.unpack("<HH", stream.read(4))
-    storage_start = record.header_offset + 30 + name_length + extra_length
+    start = member.header_offset + 30 + name_length + extra_length
+    return Extent(start, start + member.file_size)
 
+
+def _read_legacy(file: Path, stream: BinaryIO) -> tuple[dict[str, _PickledTensor], dict[str, Extent]]:
+    """The table and the storages of the older format: five pickles, then each storage after its count of elements."""
+    for _ in ("magic number", "version", "system"):
+        _TableUnpickler(file, stream).load()
+    unpickler = _TableUnpickler(file, stream)
+    table = unpickler.load_table()
+    size = file.stat().st_size
+    storages = {}
+    for record in _TableUnpickler(file, stream).load():
+        (elements,) = struct.unpack("<Q", stream.read(8))
+        start = stream.tell()
+        stop = start + elements * ITEM_BYTES[unpickler.storage_types[record]]
+        if stop > size:
+            raise ValueError("a tensor is incomplete")
+        storages[record] = Extent(start, stop)
+        stream.seek(stop)
+    return table, storages
+
+
+def _extent_in(storage: Extent, tensor: _PickledTensor) -> Extent:
+    """Where a tensor's bytes lie in the file."""
     last_element = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.strides, strict=True))
     elements = last_element + 1 if prod(tensor.shape) else 0
     start = tensor.offset * ITEM_BYTES[tensor.type]
     stop = start + elements * ITEM_BYTES[tensor.type]
-    if min(tensor.offset, *tensor.strides, 0) < 0 or stop > record.file_size:
+    if min(tensor.offset, *tensor.strides, 0) < 0 or storage.start + stop > storage.stop:
         raise ValueError("a tensor lies outside its storage")
-    return Extent(storage_start + start, storage_start + stop, tensor.strides)
+    return Extent(storage.start + start, storage.start + stop, tensor.strides)

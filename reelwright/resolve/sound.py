@@ -9,6 +9,7 @@ from pathlib import Path
 from reelwright.job.options import ResolvedJob
 from shared.errors import UserError
 from shared.media.sound_track import Segment, Track, is_silent
+from shared.media.timeline import Timeline
 from shared.memo import remembered
 
 SOURCE = "source"
@@ -23,19 +24,21 @@ def own_sound(job: ResolvedJob, first: int = 0) -> list[Segment]:
     """
     segments = []
     if job.continue_from and first < job.overlap and _has_sound(job.continue_from):
-        count, _ = _timing(job.continue_from, job.fps)
+        count = _timeline(job.continue_from, job.fps).count_frames(job.fps)
         shown = count - job.overlap  # the source's frame at the clip's first, negative if the source is shorter
         segments += _sound_at(job.continue_from, job.fps, range(shown + first, count))
         first = job.overlap
     followed = next((path for path in (job.video, job.control_video) if path and _has_sound(path)), None)
     if followed:
-        return segments + _sound_at(followed, job.fps, range(first, job.frames))
+        # The frames show its pictures up to one picture late. Delaying the sound by the mean halves the worst offset.
+        lag = _timeline(followed, job.fps).mean_lag(range(job.frames), job.fps)
+        return segments + _sound_at(followed, job.fps, range(first, job.frames), lag)
     return [*segments, Segment((job.frames - first) / job.fps)]
 
 
 def video_sound(path: str, fps: int | Fraction) -> list[Segment]:
     """The sound of a whole video, whose frames are read at `fps`."""
-    count, _ = _timing(path, fps)
+    count = _timeline(path, fps).count_frames(float(fps))
     return _sound_at(path, fps, range(count)) if _has_sound(path) else [Segment(float(count / fps))]
 
 
@@ -74,27 +77,25 @@ def _checked(track: Track, other_way_out: str = "") -> tuple[Track, list[str]]:
     return tuple(track), list(dict.fromkeys(notices))
 
 
-def _sound_at(path: str, fps: int | Fraction, frames: range) -> list[Segment]:
+def _sound_at(path: str, fps: int | Fraction, frames: range, delay: float = 0.0) -> list[Segment]:
     """A video's sound during these of its frames. Numbers before its first frame and after its last are silent."""
-    count, start = _timing(path, fps)
+    timeline = _timeline(path, fps)
     before = len(range(frames.start, min(frames.stop, 0)))
-    within = range(max(frames.start, 0), min(frames.stop, count))
+    within = range(max(frames.start, 0), min(frames.stop, timeline.count_frames(float(fps))))
     after = len(frames) - before - len(within)
     segments = [
         Segment(float(before / fps)),
-        Segment(float(len(within) / fps), Path(path), start + within.start / fps),
+        Segment(float(len(within) / fps), Path(path), timeline.time_of(within.start, float(fps)) - delay),
         Segment(float(after / fps)),
     ]
     return [segment for segment in segments if segment.seconds]
 
 
 @remembered
-def _timing(path: str, fps: int | Fraction) -> tuple[int, float]:
-    """How many frames a video has at `fps`, and the time of the first on the file's clock."""
+def _timeline(path: str, fps: int | Fraction) -> Timeline:
     from shared.media.inputs import VideoReader
 
-    reader = VideoReader(path, float(fps))
-    return reader.count, reader.time_of(0)
+    return VideoReader(path, float(fps)).timeline
 
 
 def _has_sound(path: str) -> bool:

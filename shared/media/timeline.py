@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
+from statistics import fmean
 
 from shared.errors import UserError
 
@@ -63,3 +64,15 @@ class Timeline:
     def picture_of(self, frame: int, fps: float) -> int:
         """The number of the picture that a frame shows. Pictures are repeated or dropped, never blended."""
         return bisect_right(self.starts, self.time_of(frame, fps) + _SLACK) - 1
+
+    def mean_lag(self, frames: range, fps: float) -> float:
+        """How long after its own time a picture first appears among these frames, on average, in seconds.
+
+        A picture has to wait for the next frame, so this is 0 only if the frames fall on the pictures' times.
+        """
+        lags = [
+            self.time_of(frame, fps) - self.starts[picture]
+            for frame in frames
+            if (picture := self.picture_of(frame, fps)) != self.picture_of(frame - 1, fps)
+        ]
+        return fmean(lags) if lags else 0.0

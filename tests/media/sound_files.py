@@ -70,28 +70,35 @@ def sound_file(name, samples, codec, rate=RATE, layout="mono", options=None, cov
     return name
 
 
-def click_video(
-    name, flashes, count, rate=25, codec="aac", picture_start=0, sound_start=0, sound_seconds=None, edit=iter
-):
-    """A black video in which each of the frames `flashes` turns the picture white or black again, with a click.
-
-    A change of the picture survives any frame rate, where a flash of one frame could be dropped.
-    The streams start at the given seconds. `edit` may change or drop the sound's packets.
-    """
-    first = round(picture_start * rate)
-    times = [float((first + frame) / rate - sound_start) for frame in flashes]
-    samples = clicks(times, sound_seconds or float((first + count) / rate - sound_start))
+def video_with_sound(name, frames, rate, samples, codec="aac", first=0, sound_start=0, edit=iter):
+    """Writes a video whose picture starts at frame `first` of its clock. `edit` may change or drop sound packets."""
+    height, width = frames[0].shape[:2]
     with av.open(name, "w") as container:
-        stream = container.add_stream("libx264", rate=rate, width=48, height=32)
+        stream = container.add_stream("libx264", rate=rate, width=width, height=height)
         _, encode = add_sound(container, samples, codec, start=sound_start)
         packets = list(edit(list(encode())))
-        for number in range(count):
-            level = 255 * (sum(flash <= number for flash in flashes) % 2)
-            frame = av.VideoFrame.from_ndarray(np.full((32, 48, 3), level, np.uint8), "rgb24")
-            frame.pts, frame.time_base = first + number, 1 / Fraction(rate)
+        for number, pixels in enumerate(frames, first):
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
+            frame.pts, frame.time_base = number, 1 / Fraction(rate)
             packets += stream.encode(frame)
         container.mux(sorted(packets + stream.encode(), key=lambda packet: packet.dts * packet.time_base))
     return name
+
+
+def click_video(
+    name, changes, count, rate=25, codec="aac", picture_start=0, sound_start=0, sound_seconds=None, edit=iter
+):
+    """A video that turns from black to white, or back, at each of the frames `changes`, with a click.
+
+    Such a change survives any frame rate, where a flash of one frame could be dropped.
+    The streams start at the given seconds.
+    """
+    first = round(picture_start * rate)
+    times = [float((first + frame) / rate - sound_start) for frame in changes]
+    samples = clicks(times, sound_seconds or float((first + count) / rate - sound_start))
+    levels = [255 * (sum(change <= number for change in changes) % 2) for number in range(count)]
+    frames = [np.full((32, 48, 3), level, np.uint8) for level in levels]
+    return video_with_sound(name, frames, rate, samples, codec, first, sound_start, edit)
 
 
 def change_times(frames, fps):

@@ -40,8 +40,15 @@ def test_a_sources_sound_is_within_a_frame_of_the_frames_that_are_read(key):
     frames = inputs.source_video if key == "video" else inputs.control_video
     sound = heard(*own_sound(job))
     assert sound.shape[1] == 29 * RATE // 16
-    assert click_times(sound) == near([7 / NTSC, 22 / NTSC, 40 / NTSC])
+    lag = 0.5 / NTSC  # of the pictures among the frames, on average
+    assert click_times(sound) == pytest.approx([frame / NTSC + lag for frame in (7, 22, 40)], abs=0.003)
     assert click_times(sound) == pytest.approx(change_times(frames, 16), abs=1 / 16)
+
+
+@pytest.mark.parametrize("rate", [8, 16, 32])
+def test_sound_is_not_delayed_if_the_frames_fall_on_the_pictures(rate):
+    click_video("a.mov", [rate // 2], rate, rate, "pcm_s16le")
+    assert own_sound(job_with(video="a.mov", frames=13)) == [Segment(13 / 16, Path("a.mov"), 0.0)]
 
 
 def test_sound_ends_with_a_control_video_that_is_shorter_than_the_clip():

@@ -9,9 +9,12 @@ from reelwright.batch.finished import FinishedVideos, mark_of
 from reelwright.batch.read import BatchItem
 from reelwright.batch.seeds import UnfinishedSeeds
 from reelwright.batch.weight_marks import weight_marks
+from reelwright.job.files import asked_for
 from reelwright.job.options import Job
 from reelwright.job.settings import Settings
+from reelwright.render.shot_store import seed_of_earlier_version
 from reelwright.resolve.options import draws_seed
+from reelwright.resolve.shots import storyboard_of
 from reelwright.result import Result
 from reelwright.runner import Task
 from shared.errors import UserError
@@ -32,12 +35,14 @@ def prepare_batch(
     """Validates and plans each entry, in order.
 
     An entry becomes a task, a failed result, or a skipped result if its video exists and `again` is false.
-    A job without a seed takes the one that it has in `unfinished`, if any, and so resumes.
+    A job without a seed takes the one that it has in `unfinished`, if any, and so resumes. Or else it takes that of
+    its saved shots.
     """
     finished = FinishedVideos(user_path(runner.settings.output_dir), runner.settings.downloads)
     items: list[Task | Result] = []
     sweep_seeds: dict[str, int] = {}  # by the sweep's label
     awaiting_seed: list[tuple[int, str]] = []  # the index in `items`, and the sweep's label
+    reused: set[tuple[str, int]] = set()  # the marks that have taken the seed of saved shots, and that seed
     for entry in entries:
         try:
             if isinstance(entry.job, UserError):
@@ -56,6 +61,13 @@ def prepare_batch(
             unfinished.drop(mark, finished.seeds(task))
             if not video and (seed := unfinished.take(mark)) is not None:
                 notices.append(f"An earlier run of this job did not finish, so it keeps that run's seed, {seed}.")
+        is_open = seed is None and random_seed and not again and "seed" not in asked_for(entry.job)
+        if is_open and (seed := _seed_of_saved_shots(task)) is not None:
+            if (mark, seed) in reused:  # a job that is listed twice is meant to give two videos
+                seed = None
+            else:
+                reused.add((mark, seed))
+                notices.append(f"An earlier job had the same first shot, so this one keeps its seed, {seed}.")
         if seed is not None:
             task = _with_seed(task, seed)
         if random_seed and entry.in_sweep:
@@ -88,6 +100,13 @@ def in_running_order(items: Iterable[Task | Result]) -> list[Task | Result]:
         for group in by_precision.values():
             ordered += group
     return ordered
+
+
+def _seed_of_saved_shots(task: Task) -> int | None:
+    """The seed with which an earlier version of a job made its shots, so that the unchanged ones are reused."""
+    if not task.job.shots:
+        return None
+    return seed_of_earlier_version(storyboard_of(task.job, task.model).shots[0].job, task.model, str(task.mark))
 
 
 def _with_sweep_seed(task: Task | Result, sweep: str, seeds: dict[str, int]) -> Task:

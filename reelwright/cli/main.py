@@ -137,7 +137,7 @@ def generate(text: str | None, dry_run: bool, as_json: bool, **flags: Any) -> No
     """Make one video."""
     check_card_flags(flags, dry_run)
     flags = with_prompt(flags, text)
-    if all(flags[key] is None for key in ("prompt", "window_prompts", "preset")):
+    if all(flags[key] is None for key in ("prompt", "window_prompts", "shots", "keep_source", "preset")):
         raise click.UsageError('Give a prompt, as in: generate "a red circle moving left" --model demo')
     from reelwright.cli.jobs import run_jobs
 

@@ -18,6 +18,7 @@ MAX_PIXELS = 3840 * 2160
 MAX_FRAMES = 10_001
 MAX_WINDOW = 1025
 MAX_LORAS = 32
+MAX_OUTPUT_FPS = 240
 MAX_PRESETS = 16
 MAX_REFERENCES = 8
 MAX_SHOTS = 100
@@ -137,8 +138,10 @@ def _name_or_file(names: list[str]) -> AfterValidator:
 def _shot_entries(value: Any) -> Any:
     """A job's shots as a list. A shot may be text: its prompt, or its keys as a JSON object."""
     items = listed(value)
-    if not isinstance(items, list | tuple) or len(items) > MAX_SHOTS:
+    if not isinstance(items, list | tuple):
         return items
+    if len(items) > MAX_SHOTS:
+        raise ValueError(f"There are {len(items):,}, and a clip has at most {MAX_SHOTS}. Make several clips.")
     return [_shot_entry(item) if isinstance(item, str) else item for item in items]
 
 
@@ -251,7 +254,7 @@ Loras = Annotated[tuple[Lora, ...], Field(max_length=MAX_LORAS), BeforeValidator
 Prompts = Annotated[tuple[Annotated[Text, Field(min_length=1)], ...], Field(max_length=1000), BeforeValidator(listed)]
 Layers = Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(max_length=100), BeforeValidator(_numbers)]
 Span = Annotated[tuple[Share, Share], BeforeValidator(_numbers), AfterValidator(_span)]
-Shots = Annotated[tuple["Shot", ...], Field(max_length=MAX_SHOTS), BeforeValidator(_shot_entries)]
+Shots = Annotated[tuple["Shot", ...], BeforeValidator(_shot_entries)]
 
 
 class Job(Schema):
@@ -336,7 +339,7 @@ class Job(Schema):
     dense_layers: int | None = Field(default=None, ge=0, le=1000, description="First blocks without sparsity.")
     cache: Cache | None = Field(default=None, description=f"The step cache: {', '.join(CACHES)}.")
     cache_threshold: float | None = Field(default=None, gt=0, le=10, description="Higher skips more steps.")
-    output_fps: float | None = _new_key("The delivered frame rate, by interpolation.", ge=1, le=240)
+    output_fps: float | None = _new_key("The delivered frame rate, by interpolation.", ge=1, le=MAX_OUTPUT_FPS)
     interpolator: Interpolator | None = _new_key(f"For output_fps: {', '.join(INTERPOLATORS)}, or a RIFE file.")
     output_size: Size | None = _new_key("The delivered size, like 1080x1920, by scaling and a centre crop.")
     upscaler: Upscaler | None = _new_key(f"For output_size: {', '.join(UPSCALERS)}, or an upscaler's file.")
@@ -481,6 +484,13 @@ class ResolvedJob(Job):
     def delivered_size(self) -> tuple[int, int]:
         width, height = (self.output_size or self.size).split("x")
         return int(width), int(height)
+
+    @property
+    def window_starts(self) -> range:
+        """The first frame of each window."""
+        if self.frames <= self.window:
+            return range(1)
+        return range(0, self.frames - self.overlap, self.window - self.overlap)
 
     @property
     def steps_run(self) -> int:

@@ -30,9 +30,8 @@ def windows_of(job: ResolvedJob) -> list[Window]:
     if job.image and job.end_image and job.frames == 1:
         raise UserError("One frame cannot be both image and end_image. Ask for more frames.")
     prompts = job.window_prompts or (job.prompt,)
-    starts = [0] if job.frames <= job.window else range(0, job.frames - job.overlap, job.window - job.overlap)
     windows = []
-    for index, start in enumerate(starts):
+    for index, start in enumerate(job.window_starts):
         frames = min(job.window, job.frames - start)
         lead = job.overlap if index > 0 or job.continue_from else 0
         prompt = prompts[min(index, len(prompts) - 1)]  # the last prompt serves all later windows

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from reelwright.catalogue.model import Model
 from reelwright.job.files import asked_for, layers_of
-from reelwright.job.options import Job, ResolvedJob
+from reelwright.job.options import COMMON_TO_SHOTS, Job, ResolvedJob
+from reelwright.job.shots import requests_of, unpacked
 from reelwright.plan.approximations import step_cache_of, wants_step_cache
 from reelwright.plan.backends import is_few_step, sparse_mode
 from reelwright.plan.schedule import levels_of, phases_of, windows_of
@@ -73,8 +74,10 @@ class Run:
         return self.job.attention == "auto" and sparse_mode(self.job) is not None
 
     @property
-    def reads_a_video(self) -> bool:
-        return bool(self.job.video or self.job.continue_from or self.job.control_video)
+    def counts_time(self) -> bool:
+        """Whether the frame rate decides which frames there are."""
+        timed = ("video", "continue_from", "control_video", "seconds", "output_fps")
+        return any(getattr(job, key) for job in (self.original, self.job, *(self.job.shots or ())) for key in timed)
 
     @property
     def has_fixed_levels(self) -> bool:
@@ -221,7 +224,7 @@ RULES: dict[str, list[Rule]] = {
     ],
     "svi": [],
     "colour_match": [_NO_JOIN],
-    "fps": [Rule(lambda run: run.job.format == "png" and not run.reads_a_video, "png frames have no rate")],
+    "fps": [Rule(lambda run: run.job.format == "png" and not run.counts_time, "png frames have no rate")],
     "attention": [],
     "precision": [],
     "quality": [
@@ -240,9 +243,13 @@ RULES: dict[str, list[Rule]] = {
     "dense_layers": [_DENSE],
     "cache": [],
     "cache_threshold": [Rule(lambda run: not run.has_step_cache, "no step cache runs")],
-    "output_fps": [Rule(lambda run: run.job.output_rate == run.job.fps, "fps is {job.fps} already")],
+    "output_fps": [
+        Rule(lambda run: run.job.output_rate == run.job.fps and not run.job.keep_source, "fps is {job.fps} already")
+    ],
     "interpolator": [Rule(lambda run: run.job.output_rate == run.job.fps, "no output_fps asks for another rate")],
-    "output_size": [Rule(lambda run: run.job.output_size == run.job.size, "size is {job.size} already")],
+    "output_size": [
+        Rule(lambda run: run.job.output_size == run.job.size and not run.job.keep_source, "size is {job.size} already")
+    ],
     "upscaler": [Rule(lambda run: run.job.output_size in (None, run.job.size), "no output_size asks for another size")],
     "audio": [],
     "metadata": [],
@@ -253,13 +260,38 @@ RULES: dict[str, list[Rule]] = {
 
 def unused_notices(original: Job, job: ResolvedJob, model: Model) -> list[str]:
     """A notice for each option of `original` or its presets that does not act, or acts only in part, in `job`."""
-    run = Run(original, job, model)
-    notices = []
+    whole = Run(original, job, model)
+    if not job.shots:
+        return list(_unused_in(whole).values())
+    notices = [notice for key, notice in _unused_in(whole).items() if key in COMMON_TO_SHOTS]
+
+    requests = requests_of(original)
+    takes = unpacked(job, model.definition.frame_multiple)
+    unused = [
+        _unused_in(Run(Job.parse(request.options | {"preset": None, "loras": take.job.loras}), take.job, model))
+        for request, take in zip(requests, takes, strict=True)
+    ]
+    for key, value in whole.asked.items():
+        if key in COMMON_TO_SHOTS or value == whole.usual.get(key):
+            continue
+        heirs = [own for own, request in zip(unused, requests, strict=True) if request.inherits(key)]
+        if heirs and all(key in own for own in heirs):
+            notices.append(heirs[0][key])
+        elif not heirs and value != takes[0].job.given().get(key) and key != "seed":
+            notices.append(f"{key} has no effect: each shot gives its own.")
+    for number, (own, request) in enumerate(zip(unused, requests, strict=True), start=1):
+        notices += [f"shot {number}: {notice}" for key, notice in own.items() if key in request.own_keys]
+    return notices
+
+
+def _unused_in(run: Run) -> dict[str, str]:
+    """The notices about a run's options, by key."""
+    notices = {}
     for key, value in run.asked.items():
         if value == run.usual.get(key):
             continue
         if rule := next((rule for rule in RULES[key] if rule.holds(run)), None):
-            notices.append(f"{key} {rule.verdict}: {rule.reason.format(run=run, job=job)}.")
+            notices[key] = f"{key} {rule.verdict}: {rule.reason.format(run=run, job=run.job)}."
     return notices
 
 

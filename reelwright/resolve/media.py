@@ -8,24 +8,26 @@ from typing import Any
 from reelwright.catalogue.definition import read_definitions
 from reelwright.catalogue.model import Model
 from reelwright.job.options import INPUTS, MAX_SIDE, ResolvedJob
+from reelwright.job.shots import SHOT_BEFORE
 from shared.errors import UserError
 from shared.memo import remembered
 
 _STILLS = ("image", "end_image", "reference_images")
 # The inputs that can set a video's shape, and its length. The first that the job gives decides.
 _SETS_SIZE = ("continue_from", "image", "video", "control_video", "end_image")
-_SETS_LENGTH = ("video", "control_video")
-_ASPECT_TOLERANCE = 0.05
+SETS_LENGTH = ("video", "control_video")
+ASPECT_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True)
-class _Input:
+class Input:
     """What is known of one input file."""
 
     path: str
     size: tuple[int, int]
     frames: int = 1  # at the job's frame rate
     is_animation: bool = False  # although it is given as an image
+    rate: float = 0  # its own pictures a second, on average
 
 
 def check_inputs(job: ResolvedJob, model: Model) -> None:
@@ -46,10 +48,12 @@ def check_inputs(job: ResolvedJob, model: Model) -> None:
         raise UserError("control_mask marks parts of a control_video, and there is none. Give one, or remove the mask.")
 
 
-def implied_by_inputs(job: ResolvedJob, asked: dict[str, Any], model: Model) -> tuple[dict[str, Any], list[str]]:
+def implied_by_inputs(
+    job: ResolvedJob, asked: dict[str, Any], model: Model, is_later_shot: bool
+) -> tuple[dict[str, Any], list[str]]:
     """The size and length that follow from the media, where the job left them open. Also returns notices."""
-    given = [key for key in INPUTS if getattr(job, key)]
-    inputs = {key: [_examine(key, path, job.fps) for path in _paths(job, key)] for key in given}
+    given = [key for key in INPUTS if getattr(job, key) and getattr(job, key) != SHOT_BEFORE]
+    inputs = {key: [examine(key, path, job.fps) for path in _paths(job, key)] for key in given}
     changes: dict[str, Any] = {}
     notices = [
         f'{key}: "{Path(file.path).name}" is an animation. Only its first frame is used.'
@@ -60,17 +64,17 @@ def implied_by_inputs(job: ResolvedJob, asked: dict[str, Any], model: Model) -> 
 
     if key := next((key for key in _SETS_SIZE if key in inputs), None):
         width, height = inputs[key][0].size
-        aspect_error = abs(width * job.height / (height * job.width) - 1)
         if "size" not in asked:
             area = job.width * job.height
             if key == "continue_from":
                 area = min(area, width * height)  # a small clip is continued at its own size
             changes["size"] = _shaped_like(width, height, area, model.definition.size_multiple)
             notices.append(f"size is {changes['size']}, after the shape of {key} ({width}x{height}).")
-        elif aspect_error > _ASPECT_TOLERANCE:
-            notices.append(f"{key} is {width}x{height}, another shape than {job.size}. Leave size out to follow it.")
+        elif aspect_error((width, height), (job.width, job.height)) > ASPECT_TOLERANCE:
+            advice = "All shots have one size." if is_later_shot else "Leave size out to follow it."
+            notices.append(f"{key} is {width}x{height}, another shape than {job.size}. {advice}")
 
-    if key := next((key for key in _SETS_LENGTH if key in inputs), None):
+    if key := next((key for key in SETS_LENGTH if key in inputs), None):
         length = inputs[key][0].frames
         multiple = model.definition.frame_multiple
         usable = (length - 1) // multiple * multiple + 1
@@ -84,20 +88,27 @@ def implied_by_inputs(job: ResolvedJob, asked: dict[str, Any], model: Model) -> 
     return changes, notices
 
 
+def aspect_error(size: tuple[int, int], other: tuple[int, int]) -> float:
+    """How far two shapes differ, as a share of the second one's aspect ratio."""
+    return abs(size[0] * other[1] / (size[1] * other[0]) - 1)
+
+
 def _paths(job: ResolvedJob, key: str) -> tuple[str, ...]:
     value = getattr(job, key)
     return (value,) if isinstance(value, str) else value
 
 
 @remembered
-def _examine(key: str, path: str, fps: int) -> _Input:
+def examine(key: str, path: str, fps: int) -> Input:
     """Measures a file that is given for a key. This also shows that it can be read, and is within the limits."""
     from shared.media import inputs  # PyAV and NumPy would slow every other dry run
 
     try:
         if key in _STILLS:
-            return _Input(path, inputs.load_image(path).size, is_animation=inputs.is_animation(path))
-        return _Input(path, inputs.media_size(path), inputs.count_frames(path, fps))
+            return Input(path, inputs.load_image(path).size, is_animation=inputs.is_animation(path))
+        reader = inputs.VideoReader(path, fps)
+        rate = len(reader.timeline.starts) / reader.timeline.seconds if reader.count > 1 else fps
+        return Input(path, inputs.media_size(path), reader.count, rate=rate)
     except UserError as error:
         raise UserError(f"{key}: {error}") from error
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from reelwright.catalogue.definition import Definition
 from reelwright.catalogue.model import DEMO, STANDARD, Model, default_model
-from reelwright.job.files import asked_for, layers_of
+from reelwright.job.files import asked_for
 from reelwright.job.options import (
     DRAWN_SEED,
+    LENGTHS,
     MAX_FRAMES,
     MAX_LORAS,
     MAX_PIXELS,
@@ -21,13 +22,18 @@ from reelwright.job.options import (
     layered,
 )
 from reelwright.job.settings import Settings
+from reelwright.job.shots import SHOT_BEFORE, Request, Take, first_kept, named_by_shot, packed, requests_of
+from reelwright.resolve.extension import delivered_like_source, with_source_record
 from reelwright.resolve.few_steps import few_step_notices
+from reelwright.resolve.length import frames_for, frames_in
 from reelwright.resolve.loras import resolve_loras
 from reelwright.resolve.media import check_inputs, implied_by_inputs
+from reelwright.resolve.shots import blaming_shot
 from reelwright.resolve.svi import check_svi, with_svi
 from shared.errors import UserError
 from shared.files import is_dir
 from shared.folders import user_path
+from shared.weights.hub import HubSource
 
 _COMMON_DEFAULTS = {
     "negative_prompt": "",
@@ -39,7 +45,10 @@ _COMMON_DEFAULTS = {
 }
 _DEFAULT_STRENGTH = 0.7
 _FRAME_LIMITS = {"frames": MAX_FRAMES, "window": MAX_WINDOW, "overlap": MAX_WINDOW}
-_NOT_FROM_A_DEFINITION = ("model", "model_low", "preset", "prompt")
+_NOT_FROM_A_DEFINITION = ("model", "model_low", "preset", "prompt", "shots", "keep_source")
+_AN_INSTANT = 1e-6  # seconds
+
+Resolved = tuple[ResolvedJob, tuple[HubSource, ...], list[str]]  # a job, its LoRAs from the hub, and notices
 
 
 def resolve(
@@ -51,36 +60,132 @@ def resolve(
     """
     if not isinstance(job, Job):
         raise UserError(f'Expected a Job, not a {type(job).__name__}. Write Job(prompt="..."), or Job(**options).')
+    original = job
+    job, record_notices = with_source_record(original)
     asked = asked_for(job)
-    if not asked.get("prompt") and asked.get("window_prompts"):
-        asked["prompt"] = asked["window_prompts"][0]
-    if not asked.get("prompt"):
-        raise UserError("The job has no prompt. Say what the video should show.")
+    requests = requests_of(job)
+    for number, request in enumerate(requests, start=1):
+        if not (request.options.get("prompt") or request.options.get("window_prompts")):
+            who = f"Shot {number}" if asked.get("shots") else "The job"
+            raise UserError(f"{who} has no prompt. Say what the video should show.")
     model = find_model(asked.get("model") or default_model(device), settings, asked.get("model_low"))
     model = with_svi(model, asked)
-    definition = model.definition
+    seed = asked.get("seed", model.definition.defaults.seed)
+    if seed in (None, DRAWN_SEED):
+        seed = secrets.randbelow(2**32)
 
+    if asked.get("shots"):
+        resolved, hub_loras, own_notices = _resolve_shots(requests, seed, model, settings)
+    else:
+        resolved, hub_loras, own_notices = _resolve_request(requests[0], {"seed": seed}, model, settings)
+    resolved, delivery_notices = delivered_like_source(resolved, "size" in asked_for(original))
+
+    notices = [
+        None if "model" in asked else _default_model_notice(model),
+        model.definition.notice,
+        *record_notices,
+        *model.notices,
+        *_definition_notices(asked, model, settings),
+        *_folder_notices(settings),
+        *own_notices,
+        *delivery_notices,
+    ]
+    accepts_quantised = resolved.precision in ("auto", "fp8", "int8") and resolved.quality != "exact"
+    model = replace(model, accepts_quantised=accepts_quantised, loras=hub_loras)
+    return resolved, model, [notice for notice in notices if notice]
+
+
+def _resolve_shots(requests: list[Request], seed: int, model: Model, settings: Settings) -> Resolved:
+    """Resolves each shot as a plain job, and packs them into one.
+
+    A shot in seconds is trimmed to them, unless it has to end on an image. What rounding adds to one shot or takes from
+    it is made up for in the next, so that the clip is as long as their sum.
+    """
+    takes: list[Take] = []
+    hub_loras: list[HubSource] = []
+    notices: list[list[str]] = []
+    owed = 0.0  # seconds
+    for number, request in enumerate(requests, start=1):
+        fixed: dict[str, Any] = {} if "seed" in request.own_keys else {"seed": seed}
+        if takes:
+            fixed["size"] = takes[0].job.size
+        seconds = request.options.get("seconds")
+        if isinstance(seconds, float):
+            seconds = fixed["seconds"] = max(seconds + owed, _AN_INSTANT)
+        with blaming_shot(number):
+            if request.continues and not model.spec.traits.can_continue:
+                raise UserError(
+                    f"{model.id} cannot continue the shot before. Give this shot cut: true, or choose a model that "
+                    "takes an image."
+                )
+            is_trimmed = "end_image" not in request.options
+            job, from_hub, own_notices = _resolve_request(request, fixed, model, settings, is_trimmed, number > 1)
+            kept = range(first_kept(job), job.frames)
+            if not kept:
+                raise UserError(f"All {job.frames} frames would repeat the {job.overlap} before it. Ask for more.")
+        if isinstance(seconds, float):
+            if is_trimmed:
+                kept = kept[: frames_in(seconds, job.fps)]
+            owed = seconds - len(kept) / job.fps
+            if owed * job.fps > model.definition.frame_multiple:
+                owed = 0  # its input video is shorter, as a notice says
+        takes.append(Take(job, kept))
+        hub_loras += from_hub
+        notices.append(own_notices)
+    if (frames := sum(len(take.kept) for take in takes)) > MAX_FRAMES:
+        raise UserError(f"shots: they have {frames:,} frames in all, and the limit is {MAX_FRAMES:,}. Make two clips.")
+    if "seconds" in requests[0].options and _shares_a_long_length(requests, takes):
+        notices = [
+            [*own, f"seconds is the length of each shot, so the clip lasts {frames / job.fps:g}."] for own in notices
+        ]
+    return packed(takes, requests, seed), tuple(dict.fromkeys(hub_loras)), named_by_shot(notices)
+
+
+def _shares_a_long_length(requests: list[Request], takes: list[Take]) -> bool:
+    """Whether all shots take a length of several windows from the job, which may have been meant for the whole clip."""
+    is_shared = len(requests) > 1 and not any(request.own_keys.intersection(LENGTHS) for request in requests)
+    return is_shared and len(takes[0].job.window_starts) > 1
+
+
+def _resolve_request(
+    request: Request,
+    fixed: dict[str, Any],
+    model: Model,
+    settings: Settings,
+    is_trimmed: bool = False,
+    is_later_shot: bool = False,
+) -> Resolved:
+    """Resolves one shot, or a job without shots. The options in `fixed` override those of the request."""
+    definition = model.definition
+    asked = request.options | fixed
+    if not asked.get("prompt"):
+        asked["prompt"] = asked["window_prompts"][0]
     values = _with_defaults(asked, model, settings)
-    wanted = ResolvedJob.parse(values | {"loras": ()}).with_media(user_path)
+    seconds = values.pop("seconds", None)
+    wanted = ResolvedJob.parse({"frames": 1} | values | {"loras": ()}).with_media(user_path)
+    if request.continues:
+        wanted = wanted.model_copy(update={"continue_from": SHOT_BEFORE})
     check_inputs(wanted, model)
-    implied, input_notices = implied_by_inputs(wanted, asked, model)
+    length_notices: list[str] = []
+    if seconds:
+        frames, length_notices = frames_for(
+            seconds, _snapped(wanted, definition), definition.frame_multiple, is_trimmed
+        )
+        wanted = wanted.model_copy(update={"frames": frames})
+        asked["frames"] = frames
+    implied, input_notices = implied_by_inputs(wanted, asked, model, is_later_shot)
     wanted = wanted.model_copy(update=implied)
-    wanted = wanted.model_copy(update={"window": values.get("window") or _default_window(wanted, model)})
+    wanted = wanted.model_copy(update={"window": values.get("window") or _default_window(wanted, model, bool(seconds))})
     snapped = _snapped(wanted, definition)
 
-    lora_layers = [layer.loras or () for layer in (definition.defaults, *layers_of(job))]
-    loras, hub_loras, lora_notices = resolve_loras(lora_layers, model, settings)
+    loras, hub_loras, lora_notices = resolve_loras([definition.defaults.loras or (), *request.loras], model, settings)
     changes = _dependent_options(snapped, model) | {"attention": _attention(snapped, model), "loras": tuple(loras)}
     resolved = snapped.model_copy(update=changes)
     _check_limits(resolved, model)
 
     notices = [
-        None if "model" in asked else _default_model_notice(model),
-        definition.notice,
-        *model.notices,
-        *_definition_notices(asked, model, settings),
-        *_folder_notices(settings),
         _vocabulary_notice(resolved, model),
+        *length_notices,
         *input_notices,
         *_snap_notices(wanted, snapped, definition),
         _strength_notice(resolved),
@@ -88,9 +193,7 @@ def resolve(
         *few_step_notices(resolved, model),
         *check_svi(resolved, model),
     ]
-    accepts_quantised = resolved.precision in ("auto", "fp8", "int8") and resolved.quality != "exact"
-    model = replace(model, accepts_quantised=accepts_quantised, loras=hub_loras)
-    return resolved, model, [notice for notice in notices if notice]
+    return resolved, hub_loras, [notice for notice in notices if notice]
 
 
 def draws_seed(job: Job, model: Model) -> bool:
@@ -99,25 +202,26 @@ def draws_seed(job: Job, model: Model) -> bool:
 
 
 def _with_defaults(asked: dict[str, Any], model: Model, settings: Settings) -> dict[str, Any]:
-    """The options of the preset and the job, with the gaps filled from the settings, the model and a random seed."""
+    """The options of the preset and the job, with the gaps filled from the settings and the model."""
     defaults = _COMMON_DEFAULTS | {"fps": model.fps} | model.definition.defaults.given()
     values = layered(defaults | settings.job_defaults(), asked)
-    if values.get("seed", DRAWN_SEED) == DRAWN_SEED:
-        values["seed"] = secrets.randbelow(2**32)
-    if seconds := values.pop("seconds", None):
-        values["frames"] = MAX_FRAMES if seconds == "source" else round(seconds * values["fps"]) + 1
     negative_prompt = values["negative_prompt"] or defaults["negative_prompt"]
     return values | {
         "model": model.id,
         "preset": asked.get("preset") or None,
         "model_low": model.low,
+        "shots": None,
+        "keep_source": asked.get("keep_source") or None,
         "negative_prompt": negative_prompt,
     }
 
 
-def _default_window(job: ResolvedJob, model: Model) -> int:
+def _default_window(job: ResolvedJob, model: Model, is_in_seconds: bool) -> int:
     """The model's usual length, or the whole video if that has to be one window."""
     window = model.definition.defaults.frames or job.frames
+    # Five new seconds after an overlap of 5 are 85 frames. One more latent frame is better than a window for it alone.
+    if is_in_seconds and first_kept(job) > 1 and job.frames == window + model.definition.frame_multiple:
+        window = job.frames
     # RIFLEx exists to make one window longer than the usual length.
     if job.riflex or not model.spec.traits.can_continue:
         window = max(window, job.frames)

@@ -52,7 +52,7 @@ def work_of(job, model, backends, approximations):
         traits.has_control and job.control_scale,
         windows[-1].lead and job.colour_match,
         model.spec,
-        (job.output_rate, job.delivered_size, job.audio, job.metadata, job.seconds, job.shots, job.keep_source),
+        (job.output_rate, job.delivered_size, job.audio, job.metadata, job.shots, job.keep_source),
         job.output_rate != job.fps and job.interpolator,
         job.delivered_size != (job.width, job.height) and job.upscaler,
         windows[0].frames >= traits.riflex_from and job.riflex,
@@ -77,6 +77,8 @@ def acting_in(model):
         situations.append({"control_video": "first.mp4"})
     if find_model(model).spec.anchored():
         situations.append({"loras": ["style.safetensors"]})  # svi is refused in a job with no LoRA at all
+    if traits.can_continue and not traits.needs_first_frame:
+        situations.append({"continue_from": "first.mp4"})
     if not find_model(model).definition.caches:
         situations = [situation | {"cache": "auto"} for situation in situations]
     with remembering():

@@ -32,8 +32,9 @@ def lossless_writer(path: Path, size: tuple[int, int]) -> Iterator[WriteFrame]:
     with atomic(path) as partial, av.open(str(partial), "w", "mov") as container:
         stream = container.add_stream("magicyuv", rate=16)  # the rate is for players only
         assert isinstance(stream, av.VideoStream)
-        stream.width, stream.height = size
-        stream.pix_fmt = _PLANAR_RGB
+        codec = stream.codec_context
+        codec.width, codec.height = size
+        codec.pix_fmt = _PLANAR_RGB
         container.start_encoding()
 
         def write(pixels: np.ndarray) -> None:
@@ -51,7 +52,7 @@ class LosslessFrames:
     def __init__(self, path: Path) -> None:
         self.path = path
         with self._opened() as (_, stream):
-            self.size = (stream.width, stream.height)
+            self.size = (stream.codec_context.width, stream.codec_context.height)
             self.count = stream.frames
 
     def frames(self, start: int = 0) -> Generator[np.ndarray, None, None]:

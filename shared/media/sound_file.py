@@ -42,10 +42,9 @@ class SoundFile:
                 raise UserError(f'"{self._path}" has no sound. Give a sound file, or a video that has some.')
             if stream.codec_context is None:
                 raise UserError(f'The sound of "{self._path}" is in a codec that cannot be decoded. Convert it to WAV.')
-            if stream.channels > _MOST_UNNAMED_CHANNELS and stream.layout.name.endswith("channels"):
-                raise UserError(
-                    f'"{self._path}" has {stream.channels} channels, and names no speakers for them. Mix it to stereo.'
-                )
+            layout = stream.codec_context.layout
+            if layout.nb_channels > _MOST_UNNAMED_CHANNELS and layout.name.endswith("channels"):
+                raise UserError(f'"{self._path}" has {layout.name}, and names no speakers for them. Mix it to stereo.')
             yield from resampled(self._decoded(container, stream, start, seconds))
 
     def _decoded(

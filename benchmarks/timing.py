@@ -20,12 +20,17 @@ def timed(work: Callable[[], T], repeats: int) -> tuple[float, T]:
     """Returns the median wall time of `work`, and its last result. It warms up once, and synchronises each run."""
     times = []
     for _ in range(repeats + 1):
-        torch.cuda.synchronize()
+        _synchronise()
         start = time.perf_counter()
         result = work()
-        torch.cuda.synchronize()
+        _synchronise()
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:]), result
+
+
+def _synchronise() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

@@ -34,6 +34,7 @@ FLAGS = {
 }
 SIGNATURES = {
     generate: "(job)",
+    attention.use_in_diffusers: "(transformer, mode='auto')",
     pay_attention: "(q, k, v, *, mode='sdpa', mask=None, bias=None, causal=False, window=None, q_lens=None, "
     "k_lens=None, scale=None, dropout=0.0, return_lse=False, on_fallback=None)",
     pay_attention_packed: "(q, k, v, cu_seqlens_q, cu_seqlens_k, *, mode='sdpa', causal=False, window=None, "
@@ -44,9 +45,16 @@ SIGNATURES = {
 
 
 def test_names():
-    names = ["Job", "UserError", "WanTransformer", "generate", "pay_attention", "pay_attention_packed"]
+    names = [
+        "Job",
+        "UserError",
+        "WanTransformer",
+        "generate",
+        "pay_attention",
+        "pay_attention_packed",
+    ]
     assert reelwright.__all__ == list(reelwright._MODULES) == [getattr(reelwright, name).__name__ for name in names]
-    assert attention.__all__ == ["Attend", "Attended", "Backend", "Options"]
+    assert attention.__all__ == ["Attend", "Attended", "Backend", "Options", "use_in_diffusers"]
     assert issubclass(reelwright.UserError, ValueError)
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_serializer, model_validator
 
+from reelwright.job.images import ImageFile, listed_images
 from reelwright.job.paths import MAX_PATH, File, checked_path, unquoted
 from reelwright.job.schema import Schema, check_hub_file, listed, one_of
 from shared.attention.modes import mode_names, refusal
@@ -249,7 +250,7 @@ class Lora(Schema):
         return value_at(self.strength, step, steps)
 
 
-Files = Annotated[tuple[File, ...], Field(max_length=MAX_REFERENCES), BeforeValidator(listed)]
+Files = Annotated[tuple[ImageFile, ...], Field(max_length=MAX_REFERENCES), BeforeValidator(listed_images)]
 Loras = Annotated[tuple[Lora, ...], Field(max_length=MAX_LORAS), BeforeValidator(_lora_entries)]
 Prompts = Annotated[tuple[Annotated[Text, Field(min_length=1)], ...], Field(max_length=1000), BeforeValidator(listed)]
 Layers = Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(max_length=100), BeforeValidator(_numbers)]
@@ -285,8 +286,8 @@ class Job(Schema):
     seed: int | None = Field(
         default=None, ge=DRAWN_SEED, le=MAX_SEED, description="Drawn and recorded if not given, or -1."
     )
-    image: File | None = Field(default=None, description="The image that the video starts from.")
-    end_image: File | None = Field(default=None, description="The image that the video ends on.")
+    image: ImageFile | None = Field(default=None, description="The image that the video starts from.")
+    end_image: ImageFile | None = Field(default=None, description="The image that the video ends on.")
     video: File | None = Field(default=None, description="A video to restyle.")
     strength: float | None = Field(
         default=None, gt=0, le=1, description="The share of the steps run on that video: 1 keeps nothing of it."
@@ -295,7 +296,7 @@ class Job(Schema):
     keep_source: bool | None = _new_key("Put the whole of continue_from before the new part.")
     shots: Shots | None = _new_key("Shots, made in order into one file. Each is a prompt, or a job's keys as JSON.")
     control_video: File | None = Field(default=None, description="VACE: a video of poses, depth, edges or footage.")
-    control_mask: File | None = Field(
+    control_mask: ImageFile | None = Field(
         default=None, description="VACE: a video or an image, white where the control video is made anew."
     )
     control_scale: float | None = Field(default=None, ge=0, le=10, description="VACE: how hard the control steers.")

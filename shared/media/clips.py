@@ -49,12 +49,14 @@ class _Index:
 class Clip:
     """A video file. `profile` is an animated PNG's ICC profile."""
 
-    def __init__(self, path: Path, profile: bytes | None = None) -> None:
+    def __init__(self, path: Path, profile: bytes | None = None, is_png: bool = False) -> None:
         self._path = path
         self._profile = profile
+        # Browsers' rate for an APNG without delays. PyAV 19 warns if another format is given the option.
+        self._options = {"default_fps": "10"} if is_png else {}
 
     def size(self) -> tuple[int, int]:
-        with _opened(self._path) as (container, stream):
+        with _opened(self._path, self._options) as (container, stream):
             first = _first_frame(container, stream)
             return Display(stream, first).size(first)
 
@@ -68,7 +70,7 @@ class Clip:
     def pictures(self, numbers: Iterable[int]) -> Generator[Image.Image, None, None]:
         """The pictures with these rising numbers. One that cannot be decoded is replaced by the one before it."""
         picture_of_packet = self._index.picture_of_packet
-        with _opened(self._path) as (container, stream):
+        with _opened(self._path, self._options) as (container, stream):
             frames = deinterlaced(_decoded(container, stream, "AUTO"))
             numbered = (
                 (count if picture_of_packet is None else picture_of_packet.get(frame.pts or 0, 0), frame)
@@ -87,9 +89,9 @@ class Clip:
 
     @cached_property
     def _index(self) -> _Index:
-        with _opened(self._path) as (container, stream):
+        with _opened(self._path, self._options) as (container, stream):
             first_packet = _first_frame(container, stream).pts or 0
-        with _opened(self._path) as (container, stream):
+        with _opened(self._path, self._options) as (container, stream):
             stamps = [_Stamps(p.pts, p.dts, p.duration, p.is_discard) for p in _packets(container, stream)]
             if stream.codec_context.has_b_frames and any(stamp.pts is None for stamp in stamps):
                 stamps = [stamp._replace(pts=None) for stamp in stamps]  # the two clocks do not mix
@@ -180,9 +182,9 @@ def _first_frame(container: InputContainer, stream: av.VideoStream) -> av.VideoF
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+def _opened(path: Path, options: dict[str, str]) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     """Opens a file's video stream, checks its size, and turns FFmpeg's errors into messages."""
-    options = {"format_whitelist": VIDEO_CONTAINERS, "default_fps": "10"}  # browsers' rate for an APNG without delays
+    options = options | {"format_whitelist": VIDEO_CONTAINERS}
     try:
         with av.open(str(path.absolute()), "r", container_options=options, **ANY_TAGS) as container:
             if container.metadata.get("major_brand") in _PHOTO_BRANDS:  # FFmpeg would give one of its tiles

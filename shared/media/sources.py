@@ -40,7 +40,7 @@ def open_source(path: Path) -> Source:
                 return AnimatedWebp(path)
             if image.format == "AVIF":
                 return AnimatedAvif(path)
-            return GifOrApng(path, image.info.get("icc_profile"))
+            return GifOrApng(path, image.info.get("icc_profile"), is_png=image.format == "PNG")
     except stills.NotAnImageError:
         return Clip(path)
 

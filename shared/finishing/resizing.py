@@ -1,6 +1,7 @@
 """Brings frames to an exact size, by Lanczos scaling and a centre crop. Imports no torch."""
 
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from math import ceil, floor
 from typing import NamedTuple
 
@@ -8,7 +9,9 @@ import numpy as np
 from PIL import Image
 
 Size = tuple[int, int]  # width, height
+_LANCZOS = Image.Resampling.LANCZOS
 _LANCZOS_REACH = 3  # pixels that the filter reads on each side
+_BAND_ROWS = 128  # of the result, for one thread
 
 
 class Crop(NamedTuple):
@@ -87,5 +90,19 @@ def needed_region(source: Size, size: Size) -> Box:
 
 
 def lanczos(frame: np.ndarray, crop: Crop, size: Size) -> np.ndarray:
-    """Scales a part of a frame to `size`."""
-    return np.array(Image.fromarray(frame).resize(size, Image.Resampling.LANCZOS, box=crop))
+    """Scales a part of a frame to `size`, in bands on several cores, since one core is slower than a card's network."""
+    width, height = size
+    step = (crop.bottom - crop.top) / height
+    reach = _LANCZOS_REACH * max(step, 1)
+
+    def band(first: int) -> np.ndarray:
+        last = min(first + _BAND_ROWS, height)
+        top, bottom = crop.top + first * step, min(crop.top + last * step, crop.bottom)
+        start = max(floor(top - reach), 0)
+        image = Image.fromarray(frame[start : ceil(bottom + reach)])
+        # One axis at a time: Pillow clips between the two, and might order them differently for a short band.
+        image = image.resize((width, image.height), _LANCZOS, (crop.left, 0, crop.right, image.height))
+        return np.asarray(image.resize((width, last - first), _LANCZOS, (0, top - start, width, bottom - start)))
+
+    with ThreadPoolExecutor() as pool:
+        return np.concatenate(list(pool.map(band, range(0, height, _BAND_ROWS))))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image, ImageOps
 
 from shared.finishing.resizing import enlarges, kept_share, needed_region, resize
 from shared.finishing.tiles import SMALLEST_CORE, Tiling
@@ -35,6 +36,16 @@ def test_a_centred_disc_stays_round_and_centred(size):
     assert (columns.mean(), rows.mean()) == pytest.approx(((size[0] - 1) / 2, (size[1] - 1) / 2), abs=0.05)
     assert columns.std() == pytest.approx(rows.std(), rel=0.02)
     assert columns.std() == pytest.approx(6 * max(size[0] / 104, size[1] / 60), rel=0.03)
+
+
+@pytest.mark.parametrize("size", [(150, 385), (900, 300)])
+def test_the_bands_leave_no_seam(size, monkeypatch):
+    frame = noise((333, 517))
+    soft = frame // 2 + 64  # never clips, so the order of the axes changes only the two roundings
+    banded, soft_banded = (result.astype(int) for result in resize([frame, soft], size))
+    assert np.abs(soft_banded - ImageOps.fit(Image.fromarray(soft), size, Image.Resampling.LANCZOS)).max() <= 2
+    monkeypatch.setattr("shared.finishing.resizing._BAND_ROWS", size[1])
+    assert np.abs(banded - next(resize([frame], size))).max() <= 1
 
 
 def test_frames_stream_and_one_of_the_right_size_is_untouched():

@@ -1,12 +1,13 @@
 """Renders a storyboard's shots into the store, or finds them there, and joins their frames into one clip."""
 
 import hashlib
+import math
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from itertools import islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 
 import av
@@ -54,14 +55,10 @@ class MadeShots:
             return
         # The new part is finished together with the source's last frame, so that interpolation bridges the join.
         last = board.source_frames - 1
-        before_last = retimed_count(last, Fraction(job.fps), job.output_rate)
-        count = 0
-        for frame in islice(_source_frames(job, finish), before_last + 1):
-            count += 1
-            yield frame
-        rest = finish(self._new_frames(with_lead=True), {cut - last for cut in board.cuts})
+        source = islice(_source_frames(job, finish), math.floor(last * job.output_rate / job.fps) + 1)
+        with_last = finish(self._new_frames(with_lead=True), {cut - last for cut in board.cuts})
         total = retimed_count(board.frames, Fraction(job.fps), job.output_rate)
-        yield from islice(rest, count - before_last, total - before_last)
+        yield from islice(_then_held(chain(source, islice(with_last, 1, None))), total)
 
     def _new_frames(self, with_lead: bool = False) -> Iterator[np.ndarray]:
         """The kept frames of all shots. `with_lead` adds the frame that the first shot continues."""
@@ -120,6 +117,13 @@ def _source_frames(job: ResolvedJob, finish: Finish) -> Iterable[np.ndarray]:
         return VideoReader(path, float(job.output_rate), job.delivered_size).frames()
     size = job.delivered_size if has_the_size else (job.width, job.height)
     return finish(VideoReader(path, job.fps, size).frames(), set())
+
+
+def _then_held(frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """The frames, and then the last one for ever. A join that falls between two delivered frames leaves one short."""
+    for frame in frames:
+        yield frame
+    yield from repeat(frame)
 
 
 class _StoreSink(ExitStack):

@@ -7,6 +7,7 @@ from typing import Any
 from models.svi_names import is_svi, is_svi_pro
 from reelwright.catalogue.model import Model
 from reelwright.job.options import EXPERTS, Lora, ResolvedJob
+from reelwright.job.shots import SHOT_BEFORE
 from reelwright.resolve.few_steps import is_few_step
 from shared.errors import UserError
 
@@ -53,7 +54,7 @@ def check_svi(job: ResolvedJob, model: Model) -> list[str]:
                 'Use those of --preset svi. If it is a renamed Pro file, put "pro" back into its name.'
             )
     notices = [*_check_experts(loras, model), *_few_step_notices(loras)]
-    if job.continue_from and not job.image:
+    if job.continue_from not in (None, SHOT_BEFORE) and not job.image:
         notices.append("SVI keeps to the first frame of continue_from. To keep to another picture, give it as image.")
     return notices
 

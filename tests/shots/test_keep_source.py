@@ -93,7 +93,7 @@ def test_the_last_shot_and_its_last_window_supply_the_prompt():
 def test_a_source_that_cannot_serve_is_explained():
     with pytest.raises(UserError, match="Give it as continue_from"):
         resolved(prompt="a", keep_source=True)
-    with pytest.raises(UserError, match="continue_from: .*source.mp4"):
+    with pytest.raises(UserError, match=r"continue_from: .*source\.mp4"):
         resolved(**EXTEND)
     write_source()
     with pytest.raises(UserError, match="no prompt"):

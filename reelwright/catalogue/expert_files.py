@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from shared.files import is_file
 from shared.memo import remembered
 
 OTHER_EXPERT = {"high": "low", "low": "high"}
@@ -23,6 +24,9 @@ _AS_WORD = re.compile(rf"{_WORD_START}(?i:high|low){_WORD_END}")
 _AS_LETTER = re.compile(
     r"(?i:(?<!q\d_k_)(?<![a-z\d])[hl](?![a-z\d]))|(?i:(?<=fp8)|(?<=[fp]16)|(?<=q\d)|(?<=q[26]k)|(?<=q\dk[sm]))[HL]\b"
 )
+# Joined to other letters, as in harbourhigh and CAMH. So are "thigh" and "glow", so only a twin file confirms it.
+_JOINED = re.compile(rf"(?<=[A-Za-z])(?:high|low|HIGH|LOW){_WORD_END}|(?<=[A-Za-z\d])[HL]$")
+_TWIN_SPELLING = {"high": "low", "low": "high", "HIGH": "LOW", "LOW": "HIGH", "H": "L", "L": "H"}
 
 # After "high" or "low", one of these makes an ordinary phrase, as in high_heels.
 _ORDINARY_NOUN = re.compile(
@@ -176,6 +180,17 @@ def _label_of(file: Path) -> _Label | None:
     label = _label(file.parent.name)
     if label and not label.before and len(file.parent.name) > 1 and _EXPERTS_FOLDER.fullmatch(label.after):
         return label._replace(before=stem, after="")
+    return _joined_label(file, stem)
+
+
+def _joined_label(file: Path, stem: str) -> _Label | None:
+    """A label inside a word. It counts only if a file beside this one differs in nothing else."""
+    if _WAN_2_1.search(stem):
+        return None
+    for match in _JOINED.finditer(stem):
+        twin = file.name[: match.start()] + _TWIN_SPELLING[match[0]] + file.name[match.end() :]
+        if not _ORDINARY_NOUN.match(stem, match.end()) and is_file(file.with_name(twin)):
+            return _labelled(match, says_noise=False, is_clear=False)
     return None
 
 

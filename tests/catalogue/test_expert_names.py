@@ -55,6 +55,18 @@ def test_the_closest_name_wins_and_a_tie_is_kept():
     assert partners(high) == others
 
 
+@pytest.mark.parametrize(
+    "names",
+    [("harbourhigh", "harbourlow"), ("GLOWHIGH_v2", "GLOWLOW_v2"), ("wan22_v2CAMH", "wan22_v2CAML")],
+)
+def test_a_label_inside_a_word_counts_only_beside_its_twin(names):
+    [high] = touch(f"{names[0]}.safetensors")
+    assert named_expert(high) is None
+    [low] = touch(f"{names[1]}.safetensors")
+    assert (named_expert(high), named_expert(low)) == ("high", "low")
+    assert (partners(high), partners(low)) == ([low], [high])
+
+
 def test_a_partner_is_not_taken_from_an_unrelated_folder():
     high, _ = touch("Seko-V1/high_noise_model.safetensors", "Seko-V2/low_noise_model.safetensors")
     assert partners(high) == []

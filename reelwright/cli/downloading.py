@@ -10,6 +10,7 @@ import click
 
 from reelwright.catalogue.definition import definition_files
 from reelwright.catalogue.downloads import hub_sources, remove_downloads
+from reelwright.catalogue.library import open_library
 from reelwright.catalogue.model import Model, default_model, find_model
 from reelwright.cli.progress import say, terminal_monitor
 from reelwright.cli.tables import format_table
@@ -33,7 +34,7 @@ _KEYS_OF_A_DEFINITION = {"base", "sources", "folder"}
 
 def run_download(name: str, flags: Job, settings: Settings, verify: bool, dry_run: bool, as_json: bool) -> None:
     """Fetches what a job with this model or preset lacks, and prints what that was."""
-    model, notices = _model_as_a_job_uses_it(_job_for(name, flags), settings)
+    model, notices = _model_as_a_job_uses_it(_job_for(name, flags, settings), settings)
     with terminal_monitor() as monitor:
         for notice in notices:
             monitor.notice(notice)
@@ -87,16 +88,16 @@ def run_removal(names: Sequence[str], settings: Settings, dry_run: bool, as_json
         click.echo(f"Nothing was downloaded for {', '.join(names)}. Your own files are never deleted.")
 
 
-def _job_for(name: str, flags: Job) -> Job:
+def _job_for(name: str, flags: Job, settings: Settings) -> Job:
     """The flags, with `name` as the model or as the preset, whichever it is."""
-    if _is_preset(name):
+    if _is_preset(name, settings):
         return Job.parse(flags.given() | {"preset": name})
     if flags.model:
         raise UserError(f'"{name}" is a model, and --model names another. Use --model only with a preset.')
     return Job.parse(flags.given() | {"model": name})
 
 
-def _is_preset(name: str) -> bool:
+def _is_preset(name: str, settings: Settings) -> bool:
     """Whether a name or a path means a preset, rather than a model."""
     models = definition_files()
     presets = preset_files()
@@ -105,7 +106,7 @@ def _is_preset(name: str) -> bool:
     if name.lower() in presets:
         return True
     path = user_path(name)
-    if not exists(path):
+    if not (exists(path) or open_library(settings.model_folders, settings.downloads).find_checkpoint(name)):
         raise UserError(f'"{name}" is not a model, a preset or a file. {suggest(name, [*models, *presets])}')
     if path.suffix.lower() not in (".json", ".toml") or not is_file(path):
         return False

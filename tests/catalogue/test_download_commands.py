@@ -27,6 +27,8 @@ from reelwright.queue.store import Queue
 from reelwright.queue.worker import QueueWorker
 from reelwright.runner import Runner
 from shared.weights.hub import default_downloads
+from tests.measures import manifest
+from tools.hollow import write_hollow
 
 ID = "wan2.1-t2v-1.3b"
 TRANSFORMER = "wan2.1_t2v_1.3B_fp16.safetensors"
@@ -119,6 +121,13 @@ def test_a_file_is_taken_for_a_preset_or_a_model_by_its_contents(cli):
     Path("mine.toml").write_text('model = "wan2.2-ti2v-5b"')
     models = [cli(*DOWNLOAD, name, "--dry-run")[1][0]["model"] for name in ("Mon modèle.JSON", "mine.toml")]
     assert models == [str(Path("Mon modèle.JSON").absolute()), "wan2.2-ti2v-5b"]
+
+
+def test_a_checkpoint_in_a_model_folder_can_be_named(cli):
+    file = write_hollow(Path("Comfy/harbour.safetensors").absolute(), manifest(f"{ID}.original")["tensors"])
+    _, [line] = cli(*DOWNLOAD, "harbour", "--model-folder", "Comfy", "--dry-run")
+    assert line["model"] == str(file)
+    assert line["downloads"] and TRANSFORMER not in str(line["downloads"])
 
 
 @pytest.mark.parametrize(

@@ -520,6 +520,10 @@ def layered(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
 
 
 def beneath(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
-    """The options of `lower`, without its length if `upper` gives one, be it as `frames` or as `seconds`."""
-    has_length = any(upper.get(key) is not None for key in LENGTHS)
-    return {key: value for key, value in lower.items() if not (has_length and key in LENGTHS)}
+    """The options of `lower`, without those that `upper` replaces under another key."""
+    replaced: set[str] = set()
+    if any(upper.get(key) is not None for key in LENGTHS):
+        replaced.update(LENGTHS)
+    if lower.get("model") and upper.get("model") not in (None, lower["model"]):
+        replaced.add("model_low")  # it is the other half of the model beneath
+    return {key: value for key, value in lower.items() if key not in replaced}

@@ -178,3 +178,17 @@ def test_every_resolved_job_is_a_valid_job_that_resolves_to_itself(base, multipl
         return
     record = Job.parse(json.loads(job.model_dump_json()))
     assert resolve(record, Settings(), "cpu", find_model)[0] == job
+
+
+@pytest.mark.parametrize(("model", "low"), [("wan2.2-t2v-a14b", "none"), ("demo", None)])
+def test_model_low_goes_with_the_model_that_it_came_with(cli, model, low):
+    alone = {"prompt": "a", "model": "wan2.2-t2v-a14b", "model_low": "none"}
+    commands_that_name_it = [
+        ["batch", write("job.json", alone), "--model", model],
+        ["batch", write("jobs.json", alone | {"jobs": [{"model": model}]})],
+        ["generate", "--preset", "job.json", "--model", model],
+    ]
+    for command in commands_that_name_it:
+        _, [line] = cli(*command, "--dry-run", "--ram", 512)
+        assert (line["job"]["model"], line["job"]["model_low"]) == (model, low)
+        assert not [notice for notice in line["notices"] if notice.startswith("model_low")]

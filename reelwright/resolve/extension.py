@@ -1,6 +1,7 @@
 """Extending a video with `keep_source`: what the source's record, size and rate add to the job."""
 
-from pathlib import Path
+from collections.abc import Callable
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from reelwright.job.files import asked_for
@@ -23,8 +24,11 @@ _SAME_SHAPE = 0.01  # a larger difference would show as a zoom at the join
 _SAME_RATE = 0.01
 
 
-def with_source_record(job: Job) -> tuple[Job, list[str]]:
-    """The job with what it leaves out taken from its kept source's record, and notices. Other jobs stay as they are."""
+def with_source_record(job: Job, is_there: Callable[[str], bool] = is_file) -> tuple[Job, list[str]]:
+    """The job with what it leaves out taken from its kept source's record, and notices. Other jobs stay as they are.
+
+    With SVI, that includes the image that the source kept to, if it `is_there`.
+    """
     asked = asked_for(job)
     if not asked.get("keep_source"):
         return job, []
@@ -36,9 +40,30 @@ def with_source_record(job: Job) -> tuple[Job, list[str]]:
         recorded = _ending_of(source)
     except UserError as error:
         return job, [f'The record of "{source.name}" is not used. {error}']
-    if "size" in recorded and aspect_error(size, _sides(recorded["size"])) > _SAME_SHAPE:
-        del recorded["size"]  # the source has been cropped since
 
+    keys = _keys_that_hold(recorded, asked)
+    if "size" in keys and aspect_error(size, _sides(recorded["size"])) > _SAME_SHAPE:
+        keys.remove("size")  # the source has been cropped since
+    if "svi" in keys and asked.get("svi", recorded["svi"]) and "image" in recorded and is_there(recorded["image"]):
+        keys.append("image")
+    supplied = {key: recorded[key] for key in keys if key not in asked}
+    merged = layered(supplied, asked)
+    # A preset's `guidance_low` is repeated, or a `guidance` from the record would clear it.
+    added = {key: merged[key] for key in (*supplied, "guidance_low") if key in merged}
+
+    notices = []
+    if named := [key for key in ("prompt", "model", "loras", "steps") if supplied.get(key)]:
+        notices.append(f'keep_source: the record of "{source.name}" supplies {", ".join(named)}.')
+    if "loras" not in keys and not _includes(asked.get("loras", []), recorded.get("loras", [])):
+        notices.append(
+            f'keep_source: the LoRAs and steps of "{source.name}" are not used, because the job names its own model '
+            "or LoRAs."
+        )
+    return Job.parse(job.given() | added), notices
+
+
+def _keys_that_hold(recorded: dict[str, Any], asked: dict[str, Any]) -> list[str]:
+    """The keys of a record that suit what the job asks for."""
     keys = list(_FOR_ANY_MODEL)
     if asked.get("window_prompts"):
         keys.remove("prompt")
@@ -46,22 +71,7 @@ def with_source_record(job: Job) -> tuple[Job, list[str]]:
         keys += _FOR_ITS_MODEL
         if "loras" not in asked:
             keys += _FOR_ITS_LORAS
-    if "svi" in keys and asked.get("svi", recorded.get("svi")) and is_file(recorded.get("image", "")):
-        keys.append("image")  # the anchor
-    supplied = {key: recorded[key] for key in keys if key in recorded}
-    merged = layered(supplied, asked)
-    taken = [key for key in supplied if key in merged and key not in asked]
-    completed = Job.parse(job.given() | {key: merged[key] for key in supplied if key in merged})
-
-    notices = []
-    if named := [key for key in ("prompt", "model", "loras", "steps") if key in taken and merged[key]]:
-        notices.append(f'keep_source: the record of "{source.name}" supplies {", ".join(named)}.')
-    if recorded.get("loras") and "loras" not in keys and not _includes(asked.get("loras"), recorded["loras"]):
-        notices.append(
-            f'keep_source: the LoRAs and steps of "{source.name}" are not used, because the job names its own model '
-            "or LoRAs."
-        )
-    return completed, notices
+    return [key for key in keys if key in recorded]
 
 
 def delivered_like_source(job: ResolvedJob, is_size_asked: bool) -> tuple[ResolvedJob, list[str]]:
@@ -103,14 +113,16 @@ def _ending_of(source: Path) -> dict[str, Any]:
 
 
 def _has_the_model(asked: dict[str, Any], recorded: dict[str, Any]) -> bool:
-    """Whether the job names no model, or that of the record."""
-    name = asked.get("model")
-    return not name or recorded.get("model") in (name.lower(), str(user_path(name)))
+    """Whether the job names no model, or that of the record. A bare name stands for the file of that name."""
+    name, theirs = asked.get("model"), recorded.get("model", "")
+    if not name or theirs == str(user_path(name)):
+        return True
+    return name.lower() in (PureWindowsPath(theirs).name.lower(), PureWindowsPath(theirs).stem.lower())
 
 
-def _includes(loras: list[dict[str, Any]] | None, others: list[dict[str, Any]]) -> bool:
+def _includes(loras: list[dict[str, Any]], others: list[dict[str, Any]]) -> bool:
     """Whether `loras` names every file of `others`."""
-    return {Path(lora["path"]).stem for lora in others} <= {Path(lora["path"]).stem for lora in loras or ()}
+    return {Path(lora["path"]).stem for lora in others} <= {Path(lora["path"]).stem for lora in loras}
 
 
 def _sides(size: str) -> tuple[int, int]:

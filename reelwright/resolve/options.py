@@ -60,8 +60,21 @@ def resolve(
     """
     if not isinstance(job, Job):
         raise UserError(f'Expected a Job, not a {type(job).__name__}. Write Job(prompt="..."), or Job(**options).')
-    original = job
-    job, record_notices = with_source_record(original)
+    completed, record_notices = with_source_record(job)
+    try:
+        resolved, model, notices = _resolve_job(completed, settings, device, find_model)
+    except UserError as error:
+        if not record_notices:
+            raise
+        raise UserError(" ".join([str(error), *record_notices])) from error  # it may be about what the record named
+    resolved, delivery_notices = delivered_like_source(resolved, "size" in asked_for(job))
+    return resolved, model, [*record_notices, *notices, *delivery_notices]
+
+
+def _resolve_job(
+    job: Job, settings: Settings, device: str, find_model: Callable[[str, Settings, str | None], Model]
+) -> tuple[ResolvedJob, Model, list[str]]:
+    """Finds the job's model, draws its seed if need be, and resolves it or its shots."""
     asked = asked_for(job)
     requests = requests_of(job)
     for number, request in enumerate(requests, start=1):
@@ -78,17 +91,14 @@ def resolve(
         resolved, hub_loras, own_notices = _resolve_shots(requests, seed, model, settings)
     else:
         resolved, hub_loras, own_notices = _resolve_request(requests[0], {"seed": seed}, model, settings)
-    resolved, delivery_notices = delivered_like_source(resolved, "size" in asked_for(original))
 
     notices = [
         None if "model" in asked else _default_model_notice(model),
         model.definition.notice,
-        *record_notices,
         *model.notices,
         *_definition_notices(asked, model, settings),
         *_folder_notices(settings),
         *own_notices,
-        *delivery_notices,
     ]
     accepts_quantised = resolved.precision in ("auto", "fp8", "int8") and resolved.quality != "exact"
     model = replace(model, accepts_quantised=accepts_quantised, loras=hub_loras)

@@ -90,6 +90,21 @@ def test_the_last_shot_and_its_last_window_supply_the_prompt():
     assert (job.prompt, job.steps, job.frames, job.shots, job.window_prompts) == ("blue", 7, 17, None, ())
 
 
+def test_svi_goes_on_with_the_image_that_it_kept_to():
+    write_inputs(5120)
+    Path("style.safetensors").rename("SVI_v2_PRO.safetensors")
+    made_by = {"model": I2V, "svi": True, "loras": "SVI_v2_PRO.safetensors", "image": "first.png", "size": "64x32"}
+    write_source(made_by=made_by | {"shots": ["a", {"prompt": "b", "image": "other.png"}, "c"]})
+    job, model, notices = resolved(**EXTEND, shots=["d", "e"])
+    assert (job.svi, job.overlap) == (True, 5)
+    assert [Path(shot.job.image).name for shot in storyboard_of(job, model).shots] == ["other.png"] * 2
+    assert not any("first frame of continue_from" in notice for notice in notices)
+
+    Path("other.png").unlink()
+    job, model, _ = resolved(**EXTEND, shots=["d", "e"])
+    assert [shot.job.image for shot in storyboard_of(job, model).shots] == [None, job.continue_from]
+
+
 def test_a_source_that_cannot_serve_is_explained():
     with pytest.raises(UserError, match="Give it as continue_from"):
         resolved(prompt="a", keep_source=True)
@@ -99,7 +114,7 @@ def test_a_source_that_cannot_serve_is_explained():
     with pytest.raises(UserError, match="no prompt"):
         resolved(**EXTEND)
     write_source(made_by={"model": "wan2.1-t2v-1.3b", "prompt": "a"})
-    with pytest.raises(UserError, match="takes no continue_from"):
+    with pytest.raises(UserError, match=r"takes no continue_from.* the record of .* supplies prompt, model"):
         resolved(**EXTEND)
     write_source(made_by={"model": "demo", "prompt": "a"}, version=2)
     assert any("is not used" in notice for notice in resolved(**EXTEND, prompt="a")[2])

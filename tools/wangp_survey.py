@@ -37,6 +37,7 @@ STOCK = {
     "flf2v_720p": "wan2.1-flf2v-14b",
     "t2v_2_2": "wan2.2-t2v-a14b",
     "i2v_2_2": "wan2.2-i2v-a14b",
+    "i2v_2_2_svi2pro": "wan2.2-i2v-a14b",
     "ti2v_2_2": "wan2.2-ti2v-5b",
     "vace_1.3B": "wan2.1-vace-1.3b",
     "vace_14B": "wan2.1-vace-14b",
@@ -82,6 +83,9 @@ def survey(file: Path, root: Path, runner: Runner) -> tuple[str, str]:
         flags["model"] = STOCK.get(architecture, STOCK["t2v"])  # another family's profile must be refused even so
     expected = None
     if architecture in STOCK:
+        for key in ("loras", "loras_multipliers"):
+            if isinstance(other := model.get(key), str):  # it refers to that key of another model
+                model[key] = json.loads((root / "defaults" / f"{other}.json").read_text("utf-8-sig"))["model"][key]
         expected = stated_values(stated, own_weights(file, model, architecture, root))
         for lora in expected["loras"]:
             write_lora(root / "loras" / lora, STOCK[architecture])
@@ -138,6 +142,7 @@ def stated_values(stated: Document, weights: tuple[str, str | None]) -> Document
     if "resolution" in stated:
         multiple = 32 if "5b" in weights[0] else 16
         values["size"] = "x".join(str(int(side) // multiple * multiple) for side in stated["resolution"].split("x"))
+    values["svi"] = "svi2pro" in model.get("architecture", "")
     solver = stated.get("sample_solver", "unipc")
     values["sampler"] = SAMPLERS.get(solver, solver)
 
@@ -176,6 +181,7 @@ def planned_values(job: ResolvedJob) -> Document:
     paths = [Path(lora.path) for lora in job.loras]
     return job.given() | {
         "model": (job.model, job.model_low),
+        "svi": bool(job.svi),
         "experts": [phase.expert for phase, _ in steps],
         "guidance": [step.guidance for _, step in steps],
         "loras": {path.name: [dict(phase.loras).get(path, 0) for phase, _ in steps] for path in paths},

@@ -17,6 +17,8 @@ class Architecture:
     module: str = ""  # how the names of VACE's extra weights begin
     fps: int = 16
     multiple: int = 16  # a video's width and height are multiples of this
+    is_svi: bool = False  # it has the conditioning of SVI 2 Pro
+    loras: tuple[str, ...] = ()  # the stock model's own, one for each expert
 
     @property
     def experts(self) -> int:
@@ -25,6 +27,11 @@ class Architecture:
     @property
     def is_vace(self) -> bool:
         return "vace" in self.model
+
+    @property
+    def multipliers(self) -> list[str]:
+        """Those of `loras`, which give each to its expert."""
+        return ["1;0", "0;1"] if self.loras else []
 
     @property
     def starts_from_images(self) -> bool:
@@ -37,6 +44,13 @@ _720P = {"resolution": "1280x720"}
 _TWO_PHASES = {"guidance_phases": 2}
 _T2V_14B = ("wan2.1_text2video_14B",)
 _T2V_1_3B = ("wan2.1_text2video_1.3B",)
+_I2V_A14B = ("wan2.2_image2video_14B_high", "wan2.2_image2video_14B_low")
+_I2V_A14B_STEPS = _TWO_PHASES | {
+    "switch_threshold": 900,
+    "guidance_scale": 3.5,
+    "guidance2_scale": 3.5,
+    "flow_shift": 5,
+}
 
 ARCHITECTURES = {
     "t2v": Architecture("wan2.1-t2v-14b", "TVL", "wan", _T2V_14B),
@@ -58,16 +72,19 @@ ARCHITECTURES = {
         "wan2.2-i2v-a14b",
         "SEVL",
         "wan",
-        ("wan2.2_image2video_14B_high", "wan2.2_image2video_14B_low"),
+        _I2V_A14B,
         _I2V_SHIFTED,
-        {
-            **_TWO_PHASES,
-            "switch_threshold": 900,
-            "guidance_scale": 3.5,
-            "guidance2_scale": 3.5,
-            "flow_shift": 5,
-            "denoising_strength": 0.9,
-        },
+        _I2V_A14B_STEPS | {"denoising_strength": 0.9},
+    ),
+    "i2v_2_2_svi2pro": Architecture(
+        "wan2.2-i2v-a14b",
+        "SEVL",
+        "wan",
+        _I2V_A14B,
+        _I2V_SHIFTED | {"sliding_window_size": 81, "sliding_window_overlap": 5},
+        _I2V_A14B_STEPS,
+        is_svi=True,
+        loras=tuple(f"SVI_Wan2.2-I2V-A14B_{expert}_noise_lora_v2.0_pro.safetensors" for expert in ("high", "low")),
     ),
     "ti2v_2_2": Architecture(
         "wan2.2-ti2v-5b",
@@ -119,6 +136,7 @@ VARIANTS = {
     "i2v_fusionix": ("i2v", {}),
     "ti2v_2_2_fastwan": _distilled("ti2v_2_2", 3, 3),
     "i2v_2_2_Enhanced_Lightning_v2": _distilled("i2v_2_2", 4, 5),
+    "i2v_2_2_Enhanced_Lightning_v2_svi2pro": _distilled("i2v_2_2_svi2pro", 8, 5),
     "moviigen": ("t2v", _720P),
     "vace_14B_sf": _distilled("vace_14B", 4, 3),
     "vace_14B_fusionix": _distilled("vace_14B", 10, 2),

@@ -38,7 +38,14 @@ def stock_choice(name: str) -> Choice:
     """The `Choice` for one of WanGP's stock models, with its default settings."""
     architecture = ARCHITECTURES[name]
     defaults = architecture.defaults | architecture.stock_defaults
-    return Choice(architecture, defaults, architecture.experts, architecture.model)
+    return Choice(
+        architecture,
+        defaults,
+        architecture.experts,
+        architecture.model,
+        loras=list(architecture.loras),
+        multipliers=architecture.multipliers,
+    )
 
 
 def find_definition(name: str, places: Places, finetune: Definition | None = None) -> Definition | None:
@@ -70,6 +77,8 @@ def _stock_definition(name: str) -> Definition:
     model: dict[str, Any] = dict(zip(_EXPERT_KEYS, map(stock_files, architecture.weights), strict=False))
     if architecture.module:
         model["modules"] = [stock_files(architecture.module)]
+    if architecture.loras:
+        model |= {"loras": list(architecture.loras), "loras_multipliers": architecture.multipliers}
     return architecture.stock_defaults | {"model": model | {"architecture": name}}
 
 
@@ -108,8 +117,8 @@ def read_finetune(
 def stock_with(experts: list[list[str]], architecture: Architecture) -> Architecture | None:
     """The stock model whose files these are, given each expert's alternatives. None if any is a finetune's."""
     for stock in ARCHITECTURES.values():
-        is_alike = stock.is_vace == architecture.is_vace and stock.experts == len(experts)
-        if is_alike and all(map(_are_stock, experts, stock.weights)):
+        is_alike = (stock.is_vace, stock.is_svi) == (architecture.is_vace, architecture.is_svi)
+        if is_alike and stock.experts == len(experts) and all(map(_are_stock, experts, stock.weights)):
             return stock
     return None
 

@@ -1,4 +1,4 @@
-"""Imports a task's images and videos, and works out the video's size from them.
+"""Imports a task's images, videos and sound track, and works out the video's size from them.
 
 WanGP switches them on with letters. In `image_prompt_type`:
     S   a start image                E   an end image
@@ -6,7 +6,7 @@ WanGP switches them on with letters. In `image_prompt_type`:
 In `video_prompt_type`:
     V   a guide video                G   restyle the guide video
     A   a mask, ignored with U       N   invert the mask
-    I   reference images             K   the first reference is the background
+    I   references, or anchors       K   the first reference is the background
     F   the references are frames
 """
 
@@ -16,10 +16,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from reelwright.job.options import Job
+from reelwright.job.options import SOURCE, Job
 from reelwright.wangp.architectures import Architecture
 from reelwright.wangp.options import WangpOptions
 from reelwright.wangp.report import ImportReport
+from reelwright.wangp.shortened import shortened
 from shared.errors import UserError
 
 # By job key: WanGP's key, and what an error calls the input.
@@ -31,6 +32,7 @@ _SOURCES = {
     "control_video": ("video_guide", "A control video"),
     "control_mask": ("video_mask", "A mask"),
     "reference_images": ("image_refs", "A reference image"),
+    "audio": ("audio_source", "A sound track"),
 }
 # The letters that ask WanGP to compute something from the guide video, which we cannot do.
 _EXTRACTED = {"P": "poses", "O": "poses", "D": "depth", "S": "scribbles", "E": "edges", "L": "flow", "C": "grey frames"}
@@ -51,7 +53,11 @@ class Inputs:
     def read(self, architecture: Architecture) -> None:
         """Fills `files` and `keys` with what the task's letters ask for."""
         self._read_start(architecture)
+        self._read_sound()
         letters = self.options.video_prompt_type
+        if architecture.is_svi and "I" in letters:
+            self._read_anchor()
+            letters = letters.replace("I", "")
         if "G" in letters and "V" in letters:
             self._read_restyling(letters)
         elif architecture.is_vace:
@@ -59,10 +65,21 @@ class Inputs:
         elif set(letters) & set("VI"):
             self.report.unsupported("video_prompt_type", f'"{letters}" is left out: it needs a VACE model.')
 
+    def shorten_source(self, fps: int) -> None:
+        """Ends the video to continue where `keep_frames_video_source` says, counted in frames at `fps`."""
+        keep = self.options.keep_frames_video_source
+        if not (keep and "continue_from" in self.files):
+            return
+        self.report.applied("keep_frames_video_source")
+        if copy := shortened(self.files["continue_from"][-1], keep, fps):
+            self.files["continue_from"] = [str(copy)]
+
     def size(self, multiple: int, start_image: str | None) -> str:
         """The job's size, by WanGP's default rule: the resolution sets the area, an input the aspect ratio."""
         width, height = (max(int(side) // multiple, 1) * multiple for side in self.options.resolution.split("x"))
         why = f"sides are multiples of {multiple}"
+        if "continue_from" in self.files:
+            start_image = None  # it is only SVI's anchor
         if shape_file := start_image or next(iter(self._shape_files), None):
             from shared.media.inputs import media_size  # slow to import
 
@@ -84,13 +101,40 @@ class Inputs:
             self.report.unsupported("image_prompt_type", f'"{dropped}" is left out, as in WanGP: the model lacks it.')
         if letters & {"V", "L"}:
             self._shape_files += self._take("continue_from")
-            self.report.changed("video_source", "the output starts with the overlap, not with the whole source video.")
+            if not self.options.image_mode:
+                self.keys["keep_source"] = True
         elif "S" in letters or self.given.image:
             self._take("image")
-        if "E" in letters and letters & set("SVL"):
+        if "E" in letters and architecture.is_svi:
+            self.report.unsupported("image_end", "SVI was not trained to end on an image, so the video runs freely.")
+        elif "E" in letters and letters & set("SVL"):
             end_images = self._take("end_image")
             if len(end_images) > 1:
                 self.report.changed("image_end", "there is one end image, for the last window: the last of the list.")
+
+    def _read_anchor(self) -> None:
+        """Reads SVI's anchor. A job has one, which is its start image if it has that."""
+        if "image" in self.files:
+            self.report.unsupported("image_refs", "the start image is the anchor of every window.")
+        elif len(anchors := self._take("image", ("image_refs", "An anchor image"))) > 1:
+            self.files["image"] = anchors[:1]
+            self.report.changed("image_refs", "the first image is the anchor of every window.")
+
+    def _read_sound(self) -> None:
+        """Reads the sound track: a file, or the guide video's own."""
+        method = self.options.postprocess_audio
+        if self.given.audio or self.options.image_mode:
+            return
+        if method == "custom":
+            self._take("audio")
+            self.report.applied("postprocess_audio")
+        elif method == "control":
+            self.keys["audio"] = SOURCE
+            self.report.applied("postprocess_audio")
+        elif method:
+            self.report.unsupported("postprocess_audio", f'"{method[:40]}" is left out: no sound is generated.')
+        elif self.options.audio_source:
+            self.report.unsupported("audio_source", 'it is left out, because postprocess_audio is not "custom".')
 
     def _read_restyling(self, letters: str) -> None:
         """Reads the video to restyle, and the strength."""
@@ -136,9 +180,12 @@ class Inputs:
             self.report.unsupported("video_prompt_type", "a mask is not inverted.")
             self.report.errors.append("Give a mask that is white where the video is made anew with --control-mask.")
 
-    def _take(self, key: str) -> list[str]:
-        """Adds the files for one job key to `files`, and returns them. A missing one is reported as an error."""
-        wangp_key, description = _SOURCES[key]
+    def _take(self, key: str, source: tuple[str, str] | None = None) -> list[str]:
+        """Adds the files for one job key to `files`, and returns them. A missing one is reported as an error.
+
+        `source` takes the place of the key's entry in `_SOURCES`.
+        """
+        wangp_key, description = source or _SOURCES[key]
         advice = f"Give it with --{key.replace('_', '-')}."
         if given := getattr(self.given, key):
             self.files[key] = [given] if isinstance(given, str) else list(given)
@@ -149,7 +196,7 @@ class Inputs:
         for name in names:
             file, _, frames = name.partition("|")
             if frames:
-                self.report.unsupported(wangp_key, f'"{frames}" is left out, so the whole video is used.')
+                self.report.unsupported(wangp_key, f'"{frames}" is left out, so the whole file is used.')
             try:
                 path = self.attachment(file)
             except UserError as error:

@@ -10,6 +10,7 @@ from reelwright.job.options import Job, layered
 from reelwright.wangp.extras import guidance_keys, name_template
 from reelwright.wangp.files import opened
 from reelwright.wangp.finetunes import Choice
+from reelwright.wangp.finishing import interpolation_keys, upscaling_keys
 from reelwright.wangp.inputs import Inputs
 from reelwright.wangp.leftovers import report_leftovers
 from reelwright.wangp.length import length_keys
@@ -76,7 +77,7 @@ class _Task:
         if not isinstance(task, dict):
             raise UserError('Expected an object of settings, like {"model_type": "t2v"}.')
         if task.get("mode"):
-            raise UserError(f'It was skipped: "{task["mode"]}" is post-processing, which Reelwright does not do.')
+            raise UserError(f'It was skipped: "{task["mode"]}" is post-processing. `reelwright finish` does that.')
         self.given = given
         self.report = ImportReport()
         task = from_lset(task) if "loras_mult" in task else task
@@ -89,6 +90,13 @@ class _Task:
         self.inputs = Inputs(options, attachment, given, self.report)
         self.inputs.read(choice.architecture)
         self.keys = _shared_keys(options, choice, self.inputs, places, self.report)
+        fps = given.fps or self.keys.get("fps") or choice.architecture.fps
+        self.inputs.shorten_source(fps)
+        self.keys |= {
+            key: files if key == "reference_images" else files[-1] for key, files in self.inputs.files.items()
+        }
+        if not given.output_fps:
+            self.keys |= interpolation_keys(options, fps, self.report)
         base_model = choice.architecture.model if choice.is_named else None
         self.keys |= speed_keys(settings, given.model or base_model, self.report)
         report_leftovers(settings, options, self.report)
@@ -105,20 +113,30 @@ class _Task:
         if repeats > 1:
             self.report.applied("repeat_generation")
         sizes = {image: self.inputs.size(self.choice.architecture.multiple, image) for image in images}
+        upscaling = {image: self._upscaling_keys(size) for image, size in sizes.items()}
         findings = self._findings()
         error = " ".join(self.report.errors) or None
         seed = options.seed if options.seed >= 0 else None
         items = []
         for prompt, image in _paired(prompts, images) if is_paired else product(prompts, images):
-            keys = self.keys | prompt | {"image": image, "size": sizes[image]}
+            keys = self.keys | prompt | {"image": image, "size": sizes[image]} | upscaling[image]
             items.append(Imported(label, self._job(keys | {"seed": seed}), findings, error))
             if repeats > 1:  # in WanGP only the first repeat has the stated seed, and the others draw their own
                 items += [Imported(label, self._job(keys | {"seed": None}), findings, error)] * (repeats - 1)
         return items
 
+    def _upscaling_keys(self, size: str) -> dict[str, Any]:
+        if self.given.output_size:
+            return {}
+        sampled = self.given.size or (size if self._is_used("resolution") else None)
+        return upscaling_keys(self.options, sampled, self.report)
+
     def _job(self, keys: dict[str, Any]) -> Job:
         used = {key: value for key, value in keys.items() if self._is_used(_STATED_BY.get(key))}
-        return Job.parse(layered(used, self.given.given()))
+        job = layered(used, self.given.given())
+        if self.given.continue_from and "continue_from" in keys:  # it may have become a shortened copy
+            job["continue_from"] = keys["continue_from"]
+        return Job.parse(job)
 
     def _is_used(self, source: str | None) -> bool:
         """Whether the job takes a value from this WanGP setting. See `_STATED_BY`."""
@@ -163,15 +181,18 @@ def _shared_keys(
     keys = {
         "model": choice.model,
         "model_low": choice.model_low,
+        "svi": choice.architecture.is_svi or None,
         "negative_prompt": options.negative_prompt or None,
         "name": name_template(options.output_filename) or None,
         "loras": read_loras(options, choice, phases, places, report) or None,
-        **{key: files if key == "reference_images" else files[-1] for key, files in inputs.files.items()},
         **inputs.keys,
         **length_keys(options, choice.architecture, "continue_from" in inputs.files, report),
         **sampling_keys(options, phases, report),
         **guidance_keys(options, report),
     }
+    if keys.get("keep_source") and choice.is_named:
+        # The task states all of its job, so nothing is to come from the record of the video that it continues.
+        keys |= {"loras": keys["loras"] or [], "negative_prompt": options.negative_prompt}
     report.applied(*(key for key in ("negative_prompt", "output_filename") if getattr(options, key)))
     if options.seed >= 0:
         report.changed("seed", "it is kept, but noise is drawn on the CPU here, so the video will not be WanGP's.")

@@ -14,24 +14,19 @@ _UNSUPPORTED: dict[str, tuple[Any, str]] = {
     "self_refiner_setting": (0, "there are no refinement passes"),
     "sliding_window_trim_first_frames": (0, "no frames are trimmed"),
     "video_guide_outpainting": ("0 0 0 0", "nothing is outpainted"),
-    "temporal_upsampling": ("", "no frames are interpolated"),
-    "spatial_upsampling": ("", "the video is not enlarged"),
     "film_grain_intensity": (0, "no grain is added"),
     "prompt_enhancer": ("", "the prompt is used as written"),
-    "postprocess_audio": (0, "the video is silent"),
-    "replace_voice_method": ("", "the video is silent"),
-    "audio_prompt_type": ("", "the video is silent"),
-    "audio_source": ("", "the video is silent"),
+    "replace_voice_method": ("", "no voice is replaced"),
+    "audio_prompt_type": ("", "no sound steers the picture"),
     "config": ("", "the model is loaded in its usual form"),
     "sub_parallel_window_size": (0, "windows run one after another"),
 }
-# Unsupported settings that act only when `video_prompt_type` or `image_prompt_type` contains a certain letter.
-# By key: which of the two, the letter, the value that switches it off, and what happens here instead.
-_WITH_LETTER: dict[str, tuple[str, str, Any, str]] = {
-    "mask_expand": ("video", "A", 0, "the mask is used as it is"),
-    "frames_positions": ("video", "F", "", "no image is placed at a frame"),
-    "keep_frames_video_guide": ("video", "V", "", "every frame of the control video is used"),
-    "keep_frames_video_source": ("image", "V", "", "the source video is continued from its end"),
+# Unsupported settings that act only when `video_prompt_type` contains a certain letter.
+# By key: the letter, the value that switches it off, and what happens here instead.
+_WITH_LETTER: dict[str, tuple[str, Any, str]] = {
+    "mask_expand": ("A", 0, "the mask is used as it is"),
+    "frames_positions": ("F", "", "no image is placed at a frame"),
+    "keep_frames_video_guide": ("V", "", "every frame of the control video is used"),
 }
 # Known settings that are not reported here: they do not change the result, or they go with another that is reported.
 _SILENT = """
@@ -53,8 +48,8 @@ _KNOWN = {*_SILENT.split(), *_UNSUPPORTED, *_WITH_LETTER, *WangpOptions.model_fi
 def report_leftovers(settings: dict[str, Any], options: WangpOptions, report: ImportReport) -> None:
     """Adds each setting that is unsupported or unknown to the report, unless it is switched off."""
     rules = dict(_UNSUPPORTED)
-    for key, (kind, letter, off, instead) in _WITH_LETTER.items():
-        if letter in getattr(options, f"{kind}_prompt_type"):
+    for key, (letter, off, instead) in _WITH_LETTER.items():
+        if letter in options.video_prompt_type:
             rules[key] = (off, instead)
     if str(settings.get("video_guide_outpainting")).startswith("#"):  # outpainting is switched off
         del rules["video_guide_outpainting"]

@@ -61,7 +61,7 @@ def _windows(
 ) -> dict[str, Any]:
     """The job keys for sliding windows."""
     window = _rounded_down(options.sliding_window_size)
-    overlap = 1 if architecture.starts_from_images else min(_rounded_down(options.sliding_window_overlap), window - 4)
+    overlap = _overlap(options, architecture, window)
     if continues:
         frames += overlap - 1  # our count includes the frames that are taken from the source video
     keys: dict[str, Any] = {"window": window, "overlap": overlap, "frames": frames}
@@ -82,6 +82,15 @@ def _windows(
     if options.sliding_window_overlap_noise and architecture.is_vace:
         report.unsupported("sliding_window_overlap_noise", "no noise is added to the overlap.")
     return keys
+
+
+def _overlap(options: WangpOptions, architecture: Architecture, window: int) -> int:
+    """The frames that a window takes from the one before."""
+    if architecture.is_svi:  # one motion latent for every four frames, after the anchor's frame
+        return max(options.sliding_window_overlap // 4, 1) * 4 + 1
+    if architecture.starts_from_images:
+        return 1
+    return min(_rounded_down(options.sliding_window_overlap), window - 4)
 
 
 def _rounded_down(frames: int) -> int:

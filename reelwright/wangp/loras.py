@@ -6,9 +6,11 @@ Spaces separate the LoRAs' multipliers. Within one, ";" separates the phases and
 import math
 import reprlib
 from itertools import zip_longest
+from pathlib import PurePosixPath
 from typing import Any
 
 from reelwright.job.documents import lines_of
+from reelwright.job.files import read_preset
 from reelwright.job.options import MAX_LORAS
 from reelwright.wangp.finetunes import Choice
 from reelwright.wangp.options import WangpOptions
@@ -35,12 +37,20 @@ def read_loras(
     for key, names, multipliers_key, multipliers in groups:
         for name, multiplier in zip_longest(map(str, names), _split(multipliers)[: len(names)], fillvalue="1"):
             found = places.find(name, f"loras/{choice.architecture.lora_folder}", *_OLDER_FOLDERS)
-            if is_url(name) and not found:
+            on_hub = None if found else _svi_lora(local_name(name))
+            if is_url(name) and not (found or on_hub):
                 report.changed(key, f'{name} is not downloaded, but looked for as "{local_name(name)}".')
             report.applied(key, multipliers_key)
-            path = str(found or local_name(name))
-            loras += [{"path": path} | strength for strength in _strengths(multiplier, phases, options)]
+            file = on_hub or {"path": str(found or local_name(name))}
+            loras += [file | strength for strength in _strengths(multiplier, phases, options)]
     return loras
+
+
+def _svi_lora(name: str) -> dict[str, Any] | None:
+    """Where the preset svi gets the LoRA of this name, if it is one of its two."""
+    loras = read_preset("svi")[0].loras or ()
+    lora = next((lora for lora in loras if lora.repo and PurePosixPath(lora.path).name == name), None)
+    return lora.model_dump(include={"repo", "path", "bytes"}) if lora else None
 
 
 def _split(multipliers: Any) -> list[str]:

@@ -108,7 +108,8 @@ def _undefined(name: str, task: dict[str, Any], places: Places, given: Job, repo
         report.changed("model_type", f'"{name}" became {ours}, which has the same distillation in its weights.')
         return replace(choice, model=ours)
     loras = as_list(task.get("transformer_loras_filenames"))
-    choice = replace(choice, loras=loras, multipliers=task.get("transformer_loras_multipliers") or "")
+    if loras:
+        choice = replace(choice, loras=loras, multipliers=task.get("transformer_loras_multipliers") or "")
     if given.model:
         return choice
     weights = [str(file) for file in as_list(task.get("model_filename"))]

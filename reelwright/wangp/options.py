@@ -16,7 +16,6 @@ _RENAMED = {
     "slg_start_perc": "perturbation_start_perc",
     "slg_end_perc": "perturbation_end_perc",
     "tea_cache_start_step_perc": "skip_steps_start_step_perc",
-    "MMAudio_setting": "postprocess_audio",
     "MMAudio_prompt": "postprocess_audio_prompt",
     "MMAudio_neg_prompt": "postprocess_audio_neg_prompt",
 }
@@ -27,6 +26,7 @@ Paths = Annotated[
 ]
 Letters = Annotated[str, BeforeValidator(lambda value: str(value).upper())]
 Word = Annotated[str, BeforeValidator(lambda value: str(value).lower())]
+Method = Annotated[str, BeforeValidator(lambda value: str(value or "").strip().lower())]  # empty is off
 Percent = Annotated[float, Field(ge=0, le=100)]
 
 
@@ -76,6 +76,7 @@ class WangpOptions(Schema):
     image_end: Paths = Field(default_factory=list)
     image_refs: Paths = Field(default_factory=list)
     video_source: Paths = Field(default_factory=list)
+    keep_frames_video_source: Method = ""
     video_guide: Paths = Field(default_factory=list)
     video_mask: Paths = Field(default_factory=list)
     denoising_strength: float = Field(default=1, ge=0, le=1)
@@ -87,6 +88,11 @@ class WangpOptions(Schema):
     sliding_window_discard_last_frames: int = Field(default=0, ge=0)
     sliding_window_color_correction_strength: float = 0
     sliding_window_overlap_noise: float = 0
+
+    temporal_upsampling: Method = ""
+    spatial_upsampling: Method = ""
+    postprocess_audio: Method = ""
+    audio_source: Paths = Field(default_factory=list)
 
 
 def read_options(settings: dict[str, Any]) -> WangpOptions:
@@ -122,6 +128,13 @@ def upgraded(settings: dict[str, Any], architecture: Architecture) -> dict[str, 
         new["image_prompt_type"] = "S"
     if version < 2.47:
         new.pop("self_refiner_setting", None)
+    if new.pop("MMAudio_setting", None):
+        new.setdefault("postprocess_audio", "mmaudio")
+    if version < 2.59 and "R" in (sound_letters := str(new.get("audio_prompt_type", ""))):
+        new.setdefault("postprocess_audio", "control")
+        new["audio_prompt_type"] = sound_letters.replace("R", "")
+    if version < 2.59 and new.get("audio_source"):
+        new.setdefault("postprocess_audio", "custom")
     return new
 
 

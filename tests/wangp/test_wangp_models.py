@@ -60,7 +60,7 @@ def test_a_stated_model_wins_over_the_file_name():
     [
         ("ltx2_22B_settings.json", SETTINGS, {}, "ltx2_22B"),
         ("W/settings/flux_settings.json", SETTINGS, {"model": "demo"}, "flux"),
-        ("W/settings/i2v_2_2_svi2pro_settings.json", SETTINGS, {}, "i2v_2_2_svi2pro"),
+        ("W/settings/i2v_2_2_multitalk_settings.json", SETTINGS, {}, "i2v_2_2_multitalk"),
         ("W/defaults/vace_14B_2_2.json", definition("vace_14B_2_2", URLs="t2v_2_2"), {}, "vace_14B_2_2"),
         ("W/profiles/qwen/Lightning.json", PROFILE, {"model": "demo"}, "qwen"),
         ("W/profiles/wan_2_2_ovi/FastWan.json", PROFILE, {"model": "wan2.2-ti2v-5b"}, "wan_2_2_ovi"),

@@ -86,14 +86,14 @@ def test_two_experts():
         "quick_low": [0, 0, 1, 1, 1, 1],
         "harbour_look": [0.9, 0.6, 0.5, 0.5, 0.3, 0.3],
     }
-    assert told(item)["temporal_upsampling"].startswith("unsupported: 'rife2'")
+    holds(item.job, output_fps=32, interpolator="rife")
     assert (item.job.sampler, item.job.boundary) == ("euler-full", 900)
 
 
 def test_missing_loras_are_named_before_anything_loads(cli, grey_renderer):
     status, [line] = cli("batch", SAMPLES / "i2v_2_2_two_phase.json")
     assert (status, grey_renderer.prompts, "speed/quick_high.safetensors" in line["error"]) == (1, [], True)
-    assert any("rife2" in notice for notice in line["notices"])
+    assert any("temporal_upsampling" in notice for notice in line["notices"])
 
 
 def test_the_samples_that_lack_nothing_can_be_planned(cli):

@@ -12,10 +12,10 @@ FILE_NAMES = ("extra_model_paths.yaml", "extra_models_config.yaml")  # the secon
 # PyYAML takes seconds for a megabyte, and for brackets nested hundreds deep.
 MAX_CHARACTERS = 2**16
 MAX_BRACKETS = 100
-# The keys whose folders can hold a part of a video model.
+# The keys whose folders can hold a part of a video model, RIFE or an upscaler.
 _MODEL_KEYS = {
     "checkpoints", "diffusers", "diffusion_models", "unet", "unet_gguf",
-    "text_encoders", "clip", "clip_gguf", "clip_vision", "vae",
+    "text_encoders", "clip", "clip_gguf", "clip_vision", "vae", "frame_interpolation", "upscale_models",
 }  # fmt: skip
 _LORA_KEY = "loras"
 

@@ -21,8 +21,10 @@ TOKENIZER_FILE = "tokenizer.json"
 _SKIPPED_FOLDERS = {
     "venv", "env", "site-packages", "python_embeded", "custom_nodes", "node_modules", "output", "outputs",
 }  # fmt: skip
-# All that is wanted from ComfyUI's add-ons: Kijai's WanVideoWrapper brings the tokenizer.
+# From ComfyUI's add-ons: Kijai's WanVideoWrapper brings the tokenizer.
 _ADD_ON_TOKENIZERS = f"custom_nodes/*/configs/T5_tokenizer/{TOKENIZER_FILE}"
+_ADD_ON_RIFE = "custom_nodes/*/ckpts/rife/*.pth"  # ComfyUI-Frame-Interpolation keeps its weights to itself
+_PICKLES = (".pkl", ".pt")  # no video model's part has these suffixes, but RIFE's flownet.pkl and upscalers do
 # The weights of a Diffusers or original repo. With a config.json, their folder is one checkpoint.
 _REPO_WEIGHTS = re.compile(r"(diffusion_pytorch_model|model)(\.\w+)?(-\d+-of-\d+)?\.safetensors")
 
@@ -34,6 +36,7 @@ class Scan:
     weights: list[Path] = field(default_factory=list)  # files, tokenizers' files, and folders that are one checkpoint
     loras: dict[str, Path] = field(default_factory=dict)  # those in LoRA folders, by the name that a job may give
     problems: list[str] = field(default_factory=list)  # a sentence for each place that could not be searched
+    finishing: list[Path] = field(default_factory=list)  # further files, which only RIFE or an upscaler can be
 
 
 @dataclass
@@ -41,6 +44,7 @@ class _Walk:
     """What lies in one folder and its subfolders."""
 
     weights: list[Path] = field(default_factory=list)
+    finishing: list[Path] = field(default_factory=list)
     comfy_files: list[Path] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
@@ -66,7 +70,7 @@ def scan(folders: tuple[str, ...]) -> Scan:
                 _add(found, folder)
             for folder in extra.loras:
                 _add(found, folder, holds_loras=True)
-    return Scan(list(dict.fromkeys(found.weights)), found.loras, list(dict.fromkeys(found.problems)))
+    return Scan(list(dict.fromkeys(found.weights)), found.loras, list(dict.fromkeys(found.problems)), found.finishing)
 
 
 def loose_files(downloads: Sequence[Path]) -> list[Path]:
@@ -78,6 +82,7 @@ def _add(found: Scan, root: Path, holds_loras: bool = False) -> _Walk:
     """Adds what lies under `root`. It is a LoRA folder if `holds_loras`, and so is any whose name starts with lora."""
     walk = _walk(root)
     found.weights += walk.weights
+    found.finishing += walk.finishing
     found.problems += walk.problems
     for file in walk.weights:
         parts = (root.name, *file.parts[len(root.parts) :])
@@ -103,11 +108,14 @@ def _walk(root: Path) -> _Walk:
         folder = Path(name)
         if "custom_nodes" in subfolders:
             walk.weights += sorted(folder.glob(_ADD_ON_TOKENIZERS))
+            walk.finishing += sorted(folder.glob(_ADD_ON_RIFE))
         if len(folder.parts) - len(root.parts) >= MAX_DEPTH:
             subfolders.clear()
         subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and name not in _SKIPPED_FOLDERS)
         walk.comfy_files += [folder / name for name in FILE_NAMES if name in names]
         walk.weights += _weights_in(folder, names)
+        pickles = sorted(folder / name for name in names if name.lower().endswith(_PICKLES) and name[0] != ".")
+        walk.finishing += filter(is_file, pickles)
     return walk
 
 

@@ -2,23 +2,44 @@
 
 import json
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import av
 
 from reelwright.job.documents import blaming, without_version
-from reelwright.job.options import Job, ResolvedJob
+from reelwright.job.options import Job
 from shared.errors import UserError
 from shared.media.video import read_comment
 
 RECORD_VERSION = 1
 
 
-def record_text(job: ResolvedJob, extras: Mapping[str, Any]) -> str:
-    """The record of a job's video, as JSON."""
+def record_text(job: Job, extras: Mapping[str, Any]) -> str:
+    """The record of a job's video, as JSON. It holds as much as the job's `metadata` allows, which may be nothing."""
+    if job.metadata == "none":
+        return ""
+    if job.metadata == "no-paths":
+        job = _without_paths(job)
     record = {"generator": "reelwright", "version": RECORD_VERSION, "job": job.model_dump(mode="json"), **extras}
     return json.dumps(record)
+
+
+def _without_paths(job: Job) -> Job:
+    """The job with only the name of each file. A model or a LoRA is still found by that, in the model folders."""
+
+    def name(path: str) -> str:
+        if Path(path) == Path.home():
+            return "home"  # its name is the user's
+        return PureWindowsPath(path).name or "."  # this splits at either slash, and a Ray worker's system may differ
+
+    presets = tuple(map(name, job.presets))
+    names = {
+        "model": job.model and name(job.model),
+        "model_low": job.model_low and name(job.model_low),
+        "preset": presets[0] if len(presets) == 1 else presets or None,
+    }
+    return job.with_paths(name).model_copy(update=names)
 
 
 def read_record(path: Path) -> dict[str, Any] | None:

@@ -19,13 +19,13 @@ _MOST_RESERVED = 2**28
 class Reservation:
     """The space for one clip's draft and for its copy in the output folder, up to 256 MiB each."""
 
-    def __init__(self, job: ResolvedJob, output_folder: Path) -> None:
-        self._frames_left = job.frames + min(_FRAMES_HELD_BACK[job.format], job.frames)
-        generous = job.width * job.height * _BYTES_PER_PIXEL[job.format]
+    def __init__(self, job: ResolvedJob, frames: int, output_folder: Path) -> None:
+        self._frames_left = frames + min(_FRAMES_HELD_BACK[job.format], frames)
+        generous = math.prod(job.delivered_size) * _BYTES_PER_PIXEL[job.format]
         self._bytes_per_frame = min(generous, _MOST_RESERVED / self._frames_left)
         with ExitStack() as stack:
             self._for_draft = stack.enter_context(_reserve_for_drafts(self._frames_left * self._bytes_per_frame))
-            self._for_copy = _reserve_for_output(output_folder, job.frames * self._bytes_per_frame)
+            self._for_copy = _reserve_for_output(output_folder, frames * self._bytes_per_frame)
             stack.pop_all()
 
     def free_frames(self, count: int) -> None:

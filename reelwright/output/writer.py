@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from fractions import Fraction
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -18,6 +19,7 @@ from reelwright.output.drafts import new_draft, unsaved_folder
 from reelwright.output.record import record_text
 from reelwright.output.space import Reservation
 from shared.errors import UserError
+from shared.media.sound_track import Track
 from shared.media.video import WriteFrame, mp4_writer, png_writer, write_mp4
 
 _WRITE_ERRORS = (OSError, av.FFmpegError)
@@ -39,18 +41,29 @@ class ClipWriter:
     path: Path
 
     def __init__(
-        self, job: ResolvedJob, folder: Path, extras: dict[str, Any], on_frame: WriteFrame | None = None
+        self,
+        job: ResolvedJob,
+        folder: Path,
+        extras: dict[str, Any],
+        on_frame: WriteFrame | None = None,
+        frames: int | None = None,
+        sound: Track = (),
     ) -> None:
-        """`extras` are added to the video's record. `on_frame` sees each frame before it is written."""
+        """`extras` are added to the video's record. `on_frame` sees each frame before it is written.
+
+        `frames` is how many will come, if finishing makes that differ from the job's.
+        """
         self._job = job.original if isinstance(job, MovedJob) else job
         self._folder = folder
         self._extras = extras
         self._on_frame = on_frame
+        self._frames = frames or job.frames
+        self._sound = sound
         self._encoder = ExitStack()
 
     def __enter__(self) -> Self:
         with ExitStack() as stack, self._writing():
-            self._space = stack.enter_context(closing(Reservation(self._job, self._folder)))
+            self._space = stack.enter_context(closing(Reservation(self._job, self._frames, self._folder)))
             self._draft = stack.enter_context(new_draft())
             self._held = stack.pop_all()
         return self
@@ -67,7 +80,7 @@ class ClipWriter:
         job = self._job
         record = record_text(job, {"attention": attention, **self._extras})
         if job.format == "mp4":
-            writer = mp4_writer(self._draft.clip, (job.width, job.height), job.fps, record)
+            writer = mp4_writer(self._draft.clip, job.delivered_size, job.output_rate, record, self._sound)
             self._wanted = self._folder / f"{output_name(job)}.mp4"
         else:
             writer = png_writer(self._draft.clip, record)
@@ -102,7 +115,7 @@ def save(write: Callable[[Path], None], folder: Path, name: str, suffix: str) ->
 
 
 def save_mp4(
-    frames: Iterable[np.ndarray], size: tuple[int, int], fps: int, comment: str, folder: Path, name: str
+    frames: Iterable[np.ndarray], size: tuple[int, int], fps: int | Fraction, comment: str, folder: Path, name: str
 ) -> Path:
     return save(lambda draft: write_mp4(draft, frames, size, fps, comment), folder, name, ".mp4")
 

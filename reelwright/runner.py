@@ -4,38 +4,51 @@ Start reading here. A job is done in two calls:
 
 1. `Runner.prepare` resolves and plans it. That loads no weights and imports no torch, so it is also the dry run.
 2. `Runner.run` renders it (`render/pipeline.py`) into a file (`output/`).
+
+A job with shots, or with another delivered size or rate, is rendered into frames on disk (`render/shots.py`). Those then
+pass through `finishing/` into the file.
 """
 
 import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
+from models.family import Files
 from reelwright.catalogue.model import Model, find_model
+from reelwright.finishing.plan import Finishing, Footage, plan_finishing, with_found_weights
 from reelwright.job.name_template import output_name
 from reelwright.job.options import Job, ResolvedJob
 from reelwright.job.settings import Settings, load_settings
 from reelwright.plan.backends import choose, subjects_for
-from reelwright.plan.describe import describe
+from reelwright.plan.describe import Description, describe
 from reelwright.plan.machine import read_machine
 from reelwright.plan.planner import Plan, make_plan
 from reelwright.plan.trials import read_trials
 from reelwright.plan.unused import unused_notices
 from reelwright.resolve.options import resolve
+from reelwright.resolve.shots import Storyboard, storyboard_of
+from reelwright.resolve.sound import resolve_sound
 from reelwright.result import Result
 from shared.attention.shield import attention_packages_hidden
 from shared.errors import Cancelled, UserError
 from shared.folders import user_path
 from shared.measurements import read_measurements
+from shared.media.sound_track import Track
 from shared.memo import recall
 from shared.monitor import Monitor
 from shared.trial.run import measure_missing
 
 if TYPE_CHECKING:
+    from reelwright.output import ClipWriter
     from reelwright.render.facts import Facts
     from reelwright.render.model_cache import ModelCache
+    from reelwright.render.shots import MadeShots, RenderShot
     from reelwright.render.sink import FrameSink
     from shared.media.video import WriteFrame
 
@@ -49,19 +62,38 @@ class Task:
 
     job: ResolvedJob
     model: Model
-    plan: Plan
+    plan: Plan  # of the first shot. A job without `shots` is one shot
+    later_plans: tuple[Plan, ...]  # of the other shots
+    finishing: Finishing
     notices: list[str]
     output_folder: Path
     mark: str | None = None  # a hash of the job, saved in the video so that a batch can skip finished jobs
     weights: dict[str, str] = field(default_factory=dict)  # marks of the user's own weight files, saved with `mark`
     has_drawn_seed: bool = False  # set for the jobs of a batch
 
+    @property
+    def plans(self) -> tuple[Plan, ...]:
+        return self.plan, *self.later_plans
+
+    def with_plans(self, plans: Sequence[Plan]) -> Self:
+        return replace(self, plan=plans[0], later_plans=tuple(plans[1:]))
+
+    def description(self) -> Description:
+        """The plan in words, with the job's shots and its finishing."""
+        sampling = describe(*self.plans)
+        details = (*storyboard_of(self.job, self.model).describe(), *sampling.details, *self.finishing.describe())
+        time = f"{sampling.time}; finishing is not counted" if self.finishing.changes_picture else sampling.time
+        return Description(details, sampling.memory, time)
+
+    def download_notices(self) -> list[str]:
+        """What the model and the finishing would download."""
+        for_model = recall((self.model.identity, self.model.loras), self.model.download_notice)
+        return [notice for notice in (for_model, self.finishing.download_notice()) if notice]
+
     def planned(self) -> Result:
-        """The result of a dry run: the plan in words, and the notices, including one about any download."""
-        notices = list(self.notices)
-        if download := recall((self.model.identity, self.model.loras), self.model.download_notice):
-            notices.append(download)
-        plan = describe(self.plan).text()
+        """The result of a dry run: the plan in words, and the notices, including those about any download."""
+        notices = [*self.notices, *self.download_notices()]
+        plan = self.description().text()
         return Result("planned", self.job, attention=self.plan.attention, notices=notices, plan=plan)
 
 
@@ -80,37 +112,57 @@ class Runner:
     def prepare(self, job: Job) -> Task:
         """Checks a job, fills in its defaults and plans it. Raises `UserError` if it cannot be done."""
         resolved, model, notices = checked(job, self.settings, self.machine.device)
-        key = (resolved.model_dump_json(exclude=NO_PART_IN_A_PLAN), self.machine)
-        plan = recall(key, lambda: make_plan(resolved, model, self.machine, read_measurements()))
-        model = model.for_precision(plan.backends.precision)
-        return Task(resolved, model, plan, [*notices, *plan.notices], user_path(self.settings.output_dir))
+        sound, sound_notices = sound_of(resolved, model)
+        task = self.plan(resolved, model, sound)
+        return replace(task, notices=[*notices, *sound_notices, *task.notices])
+
+    def plan(self, job: ResolvedJob, model: Model, sound: Track) -> Task:
+        """Plans the shots and the finishing of a job that is checked."""
+        board = storyboard_of(job, model)
+        plans = self._plan_shots(board, model)
+        sampled = Footage((job.width, job.height), Fraction(job.fps), board.frames)
+        finishing = plan_finishing(job, sampled, job.delivered_size, job.output_rate, sound, self.machine, self.settings)
+        notices = [*_notices_of(plans), *finishing.notices]
+        model = model.for_precision(plans[0].backends.precision)
+        return Task(job, model, plans[0], plans[1:], finishing, notices, user_path(self.settings.output_dir))
 
     def run(self, task: Task, monitor: Monitor, on_frame: "WriteFrame | None" = None) -> Result:
-        """Renders a task and saves its video. `on_frame` sees each frame before it is compressed."""
-        from reelwright.output import ClipWriter, clear_leftovers  # PyAV and NumPy would slow a dry run
+        """Renders a task and saves its video.
+
+        `on_frame` sees each frame as it was sampled, before finishing and compression. With it, no shot is reused.
+        """
+        from reelwright.finishing.stage import with_weights_ready  # PyAV and NumPy would slow a dry run
+        from reelwright.output import ClipWriter, clear_leftovers
 
         assert not self.machine.described, "a card that is not here can only be planned for"
+        board = storyboard_of(task.job, task.model)
         task = self._run_trials(task, monitor)
         for notice in task.notices:
             monitor.notice(notice)
         with monitor.timed("total"):
             clear_leftovers()
-            extras = {"notice": task.model.definition.notice, "mark": task.mark, "weights": task.weights}
-            with ClipWriter(task.job, task.output_folder, extras, on_frame) as clip:
-                facts = self._render(task, monitor, clip)
-        plan = replace(facts.plan, measurements=read_measurements())  # so that its estimate counts this job's time
-        return Result(
-            "done",
-            task.job,
-            output=clip.path,
-            attention=facts.attention,
-            notices=monitor.notices,
-            seconds=monitor.seconds,
-            peak_vram=facts.peak_vram,
-            plan=describe(plan).text(),
-            density=facts.density,
-            skipped_steps=list(facts.skipped_steps),
-        )
+            task = replace(task, finishing=with_weights_ready(task.finishing, monitor))
+            finishing = task.finishing
+            is_direct = board.is_plain and not finishing.changes_picture
+            clip = ClipWriter(
+                task.job,
+                task.output_folder,
+                _record_extras(task),
+                on_frame if is_direct else None,
+                finishing.output.frames,
+                finishing.sound,
+            )
+            with clip:
+                files = task.model.files(monitor)
+                if is_direct:
+                    facts = [self._render(task, files, 0, board.shots[0].job, monitor, clip)]
+                    attention = facts[0].attention
+                else:
+                    render_shot = partial(self._render, task, files)
+                    made = _make_shots(task, board, monitor, render_shot, reuse=on_frame is None)
+                    facts, attention = made.facts, made.attention
+                    self._finish(task, made, clip, monitor, on_frame)
+        return _result(task, clip.path, attention, facts, monitor)
 
     def attempt(self, task: Task, monitor: Monitor, on_frame: "WriteFrame | None" = None) -> Result:
         """Like `run`, but returns a failed result instead of raising, so that a batch can go on."""
@@ -125,41 +177,75 @@ class Runner:
             message = f"{type(error).__name__}: {error}"
         return Result("failed", task.job, notices=monitor.notices, error=message, seconds=monitor.seconds)
 
+    def _plan_shots(self, board: Storyboard, model: Model) -> tuple[Plan, ...]:
+        def plan(job: ResolvedJob) -> Plan:
+            key = (job.model_dump_json(exclude=NO_PART_IN_A_PLAN), self.machine)
+            return recall(key, lambda: make_plan(job, model, self.machine, read_measurements()))
+
+        plans = []
+        for shot in board.shots:
+            with shot.blamed():
+                plans.append(plan(shot.job))
+        return tuple(plans)
+
     def _run_trials(self, task: Task, monitor: Monitor) -> Task:
         """Runs the missing trials, and plans again if their results change the backends.
 
         A trial checks and times one kernel on this card, in a child process. Its result is kept on disk.
         """
+        board = storyboard_of(task.job, task.model)
         meanwhile = partial(_import_renderer, task.model)
-        subjects = subjects_for(task.job, self.machine, read_measurements())
-        for card in self.machine.ranks or [self.machine]:
-            measure_missing(read_trials(card), subjects, monitor, meanwhile)
+        for shot in board.shots:
+            subjects = subjects_for(shot.job, self.machine, read_measurements())
+            for card in self.machine.ranks or [self.machine]:
+                measure_missing(read_trials(card), subjects, monitor, meanwhile)
         measurements = read_measurements()
-        if choose(task.job, self.machine, measurements) == task.plan.backends:
+        chosen = [choose(shot.job, self.machine, measurements) for shot in board.shots]
+        if chosen == [plan.backends for plan in task.plans]:
             return task
-        plan = make_plan(task.job, task.model, self.machine, measurements)
-        kept = [notice for notice in task.notices if notice not in task.plan.notices]
-        model = task.model.for_precision(plan.backends.precision)
-        return replace(task, model=model, plan=plan, notices=[*kept, *plan.notices])
+        kept = [notice for notice in task.notices if notice not in _notices_of(task.plans)]
+        task = task.with_plans(self._plan_shots(board, task.model))
+        model = task.model.for_precision(task.plan.backends.precision)
+        return replace(task, model=model, notices=[*kept, *_notices_of(task.plans)])
 
-    def _render(self, task: Task, monitor: Monitor, sink: "FrameSink") -> "Facts":
-        """Downloads any missing weights, and runs the pipeline. Its imports are late because they load torch."""
-        files = task.model.files(monitor)
+    def _render(
+        self, task: Task, files: Files, index: int, job: ResolvedJob, monitor: Monitor, sink: "FrameSink"
+    ) -> "Facts":
+        """Runs the pipeline for the shot with this index. Its imports are late because they load torch."""
         with attention_packages_hidden():
             from reelwright.render.model_cache import ModelCache
             from reelwright.render.pipeline import render
 
         if self._models is None:
-            self._models = ModelCache(task.plan.machine.device)
-        return render(task.job, task.model, files, task.plan, self._models, monitor, sink)
+            self._models = ModelCache(self.machine.device)
+        return render(job, task.model, files, task.plans[index], self._models, monitor, sink)
+
+    def _finish(
+        self, task: Task, made: "MadeShots", clip: "ClipWriter", monitor: Monitor, on_frame: "WriteFrame | None"
+    ) -> None:
+        """Passes the shots' stored frames through the finishing, and into the clip."""
+        from reelwright.finishing.stage import finisher
+
+        if self._models and task.finishing.uses_networks:
+            self._models.evict_blocks()
+        with _sampling_kept(task.job, monitor), finisher(task.finishing, monitor, on_frame) as tools:
+            clip.start(made.attention)
+            tools.write_all(made.frames(tools.finish), clip.write)
+            clip.finish()
 
 
 def checked(job: Job, settings: Settings, device: str) -> tuple[ResolvedJob, Model, list[str]]:
-    """Resolves a job, with every check that needs no plan. Returns the job, its model, and notices for the user."""
+    """Resolves a job, and checks all but its sound and its plan. Returns the job, its model, and notices."""
     resolved, model, notices = resolve(job, settings, device, find_model)
+    resolved = with_found_weights(resolved, settings)
     if resolved.name:
         output_name(resolved)  # a bad template must fail now, not after sampling
     return resolved, model, [*notices, *unused_notices(job, resolved, model)]
+
+
+def sound_of(job: ResolvedJob, model: Model) -> tuple[Track, list[str]]:
+    """The job's sound, checked, and notices."""
+    return resolve_sound(job.audio, storyboard_of(job, model).own_sound(), job.format, bool(job.keep_source))
 
 
 def generate(job: Job) -> Result:
@@ -172,3 +258,54 @@ def _import_renderer(model: Model) -> None:
     with attention_packages_hidden():
         import_module("reelwright.render.pipeline")
     model.family.import_runtime()
+
+
+def _notices_of(plans: Sequence[Plan]) -> list[str]:
+    return list(dict.fromkeys(notice for plan in plans for notice in plan.notices))
+
+
+def _record_extras(task: Task) -> dict[str, object]:
+    """What a video's record holds beside the job."""
+    extras: dict[str, object] = {"notice": task.model.definition.notice, "mark": task.mark, "weights": task.weights}
+    return extras | {"finishing": task.finishing.methods} if task.finishing.methods else extras
+
+
+def _make_shots(task: Task, board: Storyboard, monitor: Monitor, render_shot: "RenderShot", reuse: bool) -> "MadeShots":
+    from reelwright.render.shots import make_shots  # PyAV and NumPy would slow a dry run
+
+    return make_shots(board, task.model, monitor, render_shot, mark=task.mark, reuse=reuse)
+
+
+@contextmanager
+def _sampling_kept(job: ResolvedJob, monitor: Monitor) -> Iterator[None]:
+    """Tells the user, if the finishing fails, how to get the clip without sampling it again."""
+    advice = f"The sampled frames are kept: the same job with --seed {job.seed} only finishes them, with any method."
+    try:
+        yield
+    except Exception as error:
+        monitor.notice(advice)
+        error.add_note(advice)  # for a script, which sees no notices
+        raise
+
+
+def _result(task: Task, output: Path, attention: str, facts: Sequence["Facts"], monitor: Monitor) -> Result:
+    """The result of a job that is done. `facts` are those of the shots that were rendered, and not reused."""
+    from reelwright.finishing.stage import peak_vram
+
+    plans = [fact.plan for fact in facts] if len(facts) == len(task.plans) else task.plans
+    measurements = read_measurements()  # so that the plan's estimate counts this job's time
+    task = task.with_plans([replace(plan, measurements=measurements) for plan in plans])
+    densities = [fact.density for fact in facts if fact.density is not None]
+    peaks = [*(fact.peak_vram for fact in facts), peak_vram(task.finishing)]
+    return Result(
+        "done",
+        task.job,
+        output=output,
+        attention=attention,
+        notices=monitor.notices,
+        seconds=monitor.seconds,
+        peak_vram=max(filter(None, peaks), default=None),
+        plan=task.description().text(),
+        density=sum(densities) / len(densities) if densities else None,
+        skipped_steps=[step for fact in facts for step in fact.skipped_steps],
+    )

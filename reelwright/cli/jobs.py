@@ -11,6 +11,7 @@ from typing import Any, TextIO
 
 import click
 
+from reelwright.batch.finished import note_if_unrecorded
 from reelwright.batch.prepare import in_running_order, prepare_batch
 from reelwright.batch.read import BatchItem, read_source
 from reelwright.batch.seeds import UnfinishedSeeds
@@ -139,8 +140,10 @@ def _run(runner: Runner, task: Task, unfinished: UnfinishedSeeds | None) -> Resu
             unfinished.keep(task)
     with terminal_monitor() as monitor:
         result = runner.attempt(task, monitor)
-    if result.error:
+    if not result.output:
         say(f"Error: {result.error}")
-    elif task.has_drawn_seed and unfinished:
+        return result
+    note_if_unrecorded(task, result.output)
+    if task.has_drawn_seed and unfinished:
         unfinished.forget(task)
     return result

@@ -9,15 +9,16 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from reelwright.batch.finished import note_if_unrecorded
 from reelwright.catalogue.model import Model
 from reelwright.cluster.pool import STATUS_GROUP, Slot, WorkerPool, cause_of
-from reelwright.cluster.transfer import Contents, JobPacker, RemoteJob, inputs_of, write
+from reelwright.cluster.transfer import Contents, JobPacker, RemoteJob, inputs_of, planning_inputs_of, write
 from reelwright.job.name_template import output_name
 from reelwright.job.options import Job, ResolvedJob
 from reelwright.job.settings import Settings
 from reelwright.output import check_writable, save
 from reelwright.result import Result
-from reelwright.runner import NO_PART_IN_A_PLAN, Task, checked
+from reelwright.runner import NO_PART_IN_A_PLAN, Task, checked, sound_of
 from shared.errors import UserError
 from shared.folders import user_path
 from shared.memo import recall
@@ -64,13 +65,16 @@ class Cluster:
         machine = self._pool.working[0].machine
         assert machine
         resolved, model, notices = checked(job, self.settings, machine.device)
-        loras = {lora.path for lora in resolved.loras}
-        # Jobs that differ only in their images and videos have the same plan.
-        without_media = resolved.with_paths(lambda path: path if path in loras else "-")
+        _, sound_notices = sound_of(resolved, model)
+        planned_from = planning_inputs_of(resolved)
+        # Jobs that differ only in their other files have the same plan.
+        without_media = resolved.with_paths(lambda path: path if path in planned_from else "-")
         key = without_media.model_dump_json(exclude=NO_PART_IN_A_PLAN)
         planned, forecast = recall((self, key), lambda: self._plan(resolved, model))
+        folder = user_path(self.settings.output_dir)
+        notices = [*notices, *sound_notices]
         return RemoteTask(
-            resolved, model, planned.plan, notices, user_path(self.settings.output_dir), forecast=forecast
+            resolved, model, planned.plan, planned.later_plans, planned.finishing, notices, folder, forecast=forecast
         )
 
     def run(self, tasks: Mapping[int, Task], show: Callable[[str], None]) -> Iterator[Result]:
@@ -94,7 +98,7 @@ class Cluster:
 
     def _plan(self, job: ResolvedJob, model: Model) -> tuple[Task, Result]:
         """Plans the job on each kind of card on each host, since any worker may get it."""
-        remote_job = self._packer.pack(job, model, (lora.path for lora in job.loras))
+        remote_job = self._packer.pack(job, model, planning_inputs_of(job))
         kinds = {(slot.node, slot.machine.name): slot for slot in self._pool.working if slot.machine}
         calls = {slot: slot.actor.plan.remote(remote_job) for slot in kinds.values()}
         answers: list[tuple[Task, Result]] = []
@@ -181,6 +185,7 @@ class Cluster:
             output = save(partial(write, contents), state.task.output_folder, output_name(job), suffix)
         except UserError as error:
             return self._failed(state, str(error))
+        note_if_unrecorded(state.task, output)
         return replace(result, job=job, output=output, notices=state.monitor.notices)
 
     def _failed(self, state: _JobState, error: str) -> Result:

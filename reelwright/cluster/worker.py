@@ -14,13 +14,11 @@ from reelwright.catalogue.model import Model, find_model
 from reelwright.cluster.transfer import Contents, RemoteJob, SentInput, fingerprint, read, write
 from reelwright.job.settings import load_settings
 from reelwright.output import MovedJob
-from reelwright.plan.planner import make_plan
 from reelwright.result import Result
-from reelwright.runner import Runner, Task
+from reelwright.runner import Runner, Task, sound_of
 from shared.errors import UserError
 from shared.files import remove
 from shared.folders import data_folder
-from shared.measurements import read_measurements
 from shared.memory.plan import GIB
 from shared.memory.system import free_ram
 from shared.monitor import Monitor
@@ -46,7 +44,7 @@ class ClusterWorker:
 
     def plan(self, remote_job: RemoteJob) -> tuple[Task, Result]:
         """Plans a job for this card, and returns its task and its dry run's result."""
-        task = self._task(remote_job)
+        task = self._task(remote_job, is_only_planned=True)
         return task, task.planned()
 
     def make(self, remote_job: RemoteJob) -> tuple[Result, Contents | None]:
@@ -72,17 +70,16 @@ class ClusterWorker:
     def _note_stage(self, stage: str, done: int, total: int) -> None:
         self._stage = f"{stage} {done}/{total}"
 
-    def _task(self, remote_job: RemoteJob) -> Task:
+    def _task(self, remote_job: RemoteJob, is_only_planned: bool = False) -> Task:
         """Points the job at this host's copies of its files, and plans it."""
         model = self._model(remote_job)
         places = self._unpack(remote_job.inputs)
         places |= {path: source.location(model.downloads) for path, source in remote_job.hub_loras.items()}
-        # A job that is only to be planned comes without its images and videos.
+        # A job that is only to be planned comes without its images, videos and sound.
         copy = remote_job.job.with_paths(lambda path: places.get(path, self._scratch / "absent"))
         job = MovedJob.model_construct(**dict(copy), original=remote_job.job)
-        plan = make_plan(job, model, self.runner.machine, read_measurements())
-        model = model.for_precision(plan.backends.precision)
-        return Task(job, model, plan, list(plan.notices), self._scratch / "out", remote_job.mark, remote_job.weights)
+        task = self.runner.plan(job, model, () if is_only_planned else sound_of(job, model)[0])
+        return replace(task, output_folder=self._scratch / "out", mark=remote_job.mark, weights=remote_job.weights)
 
     def _model(self, remote_job: RemoteJob) -> Model:
         """This host's copy of the job's model, which must match the sender's."""

@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from math import ceil, prod
 from pathlib import Path
+from typing import TypeVar
 
 from reelwright.catalogue.finishing_weights import Network, find_rife, find_upscaler
-from reelwright.job.options import Job
+from reelwright.job.options import INTERPOLATORS, UPSCALERS, Job
 from reelwright.job.settings import Settings
 from reelwright.plan.machine import Machine
 from shared.errors import UserError
@@ -17,6 +18,7 @@ from shared.memory.plan import GIB
 from shared.weights.hub import HubSource, readable_size
 
 Size = tuple[int, int]
+AnyJob = TypeVar("AnyJob", bound=Job)
 
 _RIFE_HEADROOM = 1.25  # for cuDNN's workspace and the allocator's slack
 _FILTER_BYTES_PER_PIXEL = 300  # of RAM, for FFmpeg's filter
@@ -62,6 +64,10 @@ class Finishing:
     def interpolates(self) -> bool:
         """Whether new frames are made. A rate that divides the source's only drops some."""
         return self.source.fps % self.fps != 0
+
+    @property
+    def uses_networks(self) -> bool:
+        return bool(self.rife or self.upscaler)
 
     @property
     def resizes_first(self) -> bool:
@@ -160,20 +166,20 @@ def plan_finishing(
     return plan
 
 
-def with_found_weights(job: Job, settings: Settings) -> dict[str, str]:
-    """The job's `interpolator` and `upscaler` as absolute paths, if they name files. Their headers are checked."""
-    named = job.with_weights(lambda path: "")  # what stays is the name of a method
+def with_found_weights(job: AnyJob, settings: Settings) -> AnyJob:
+    """The job with absolute paths for an `interpolator` or `upscaler` that is a file. Their headers are checked."""
     found = {}
-    if job.interpolator and not named.interpolator:
+    if job.interpolator and job.interpolator not in INTERPOLATORS:
         found["interpolator"] = str(find_rife(job.interpolator, settings).file)
-    if job.upscaler and not named.upscaler:
+    if job.upscaler and job.upscaler not in UPSCALERS:
         found["upscaler"] = str(find_upscaler(job.upscaler, settings).file)
-    return found
+    return job.model_copy(update=found)
 
 
 def _with_upscaler(plan: Finishing, job: Job, settings: Settings) -> Finishing:
     if plan.size == plan.source.size:
-        return _noting(plan, job.upscaler and job.output_size and "upscaler has no effect: the size stays the same.")
+        is_asked = job.upscaler and job.output_size
+        return _noting(plan, "upscaler has no effect: the size stays the same.") if is_asked else plan
     from shared.finishing.resizing import enlarges, kept_share  # NumPy would slow every other dry run
 
     if (kept := kept_share(plan.source.size, plan.size)) < _NOTICED_CROP:
@@ -191,7 +197,8 @@ def _with_upscaler(plan: Finishing, job: Job, settings: Settings) -> Finishing:
 
 def _with_interpolator(plan: Finishing, job: Job, settings: Settings) -> Finishing:
     if not plan.interpolates:
-        return _noting(plan, job.interpolator and job.output_fps and "interpolator has no effect: no frame is new.")
+        is_asked = job.interpolator and job.output_fps
+        return _noting(plan, "interpolator has no effect: this rate needs no new frames.") if is_asked else plan
     name = job.interpolator or "auto"
     if name == "ffmpeg":
         _require_filter()
@@ -206,5 +213,5 @@ def _require_filter() -> None:
         raise UserError("This build of PyAV lacks FFmpeg's minterpolate filter. Give a RIFE file as the interpolator.")
 
 
-def _noting(plan: Finishing, notice: object) -> Finishing:
-    return replace(plan, notices=(*plan.notices, notice)) if isinstance(notice, str) else plan
+def _noting(plan: Finishing, notice: str) -> Finishing:
+    return replace(plan, notices=(*plan.notices, notice))

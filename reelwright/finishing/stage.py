@@ -56,15 +56,17 @@ def with_weights_ready(plan: Finishing, monitor: Monitor) -> Finishing:
 class Finisher:
     """Turns a clip's frames into the delivered ones. Get one from `finisher`."""
 
-    def __init__(self, plan: Finishing, monitor: Monitor) -> None:
+    def __init__(self, plan: Finishing, monitor: Monitor, on_frame: WriteFrame | None) -> None:
         self._plan = plan
         self._monitor = monitor
+        self._on_frame = on_frame
         self.interpolator: Interpolator = Minterpolate()
         self.upscaler: Upscaler | None = None
 
     def finish(self, frames: Frames, cuts: Container[int] = ()) -> Iterator[np.ndarray]:
         """The frames at the delivered size and rate. `cuts` numbers the frames that start a new shot."""
         plan = self._plan
+        frames = self._watched(frames)
         retimed = partial(retime, source_fps=plan.source.fps, output_fps=plan.fps, cuts=cuts)
         if plan.resizes_first:
             return retimed(self._resized(frames), interpolator=self.interpolator)
@@ -78,6 +80,12 @@ class Finisher:
             write(frame)
             self._monitor.progress(STAGE, done, total)
 
+    def _watched(self, frames: Frames) -> Iterator[np.ndarray]:
+        for frame in frames:
+            if self._on_frame:
+                self._on_frame(frame)
+            yield frame
+
     def _resized(self, frames: Frames) -> Iterator[np.ndarray]:
         if self.upscaler:
             return self.upscaler.upscale(frames, self._plan.size, lambda done, total: self._monitor.check())
@@ -85,11 +93,14 @@ class Finisher:
 
 
 @contextmanager
-def finisher(plan: Finishing, monitor: Monitor) -> Iterator[Finisher]:
-    """Yields a `Finisher` with its networks loaded, times it, and frees them at the end."""
-    tools = Finisher(plan, monitor)
+def finisher(plan: Finishing, monitor: Monitor, on_frame: WriteFrame | None = None) -> Iterator[Finisher]:
+    """Yields a `Finisher` with its networks loaded, times it, and frees them at the end.
+
+    `on_frame` sees each frame before it is finished.
+    """
+    tools = Finisher(plan, monitor, on_frame)
     with monitor.timed(STAGE), ExitStack() as stack:
-        if plan.rife or plan.upscaler:
+        if plan.uses_networks:
             free = stack.enter_context(_on_the_device(plan))
             stack.callback(vars(tools).clear)  # a traceback may hold on to the finisher
             if plan.rife:
@@ -97,6 +108,15 @@ def finisher(plan: Finishing, monitor: Monitor) -> Iterator[Finisher]:
             if plan.upscaler:
                 tools.upscaler = _load_upscaler(plan, plan.machine.device, free - plan.interpolator_bytes)
         yield tools
+
+
+def peak_vram(plan: Finishing) -> int | None:
+    """The most VRAM that this process has held since it last sampled, if the finishing ran on a CUDA card."""
+    if not (plan.uses_networks and plan.machine.device.startswith("cuda")):
+        return None
+    import torch
+
+    return torch.cuda.max_memory_reserved(plan.machine.device)
 
 
 @contextmanager

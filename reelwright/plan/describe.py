@@ -1,5 +1,6 @@
 """A plan in words, for a dry run and for the web page."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from math import ceil
@@ -22,7 +23,9 @@ class Description:
         return "\n".join([*self.details, self.memory, self.time])
 
 
-def describe(plan: Plan) -> Description:
+def describe(*shot_plans: Plan) -> Description:
+    """Describes a job by its largest shot, with the time of them all."""
+    plan = max(shot_plans, key=lambda plan: plan.needs.tokens)
     details = [f"{plan.machine.title}: {_backends(plan)}"]
     details += [f"Shortcut: {part}" for part in plan.workload.approximations.describe()]
     if plan.machine.ranks:
@@ -30,7 +33,7 @@ def describe(plan: Plan) -> Description:
         details.append(f"Ranks: {ranks}. The figures below are per GPU")
     details.append(f"Blocks: {_blocks(plan)}")
     details.append(_chunks_and_strips(plan))
-    return Description(tuple(details), memory=f"Memory: {_memory(plan)}", time=f"Time: {_time(plan)}")
+    return Description(tuple(details), memory=f"Memory: {_memory(plan)}", time=f"Time: {_time(plan, shot_plans)}")
 
 
 def _backends(plan: Plan) -> str:
@@ -71,10 +74,11 @@ def _memory(plan: Plan) -> str:
     return text
 
 
-def _time(plan: Plan) -> str:
-    seconds = estimate_seconds(plan)
-    if seconds is None:
+def _time(plan: Plan, shot_plans: Sequence[Plan]) -> str:
+    estimates = list(map(estimate_seconds, shot_plans))
+    if None in estimates:
         return "not measured yet"
+    seconds = sum(filter(None, estimates))
     text = f"about {timedelta(seconds=ceil(seconds))}"
     if plan.machine.described:
         text += " to denoise and decode"

@@ -6,6 +6,7 @@ import shutil
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -141,7 +142,7 @@ class Queue:
 
     @contextmanager
     def _copy_inputs(self, job: Job) -> Iterator[tuple[str, str]]:
-        """Copies the job's images and videos, but not its LoRAs, into a new folder of the queue.
+        """Copies the job's images, videos and sound, but no weights, into a new folder of the queue.
 
         Yields the job as JSON, with the paths of the copies, and that folder.
         """
@@ -160,8 +161,7 @@ class Queue:
             return str(target)
 
         try:
-            copied = job.model_copy(update={"loras": None}).with_paths(copy)
-            stored = copied.model_copy(update={"loras": job.loras, "preset": None})
+            stored = job.with_media(cache(copy)).model_copy(update={"preset": None})  # shots may share an image
             yield json.dumps(stored.given()), folder
         except UserError:
             remove(self.folder / folder)

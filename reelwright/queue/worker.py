@@ -17,6 +17,7 @@ from reelwright.compare import Comparison, closeness, compare
 from reelwright.job.options import Job
 from reelwright.job.settings import Settings
 from reelwright.output import check_writable, clear_leftovers, deliver, read_record
+from reelwright.output.whole import is_whole
 from reelwright.queue.entry import Made, QueueEntry
 from reelwright.queue.kept_inputs import STAGING
 from reelwright.queue.lease import Lease
@@ -134,6 +135,8 @@ def _found_video(entry: QueueEntry, staging: Path) -> Made | None:
         for path in staging.glob("[!.]*"):
             if record := read_record(path):
                 return Made(files=[path.name], seconds=0, attention=record.get("attention"))
+            if entry.job.get("metadata") == "none" and is_whole(path, frames=1):  # a folder appears whole or not at all
+                return Made(files=[path.name], seconds=0)
     return None
 
 

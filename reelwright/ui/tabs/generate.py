@@ -5,7 +5,6 @@ from typing import Any
 
 import gradio as gr
 
-from reelwright.plan.describe import describe
 from reelwright.queue.entry import QueueEntry
 from reelwright.resolve.options import draws_seed
 from reelwright.runner import Task
@@ -70,9 +69,9 @@ def build(app: AppState, load: Any, ticks: list[Any]) -> Form:
 def _plan_html(task: Task, seed: int | None) -> str:
     """The plan under the Generate button. `seed` is None if it is random, since that is drawn again when queueing."""
     facts = markup.facts(task.job.given() | {"model": None, "seed": seed})
-    download = "" if task.model.download_bytes() else " · nothing to download"
+    download = "" if task.model.download_bytes() or task.finishing.missing_sources() else " · nothing to download"
     headline = tag("p", tag("b.rw-fits", "Fits. "), facts, download)
-    description = describe(task.plan)
+    description = task.description()
     summary = tag("summary", f"{description.memory} · {description.time}")
     details = tag("details", summary, markup.notes(description.details))
     return markup.join([headline, details, markup.notes(task.planned().notices)])

@@ -7,18 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from models.wan.transformer import WanTransformer
+    from reelwright.finishing.files import finish
     from reelwright.job.options import Job
     from reelwright.runner import generate
     from shared.attention.api import pay_attention, pay_attention_packed
     from shared.errors import UserError
 
 __version__ = "0.1.0"
-__all__ = ["Job", "UserError", "WanTransformer", "generate", "pay_attention", "pay_attention_packed"]
+__all__ = ["Job", "UserError", "WanTransformer", "finish", "generate", "pay_attention", "pay_attention_packed"]
 
 _MODULES = {
     "Job": "reelwright.job.options",
     "UserError": "shared.errors",
     "WanTransformer": "models.wan.transformer",
+    "finish": "reelwright.finishing.files",
     "generate": "reelwright.runner",
     "pay_attention": "shared.attention.api",
     "pay_attention_packed": "shared.attention.api",
@@ -41,7 +43,7 @@ def _refuse_clash(package: str) -> None:
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name in ("WanTransformer", "generate"):  # the other exports work beside a user's own "models"
+    if name in ("WanTransformer", "finish", "generate"):  # the other exports work beside a user's own "models"
         _refuse_clash("models")
     return getattr(import_module(_MODULES[name]), name)
 

@@ -147,7 +147,7 @@ class Runner:
             clip = ClipWriter(
                 task.job,
                 task.output_folder,
-                _record_extras(task),
+                _record_extras(task, board),
                 on_frame if is_direct else None,
                 finishing.output.frames,
                 finishing.sound,
@@ -264,10 +264,14 @@ def _notices_of(plans: Sequence[Plan]) -> list[str]:
     return list(dict.fromkeys(notice for plan in plans for notice in plan.notices))
 
 
-def _record_extras(task: Task) -> dict[str, object]:
+def _record_extras(task: Task, board: Storyboard) -> dict[str, object]:
     """What a video's record holds beside the job."""
     extras: dict[str, object] = {"notice": task.model.definition.notice, "mark": task.mark, "weights": task.weights}
-    return extras | {"finishing": task.finishing.methods} if task.finishing.methods else extras
+    if task.finishing.methods:
+        extras["finishing"] = task.finishing.methods
+    if board.cuts:
+        extras["cuts"] = [cut / task.job.fps for cut in sorted(board.cuts)]  # in seconds, so that `finish` blends none
+    return extras
 
 
 def _make_shots(task: Task, board: Storyboard, monitor: Monitor, render_shot: "RenderShot", reuse: bool) -> "MadeShots":

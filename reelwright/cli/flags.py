@@ -37,6 +37,11 @@ def folder_flags() -> Decorator:
     return _flags(Settings, ["model_folders", "download_dir"])
 
 
+def finishing_settings_flags() -> Decorator:
+    """Adds the flags of the settings that matter when nothing is sampled."""
+    return _flags(Settings, ["output_dir", "model_folders", "download_dir", "device", "vram", "ram"])
+
+
 def settings_flags(*, with_job_defaults: bool = False) -> Decorator:
     """Adds a flag for each setting. Those that are also job options are added only `with_job_defaults`."""
     return _flags(Settings, list(Settings.model_fields) if with_job_defaults else _MACHINE_KEYS)

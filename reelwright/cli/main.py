@@ -16,6 +16,7 @@ from reelwright.cli.flags import (
     card_flag,
     check_card_flags,
     dry_run_flag,
+    finishing_settings_flags,
     given,
     job_flags,
     json_flag,
@@ -29,6 +30,7 @@ from reelwright.cli.ray_flags import RayCommand, ray_flags
 from reelwright.cli.repeats import tell_of_repeats
 from reelwright.cli.stdout import full_disk_explained
 from reelwright.cli.torchrun import INTERRUPTED, launched_ranks, run_as_a_rank
+from reelwright.job.options import FINISHING, Job
 from reelwright.job.paths import unquoted
 from reelwright.job.settings import Settings, load_settings
 from shared.errors import UserError
@@ -87,7 +89,7 @@ class Commands(click.Group):
 @click.pass_context
 def commands(context: click.Context, /, **flags: Any) -> None:
     """Makes video with the Wan diffusion transformers. Without a command, serves the web page on 127.0.0.1."""
-    if launched_ranks() > 1 and context.invoked_subcommand in (None, "doctor", "bench") and not flags["process"]:
+    if launched_ranks() > 1 and context.invoked_subcommand in (None, "doctor", "bench", "finish") and not flags["process"]:
         raise UserError("Under torchrun, the ranks share the jobs of generate, batch or compare. Run this without it.")
     if context.invoked_subcommand:
         if any(context.get_parameter_source(key) is ParameterSource.COMMANDLINE for key in flags):
@@ -186,6 +188,23 @@ def compare(text: str | None, dry_run: bool, as_json: bool, **flags: Any) -> Non
     from reelwright.cli.comparison import run_comparison
 
     sys.exit(run_comparison(listed[0], flags, dry_run, as_json))
+
+
+@commands.command()
+@click.argument("files", nargs=-1, required=True, type=ANY_PATH)
+@job_flags(without=tuple(key for key in Job.model_fields if key not in FINISHING))
+@click.option("--fps", type=int, help="The rate of a folder of frames that has no record.")
+@finishing_settings_flags()
+@dry_run_flag
+@json_flag
+def finish(files: tuple[Path, ...], dry_run: bool, as_json: bool, **flags: Any) -> None:
+    """Give videos that exist a sound track, another frame rate or another size.
+
+    Each is saved as NAME_finished.mp4 in the output folder, and keeps its sound unless --audio is given.
+    """
+    from reelwright.cli.finishing import finish_files
+
+    sys.exit(finish_files(files, flags, dry_run, as_json))
 
 
 @commands.command()

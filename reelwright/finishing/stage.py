@@ -14,7 +14,7 @@ import numpy as np
 from reelwright.finishing.plan import Finishing
 from shared.errors import UserError
 from shared.finishing.interpolation_filter import Minterpolate
-from shared.finishing.resizing import resize
+from shared.finishing.resizing import resize, size_of
 from shared.finishing.retiming import Interpolator, retime
 from shared.media.video import WriteFrame
 from shared.monitor import Monitor
@@ -82,14 +82,17 @@ class Finisher:
 
     def _watched(self, frames: Frames) -> Iterator[np.ndarray]:
         for frame in frames:
-            if self._on_frame:
+            if self._on_frame and size_of(frame) == self._plan.source.size:
                 self._on_frame(frame)
             yield frame
 
     def _resized(self, frames: Frames) -> Iterator[np.ndarray]:
-        if self.upscaler:
-            return self.upscaler.upscale(frames, self._plan.size, lambda done, total: self._monitor.check())
-        return resize(frames, self._plan.size)
+        size = self._plan.size
+        for frame in frames:
+            if self.upscaler and size_of(frame) != size:  # a kept source may have the size already
+                yield from self.upscaler.upscale([frame], size, lambda done, total: self._monitor.check())
+            else:
+                yield from resize([frame], size)
 
 
 @contextmanager

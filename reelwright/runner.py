@@ -29,6 +29,7 @@ from reelwright.plan.backends import choose, subjects_for
 from reelwright.plan.describe import Description, describe
 from reelwright.plan.machine import read_machine
 from reelwright.plan.planner import Plan, make_plan
+from reelwright.plan.time_estimate import estimate_seconds
 from reelwright.plan.trials import read_trials
 from reelwright.plan.unused import unused_notices
 from reelwright.resolve.options import resolve
@@ -45,10 +46,8 @@ from shared.monitor import Monitor
 from shared.trial.run import measure_missing
 
 if TYPE_CHECKING:
-    from reelwright.output import ClipWriter
     from reelwright.render.facts import Facts
     from reelwright.render.model_cache import ModelCache
-    from reelwright.render.shots import MadeShots, RenderShot
     from reelwright.render.sink import FrameSink
     from shared.media.video import WriteFrame
 
@@ -75,13 +74,26 @@ class Task:
     def plans(self) -> tuple[Plan, ...]:
         return self.plan, *self.later_plans
 
+    @property
+    def storyboard(self) -> Storyboard:
+        return storyboard_of(self.job, self.model)
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the frames can go from the decoder straight into the video."""
+        return self.storyboard.is_plain and not self.finishing.changes_picture
+
+    def seconds(self) -> float | None:
+        """The time to denoise and decode all the shots, if it can be estimated."""
+        return estimate_seconds(*self.plans)
+
     def with_plans(self, plans: Sequence[Plan]) -> Self:
         return replace(self, plan=plans[0], later_plans=tuple(plans[1:]))
 
     def description(self) -> Description:
         """The plan in words, with the job's shots and its finishing."""
         sampling = describe(*self.plans)
-        details = (*storyboard_of(self.job, self.model).describe(), *sampling.details, *self.finishing.describe())
+        details = (*self.storyboard.describe(), *sampling.details, *self.finishing.describe())
         time = f"{sampling.time}; finishing is not counted" if self.finishing.changes_picture else sampling.time
         return Description(details, sampling.memory, time)
 
@@ -131,38 +143,33 @@ class Runner:
 
         `on_frame` sees each frame as it was sampled, before finishing and compression. With it, no shot is reused.
         """
-        from reelwright.finishing.stage import with_weights_ready  # PyAV and NumPy would slow a dry run
-        from reelwright.output import ClipWriter, clear_leftovers
+        from reelwright.output import ClipWriter, clear_leftovers  # PyAV and NumPy would slow a dry run
 
-        assert not self.machine.described, "a card that is not here can only be planned for"
-        board = storyboard_of(task.job, task.model)
-        task = self._run_trials(task, monitor)
-        for notice in task.notices:
-            monitor.notice(notice)
+        task = self._start(task, monitor)
         with monitor.timed("total"):
             clear_leftovers()
-            task = replace(task, finishing=with_weights_ready(task.finishing, monitor))
-            finishing = task.finishing
-            is_direct = board.is_plain and not finishing.changes_picture
-            clip = ClipWriter(
-                task.job,
-                task.output_folder,
-                _record_extras(task, board),
-                on_frame if is_direct else None,
-                finishing.output.frames,
-                finishing.sound,
-            )
-            with clip:
-                files = task.model.files(monitor)
-                if is_direct:
-                    facts = [self._render(task, files, 0, board.shots[0].job, monitor, clip)]
-                    attention = facts[0].attention
-                else:
-                    render_shot = partial(self._render, task, files)
-                    made = _make_shots(task, board, monitor, render_shot, reuse=on_frame is None)
-                    facts, attention = made.facts, made.attention
-                    self._finish(task, made, clip, monitor, on_frame)
+            task = _with_finishing_ready(task, monitor)
+            frames, sound = task.finishing.output.frames, task.finishing.sound
+            watch_writes = on_frame if task.is_direct else None
+            with ClipWriter(task.job, task.output_folder, _record_extras(task), watch_writes, frames, sound) as clip:
+                attention, facts = self._make(task, monitor, clip, on_frame)
         return _result(task, clip.path, attention, facts, monitor)
+
+    def stream(self, task: Task, monitor: Monitor, write: "WriteFrame") -> None:
+        """Like `run`, but gives each delivered frame to `write`, and saves no video."""
+        from reelwright.render.sink import CallbackSink  # NumPy would slow a dry run
+
+        task = _with_finishing_ready(self._start(task, monitor), monitor)
+        self._make(task, monitor, CallbackSink(write))
+
+    def unload(self) -> None:
+        """Frees the models that are loaded."""
+        if self._models is not None:
+            from shared.memory.device import release
+
+            device = self._models.device
+            self._models = None
+            release(device)
 
     def attempt(self, task: Task, monitor: Monitor, on_frame: "WriteFrame | None" = None) -> Result:
         """Like `run`, but returns a failed result instead of raising, so that a batch can go on."""
@@ -188,12 +195,20 @@ class Runner:
                 plans.append(plan(shot.job))
         return tuple(plans)
 
+    def _start(self, task: Task, monitor: Monitor) -> Task:
+        """Settles the task's plan, and gives its notices."""
+        assert not self.machine.described, "a card that is not here can only be planned for"
+        task = self._run_trials(task, monitor)
+        for notice in task.notices:
+            monitor.notice(notice)
+        return task
+
     def _run_trials(self, task: Task, monitor: Monitor) -> Task:
         """Runs the missing trials, and plans again if their results change the backends.
 
         A trial checks and times one kernel on this card, in a child process. Its result is kept on disk.
         """
-        board = storyboard_of(task.job, task.model)
+        board = task.storyboard
         meanwhile = partial(_import_renderer, task.model)
         for shot in board.shots:
             subjects = subjects_for(shot.job, self.machine, read_measurements())
@@ -208,6 +223,27 @@ class Runner:
         model = task.model.for_precision(task.plan.backends.precision)
         return replace(task, model=model, notices=[*kept, *_notices_of(task.plans)])
 
+    def _make(
+        self, task: Task, monitor: Monitor, sink: "FrameSink", on_frame: "WriteFrame | None" = None
+    ) -> tuple[str, list["Facts"]]:
+        """Samples and finishes a clip into a sink. Returns the attention that ran, and each rendered shot's facts."""
+        from reelwright.finishing.stage import finisher
+        from reelwright.render.shots import make_shots
+
+        board = task.storyboard
+        render_shot = partial(self._render, task, task.model.files(monitor))
+        if task.is_direct:
+            facts = render_shot(0, board.shots[0].job, monitor, sink)
+            return facts.attention, [facts]
+        made = make_shots(board, task.model, monitor, render_shot, mark=task.mark, reuse=on_frame is None)
+        if self._models and task.finishing.uses_networks:
+            self._models.evict_blocks()
+        with _sampling_kept(task.job, monitor), finisher(task.finishing, monitor, on_frame) as tools:
+            sink.start(made.attention)
+            tools.write_all(made.frames(tools.finish), sink.write)
+            sink.finish()
+        return made.attention, made.facts
+
     def _render(
         self, task: Task, files: Files, index: int, job: ResolvedJob, monitor: Monitor, sink: "FrameSink"
     ) -> "Facts":
@@ -219,19 +255,6 @@ class Runner:
         if self._models is None:
             self._models = ModelCache(self.machine.device)
         return render(job, task.model, files, task.plans[index], self._models, monitor, sink)
-
-    def _finish(
-        self, task: Task, made: "MadeShots", clip: "ClipWriter", monitor: Monitor, on_frame: "WriteFrame | None"
-    ) -> None:
-        """Passes the shots' stored frames through the finishing, and into the clip."""
-        from reelwright.finishing.stage import finisher
-
-        if self._models and task.finishing.uses_networks:
-            self._models.evict_blocks()
-        with _sampling_kept(task.job, monitor), finisher(task.finishing, monitor, on_frame) as tools:
-            clip.start(made.attention)
-            tools.write_all(made.frames(tools.finish), clip.write)
-            clip.finish()
 
 
 def checked(job: Job, settings: Settings, device: str) -> tuple[ResolvedJob, Model, list[str]]:
@@ -264,20 +287,20 @@ def _notices_of(plans: Sequence[Plan]) -> list[str]:
     return list(dict.fromkeys(notice for plan in plans for notice in plan.notices))
 
 
-def _record_extras(task: Task, board: Storyboard) -> dict[str, object]:
+def _record_extras(task: Task) -> dict[str, object]:
     """What a video's record holds beside the job."""
     extras: dict[str, object] = {"notice": task.model.definition.notice, "mark": task.mark, "weights": task.weights}
     if task.finishing.methods:
         extras["finishing"] = task.finishing.methods
-    if board.cuts:
-        extras["cuts"] = [cut / task.job.fps for cut in sorted(board.cuts)]  # in seconds, so that `finish` blends none
+    if cuts := task.storyboard.cuts:
+        extras["cuts"] = [cut / task.job.fps for cut in sorted(cuts)]  # in seconds, so that `finish` blends none
     return extras
 
 
-def _make_shots(task: Task, board: Storyboard, monitor: Monitor, render_shot: "RenderShot", reuse: bool) -> "MadeShots":
-    from reelwright.render.shots import make_shots  # PyAV and NumPy would slow a dry run
+def _with_finishing_ready(task: Task, monitor: Monitor) -> Task:
+    from reelwright.finishing.stage import with_weights_ready
 
-    return make_shots(board, task.model, monitor, render_shot, mark=task.mark, reuse=reuse)
+    return replace(task, finishing=with_weights_ready(task.finishing, monitor))
 
 
 @contextmanager

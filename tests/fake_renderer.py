@@ -19,7 +19,7 @@ class FakeRenderer:
 
     def model_cache(self, device):
         self.jobs_since_loading = 0
-        return SimpleNamespace(evict_blocks=lambda: None)
+        return SimpleNamespace(device=SimpleNamespace(type="cpu"), evict_blocks=lambda: None)
 
     def render(self, job, model, files, plan, models, monitor, sink):
         import numpy as np

@@ -2,8 +2,6 @@
 
 Each video's record holds a mark: a hash of the job's options and input files. The videos are the only list of finished
 jobs, so one that is deleted is made again. So is one that is cut short, or whose weights have been replaced.
-
-A video with `metadata: none` has no record. Its mark is noted in the data folder, for as long as it is not moved.
 """
 
 import hashlib
@@ -18,10 +16,7 @@ from typing import NamedTuple
 from reelwright.batch.weight_marks import is_download, were_replaced
 from reelwright.job.options import ResolvedJob
 from reelwright.runner import Task
-from shared.files import atomic, stamp
-from shared.folders import data_folder
-
-NOTE_VERSION = 1
+from shared.files import stamp
 
 Stamp = Callable[[Path], list[tuple[str, int, int]]]
 
@@ -69,29 +64,11 @@ class FinishedVideos:
                 if path.suffix.lower() == ".mp4" or path.is_dir():
                     from reelwright.output import read_record  # PyAV would slow a dry run that has no videos to read
 
-                    match read_record(path) or _read_note(path):
-                        case {"mark": str(mark), "job": {"seed": int(seed)}, **rest}:
-                            by_mark[mark].append(Video(path, seed, rest.get("weights")))
+                    record = read_record(path) or {}
+                    match record:
+                        case {"mark": str(mark), "job": {"seed": int(seed)}}:
+                            by_mark[mark].append(Video(path, seed, record.get("weights")))
         return by_mark
-
-
-def note_if_unrecorded(task: Task, video: Path) -> None:
-    """Notes what a batch needs to know of a video that has no record. A failure only costs making it again."""
-    if task.job.metadata == "none":
-        note = {"version": NOTE_VERSION, "mark": task.mark, "job": {"seed": task.job.seed}, "weights": task.weights}
-        with suppress(OSError), atomic(_note_file(video)) as partial:
-            partial.write_text(json.dumps(note), encoding="utf-8")
-
-
-def _read_note(video: Path) -> object:
-    with suppress(OSError, ValueError):
-        return json.loads(_note_file(video).read_bytes())
-    return None
-
-
-def _note_file(video: Path) -> Path:
-    key = hashlib.sha256(ascii(stamp(video.resolve())).encode()).hexdigest()[:32]
-    return data_folder() / "finished" / f"{key}.json"
 
 
 def _fault(video: Video, task: Task) -> str | None:

@@ -11,7 +11,6 @@ from typing import Any, TextIO
 
 import click
 
-from reelwright.batch.finished import note_if_unrecorded
 from reelwright.batch.prepare import in_running_order, prepare_batch
 from reelwright.batch.read import BatchItem, read_source
 from reelwright.batch.seeds import UnfinishedSeeds
@@ -140,10 +139,8 @@ def _run(runner: Runner, task: Task, unfinished: UnfinishedSeeds | None) -> Resu
             unfinished.keep(task)
     with terminal_monitor() as monitor:
         result = runner.attempt(task, monitor)
-    if not result.output:
+    if result.error:
         say(f"Error: {result.error}")
-        return result
-    note_if_unrecorded(task, result.output)
-    if task.has_drawn_seed and unfinished:
+    elif task.has_drawn_seed and unfinished:
         unfinished.forget(task)
     return result

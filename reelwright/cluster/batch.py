@@ -9,7 +9,6 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from reelwright.batch.finished import note_if_unrecorded
 from reelwright.catalogue.model import Model
 from reelwright.cluster.pool import STATUS_GROUP, Slot, WorkerPool, cause_of
 from reelwright.cluster.transfer import Contents, JobPacker, RemoteJob, inputs_of, planning_inputs_of, write
@@ -185,7 +184,6 @@ class Cluster:
             output = save(partial(write, contents), state.task.output_folder, output_name(job), suffix)
         except UserError as error:
             return self._failed(state, str(error))
-        note_if_unrecorded(state.task, output)
         return replace(result, job=job, output=output, notices=state.monitor.notices)
 
     def _failed(self, state: _JobState, error: str) -> Result:

@@ -13,6 +13,7 @@ from reelwright.job.images import ImageFile, listed_images
 from reelwright.job.paths import MAX_PATH, File, checked_path, unquoted
 from reelwright.job.schema import Schema, check_hub_file, listed, one_of
 from shared.attention.modes import mode_names, refusal
+from shared.media.rate import exact_rate
 
 MAX_SIDE = 4096
 MAX_PIXELS = 3840 * 2160
@@ -477,9 +478,7 @@ class ResolvedJob(Job):
     @property
     def output_rate(self) -> Fraction:
         """The delivered frame rate. 29.97 and its like stand for television's exact rates, such as 30000/1001."""
-        rate = Fraction(self.output_fps or self.fps).limit_denominator(1001)
-        television = Fraction(round(rate * Fraction(1001, 1000)) * 1000, 1001)
-        return television if rate.denominator > 2 and abs(rate - television) < 0.005 else rate
+        return exact_rate(self.output_fps or self.fps)
 
     @property
     def delivered_size(self) -> tuple[int, int]:

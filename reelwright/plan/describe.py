@@ -75,10 +75,9 @@ def _memory(plan: Plan) -> str:
 
 
 def _time(plan: Plan, shot_plans: Sequence[Plan]) -> str:
-    estimates = list(map(estimate_seconds, shot_plans))
-    if None in estimates:
+    seconds = estimate_seconds(*shot_plans)
+    if seconds is None:
         return "not measured yet"
-    seconds = sum(filter(None, estimates))
     text = f"about {timedelta(seconds=ceil(seconds))}"
     if plan.machine.described:
         text += " to denoise and decode"

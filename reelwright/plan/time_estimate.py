@@ -25,8 +25,13 @@ class _Stage(NamedTuple):
     attention: str | None
 
 
-def estimate_seconds(plan: Plan) -> float | None:
+def estimate_seconds(*shot_plans: Plan) -> float | None:
     """The time to denoise and decode. None until this card has done similar work; calculated for a described card."""
+    estimates = list(map(_seconds_of_one, shot_plans))
+    return None if None in estimates else sum(filter(None, estimates))
+
+
+def _seconds_of_one(plan: Plan) -> float | None:
     if plan.machine.described:
         card = find_card(plan.machine.name)
         return calculated_seconds(card, plan.workload, plan.backends, plan.needs, plan.memory)

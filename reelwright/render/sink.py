@@ -1,5 +1,7 @@
 """Where a render sends its frames."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -16,3 +18,19 @@ class FrameSink(Protocol):
 
     def finish(self) -> None:
         """Called after the last frame. When it returns, the video is complete on disk."""
+
+
+@dataclass(frozen=True)
+class CallbackSink:
+    """The sink that only hands each frame to a function."""
+
+    on_frame: Callable[[np.ndarray], None]
+
+    def start(self, attention: str) -> None:
+        pass
+
+    def write(self, frame: np.ndarray) -> None:
+        self.on_frame(frame)
+
+    def finish(self) -> None:
+        pass

@@ -17,9 +17,7 @@ def build(app: AppState) -> None:
 
     def submit(job: dict) -> int:
         """Checks and queues a job, and returns its id."""
-        if isinstance(job, dict):  # `Job.parse` refuses anything else
-            job = {key: _paths(value) if key in INPUTS else value for key, value in job.items()}
-        return app.submit(Job.parse(job))
+        return app.submit(Job.parse(_with_paths(job)))
 
     def status(id: int) -> dict:
         """Where a job stands."""
@@ -52,6 +50,14 @@ def _id(value: Any) -> int:
     if type(value) is not int:
         raise UserError("A job's id is a whole number. Give the one that submit returned.")
     return value
+
+
+def _with_paths(job: Any) -> Any:
+    """A job or a shot with the paths of its uploads. `Job.parse` refuses anything that is no dict."""
+    if not isinstance(job, dict):
+        return job
+    job = {key: _paths(value) if key in (*INPUTS, "audio") else value for key, value in job.items()}
+    return job | {"shots": list(map(_with_paths, job["shots"]))} if isinstance(job.get("shots"), list) else job
 
 
 def _paths(value: Any) -> Any:

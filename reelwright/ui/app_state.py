@@ -6,7 +6,7 @@ from typing import Any
 
 from reelwright.catalogue.model import DEMO
 from reelwright.compare import prepare_comparison
-from reelwright.job.options import Job
+from reelwright.job.options import Job, Lora
 from reelwright.job.settings import Settings, save_settings
 from reelwright.output import check_writable
 from reelwright.queue.entry import Variants
@@ -84,9 +84,13 @@ class AppState:
 def _self_contained(task: Task) -> Job:
     """The resolved job, with each hub LoRA's repo put back, since the worker may still have to download it."""
     sources = {str(source.location(task.model.downloads)): source for source in task.model.loras}
-    loras = []
-    for lora in task.job.loras:
-        if source := sources.get(lora.path):
-            lora = lora.model_copy(update={"repo": source.repo, "path": source.path, "bytes": source.bytes})
-        loras.append(lora)
-    return task.job.model_copy(update={"loras": tuple(loras)})
+
+    def from_the_hub(lora: Lora) -> Lora:
+        source = sources.get(lora.path)
+        return lora.model_copy(update={"repo": source.repo, "path": source.path, "bytes": source.bytes}) if source else lora
+
+    def with_repos(job: Job) -> Job:
+        loras = job.loras and tuple(map(from_the_hub, job.loras))
+        return job.model_copy(update={"loras": loras, "shots": job.shots and tuple(map(with_repos, job.shots))})
+
+    return with_repos(task.job)

@@ -5,7 +5,8 @@ from typing import Any
 
 import gradio as gr
 
-from reelwright.job.options import CACHES, FORMATS, PRECISIONS, QUALITIES, SAMPLERS, Job
+from reelwright.job.options import CACHES, FORMATS, METADATA, PRECISIONS, QUALITIES, SAMPLERS, Job
+from reelwright.ui.finishing_list import METHOD_KEYS
 from shared.attention.modes import mode_names
 
 LABELS = {
@@ -21,10 +22,13 @@ LABELS = {
     "riflex": "RIFLEx",
     "svi": "SVI 2 Pro",
     "fps": "Frame rate",
+    "audio": "Sound",
+    "output_fps": "Delivered frame rate",
+    "output_size": "Delivered size",
     "name": "File name",
 }
 _SEPARATORS = {"window_prompts": "\n", "shots": "\n", "preset": " + "}  # between a list's items, if not a comma
-_SHORT = ("size", "frames", "steps", "seed", "guidance", "guidance_low", "sampler")
+_SHORT = ("size", "frames", "seconds", "steps", "seed", "guidance", "guidance_low", "sampler")
 
 # Gradio's `preprocess` opens an uploaded image, and fails on a bad one without a reason. We take only the path, so that
 # our loader converts the image or says why it cannot.
@@ -45,6 +49,8 @@ def option_field(key: str) -> Any:
     field = Job.model_fields[key]
     info = None if key in (*_SHORT, "attention", "precision") else field.description
     common = {"label": label(key), "info": info, "min_width": 100 if key in _SHORT else 260}
+    if key in METHOD_KEYS:  # the form lists the choices, since they depend on the model folders
+        return gr.Dropdown([("Default", "")], value="", allow_custom_value=True, **common)
     if choices := _choices(key):
         return gr.Dropdown([("Default", ""), *choices], value="", **common)
     if key in ("negative_prompt", "window_prompts", "shots"):
@@ -87,4 +93,5 @@ def _choices(key: str) -> list[str] | None:
     if Job.model_fields[key].annotation == bool | None:
         return ["on", "off"]
     lists = {"sampler": SAMPLERS, "precision": PRECISIONS, "quality": QUALITIES, "format": FORMATS, "cache": CACHES}
+    lists["metadata"] = METADATA
     return mode_names() if key == "attention" else lists.get(key)

@@ -13,18 +13,26 @@ from reelwright.catalogue.library import open_library
 from reelwright.catalogue.local_files import loras_folder
 from reelwright.catalogue.model import DEMO, Model, default_model, find_model
 from reelwright.job.files import asked_for, preset_files
-from reelwright.job.options import INPUTS, Job
+from reelwright.job.options import INPUTS, SOURCE, Job
 from reelwright.job.paths import unquoted
 from reelwright.ui.app_state import AppState
 from reelwright.ui.events import on, panel
 from reelwright.ui.fields import as_text, as_value, label, media_field, option_field
-from reelwright.ui.files import served
+from reelwright.ui.files import is_within, served, served_folder
+from reelwright.ui.finishing_list import METHOD_KEYS, listed_methods
 from reelwright.ui.lora_rows import LoraRows
 from reelwright.ui.markup import notes
 from shared.errors import UserError
+from shared.media.sound_check import has_sound
 
 EXAMPLE = "a red circle moving left"
-BASICS = ("size", "frames", "steps", "seed"), ("guidance", "guidance_low", "sampler"), ("negative_prompt",)
+BASICS = (
+    ("size", "frames", "seconds", "steps", "seed"),
+    ("guidance", "guidance_low", "sampler"),
+    ("negative_prompt",),
+)
+_FINISHING = ("output_fps", "interpolator"), ("output_size", "upscaler"), ("audio", "metadata")
+_VIDEOS = ("video", "continue_from", "control_video")
 _EXPERT_KEYS = ("guidance_low", "boundary")  # shown only for a model with two experts
 _NEEDS_INPUT = {"strength": "video", "control_scale": "control_video"}  # shown only with that input
 
@@ -67,9 +75,16 @@ class Form:
         preset = self.fields["preset"]
         on([load, model.change, self.revision.change], self._adapt, [model, preset], self.outputs)
         on(preset.select, self._choose_preset, preset, self.outputs)
+        on(self._track.upload, lambda path: str(path), self._track, self.fields["audio"])
         on(self.reset.click, lambda model: self.fill(Job(model=model or None)), model, self.outputs)
 
     def read(self, values: Updates) -> Job:
+        """The job to run. Unless the form or a preset says otherwise, it keeps the sound of its input videos."""
+        job = self.read_as_typed(values)
+        is_open = not job.audio and "audio" not in self._preset(values[self.fields["preset"]])
+        return job.model_copy(update={"audio": SOURCE}) if is_open and _may_have_sound(job) else job
+
+    def read_as_typed(self, values: Updates) -> Job:
         """The job in the form, without the options that the chosen model hides."""
         given = {key: as_value(key, values[field]) for key, field in self.fields.items()}
         hidden = self.hidden(given["model"])
@@ -124,6 +139,11 @@ class Form:
             for keys in BASICS:
                 with gr.Row():
                     self.fields |= {key: option_field(key) for key in keys}
+        with gr.Accordion("Sound, frame rate and delivered size", open=False):
+            for keys in _FINISHING:
+                with gr.Row():
+                    self.fields |= {key: option_field(key) for key in keys}
+            self._track = gr.UploadButton("Upload a sound track", size="md", elem_id="track")
         with gr.Accordion("LoRAs", open=False):
             self._loras = LoraRows(self._app)
             panel(notes([f"Put LoRA files in {loras_folder()}, or name a model folder in Settings."]))
@@ -175,6 +195,8 @@ class Form:
                 updates[field]["placeholder"] = as_text(key, defaults.get(key))
         updates[self.fields["model"]] = gr.update(choices=self._models())
         updates[self.fields["preset"]] = gr.update(choices=_presets())
+        for key in METHOD_KEYS:
+            updates[self.fields[key]] = gr.update(choices=[("Default", ""), *listed_methods(key, self._app.settings)])
         return updates | self._loras.adapt()
 
     def _choose_preset(self, name: str | None) -> Updates:
@@ -185,6 +207,14 @@ class Form:
         if "loras" in given:
             updates |= self._loras.fill(())
         return updates | self.revised(())
+
+
+def _may_have_sound(job: Job) -> bool:
+    """Whether an input video has sound. A path that was typed into a shot is not opened before it has been allowed."""
+    videos = [getattr(part, key) for part in (job, *(job.shots or ())) for key in _VIDEOS if getattr(part, key)]
+    with suppress(UserError):  # the plan explains a bad file
+        return any(not is_within(video, served_folder()) or has_sound(Path(video)) for video in videos)
+    return False
 
 
 def _presets() -> list[tuple[str, str]]:

@@ -6,7 +6,9 @@ from reelwright.catalogue.definition import definition_files
 from reelwright.job.files import preset_files
 from reelwright.job.options import Job
 from reelwright.job.settings import Settings
+from reelwright.resolve.extension import with_source_record
 from reelwright.ui.files import is_within, served_folder
+from reelwright.ui.finishing_list import METHOD_KEYS, is_listed
 from reelwright.ui.lora_list import listed_loras, listed_name
 from shared.errors import UserError
 
@@ -22,17 +24,25 @@ class PathPolicy:
 
         The job's `name` needs no check: it never leaves the output folder.
         """
+        job.with_media(self._check_upload)
+        self._check_names(job, settings)
+        if self.is_remote:
+            self._check_names(with_source_record(job)[0], settings)  # an upload's record may name any path
+
+    def _check_names(self, job: Job, settings: Settings) -> None:
         if job.model and not self.allows_model(job.model):
             raise _refusal("model", "Choose a listed model")
         if job.model_low and job.model_low.lower() != "none" and not self.allows_model(job.model_low):
             raise _refusal("low-noise model", "Choose a listed model")
         if not all(map(self.allows_preset, job.presets)):
             raise _refusal("preset", "Choose a listed preset")
-        if job.loras and self.is_remote:
+        if job.all_loras and self.is_remote:
             listed = listed_loras(settings)
-            if not all(listed_name(lora, listed, settings.downloads) for lora in job.loras):
+            if not all(listed_name(lora, listed, settings.downloads) for lora in job.all_loras):
                 raise _refusal("LoRA", "Choose one from the LoRA folders")
-        job.model_copy(update={"loras": None}).with_paths(self._check_upload)
+        for key in METHOD_KEYS:
+            if self.is_remote and (value := getattr(job, key)) and not is_listed(key, value, settings):
+                raise _refusal(key, "Choose a listed one")
 
     def _check_upload(self, path: str) -> str:
         if self.is_remote and not is_within(path, served_folder()):

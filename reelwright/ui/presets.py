@@ -7,6 +7,7 @@ from typing import Any
 
 from reelwright.job.files import VERSION, asked_for, layers_of
 from reelwright.job.options import INPUTS, Job
+from reelwright.ui.files import is_within, served_folder
 from shared.errors import UserError
 from shared.files import atomic
 from shared.folders import config_folder
@@ -16,7 +17,7 @@ from shared.media.names import safe_name
 def save_preset(name: str, job: Job) -> Path:
     """Saves the job's options, layered over those of its own presets, and returns the file.
 
-    Images and videos are left out, because uploads last only as long as the page.
+    Uploads are left out, because they last only as long as the page.
     """
     name = "-".join(name.lower().split())
     if not re.fullmatch(r"\w[\w-]{0,39}", name) or safe_name(name) != name:
@@ -32,6 +33,8 @@ def save_preset(name: str, job: Job) -> Path:
     if loras:
         options["loras"] = loras
     kept = {key: value for key, value in options.items() if key not in (*INPUTS, "preset")}
+    if is_within(kept.get("audio", "/"), served_folder()):
+        del kept["audio"]
     try:
         with atomic(path) as partial:
             partial.write_text(json.dumps({"version": VERSION} | kept, indent=2, ensure_ascii=False), encoding="utf-8")

@@ -1,7 +1,7 @@
 """Dropping a video or a settings file on the page fills the form."""
 
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import gradio as gr
@@ -14,7 +14,7 @@ from reelwright.output import read_record, recorded_job
 from reelwright.ui.app_state import AppState
 from reelwright.ui.events import on
 from reelwright.ui.fields import as_text, label
-from reelwright.ui.files import is_within, naming_uploads, served_folder
+from reelwright.ui.files import is_within, naming_uploads, served, served_folder
 from reelwright.ui.form import Form, Updates
 from reelwright.ui.markup import join, tag
 from reelwright.wangp import is_wangp, read_jobs
@@ -91,7 +91,19 @@ def permitted(app: AppState, job: Job) -> tuple[Job, list[str]]:
             if not all(map(is_upload, paths)):
                 refused.append(key)
     notices = [f"{label(key)} is left empty: a shared page takes no paths on the server." for key in refused]
-    return job.model_copy(update=dict.fromkeys(refused)), notices
+
+    def usable(path: str) -> str:
+        """What to show of a path that appears as text: that of `audio`, or one in a shot."""
+        if is_upload(path) and Path(path).is_file():
+            return served(path)  # a copy, since the queue deletes its own
+        if not app.path_policy.is_remote:
+            return path
+        name = PureWindowsPath(path).name
+        notices.append(f'"{name}" must be uploaded or removed: a shared page takes no paths on the server.')
+        return name
+
+    typed = Job.model_construct(audio=job.audio, shots=job.shots).with_media(usable)
+    return job.model_copy(update=dict.fromkeys(refused) | {"audio": typed.audio, "shots": typed.shots}), notices
 
 
 def read_dropped(path: Path, is_remote: bool, model_folders: Sequence[str] = ()) -> tuple[Job, list[str]]:

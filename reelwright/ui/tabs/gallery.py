@@ -7,7 +7,8 @@ import gradio as gr
 from markupsafe import Markup
 from PIL import Image
 
-from reelwright.job.options import INPUTS
+from reelwright.job.options import INPUTS, SOURCE, Job
+from reelwright.job.shots import requests_of
 from reelwright.output import read_job
 from reelwright.ui import markup
 from reelwright.ui.app_state import AppState
@@ -73,9 +74,12 @@ def build(app: AppState, form: Form, tabs: Any, opened: Any) -> None:
         """Fills the form with a clip's job. With a `key`, the clip or its last frame becomes that input."""
         clip = index.find(app.outputs, name)
         job = read_job(clip.path)
+        had_shots = bool(job.shots)
         if key:
-            job = job.model_copy(update=dict.fromkeys([*INPUTS, "seed", "strength"]))
+            job = _what_follows(job)
         job, notices = permitted(app, job)
+        if key and had_shots:
+            notices.append("The video has several shots. The form holds the options of the last.")
         if key == "continue_from" and clip.path.is_dir():
             raise UserError("The page cannot continue a folder of frames. Take its last frame, or use --continue-from.")
         if key:
@@ -94,6 +98,14 @@ def build(app: AppState, form: Form, tabs: Any, opened: Any) -> None:
     on(reuse.click, lambda name: restore(name), chosen, to_form)
     on(extend.click, lambda name: restore(name, "continue_from"), chosen, to_form)
     on(last.click, lambda name: restore(name, "image"), chosen, to_form)
+
+
+def _what_follows(job: Job) -> Job:
+    """The options for a clip that follows this job's: those of its last shot, without inputs or seed."""
+    last = requests_of(job)[-1]
+    options = last.options | {"loras": [lora for layer in last.loras for lora in layer]}
+    dropped = (*INPUTS, "seed", "strength", "keep_source", *(["audio"] if job.audio == SOURCE else []))
+    return Job.parse({key: value for key, value in options.items() if key not in dropped})
 
 
 def _last_frame(clip: Clip, fps: int) -> str:

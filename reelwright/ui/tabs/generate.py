@@ -49,11 +49,11 @@ def build(app: AppState, load: Any, ticks: list[Any]) -> Form:
         return form.mode(None)
 
     def save_as_preset(values: Updates) -> Updates:
-        job = form.read(values)
+        job = form.read_as_typed(values)
         app.path_policy.check(job, app.settings)
         saved = save_preset(values[name], job).stem
         toast(f'The preset "{saved}" is saved.')
-        return form.revised([f'Saved as the preset "{saved}", without any images or videos. --preset finds it too.'])
+        return form.revised([f'Saved as the preset "{saved}", without any uploads. --preset finds it too.'])
 
     def cancel(event: gr.EventData) -> None:
         app.queue.cancel(int(event.id))

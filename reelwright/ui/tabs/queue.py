@@ -12,6 +12,7 @@ from reelwright.ui import markup
 from reelwright.ui.app_state import AppState
 from reelwright.ui.events import follow, on, panel
 from reelwright.ui.form import Form
+from reelwright.ui.restore import permitted
 from reelwright.ui.markup import button, tag
 
 MAX_WAITING_SHOWN = 200
@@ -55,7 +56,8 @@ def build(app: AppState, form: Form, tabs: Any, ticks: list[Any]) -> None:
     def act(count: int, event: gr.EventData) -> Any:
         id = int(event.id)
         if event.action == "edit":
-            return form.fill(Job.parse(queue.get(id).job), editing=id) | {tabs: gr.Tabs(selected="generate")}
+            job, notices = permitted(app, Job.parse(queue.get(id).job))
+            return form.fill(job, notices, editing=id) | {tabs: gr.Tabs(selected="generate")}
         actions[event.action](id)
         return {clicks: count + 1}
 

@@ -5,8 +5,8 @@ Start reading here. A job is done in two calls:
 1. `Runner.prepare` resolves and plans it. That loads no weights and imports no torch, so it is also the dry run.
 2. `Runner.run` renders it (`render/pipeline.py`) into a file (`output/`).
 
-A job with shots, or with another delivered size or rate, is rendered into frames on disk (`render/shots.py`). Those then
-pass through `finishing/` into the file.
+A job with shots, or with another delivered size or rate, is rendered into frames on disk (`render/shots.py`). Those
+then pass through `finishing/` into the file.
 """
 
 import logging
@@ -133,7 +133,9 @@ class Runner:
         board = storyboard_of(job, model)
         plans = self._plan_shots(board, model)
         sampled = Footage((job.width, job.height), Fraction(job.fps), board.frames)
-        finishing = plan_finishing(job, sampled, job.delivered_size, job.output_rate, sound, self.machine, self.settings)
+        finishing = plan_finishing(
+            job, sampled, job.delivered_size, job.output_rate, sound, self.machine, self.settings
+        )
         notices = [*_notices_of(plans), *finishing.notices]
         model = model.for_precision(plans[0].backends.precision)
         return Task(job, model, plans[0], plans[1:], finishing, notices, user_path(self.settings.output_dir))

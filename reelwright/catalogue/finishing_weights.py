@@ -52,7 +52,7 @@ def find_rife(name: str, settings: Settings) -> Network[RifeLayout]:
 
 @remembered
 def find_upscaler(name: str, settings: Settings) -> Network[UpscalerLayout]:
-    """The file that `upscaler` names. Many finetunes have the shape of "esrgan", so its copies are known by name too."""
+    """The file that `upscaler` names. Finetunes share the shape of "esrgan", so its copies are known by name too."""
     if name not in UPSCALERS:
         return _named("upscaler", name, UPSCALERS, read_upscaler_layout, settings)
     for network in _readable((Path(_ESRGAN_FILE).stem.lower(),), read_upscaler_layout, settings):
@@ -71,7 +71,9 @@ def listed_upscalers(settings: Settings) -> list[Path]:
     return _suggesting(_UPSCALER_WORDS, settings)
 
 
-def _named(key: str, name: str, names: list[str], read: Callable[[Path], Layout], settings: Settings) -> Network[Layout]:
+def _named(
+    key: str, name: str, names: list[str], read: Callable[[Path], Layout], settings: Settings
+) -> Network[Layout]:
     """The file at a path, or the one in the model folders whose path ends in the name. The suffix may be left out."""
     ending = "/" + name.replace("\\", "/").lower()
     files = [user_path(name)] if exists(user_path(name)) else [f for f in _files(settings) if _ends_in(f, ending)]
@@ -98,7 +100,9 @@ def _readable(words: tuple[str, ...], read: Callable[[Path], Layout], settings: 
 
 
 def _suggesting(words: tuple[str, ...], settings: Settings) -> list[Path]:
-    return [file for file in _files(settings) if any(word in f"{file.parent.name}/{file.name}".lower() for word in words)]
+    return [
+        file for file in _files(settings) if any(word in f"{file.parent.name}/{file.name}".lower() for word in words)
+    ]
 
 
 def _files(settings: Settings) -> list[Path]:

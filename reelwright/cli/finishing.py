@@ -32,7 +32,9 @@ def finish_files(files: Sequence[Path], flags: Mapping[str, Any], dry_run: bool,
     except UserError as error:
         return refuse(error, as_json)
     with remembering():
-        items = [_tried(file, partial(prepare_file, user_path(str(file)), options, settings, machine)) for file in files]
+        items = [
+            _tried(file, partial(prepare_file, user_path(str(file)), options, settings, machine)) for file in files
+        ]
     counts: Counter[str] = Counter()
     for number, (file, item) in enumerate(zip(files, items, strict=True), start=1):
         if isinstance(item, Result):

@@ -89,7 +89,11 @@ class Commands(click.Group):
 @click.pass_context
 def commands(context: click.Context, /, **flags: Any) -> None:
     """Makes video with the Wan diffusion transformers. Without a command, serves the web page on 127.0.0.1."""
-    if launched_ranks() > 1 and context.invoked_subcommand in (None, "doctor", "bench", "finish") and not flags["process"]:
+    if (
+        launched_ranks() > 1
+        and context.invoked_subcommand in (None, "doctor", "bench", "finish")
+        and not flags["process"]
+    ):
         raise UserError("Under torchrun, the ranks share the jobs of generate, batch or compare. Run this without it.")
     if context.invoked_subcommand:
         if any(context.get_parameter_source(key) is ParameterSource.COMMANDLINE for key in flags):

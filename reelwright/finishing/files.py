@@ -67,7 +67,9 @@ def finish(video: str | os.PathLike[str], **options: Any) -> Result:
     The options are the job keys output_fps, interpolator, output_size, upscaler, audio and metadata.
     """
     settings = load_settings()
-    task = prepare_file(user_path(unquoted(os.fspath(video))), checked_options(options), settings, read_machine(settings))
+    task = prepare_file(
+        user_path(unquoted(os.fspath(video))), checked_options(options), settings, read_machine(settings)
+    )
     return run_file(task, Monitor())
 
 

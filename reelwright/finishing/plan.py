@@ -71,7 +71,7 @@ class Finishing:
 
     @property
     def resizes_first(self) -> bool:
-        """The cheaper order: an upscaler sees the fewer frames, and otherwise the interpolator sees the smaller ones."""
+        """The cheaper order: an upscaler gets the fewer frames, or else the interpolator gets the smaller ones."""
         return self.fps > self.source.fps if self.upscaler else prod(self.size) < prod(self.source.size)
 
     @property

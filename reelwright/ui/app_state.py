@@ -87,7 +87,11 @@ def _self_contained(task: Task) -> Job:
 
     def from_the_hub(lora: Lora) -> Lora:
         source = sources.get(lora.path)
-        return lora.model_copy(update={"repo": source.repo, "path": source.path, "bytes": source.bytes}) if source else lora
+        return (
+            lora.model_copy(update={"repo": source.repo, "path": source.path, "bytes": source.bytes})
+            if source
+            else lora
+        )
 
     def with_repos(job: Job) -> Job:
         loras = job.loras and tuple(map(from_the_hub, job.loras))

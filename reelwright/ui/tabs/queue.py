@@ -12,8 +12,8 @@ from reelwright.ui import markup
 from reelwright.ui.app_state import AppState
 from reelwright.ui.events import follow, on, panel
 from reelwright.ui.form import Form
-from reelwright.ui.restore import permitted
 from reelwright.ui.markup import button, tag
+from reelwright.ui.restore import permitted
 
 MAX_WAITING_SHOWN = 200
 MAX_ENDED_SHOWN = 50

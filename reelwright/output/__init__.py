@@ -4,9 +4,10 @@ A clip is first written as a draft in the data folder, and then delivered to the
 disk that has filled up or gone away.
 """
 
+from reelwright.job.record import RECORD_VERSION, read_record, recorded_job
 from reelwright.output.delivery import deliver
 from reelwright.output.leftovers import clear_leftovers
-from reelwright.output.record import RECORD_VERSION, read_job, read_record, recorded_job
+from reelwright.output.record import read_job
 from reelwright.output.space import check_writable
 from reelwright.output.writer import ClipWriter, MovedJob, save, save_mp4
 

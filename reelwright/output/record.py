@@ -1,18 +1,14 @@
-"""A video's record: the JSON in its metadata, which holds the job that made it."""
+"""Writes a video's record, the JSON in its metadata, and gives the job in it."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-import av
-
-from reelwright.job.documents import blaming, without_version
+from reelwright.job.documents import blaming
 from reelwright.job.options import Job
+from reelwright.job.record import RECORD_VERSION, read_record, recorded_job
 from shared.errors import UserError
-from shared.media.video import read_comment
-
-RECORD_VERSION = 1
 
 
 def record_text(job: Job, extras: Mapping[str, Any]) -> str:
@@ -42,25 +38,9 @@ def _without_paths(job: Job) -> Job:
     return job.with_paths(name).model_copy(update=names)
 
 
-def read_record(path: Path) -> dict[str, Any] | None:
-    """The record in one of our videos or folders of frames, or None for anything else."""
-    try:
-        record = json.loads(read_comment(path))
-    except (OSError, ValueError, RecursionError, av.FFmpegError):
-        return None
-    return record if isinstance(record, dict) and record.get("generator") == "reelwright" else None
-
-
 def read_job(path: Path) -> Job:
     """The job that made one of our videos or folders of frames."""
     with blaming(path):
         if not (record := read_record(path)):
             raise UserError("It holds no Reelwright record. Give the video as it was saved: editors drop the record.")
         return recorded_job(record)
-
-
-def recorded_job(record: dict[str, Any]) -> Job:
-    """The job in a record."""
-    job = Job.parse(without_version(record, RECORD_VERSION).get("job"))
-    # The record holds the values that the preset gave. The preset itself may since have changed or gone.
-    return job.model_copy(update={"preset": None})

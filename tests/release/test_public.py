@@ -31,6 +31,8 @@ FLAGS = {
     "models": "json model-folder model-folders download-dir remove dry-run",
     "download": "NAME json model-folder model-folders download-dir model precision quality device verify dry-run",
     "presets": "json",
+    "finish": "FILES output-fps interpolator output-size upscaler audio metadata fps output-dir model-folder "
+    "model-folders download-dir device vram ram dry-run json",
 }
 SIGNATURES = {
     generate: "(job)",
@@ -49,6 +51,7 @@ def test_names():
         "Job",
         "UserError",
         "WanTransformer",
+        "finish",
         "generate",
         "pay_attention",
         "pay_attention_packed",

@@ -105,7 +105,7 @@ def _margins(stream: av.VideoStream) -> tuple[int, ...]:
         level = av.logging.get_level()
         av.logging.set_level(av.logging.INFO)
         try:
-            summary = stream.container.dumps_format()
+            summary = stream.container.dumps_format()  # type: ignore[attr-defined]  # missing from PyAV's stubs
         finally:
             av.logging.set_level(level)
     for section in re.split(r"^ +Stream #0:", summary, flags=re.MULTILINE):

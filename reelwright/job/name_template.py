@@ -7,6 +7,7 @@ from typing import Any
 
 from reelwright.job.options import ResolvedJob
 from reelwright.job.schema import suggest
+from reelwright.job.shots import unpacked
 from shared.errors import UserError
 from shared.media.names import safe_name, unique_name
 
@@ -39,10 +40,19 @@ def _fill(job: ResolvedJob, key: str, form: str | None) -> str:
     if form is not None and not re.fullmatch(r"[0-9]{1,4}", form):
         raise UserError(f'name: "{form}" is not a number of characters. Write it like {{{key}:20}}.')
     is_prose = key in _PROSE
-    text = _text(getattr(job, key), is_prose)
+    text = _text(_value(job, key), is_prose)
     if form:
         return text[: int(form)]
     return text[:_PROSE_LENGTH] if is_prose else text
+
+
+def _value(job: ResolvedJob, key: str) -> Any:
+    """What a field stands for. `shots` is their number, and `seconds` the length that the job makes."""
+    if key == "shots":
+        return len(job.shots or ()) or 1
+    if key == "seconds":
+        return round(sum(len(take.kept) for take in unpacked(job, frame_multiple=1)) / job.fps, 2)
+    return getattr(job, key)
 
 
 def _text(value: Any, is_prose: bool) -> str:

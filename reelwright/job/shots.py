@@ -27,6 +27,12 @@ class Request:
     loras: list[tuple[Lora, ...]]  # by layer, since they add up
     own_keys: frozenset[str] = frozenset()  # those that the shot itself gives
     continues: bool = False  # from the shot before
+    number: int | None = None  # from 1; None for a job without shots
+
+    @property
+    def is_trimmed(self) -> bool:
+        """Whether frames beyond its `seconds` are cut off. A shot that ends on an image keeps them."""
+        return self.number is not None and "end_image" not in self.options
 
     def inherits(self, key: str) -> bool:
         """Whether the job's own value of this key reaches the shot."""
@@ -65,7 +71,8 @@ def requests_of(job: Job) -> list[Request]:
             "prompt": bool(shot.window_prompts),
         }
         inherited = {key: value for key, value in asked.items() if not not_inherited.get(key)}
-        requests.append(Request(layered(inherited, own), [*loras, shot.loras or ()], frozenset(own), continues))
+        options = layered(inherited, own)
+        requests.append(Request(options, [*loras, shot.loras or ()], frozenset(own), continues, number=index + 1))
     if shots[0].cut and "continue_from" in asked:
         raise UserError("shot 1: cut starts afresh, but continue_from carries on from a video. Remove one.")
     return requests

@@ -4,6 +4,7 @@ import re
 import secrets
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from reelwright.catalogue.definition import Definition
@@ -11,7 +12,6 @@ from reelwright.catalogue.model import DEMO, STANDARD, Model, default_model
 from reelwright.job.files import asked_for
 from reelwright.job.options import (
     DRAWN_SEED,
-    LENGTHS,
     MAX_FRAMES,
     MAX_LORAS,
     MAX_PIXELS,
@@ -22,18 +22,17 @@ from reelwright.job.options import (
     layered,
 )
 from reelwright.job.settings import Settings
-from reelwright.job.shots import SHOT_BEFORE, Request, Take, first_kept, named_by_shot, packed, requests_of
+from reelwright.job.shots import SHOT_BEFORE, Request, first_kept, requests_of
 from reelwright.resolve.extension import delivered_like_source, with_source_record
 from reelwright.resolve.few_steps import few_step_notices
-from reelwright.resolve.length import frames_for, frames_in
+from reelwright.resolve.length import frames_for
 from reelwright.resolve.loras import resolve_loras
 from reelwright.resolve.media import check_inputs, implied_by_inputs
-from reelwright.resolve.shots import blaming_shot
+from reelwright.resolve.shot_list import Resolved, resolve_shots
 from reelwright.resolve.svi import check_svi, with_svi
 from shared.errors import UserError
 from shared.files import is_dir
 from shared.folders import user_path
-from shared.weights.hub import HubSource
 
 _COMMON_DEFAULTS = {
     "negative_prompt": "",
@@ -46,9 +45,6 @@ _COMMON_DEFAULTS = {
 _DEFAULT_STRENGTH = 0.7
 _FRAME_LIMITS = {"frames": MAX_FRAMES, "window": MAX_WINDOW, "overlap": MAX_WINDOW}
 _NOT_FROM_A_DEFINITION = ("model", "model_low", "preset", "prompt", "shots", "keep_source")
-_AN_INSTANT = 1e-6  # seconds
-
-Resolved = tuple[ResolvedJob, tuple[HubSource, ...], list[str]]  # a job, its LoRAs from the hub, and notices
 
 
 def resolve(
@@ -77,9 +73,9 @@ def _resolve_job(
     """Finds the job's model, draws its seed if need be, and resolves it or its shots."""
     asked = asked_for(job)
     requests = requests_of(job)
-    for number, request in enumerate(requests, start=1):
+    for request in requests:
         if not (request.options.get("prompt") or request.options.get("window_prompts")):
-            who = f"Shot {number}" if asked.get("shots") else "The job"
+            who = f"Shot {request.number}" if request.number else "The job"
             raise UserError(f"{who} has no prompt. Say what the video should show.")
     model = find_model(asked.get("model") or default_model(device), settings, asked.get("model_low"))
     model = with_svi(model, asked)
@@ -87,10 +83,11 @@ def _resolve_job(
     if seed in (None, DRAWN_SEED):
         seed = secrets.randbelow(2**32)
 
+    resolve_request = partial(_resolve_request, model, settings)
     if asked.get("shots"):
-        resolved, hub_loras, own_notices = _resolve_shots(requests, seed, model, settings)
+        resolved, hub_loras, own_notices = resolve_shots(requests, seed, model, resolve_request)
     else:
-        resolved, hub_loras, own_notices = _resolve_request(requests[0], {"seed": seed}, model, settings)
+        resolved, hub_loras, own_notices = resolve_request(requests[0], {"seed": seed})
 
     notices = [
         None if "model" in asked else _default_model_notice(model),
@@ -105,66 +102,7 @@ def _resolve_job(
     return resolved, model, [notice for notice in notices if notice]
 
 
-def _resolve_shots(requests: list[Request], seed: int, model: Model, settings: Settings) -> Resolved:
-    """Resolves each shot as a plain job, and packs them into one.
-
-    A shot in seconds is trimmed to them, unless it has to end on an image. What rounding adds to one shot or takes from
-    it is made up for in the next, so that the clip is as long as their sum.
-    """
-    takes: list[Take] = []
-    hub_loras: list[HubSource] = []
-    notices: list[list[str]] = []
-    owed = 0.0  # seconds
-    for number, request in enumerate(requests, start=1):
-        fixed: dict[str, Any] = {} if "seed" in request.own_keys else {"seed": seed}
-        if takes:
-            fixed["size"] = takes[0].job.size
-        seconds = request.options.get("seconds")
-        if isinstance(seconds, float):
-            seconds = fixed["seconds"] = max(seconds + owed, _AN_INSTANT)
-        with blaming_shot(number):
-            if request.continues and not model.spec.traits.can_continue:
-                raise UserError(
-                    f"{model.id} cannot continue the shot before. Give this shot cut: true, or choose a model that "
-                    "takes an image."
-                )
-            is_trimmed = "end_image" not in request.options
-            job, from_hub, own_notices = _resolve_request(request, fixed, model, settings, is_trimmed, number > 1)
-            kept = range(first_kept(job), job.frames)
-            if not kept:
-                raise UserError(f"All {job.frames} frames would repeat the {job.overlap} before it. Ask for more.")
-        if isinstance(seconds, float):
-            if is_trimmed:
-                kept = kept[: frames_in(seconds, job.fps)]
-            owed = seconds - len(kept) / job.fps
-            if owed * job.fps > model.definition.frame_multiple:
-                owed = 0  # its input video is shorter, as a notice says
-        takes.append(Take(job, kept))
-        hub_loras += from_hub
-        notices.append(own_notices)
-    if (frames := sum(len(take.kept) for take in takes)) > MAX_FRAMES:
-        raise UserError(f"shots: they have {frames:,} frames in all, and the limit is {MAX_FRAMES:,}. Make two clips.")
-    if "seconds" in requests[0].options and _shares_a_long_length(requests, takes):
-        notices = [
-            [*own, f"seconds is the length of each shot, so the clip lasts {frames / job.fps:g}."] for own in notices
-        ]
-    return packed(takes, requests, seed), tuple(dict.fromkeys(hub_loras)), named_by_shot(notices)
-
-
-def _shares_a_long_length(requests: list[Request], takes: list[Take]) -> bool:
-    """Whether all shots take a length of several windows from the job, which may have been meant for the whole clip."""
-    is_shared = len(requests) > 1 and not any(request.own_keys.intersection(LENGTHS) for request in requests)
-    return is_shared and len(takes[0].job.window_starts) > 1
-
-
-def _resolve_request(
-    request: Request,
-    fixed: dict[str, Any],
-    model: Model,
-    settings: Settings,
-    is_trimmed: bool = False,
-    is_later_shot: bool = False,
-) -> Resolved:
+def _resolve_request(model: Model, settings: Settings, request: Request, fixed: dict[str, Any]) -> Resolved:
     """Resolves one shot, or a job without shots. The options in `fixed` override those of the request."""
     definition = model.definition
     asked = request.options | fixed
@@ -179,11 +117,11 @@ def _resolve_request(
     length_notices: list[str] = []
     if seconds:
         frames, length_notices = frames_for(
-            seconds, _snapped(wanted, definition), definition.frame_multiple, is_trimmed
+            seconds, _snapped(wanted, definition), definition.frame_multiple, request.is_trimmed
         )
         wanted = wanted.model_copy(update={"frames": frames})
         asked["frames"] = frames
-    implied, input_notices = implied_by_inputs(wanted, asked, model, is_later_shot)
+    implied, input_notices = implied_by_inputs(wanted, asked, model, is_later_shot="size" in fixed)
     wanted = wanted.model_copy(update=implied)
     wanted = wanted.model_copy(update={"window": values.get("window") or _default_window(wanted, model, bool(seconds))})
     snapped = _snapped(wanted, definition)

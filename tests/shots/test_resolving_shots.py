@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from reelwright import Job, UserError
+from reelwright.job.name_template import output_name
 from reelwright.job.options import COMMON_TO_SHOTS
 from reelwright.job.settings import Settings
 from reelwright.job.shots import SHOT_BEFORE
@@ -200,6 +201,11 @@ def test_shots_come_from_flags_files_and_python_alike(cli):
     job, _, _ = checked(Job(model="demo", seed=1, shots=["a", second]), Settings(), "cpu")
     assert from_a_file["job"] == from_flags["job"] == job.model_dump(mode="json")
     assert job.shots[1].image == str(Path("work/other.png").absolute())
+
+
+def test_a_name_may_give_the_seconds_and_the_number_of_shots():
+    job = {"image": "first.png", "seconds": 5, "name": "{shots} in {seconds}s"}
+    assert [output_name(resolved(**job, shots=shots)[0]) for shots in (["a"] * 3, None)] == ["3 in 15s", "1 in 5.06s"]
 
 
 def test_a_job_without_the_new_keys_dumps_none_of_them():

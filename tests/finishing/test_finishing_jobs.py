@@ -281,7 +281,7 @@ def private_job(tmp_path, rife):
     from tools.random_weights import random_lora
 
     shutil.copytree(DEFAULTS / "demo", "my model")
-    Path("definition.json").write_text(json.dumps({"folder": "my model", "fps": 16, "conditioning": "first_frame"}))
+    Path("definition.json").write_text(json.dumps({"base": "demo", "folder": "my model"}))
     Path("look.json").write_text('{"guidance": 2}')
     Image.new("RGB", (32, 32)).save("photo.png")
     for name in ("style", "motion"):

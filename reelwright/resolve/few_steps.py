@@ -1,10 +1,11 @@
 """Recognises distilled checkpoints and LoRAs by name, and says so when a job's settings do not suit them."""
 
 import re
+from itertools import combinations
 from pathlib import Path
 
 from reelwright.catalogue.model import Model
-from reelwright.job.options import ResolvedJob
+from reelwright.job.options import Lora, ResolvedJob
 
 _MOST_STEPS = 12  # more than this is no few-step job
 _USUAL_STEPS = 4
@@ -24,11 +25,11 @@ def is_few_step(path: Path) -> bool:
 
 
 def few_step_notices(job: ResolvedJob, model: Model) -> list[str]:
-    """Notices if a distilled file runs with the slow settings, or a distilled checkpoint gets a distilling LoRA too."""
+    """Notices if a distilled file runs with the slow settings, or if a model is distilled twice."""
     own_files = [Path(str(source.path)) for source in model.definition.sources["transformer"] if source.is_local]
     checkpoints = [_telling_name(path) for path in own_files if is_few_step(path)]
-    paths = [Path(lora.path) for lora in job.loras if lora.strength != 0]
-    loras = [_telling_name(path) for path in paths if is_few_step(path)]
+    distilling = [lora for lora in job.loras if lora.strength != 0 and is_few_step(Path(lora.path))]
+    loras = [_telling_name(Path(lora.path)) for lora in distilling]
     if not checkpoints and not loras:
         return []
 
@@ -49,7 +50,19 @@ def few_step_notices(job: ResolvedJob, model: Model) -> list[str]:
             f'By its name, "{checkpoints[0]}" is distilled already, and "{loras[0]}" would distil it again. '
             "Leave out that LoRA, or the preset that adds it."
         )
-    return notices
+    return notices + _stacking_notices(distilling)
+
+
+def _stacking_notices(distilling: list[Lora]) -> list[str]:
+    """A notice if two few-step LoRAs act on one expert, as those of two stacked presets do."""
+    for first, second in combinations(distilling, 2):
+        if {first.expert, second.expert} != {"high", "low"}:
+            return [
+                f'By their names, "{_telling_name(Path(first.path))}" and "{_telling_name(Path(second.path))}" both '
+                "distil the same expert, and their strengths add up. If that is not meant, leave out one of them, or "
+                "the preset that adds it."
+            ]
+    return []
 
 
 def _least(guidance: float | tuple[float, ...]) -> float:

@@ -52,7 +52,12 @@ def _locate(lora: Lora, owned: dict[str, Path], downloads: Path, from_hub: dict[
     if source:
         download = source.location(downloads)
         copies = _ending_in(lora.path, owned)
-        path = copies[0] if copies else renamed_copy(lora, owned.values()) or download
+        if copies:
+            path = copies[0]
+        elif source.is_on_disk(downloads):  # a batch knows its finished videos by this path
+            path = download
+        else:
+            path = renamed_copy(lora, owned.values()) or download
         if path == download:
             from_hub[str(path)] = source
     elif lora.path in from_hub or is_file(user_path(lora.path)):

@@ -1,6 +1,7 @@
 """Which expert each LoRA serves, and LoRAs that do not suit the model or the settings."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,10 @@ from safetensors.numpy import save_file
 from reelwright import Job, UserError
 from reelwright.catalogue.local_files import loras_folder
 from reelwright.catalogue.model import find_model
+from reelwright.job.files import read_preset
 from reelwright.job.settings import Settings
 from reelwright.resolve.options import resolve
+from shared.weights.hub import HubSource, default_downloads
 
 A14B, ONE_EXPERT = "wan2.2-t2v-a14b", "wan2.1-t2v-14b"
 
@@ -116,6 +119,22 @@ def test_a_presets_loras_for_another_task_get_one_notice():
 def test_a_presets_loras_are_found_under_comfyuis_names():
     names = own(*(f"wan2.2_t2v_lightx2v_4steps_lora_v1.1_{expert}_noise" for expert in ("high", "low")))
     assert experts([], preset="lightning-t2v")[0] == [(names[0], "high"), (names[1], "low")]
+
+
+def test_a_finished_download_keeps_its_place_in_the_job_when_comfyui_has_a_copy(monkeypatch):
+    downloaded = experts([], preset="lightning-t2v")[0]
+    names = own(*(f"wan2.2_t2v_lightx2v_4steps_lora_v1.1_{expert}_noise" for expert in ("high", "low")))
+    for name, lora in zip(names, read_preset("lightning-t2v")[0].loras, strict=True):
+        file = default_downloads() / lora.repo / lora.path
+        file.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(loras_folder() / f"{name}.safetensors", file)
+    monkeypatch.setattr(HubSource, "is_whole_in", lambda source, root: source.path.endswith("_noise_model.safetensors"))
+    assert experts([], preset="lightning-t2v")[0] == downloaded
+
+
+def test_two_few_step_presets_get_a_notice():
+    assert "distil the same expert" in experts([], preset=["lightning-t2v", "lightx2v-t2v"])[1]
+    assert "distil" not in experts([], preset=["lightning-t2v", "portrait"])[1]
 
 
 def test_a_distilling_lora_gets_a_notice_unless_the_settings_suit_it():

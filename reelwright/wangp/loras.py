@@ -6,9 +6,10 @@ Spaces separate the LoRAs' multipliers. Within one, ";" separates the phases and
 import math
 import reprlib
 from itertools import zip_longest
-from pathlib import PurePosixPath
+from pathlib import Path
 from typing import Any
 
+from reelwright.catalogue.expert_files import named_expert
 from reelwright.job.documents import lines_of
 from reelwright.job.files import read_preset
 from reelwright.job.options import MAX_LORAS
@@ -42,14 +43,17 @@ def read_loras(
                 report.changed(key, f'{name} is not downloaded, but looked for as "{local_name(name)}".')
             report.applied(key, multipliers_key)
             file = on_hub or {"path": str(found or local_name(name))}
-            loras += [file | strength for strength in _strengths(multiplier, phases, options)]
+            strengths = _strengths(multiplier, phases, options)
+            if ";" in multiplier and phases.first_low is not None and named_expert(Path(file["path"])):
+                strengths = _with_stated_experts(strengths, phases)
+            loras += [file | strength for strength in strengths]
     return loras
 
 
 def _svi_lora(name: str) -> dict[str, Any] | None:
     """Where the preset svi gets the LoRA of this name, if it is one of its two."""
     loras = read_preset("svi")[0].loras or ()
-    lora = next((lora for lora in loras if lora.repo and PurePosixPath(lora.path).name == name), None)
+    lora = next((lora for lora in loras if lora.repo and Path(lora.path).name == name), None)
     return lora.model_dump(include={"repo", "path", "bytes"}) if lora else None
 
 
@@ -87,6 +91,17 @@ def _strengths(multiplier: str, phases: Phases, options: WangpOptions) -> list[d
     if low == {0}:
         return [{"strength": by_step, "expert": "high"}]
     return [{"strength": by_step, "expert": "low" if high == {0} else None}]
+
+
+def _with_stated_experts(entries: list[dict[str, Any]], phases: Phases) -> list[dict[str, Any]]:
+    """Splits an entry for both experts into one for each, so that the file's name cannot overrule its multiplier."""
+    if len(entries) != 1 or entries[0]["expert"]:
+        return entries
+    high = low = entries[0]["strength"]
+    if len(high) > 1:  # one strength for each step
+        high = [value if step < phases.high_steps else 0 for step, value in enumerate(high)]
+        low = [0 if step < phases.high_steps else value for step, value in enumerate(low)]
+    return [{"strength": high, "expert": "high"}, {"strength": low, "expert": "low"}]
 
 
 def _values(part: str, multiplier: str) -> list[float]:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from reelwright.catalogue.expert_files import is_clear
-from reelwright.job.files import read_preset
+from reelwright.catalogue.model import STANDARD
+from reelwright.job.files import asked_for
 from reelwright.job.options import Job
 from reelwright.wangp.architectures import (
     ARCHITECTURES,
@@ -75,8 +76,10 @@ def _named_by_file(task: dict[str, Any], file: Path, places: Places, given: Job)
     is_known = name in VARIANTS or find_definition(name, places)
     # A user may have called any file my_settings.json. Then its contents, or --model, say which model is meant.
     has_other_clue = given.model or task.get("base_model_type") or task.get("model_filename")
-    if is_known or file.absolute().parent.name.lower() == "settings" or not has_other_clue:
+    if is_known or file.absolute().parent.name.lower() == "settings":
         return name
+    if not has_other_clue:
+        raise UserError(f"{_not_ours(name)} If the file's name does not mean a model, choose one with --model.")
     return ""
 
 
@@ -128,22 +131,16 @@ def _undefined(name: str, task: dict[str, Any], places: Places, given: Job, repo
 def _unnamed(task: dict[str, Any], file: Path, given: Job, report: ImportReport) -> Choice:
     """For a file that names no model: assumes the architecture of the user's model, or else guesses by the phases."""
     suited = _profile_models(file)
-    asked = _asked_model(given).lower()
+    asked = asked_for(given).get("model", "").lower()
     known = next((id for id, architecture in ARCHITECTURES.items() if architecture.model == asked), "")
     advice = " or ".join(ARCHITECTURES[id].model for id in suited)
     if suited and known and known not in suited:
         report.changed("model_type", f"the profile was made for {advice}, not for {asked}.")
-    is_only_prompts = task.keys() <= {"prompt", "multi_prompts_gen_type"}
-    if not (asked or is_only_prompts):
-        report.errors.append(f"The file names no model. Choose one, as with --model{advice and ' ' + advice}.")
     has_phases = ";" in str(task.get("loras_multipliers")) or task.get("guidance_phases") in (2, 3)
+    suits_default = any(ARCHITECTURES[id].model == STANDARD for id in suited) if suited else not has_phases
+    if not (asked or suits_default):
+        report.errors.append(f"The file names no model. Choose one, as with --model{advice and ' ' + advice}.")
     return replace(stock_choice(known or ("t2v_2_2" if has_phases else "t2v")), model=None, is_named=False)
-
-
-def _asked_model(given: Job) -> str:
-    """The model that the user named, directly or through a preset, or "" if there is none."""
-    models = [*(read_preset(name)[0].model for name in given.presets), given.model]
-    return next((model for model in reversed(models) if model), "")
 
 
 def _profile_models(file: Path) -> tuple[str, ...]:

@@ -81,6 +81,24 @@ def test_a_profile_needs_a_model_and_says_which():
     assert "made for wan2.2-t2v-a14b" in told(read(name, PROFILE, model="wan2.1-t2v-14b"))["model_type"]
 
 
+def test_a_file_without_a_model_runs_on_the_default_one_unless_it_is_made_for_another():
+    lset = {"loras": ["look.safetensors"], "loras_mult": "0.8"}
+    for name, document in {"look.lset": lset, "plain.json": SETTINGS, "W/profiles/wan_1.3B/a.json": PROFILE}.items():
+        item = read(name, document)
+        assert (item.error, item.job.model) == (None, None)
+    assert "--model" in read("pair.lset", lset | {"loras_mult": "1;0"}).error
+    assert "choose one with --model" in read("my_settings.json", SETTINGS).error
+
+
+@pytest.mark.parametrize(
+    ("multiplier", "high", "low"), [("1;1", 1, 1), ("1,0.8;0.5", (1, 0.8, 0, 0), (0, 0, 0.5, 0.5))]
+)
+def test_a_loras_name_does_not_overrule_its_multiplier(multiplier, high, low):
+    task = {"model_type": "i2v_2_2", "switch_threshold": 900, "activated_loras": ["wink_high_e50.safetensors"]}
+    loras = read("a.json", SETTINGS | task | {"loras_multipliers": multiplier}).job.loras
+    assert [(lora.expert, lora.strength) for lora in loras] == [("high", high), ("low", low)]
+
+
 def test_a_three_phase_profile_guides_only_its_first_steps(cli):
     profile = {"num_inference_steps": 8, "guidance_scale": 3.5, "guidance2_scale": 1, "guidance3_scale": 1}
     profile |= {"switch_threshold": 960, "switch_threshold2": 810, "guidance_phases": 3, "model_switch_phase": 2}

@@ -175,6 +175,8 @@ def test_every_listed_preset_and_model_can_be_planned(cli):
     for job in jobs:
         if re.search(r"-(i2v|flf2v)", str(job)):
             job |= {"image": "start.png", "end_image": "start.png"}
+        elif job.get("preset", "").startswith("svi"):
+            job["image"] = "start.png"
     flags = ["--prompt", "x", "--dry-run"]
     _, lines = cli("batch", write("all.json", jobs), *flags)
     assert [line["error"] for line in lines] == [None] * len(jobs)

@@ -204,8 +204,8 @@ def test_shots_come_from_flags_files_and_python_alike(cli):
 
 
 def test_a_name_may_give_the_seconds_and_the_number_of_shots():
-    job = {"image": "first.png", "seconds": 5, "name": "{shots} in {seconds}s"}
-    assert [output_name(resolved(**job, shots=shots)[0]) for shots in (["a"] * 3, None)] == ["3 in 15s", "1 in 5.06s"]
+    job = {"image": "first.png", "seconds": 5, "name": "{shots}_in_{seconds}s"}
+    assert [output_name(resolved(**job, shots=shots)[0]) for shots in (["a"] * 3, None)] == ["3_in_15s", "1_in_5.06s"]
 
 
 def test_a_job_without_the_new_keys_dumps_none_of_them():

@@ -51,7 +51,7 @@ class JobPacker:
         """Sends the files in `paths`, except hub LoRAs, and returns the job for a worker."""
         hub = {str(source.location(model.downloads)): source for source in model.loras}
         self._inputs = {path: self._inputs.get(path) or _send(Path(path)) for path in paths if path not in hub}
-        model_fingerprint = recall((fingerprint, model.id), lambda: fingerprint(model))
+        model_fingerprint = recall((fingerprint, model.identity), lambda: fingerprint(model))
         return RemoteJob(job, self._inputs, hub, model_fingerprint, model.accepts_quantised)
 
 

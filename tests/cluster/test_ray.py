@@ -26,6 +26,7 @@ from reelwright.catalogue.model import find_model
 from reelwright.cli.main import commands
 from reelwright.output import read_record
 from shared.media.video import write_mp4
+from shared.memo import remembering
 from tests.measures import read_pngs
 from tools.random_weights import random_lora
 
@@ -312,6 +313,16 @@ def test_a_model_is_known_by_its_weights_wherever_they_lie():
     weights.write_bytes(data[: len(data) // 2] + bytes(len(data) - len(data) // 2))
     first, copy, finetune = (fingerprint(find_model(f"{folder}/mine")) for folder in "abc")
     assert first == copy != finetune
+
+
+def test_jobs_that_differ_only_in_model_low_are_sent_as_different_models():
+    from reelwright.cluster.transfer import JobPacker, fingerprint
+
+    models = [find_model("wan2.2-t2v-a14b", low=low) for low in (None, "none")]
+    with remembering():
+        sent = [JobPacker().pack(None, model, []).fingerprint for model in models]
+    assert sent == [fingerprint(model) for model in models]
+    assert sent[0] != sent[1]
 
 
 @pytest.mark.parametrize(

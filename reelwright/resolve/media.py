@@ -27,7 +27,7 @@ class Input:
     size: tuple[int, int]
     frames: int = 1  # at the job's frame rate
     is_animation: bool = False  # although it is given as an image
-    rate: float = 0  # its own pictures a second, on average
+    rate: float = 0  # its own pictures a second
 
 
 def check_inputs(job: ResolvedJob, model: Model) -> None:
@@ -102,12 +102,13 @@ def _paths(job: ResolvedJob, key: str) -> tuple[str, ...]:
 def examine(key: str, path: str, fps: int) -> Input:
     """Measures a file that is given for a key. This also shows that it can be read, and is within the limits."""
     from shared.media import inputs  # PyAV and NumPy would slow every other dry run
+    from shared.media.rate import own_rate
 
     try:
         if key in _STILLS:
             return Input(path, inputs.load_image(path).size, is_animation=inputs.is_animation(path))
         reader = inputs.VideoReader(path, fps)
-        rate = len(reader.timeline.starts) / reader.timeline.seconds if reader.count > 1 else fps
+        rate = float(own_rate(reader.timeline)) if len(reader.timeline.starts) > 1 else fps
         return Input(path, inputs.media_size(path), reader.count, rate=rate)
     except UserError as error:
         raise UserError(f"{key}: {error}") from error

@@ -27,7 +27,11 @@ class PathPolicy:
         job.with_media(self._check_upload)
         self._check_names(job, settings)
         if self.is_remote:
-            self._check_names(with_source_record(job)[0], settings)  # an upload's record may name any path
+            # An upload's record may name any path. Looking whether one is there would reveal that.
+            completed, _ = with_source_record(job, is_there=lambda path: True)
+            self._check_names(completed, settings)
+            if completed.image != job.image:
+                raise _refusal("image in the video's record", "Upload it as the start image")
 
     def _check_names(self, job: Job, settings: Settings) -> None:
         if job.model and not self.allows_model(job.model):

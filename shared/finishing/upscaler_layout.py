@@ -109,7 +109,8 @@ class RrdbLayout(UpscalerLayout):
     @property
     def tiling(self) -> Tiling:
         # In theory it sees 15 pixels further with each block, but trained weights make little use of that.
-        return Tiling(context=32 * self.unshuffle, multiple=self.unshuffle)
+        # With 32 pixels, x4plus's smallest tiles of a photo were only 44 dB from the whole.
+        return Tiling(context=64 * self.unshuffle, multiple=self.unshuffle)
 
     @property
     def parameters(self) -> int:

@@ -132,7 +132,7 @@ def test_cropping_first_and_tiling_give_what_the_whole_frame_gives(file, layout)
 )
 def test_the_cost_is_what_a_frame_takes(file, layout):
     write_upscaler(file, layout)
-    source, size = (160, 48), (320, 96)
+    source, size = (288, 24), (576, 48)
     budget = layout.cost(source, size, PLENTY, half=False).peak_bytes - 1
     cost = layout.cost(source, size, budget, half=False)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
@@ -205,7 +205,7 @@ def test_a_card_gives_what_the_cpu_gives_within_the_budget(file, layout):
     from shared.memory.device import capped
 
     job = write_upscaler(file, layout), noise(416, 240), (540, 960)
-    card, budget = torch.device("cuda", 0), 2**27
+    card, budget = torch.device("cuda", 0), 2**28
     with capped(card, torch.cuda.memory_reserved() + budget):
         result, _ = upscaled(*job, budget, card)
     assert psnr(result, upscaled(*job)[0]) > 45

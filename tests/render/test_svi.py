@@ -107,6 +107,17 @@ def test_a_file_is_continued_from_the_last_latent_of_its_ending(runner, take, sa
     assert any("first frame of continue_from" in notice for notice in result.notices) != has_image
 
 
+@pytest.mark.parametrize("start", ["image", pytest.param("continue_from", marks=pytest.mark.slow)])
+def test_a_shot_that_continues_keeps_the_anchor(runner, take, saved, clip, encode, spy, start):
+    passes = spy(WanTransformer, "predict")
+    inputs = {} if start == "image" else {"image": None, "continue_from": saved(clip)}
+    shots = [{"prompt": "a cat"}, {"prompt": "a red dog"}]
+    video = read_pngs(runner.generate(take(frames=9, steps=1, shots=shots, **inputs)).output)
+    first, second = (call[1] for call in passes)
+    assert second[0, 20:, 0].equal(first[0, 20:, 0]) and not second[0, :16].equal(first[0, :16])
+    assert_conditioned(second, encode(clip[:1]), encode(video[4:9])[:, -1:])
+
+
 @pytest.mark.parametrize("after", [3, pytest.param(5, marks=pytest.mark.slow)])
 def test_a_take_resumes_to_the_same_bits(runner, take, spy, monkeypatch, after):
     def on_progress(stage, done, total):
@@ -166,6 +177,18 @@ def test_the_preset_downloads_only_its_loras_beside_the_model(resolved):
     plain = resolved(model=A14B)[1]
     assert set(model.missing_sources()) - set(plain.missing_sources()) == set(model.loras)
     assert "SVI" not in notices and "no effect" not in notices
+
+
+def test_the_plan_counts_its_loras_and_does_not_grow_with_the_take(saved, clip):
+    runner = Runner(Settings(device="cpu", ram=200))
+    common = {"prompt": "a fox", "image": saved(clip[0]), "size": "832x480"}
+    plain, short, long = (
+        runner.prepare(Job(**common, **options)).plan.needs
+        for options in ({"model": A14B}, {"preset": "svi", "frames": 157}, {"preset": "svi", "frames": 801})
+    )
+    assert short == long
+    assert short.block_bytes - plain.block_bytes >= 1_230_000_000 // 40
+    assert short.footage_bytes >= 5 * 832 * 480 * 3 + 16 * 104 * 60 * 4  # the overlap, and one latent frame in fp32
 
 
 @pytest.mark.parametrize("names", [OFFICIAL, KIJAI, [f"svi/{name.lower()}" for name in KIJAI]])

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 from test_wangp import read, touch
@@ -88,6 +89,18 @@ def test_a_continued_video_holds_its_source_and_as_many_new_frames_as_in_wangp(s
     [item] = read(**CONTINUED | {"model_type": model, "video_length": 49})
     holds(item.job, continue_from=source, keep_source=True, overlap=overlap, frames=48 + overlap)
     assert "video_source" not in told(item) and item.job.loras is not None
+
+
+def test_a_task_is_delivered_as_one_finished_file(cli, source):
+    task = CONTINUED | {"prompt": "a red circle", "video_length": 9, "num_inference_steps": 2, "resolution": "64x32"}
+    task |= {"keep_frames_video_source": "8", "temporal_upsampling": "rife2", "spatial_upsampling": "lanczos1.5"}
+    task |= {"postprocess_audio": "custom", "audio_source": "song.wav"}
+    status, [line] = cli("batch", write("task.json", task), "--model", "demo", "--interpolator", "ffmpeg")
+    assert status == 0
+    with av.open(line["output"]) as container:
+        [video], [sound] = container.streams.video, container.streams.audio
+        assert (video.width, video.height, video.average_rate, video.frames) == (96, 48, 32, 2 * (8 + 8))
+        assert float(sound.duration * sound.time_base) == pytest.approx(1, abs=1 / 32)
 
 
 @pytest.mark.parametrize(("keep", "given"), [("9", False), (-7, False), (" 9", True)])

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from reelwright.catalogue.published_names import plain_name
-from reelwright.catalogue.spec import is_whole
 from reelwright.job.options import Lora
+from shared.weights.containers import is_whole
 
 # Comfy-Org's names for the Lightning LoRAs, by repo and path. Other 4-step LoRAs have other weights.
 _COMFY_NAMES = {

@@ -6,7 +6,7 @@ from models.family import Spec
 from models.registry import FAMILIES
 from reelwright.catalogue.definition import Definition
 from shared.errors import UserError
-from shared.weights.containers import UnreadableFile, read_container
+from shared.weights.containers import UnreadableFile
 
 
 def spec_of(definition: Definition) -> Spec:
@@ -33,17 +33,6 @@ def fits(spec: Spec, part: str, path: Path) -> bool:
         spec.check_part(part, path)
     except UnreadableFile:
         raise  # the file may well fit, so tell the user that the system refuses to read it
-    except UserError:
-        return False
-    return True
-
-
-def is_whole(file: Path) -> bool:
-    """Whether a weights file has all the bytes that its header promises."""
-    try:
-        read_container(file)
-    except UnreadableFile:
-        raise
     except UserError:
         return False
     return True

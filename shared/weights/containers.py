@@ -111,6 +111,17 @@ def read_container(file: Path) -> Header:
         return readers[container(file)](file)
 
 
+def is_whole(file: Path) -> bool:
+    """Whether a weights file has all the bytes that its header promises."""
+    try:
+        read_container(file)
+    except UnreadableFile:
+        raise
+    except UserError:
+        return False
+    return True
+
+
 def _read_safetensors(file: Path) -> Header:
     """Parses a safetensors file, which is an 8-byte length, a JSON table of that length, and the tensors' bytes."""
     size = file.stat().st_size

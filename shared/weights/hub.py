@@ -20,7 +20,7 @@ from shared.errors import UserError
 from shared.files import atomic, is_dir, is_file
 from shared.folders import data_folder
 from shared.monitor import Monitor
-from shared.weights.containers import UnreadableFile, read_container
+from shared.weights.containers import UnreadableFile, is_whole
 from shared.weights.hub_client import HubError, HubFile, delete_folder, fetch, list_files, without_length_limit
 
 DOWNLOADING = "megabytes downloaded"
@@ -296,13 +296,7 @@ def _seems_whole(file: Path, size: int) -> bool:
 @lru_cache(maxsize=256)
 def _has_header(file: Path, modified: int) -> bool:
     """Whether a weights file's header can be parsed. `modified` only serves as part of the cache's key."""
-    try:
-        read_container(file)
-    except UnreadableFile:
-        raise
-    except UserError:
-        return False
-    return True
+    return is_whole(file)
 
 
 def _stays_inside(name: str) -> bool:

@@ -86,7 +86,7 @@ def test_a_file_that_the_system_fails_to_read_is_not_taken_for_damaged(hub, fold
         raise UnreadableFile.of(file, OSError(5, "Input/output error"))
 
     download([SOURCE], folder, Monitor())
-    monkeypatch.setattr("shared.weights.hub.read_container", fail)
+    monkeypatch.setattr("shared.weights.containers.read_container", fail)
     hub.requests.clear()
     assert SOURCE.is_on_disk(folder)
     with pytest.raises(UnreadableFile):

@@ -7,16 +7,29 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from models.wan.transformer import WanTransformer
+    from reelwright.engine import Engine
     from reelwright.finishing.files import finish
     from reelwright.job.options import Job
     from reelwright.runner import generate
     from shared.attention.api import pay_attention, pay_attention_packed
-    from shared.errors import UserError
+    from shared.errors import Cancelled, UserError
 
 __version__ = "0.1.0"
-__all__ = ["Job", "UserError", "WanTransformer", "finish", "generate", "pay_attention", "pay_attention_packed"]
+__all__ = [
+    "Cancelled",
+    "Engine",
+    "Job",
+    "UserError",
+    "WanTransformer",
+    "finish",
+    "generate",
+    "pay_attention",
+    "pay_attention_packed",
+]
 
 _MODULES = {
+    "Cancelled": "shared.errors",
+    "Engine": "reelwright.engine",
     "Job": "reelwright.job.options",
     "UserError": "shared.errors",
     "WanTransformer": "models.wan.transformer",
@@ -43,7 +56,7 @@ def _refuse_clash(package: str) -> None:
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name in ("WanTransformer", "finish", "generate"):  # the other exports work beside a user's own "models"
+    if name in ("Engine", "WanTransformer", "finish", "generate"):  # the others work beside a user's own "models"
         _refuse_clash("models")
     return getattr(import_module(_MODULES[name]), name)
 

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 import reelwright
-from reelwright import Job, WanTransformer, attention, generate, pay_attention, pay_attention_packed
+from reelwright import Engine, Job, WanTransformer, attention, generate, pay_attention, pay_attention_packed
 from reelwright.cli.main import commands
 
 JOB_KEYS = """
@@ -36,6 +36,12 @@ FLAGS = {
 }
 SIGNATURES = {
     generate: "(job)",
+    Engine: "(**settings)",
+    Engine.generate: "(self, job, *, on_progress=None)",
+    Engine.frames: "(self, job, *, on_progress=None)",
+    Engine.plan: "(self, job, *, card=None, system=None)",
+    Engine.cancel: "(self)",
+    Engine.close: "(self)",
     attention.use_in_diffusers: "(transformer, mode='auto')",
     pay_attention: "(q, k, v, *, mode='sdpa', mask=None, bias=None, causal=False, window=None, q_lens=None, "
     "k_lens=None, scale=None, dropout=0.0, return_lse=False, on_fallback=None)",
@@ -48,6 +54,8 @@ SIGNATURES = {
 
 def test_names():
     names = [
+        "Cancelled",
+        "Engine",
         "Job",
         "UserError",
         "WanTransformer",

@@ -210,6 +210,22 @@ def test_inputs_and_videos_need_no_shared_disk(cluster, host, mode):
     assert [line["status"] for line in again] == ["skipped"] * 6
 
 
+def test_shots_and_a_kept_source_reach_the_workers(cluster):
+    cluster.mode("stand-in")
+    clip = np.random.default_rng(0).integers(0, 255, (5, 32, 32, 3), np.uint8)
+    write_mp4(Path("clip.mp4"), clip, (32, 32), 16, "")
+    Image.fromarray(clip[0]).save("still.png")
+    save_file(random_lora(find_model("demo").spec.config.shapes(), 8), "style.safetensors")
+    shots = [{}, {"loras": f"{HERE}/style.safetensors"}, {"image": f"{HERE}/still.png"}]
+    job = TINY | {"prompt": "a", "seed": 1, "shots": shots, "continue_from": f"{HERE}/clip.mp4", "keep_source": True}
+
+    status, [line] = cluster([job])
+    assert status == 0
+    assert len(read_pngs(line["output"])) == 5 + 4 + 4 + 5
+    assert read_record(Path(line["output"]))["job"] == line["job"]
+    assert frames_by_seed([line]) == cluster.frames_without_ray()
+
+
 def test_bad_jobs_cost_no_others(cluster):
     shutil.copytree(ROOT / "defaults" / "demo", "mine")
     jobs = [*prompts("die", "fail", "break once", "red"), {"stepz": 1}, {"prompt": "red", "model": f"{HERE}/mine"}]

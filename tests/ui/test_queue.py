@@ -75,6 +75,15 @@ def test_jobs_are_moved_edited_cancelled_retried_and_paused(queue, resolved):
         queue.cancel(2**70)
 
 
+def test_the_queue_keeps_the_inputs_of_shots(queue, resolved, work):
+    Image.new("RGB", (32, 32), "red").save("second.png")
+    id = queue.add(resolved("a", shots=[{}, {"image": "second.png"}, {"seconds": 0.3}]))
+    Path("second.png").unlink()
+    work()
+    assert queue.get(id).status == "done"
+    assert [bool(shot.image) for shot in read_job(Path(queue.get(id).output)).shots] == [False, True, False]
+
+
 def test_the_queue_keeps_its_own_inputs_until_the_job_is_removed(queue, resolved):
     Image.new("RGB", (32, 32), "red").save("start.png")
     pixels = Path("start.png").read_bytes()

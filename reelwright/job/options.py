@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, ForwardRef, Self, TypeAlias
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_serializer, model_validator
 
@@ -256,7 +256,11 @@ Loras = Annotated[tuple[Lora, ...], Field(max_length=MAX_LORAS), BeforeValidator
 Prompts = Annotated[tuple[Annotated[Text, Field(min_length=1)], ...], Field(max_length=1000), BeforeValidator(listed)]
 Layers = Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(max_length=100), BeforeValidator(_numbers)]
 Span = Annotated[tuple[Share, Share], BeforeValidator(_numbers), AfterValidator(_span)]
-Shots = Annotated[tuple["Shot", ...], BeforeValidator(_shot_entries)]
+if TYPE_CHECKING:
+    _Shot: TypeAlias = "Shot"
+else:  # naming the module lets pydantic resolve it for a subclass of Job that is defined elsewhere
+    _Shot = ForwardRef("Shot", module=__name__)
+Shots = Annotated[tuple[_Shot, ...], BeforeValidator(_shot_entries)]
 
 
 class Job(Schema):

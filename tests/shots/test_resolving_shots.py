@@ -1,6 +1,8 @@
 """What `shots` and `seconds` resolve to, with no rendering."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -212,3 +214,8 @@ def test_a_job_without_the_new_keys_dumps_none_of_them():
     new = {"seconds", "shots", "keep_source", "output_fps", "interpolator", "output_size", "upscaler", "audio"}
     job, _, _ = resolved(image="first.png", keep_source=False, shots=[])
     assert not {*new, "metadata"} & set(job.model_dump())
+
+
+def test_a_subclass_of_job_works_in_a_process_that_has_made_no_job_yet(root):
+    code = "from reelwright import Job\nclass Mine(Job): pass\nprint(Mine(shots=['a']).shots[0].prompt)"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True).strip() == "a"

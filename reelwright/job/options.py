@@ -2,47 +2,108 @@
 
 import json
 import os
-import re
 from collections.abc import Callable
 from fractions import Fraction
 from typing import TYPE_CHECKING, Annotated, Any, ForwardRef, Self, TypeAlias
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_serializer, model_validator
+from pydantic import BeforeValidator, Field, model_serializer, model_validator
 
-from reelwright.job.images import ImageFile, listed_images
-from reelwright.job.paths import MAX_PATH, File, checked_path, unquoted
-from reelwright.job.schema import Schema, check_hub_file, listed, one_of
-from shared.attention.modes import mode_names, refusal
+from reelwright.job.images import ImageFile
+from reelwright.job.lora import Lora, Loras, lora_entry
+from reelwright.job.paths import File
+from reelwright.job.schema import Schema, listed
+from reelwright.job.values import (
+    AUDIO_NAMES,
+    CACHES,
+    DRAWN_SEED,
+    EXPERTS,
+    FORMATS,
+    INTERPOLATORS,
+    MAX_FRAMES,
+    MAX_LORAS,
+    MAX_OUTPUT_FPS,
+    MAX_PIXELS,
+    MAX_SEED,
+    MAX_SHOTS,
+    MAX_SIDE,
+    MAX_STEPS,
+    MAX_TEXT,
+    MAX_WINDOW,
+    METADATA,
+    PRECISIONS,
+    QUALITIES,
+    SAMPLERS,
+    SOURCE,
+    UPSCALERS,
+    Attention,
+    Audio,
+    Cache,
+    Files,
+    Format,
+    Guidance,
+    Interpolator,
+    Layers,
+    Metadata,
+    Precision,
+    Presets,
+    Prompts,
+    Quality,
+    Sampler,
+    Seconds,
+    Share,
+    Size,
+    Span,
+    Text,
+    Upscaler,
+    value_at,
+)
+from shared.attention.modes import mode_names
 from shared.media.rate import exact_rate
 
-MAX_SIDE = 4096
-MAX_PIXELS = 3840 * 2160
-MAX_FRAMES = 10_001
-MAX_WINDOW = 1025
-MAX_LORAS = 32
-MAX_OUTPUT_FPS = 240
-MAX_PRESETS = 16
-MAX_REFERENCES = 8
-MAX_SHOTS = 100
-MAX_STEPS = 1000
-MAX_TEXT = 10_000
-MAX_SEED = 2**64 - 1
-DRAWN_SEED = -1  # asks for a new seed, even where a layer beneath states one
+# The rest of the program takes a job's limits, choices and `Lora` from here too.
+__all__ = [
+    "CACHES",
+    "COMMON_TO_SHOTS",
+    "DRAWN_SEED",
+    "EXPERTS",
+    "FINISHING",
+    "FORMATS",
+    "INPUTS",
+    "INTERPOLATORS",
+    "LENGTHS",
+    "MAX_FRAMES",
+    "MAX_LORAS",
+    "MAX_OUTPUT_FPS",
+    "MAX_PIXELS",
+    "MAX_SEED",
+    "MAX_SIDE",
+    "MAX_STEPS",
+    "MAX_TEXT",
+    "MAX_WINDOW",
+    "METADATA",
+    "PRECISIONS",
+    "QUALITIES",
+    "SAMPLERS",
+    "SOURCE",
+    "UPSCALERS",
+    "Attention",
+    "ChangePath",
+    "Job",
+    "Lora",
+    "Precision",
+    "ResolvedJob",
+    "Share",
+    "Shot",
+    "Size",
+    "beneath",
+    "layered",
+    "lora_entry",
+    "value_at",
+]
 
-SAMPLERS = ["unipc", "euler", "euler-full", "dpm++", "fastwan"]
-PRECISIONS = ["auto", "fp32", "bf16", "fp16", "fp8", "int8"]
-QUALITIES = ["exact", "fast", "turbo"]
-CACHES = ["auto", "none", "teacache", "magcache"]
-FORMATS = ["mp4", "png"]
-EXPERTS = ["high", "low"]
 INPUTS = ("image", "end_image", "video", "continue_from", "control_video", "control_mask", "reference_images")
 LENGTHS = ("frames", "seconds")
 
-SOURCE = "source"  # as `seconds` or `audio`: that of an input video
-AUDIO_NAMES = [SOURCE, "none"]
-INTERPOLATORS = ["auto", "rife", "ffmpeg"]
-UPSCALERS = ["lanczos", "esrgan"]
-METADATA = ["full", "no-paths", "none"]
 # The keys that act after sampling. Saved latents and shots do not depend on them.
 FINISHING = ("output_fps", "interpolator", "output_size", "upscaler", "audio", "metadata")
 # The keys that hold for a whole clip, and so cannot stand in a shot.
@@ -52,89 +113,6 @@ COMMON_TO_SHOTS = (
 )
 
 ChangePath = Callable[[str], str | os.PathLike[str]]
-
-
-def _size(text: str) -> str:
-    """Validates a size, and returns it in the form 832x480."""
-    match = re.fullmatch(r"(\d{1,9}) *[xX*\u00d7] *(\d{1,9})", text)
-    if not match:
-        raise ValueError(f"{text[:40]!r} is not a width and a height. Write it like 832x480.")
-    width, height = map(int, match.groups())
-    if not (0 < width <= MAX_SIDE and 0 < height <= MAX_SIDE and width * height <= MAX_PIXELS):
-        raise ValueError(f"{text} is out of range. Keep each side within 1 to {MAX_SIDE}, and {MAX_PIXELS:,} pixels.")
-    return f"{width}x{height}"
-
-
-def _attention(value: str) -> str:
-    if reason := refusal(value.lower()):
-        raise ValueError(reason)
-    return one_of(value, mode_names())
-
-
-def _presets(value: Any) -> str | tuple[str, ...]:
-    """Validates a preset, or a list of them. A list of one becomes that one."""
-    items = listed(value)
-    names = tuple(map(checked_path, items)) if isinstance(items, list | tuple) else (items,)
-    if len(names) > MAX_PRESETS or not all(isinstance(name, str) and 0 < len(name) <= MAX_PATH for name in names):
-        raise ValueError(f"Give a preset's name or file, or a list of up to {MAX_PRESETS}.")
-    return names[0] if len(names) == 1 else names
-
-
-def _numbers(value: Any) -> Any:
-    """Turns one number, or text like "9,10", into a list."""
-    if isinstance(value, str):
-        return value.replace(",", " ").split()
-    return [value] if isinstance(value, int | float) else value
-
-
-def _per_step(value: Any, low: float, high: float, example: str) -> float | tuple[float, ...]:
-    """Validates one number, or a list of numbers to spread over the steps."""
-    try:
-        numbers = tuple(map(float, _numbers(value)))
-    except (TypeError, ValueError, OverflowError):
-        numbers = ()
-    if not 0 < len(numbers) <= MAX_STEPS or not all(low <= number <= high for number in numbers):
-        raise ValueError(f"Give a finite number from {low} to {high}, or a list of up to {MAX_STEPS}, like {example}.")
-    return numbers if len(numbers) > 1 else numbers[0]
-
-
-def _guidance(value: Any) -> float | tuple[float, ...]:
-    """Validates a guidance. A list of equal values becomes one number."""
-    if isinstance(value, str) and (parts := re.fullmatch(r"\s*(\d{1,3}),(\d{1,3})\s*", value)):
-        first, second = parts.groups()
-        raise ValueError(f"{value} could be one number or two. Write {first}.{second}, or {first}.0,{second}.0.")
-    scales = _per_step(value, 0, 100, "3.5 or 3.5,1,1,1")
-    return scales[0] if isinstance(scales, tuple) and len(set(scales)) == 1 else scales
-
-
-def value_at(values: float | tuple[float, ...], step: int, steps: int) -> float:
-    """The value at `step` of `steps`, counted from 0. A list is spread evenly over the steps."""
-    return values[step * len(values) // steps] if isinstance(values, tuple) else values
-
-
-def _span(span: tuple[float, float]) -> tuple[float, float]:
-    """Validates a range of steps, given as two fractions."""
-    if span[0] >= span[1]:
-        raise ValueError("It must start before it ends. Write it like 0.1,0.9.")
-    return span
-
-
-def _seconds(value: Any) -> float | str:
-    """Validates a length in seconds, or the word "source"."""
-    if isinstance(value, str) and value.strip().lower() == SOURCE:
-        return SOURCE
-    try:
-        seconds = float(value)
-    except (TypeError, ValueError, OverflowError):
-        seconds = 0
-    if not 0 < seconds <= MAX_FRAMES:
-        raise ValueError(f'Give a number above 0 and up to {MAX_FRAMES:,}, like 5 or 2.5, or "{SOURCE}".')
-    return seconds
-
-
-def _name_or_file(names: list[str]) -> AfterValidator:
-    """A validator that puts these names in lower case, and leaves any other text as it is."""
-    return AfterValidator(lambda value: value.lower() if value.lower() in names else value)
 
 
 def _shot_entries(value: Any) -> Any:
@@ -163,99 +141,6 @@ def _new_key(description: str, **limits: Any) -> Any:
     return Field(default=None, description=description, exclude_if=lambda value: value is None, **limits)
 
 
-Text = Annotated[str, Field(max_length=MAX_TEXT)]
-Name = Annotated[str, Field(min_length=1, max_length=4096)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Guidance = Annotated[float | tuple[float, ...], BeforeValidator(_guidance)]
-Presets = Annotated[str | tuple[str, ...], BeforeValidator(_presets)]
-Size = Annotated[str, AfterValidator(_size)]
-Sampler = Annotated[str, AfterValidator(lambda value: one_of(value, SAMPLERS))]
-Attention = Annotated[str, AfterValidator(_attention)]
-Precision = Annotated[str, AfterValidator(lambda value: one_of(value, PRECISIONS))]
-Quality = Annotated[str, AfterValidator(lambda value: one_of(value, QUALITIES))]
-Cache = Annotated[str, AfterValidator(lambda value: one_of(value, CACHES))]
-Format = Annotated[str, AfterValidator(lambda value: one_of(value, FORMATS))]
-Expert = Annotated[str, AfterValidator(lambda value: one_of(value, EXPERTS))]
-Seconds = Annotated[float | str, BeforeValidator(_seconds)]
-Audio = Annotated[File, _name_or_file(AUDIO_NAMES)]
-Interpolator = Annotated[File, _name_or_file(INTERPOLATORS)]
-Upscaler = Annotated[File, _name_or_file(UPSCALERS)]
-Metadata = Annotated[str, AfterValidator(lambda value: one_of(value, METADATA))]
-
-
-def lora_entry(text: str) -> dict[str, Any]:
-    """The keys of a LoRA that is written as FILE or FILE:STRENGTH. A drive letter's colon belongs to the file."""
-    path, _, strength = unquoted(text).rpartition(":")
-    is_strength = path and re.fullmatch(r"[-+.,;\deE ]+", strength)
-    return {"path": path, "strength": strength} if is_strength else {"path": text}
-
-
-def _lora_entries(value: Any) -> Any:
-    """A job's LoRAs as a list, in which a strength like "1;0.5" has become an entry for each expert."""
-    items = listed(value)
-    if not isinstance(items, list | tuple) or len(items) > MAX_LORAS:
-        return items
-    entries = [lora_entry(item) if isinstance(item, str) else item for item in items]
-    return [part for entry in entries for part in _by_expert(entry)]
-
-
-def _by_expert(entry: Any) -> list[Any]:
-    """Splits an entry whose strength has WanGP's form HIGH;LOW. An expert at strength 0 gets no entry."""
-    strength = entry.get("strength") if isinstance(entry, dict) else None
-    if not isinstance(strength, str) or ";" not in strength:
-        return [entry]
-    if entry.get("expert"):
-        raise ValueError(
-            f"The strength {strength[:40]!r} is for both experts, but the LoRA is for one. Give one number."
-        )
-    try:
-        high, low = map(float, strength.split(";"))
-    except ValueError as error:
-        raise ValueError(
-            f"The strength {strength[:40]!r} needs one number for each of the two experts. Write it like 1;0, or "
-            "list strengths over all the steps, like 1,0.5,0,0."
-        ) from error
-    by_expert = zip(EXPERTS, (high, low), strict=True)
-    entries = [entry | {"strength": number, "expert": expert} for expert, number in by_expert if number]
-    return entries or [entry | {"strength": 0}]
-
-
-class Lora(Schema):
-    """A LoRA and its strength. It may also be written as text: "file", "file:0.8" or "file:1,0.5"."""
-
-    path: File  # a file, or a name in the LoRA folders
-    strength: float | tuple[float, ...] = 1.0  # a list is spread evenly over the steps
-    expert: Expert | None = None  # None: both
-    # For a LoRA on the Hugging Face hub: `path` lies in `repo`, and `bytes` is its rough size.
-    repo: Name | None = Field(default=None, exclude_if=lambda repo: repo is None)
-    bytes: int = Field(default=0, ge=0, exclude_if=lambda count: not count)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _read_short_form(cls, value: Any) -> Any:
-        return lora_entry(str(value)) if isinstance(value, str | os.PathLike) else value
-
-    @field_validator("strength", mode="before")
-    @classmethod
-    def _read_strength(cls, value: Any) -> float | tuple[float, ...]:
-        return _per_step(value, -100, 100, "0.8 or 1,0.5")
-
-    @model_validator(mode="after")
-    def _check_hub_file(self) -> Self:
-        if self.repo:
-            check_hub_file(self.repo, self.path, self.bytes)
-        return self
-
-    def strength_at(self, step: int, steps: int) -> float:
-        """The strength at `step` of `steps`, counted from 0."""
-        return value_at(self.strength, step, steps)
-
-
-Files = Annotated[tuple[ImageFile, ...], Field(max_length=MAX_REFERENCES), BeforeValidator(listed_images)]
-Loras = Annotated[tuple[Lora, ...], Field(max_length=MAX_LORAS), BeforeValidator(_lora_entries)]
-Prompts = Annotated[tuple[Annotated[Text, Field(min_length=1)], ...], Field(max_length=1000), BeforeValidator(listed)]
-Layers = Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(max_length=100), BeforeValidator(_numbers)]
-Span = Annotated[tuple[Share, Share], BeforeValidator(_numbers), AfterValidator(_span)]
 if TYPE_CHECKING:
     _Shot: TypeAlias = "Shot"
 else:  # naming the module lets pydantic resolve it for a subclass of Job that is defined elsewhere

@@ -170,6 +170,7 @@ class Runner:
             from shared.memory.device import release
 
             device = self._models.device
+            self._models.evict_blocks()  # a failed job's traceback may still refer to the models
             self._models = None
             release(device)
 

@@ -3,22 +3,25 @@
 Torch is imported only if a network runs.
 """
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from reelwright.catalogue.finishing_weights import Network
 from reelwright.finishing.plan import Finishing
 from shared.errors import UserError
 from shared.finishing.interpolation_filter import Minterpolate
 from shared.finishing.resizing import resize, size_of
 from shared.finishing.retiming import Interpolator, retime
+from shared.finishing.rife_layout import read_rife_layout
+from shared.finishing.upscaler_layout import read_upscaler_layout
 from shared.media.video import WriteFrame
 from shared.monitor import Monitor
-from shared.weights.hub import HubError, download
+from shared.weights.hub import HubError, check_or_repair, download
 
 if TYPE_CHECKING:
     from shared.finishing.upscaling import Upscaler
@@ -32,25 +35,30 @@ def with_weights_ready(plan: Finishing, monitor: Monitor) -> Finishing:
     """Downloads and tries the weights, so that nothing is sampled in vain. Returns the plan that will really run."""
     if notice := plan.download_notice():
         monitor.notice(notice)
-    for source in plan.missing_sources():
-        is_rife = bool(plan.rife and plan.rife.source == source)
+    if plan.upscaler:
+        _fetch(plan.upscaler, read_upscaler_layout, plan.downloads, monitor, "--upscaler lanczos")
+    if plan.rife:
         try:
-            with monitor.timed("download"):
-                download([source], plan.downloads, monitor)
+            _fetch(plan.rife, read_rife_layout, plan.downloads, monitor, "--interpolator ffmpeg")
         except UserError as error:
-            if is_rife and plan.may_fall_back:
-                plan = plan.with_ffmpeg(f"RIFE could not be downloaded: {error}")
-                monitor.notice(plan.notices[-1])
-            elif isinstance(error, HubError):
-                way_out = "--interpolator ffmpeg" if is_rife else "--upscaler lanczos"
-                raise UserError(
-                    f'{error} Try again, put "{Path(source.path).name}" in a model folder, or use {way_out}.'
-                ) from error
-            else:
+            if not plan.may_fall_back:
                 raise
+            plan = plan.with_ffmpeg(f"RIFE could not be downloaded: {error.__cause__ or error}")
+            monitor.notice(plan.notices[-1])
     if plan.upscaler and plan.upscaler.layout.needs_spandrel:  # only loading tells whether spandrel knows the file
         _load_upscaler(plan, "cpu", plan.memory_limit)
     return plan
+
+
+def _fetch(network: Network[Any], check: Callable[[Path], object], root: Path, monitor: Monitor, way_out: str) -> None:
+    """Downloads a network if it is one of ours and missing, and checks its header."""
+    try:
+        if network.source and not network.source.is_on_disk(root):
+            with monitor.timed("download"):
+                download([network.source], root, monitor)
+    except HubError as error:
+        raise UserError(f'{error} Try again, put "{network.file.name}" in a model folder, or use {way_out}.') from error
+    check_or_repair(partial(check, network.file), network.source, root, monitor)
 
 
 class Finisher:

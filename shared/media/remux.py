@@ -9,9 +9,9 @@ import av
 from av.container import InputContainer
 
 from shared.files import atomic, is_file
+from shared.media.ffmpeg_options import ANY_TAGS
 from shared.media.sound_encoder import SoundEncoder
 from shared.media.sound_track import Track, is_silent
-from shared.media.video import ANY_TAGS
 
 
 def can_remux(video: Path) -> bool:

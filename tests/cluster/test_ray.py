@@ -27,6 +27,7 @@ from reelwright.cli.main import commands
 from reelwright.output import read_record
 from shared.media.video import write_mp4
 from shared.memo import remembering
+from tests.finishing.finishing_files import music, probe, upscaler
 from tests.measures import read_pngs
 from tools.random_weights import random_lora
 
@@ -224,6 +225,24 @@ def test_shots_and_a_kept_source_reach_the_workers(cluster):
     assert len(read_pngs(line["output"])) == 5 + 4 + 4 + 5
     assert read_record(Path(line["output"]))["job"] == line["job"]
     assert frames_by_seed([line]) == cluster.frames_without_ray()
+
+
+def test_shots_sound_and_finishing_weights_reach_the_workers(cluster):
+    cluster.mode("stand-in")
+    Image.new("RGB", (32, 32)).save("start.png")
+    write_mp4(Path("clip.mp4"), np.zeros((5, 32, 32, 3), np.uint8), (32, 32), 16, "")
+    save_file(random_lora(find_model("demo").spec.config.shapes(), 8), "style.safetensors")
+    upscaler()
+    shots = ["a", {"image": f"{HERE}/start.png", "loras": [f"{HERE}/style.safetensors"]}]
+    finishing = {"output_fps": 32, "interpolator": "ffmpeg", "output_size": "48x64", "format": "mp4"}
+    files = {"audio": f"{HERE}/{music()}", "upscaler": f"{HERE}/4x tiny.safetensors", "metadata": "no-paths"}
+    extension = {"prompt": "a", "continue_from": f"{HERE}/clip.mp4", "keep_source": True}
+    status, lines = cluster([TINY | finishing | files | {"shots": shots}, TINY | finishing | extension])
+    assert status == 0
+    videos = sorted((Path(line["output"]) for line in lines), key=lambda video: probe(video).shape)
+    assert [probe(video).shape for video in videos] == [(48, 64, 32, 18), (48, 64, 32, 20)]
+    assert probe(videos[1]).sound_seconds
+    assert read_record(videos[1])["job"]["audio"] == music()
 
 
 def test_bad_jobs_cost_no_others(cluster):

@@ -20,6 +20,7 @@ from shared.monitor import Monitor
 from shared.parallel.layout import Layout
 from shared.parallel.rank_groups import RankGroups
 from shared.parallel.ulysses import Ulysses
+from tests.finishing.finishing_files import probe
 from tests.measures import psnr, read_pngs
 from tests.parallel.worlds import world_of
 
@@ -56,6 +57,16 @@ def test_a_lost_rank_fails_this_job_and_the_next_even_without_the_launcher(home,
     with world_of(2, home, exit_status=1):
         assert "A rank has died" in runner.attempt(task, Monitor()).error
         assert "lost in an earlier job" in runner.attempt(task, Monitor()).error
+
+
+@pytest.mark.slow
+def test_rank_0_finishes_the_shots_that_the_ranks_share(tmp_path):
+    job = "--model demo --size 32x32 --frames 5 --steps 2 --shot red --shot blue --device cpu --parallel ulysses"
+    finishing = "--output-fps 32 --interpolator ffmpeg --output-size 48x64"
+    with torchrun("generate", *job.split(), *finishing.split(), "--output-dir", tmp_path / "out") as launcher:
+        _, errors = launcher.communicate()
+    assert launcher.returncode == 0, errors
+    assert [probe(video).shape for video in (tmp_path / "out").iterdir()] == [(48, 64, 32, 18)]
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from reelwright.catalogue.local_files import scan
-from reelwright.job.options import INTERPOLATORS, UPSCALERS
+from reelwright.job.options import INTERPOLATORS, UPSCALERS, Job
 from reelwright.job.schema import suggest
 from reelwright.job.settings import Settings
 from shared.errors import UserError
@@ -59,6 +59,16 @@ def find_upscaler(name: str, settings: Settings) -> Network[UpscalerLayout]:
         if network.file.stem.lower() == Path(_ESRGAN_FILE).stem.lower() and network.layout == X4PLUS:
             return network
     return Network(ESRGAN.location(settings.downloads), X4PLUS, ESRGAN)
+
+
+def downloads_for(job: Job, settings: Settings) -> list[HubSource]:
+    """The downloads that the job's finishing may use, fetched or not. The user's own files spare them."""
+    sources = []
+    if job.output_fps and job.interpolator != "ffmpeg":
+        sources.append(find_rife(job.interpolator or "auto", settings).source)
+    if job.output_size and job.upscaler and job.upscaler != "lanczos":
+        sources.append(find_upscaler(job.upscaler, settings).source)
+    return [source for source in sources if source]
 
 
 def listed_interpolators(settings: Settings) -> list[Path]:

@@ -10,6 +10,7 @@ import click
 
 from reelwright.catalogue.definition import definition_files
 from reelwright.catalogue.downloads import hub_sources, remove_downloads
+from reelwright.catalogue.finishing_weights import downloads_for
 from reelwright.catalogue.library import open_library
 from reelwright.catalogue.model import Model, default_model, find_model
 from reelwright.cli.progress import say, terminal_monitor
@@ -27,30 +28,39 @@ from shared.files import exists, is_file
 from shared.folders import user_path
 from shared.measurements import read_measurements
 from shared.monitor import Monitor
-from shared.weights.hub import download, readable_size
+from shared.weights.hub import HubSource, download, readable_size
 
+_NETWORKS = {"rife": Job(output_fps=32, interpolator="rife"), "esrgan": Job(output_size="2x2", upscaler="esrgan")}
 _KEYS_OF_A_DEFINITION = {"base", "sources", "folder"}
 
 
 def run_download(name: str, flags: Job, settings: Settings, verify: bool, dry_run: bool, as_json: bool) -> None:
-    """Fetches what a job with this model or preset lacks, and prints what that was."""
-    model, notices = _model_as_a_job_uses_it(_job_for(name, flags, settings), settings)
+    """Fetches what a job with this model, preset or finishing network lacks, and prints what that was."""
+    job = _NETWORKS.get(name.lower()) or _job_for(name, flags, settings)
+    model, notices = (None, []) if name.lower() in _NETWORKS else _model_as_a_job_uses_it(job, settings)
+    networks = downloads_for(Job.parse(asked_for(job)), settings)
+    root = settings.downloads
     with terminal_monitor() as monitor:
         for notice in notices:
             monitor.notice(notice)
         if verify:
-            _verify(model, monitor)
-        sizes = {source: source.bytes_to_fetch(model.downloads) for source in model.missing_sources()}
-        if not dry_run:
+            _verify([*(_in_use(model) if model else ()), *networks], root, monitor)
+        networks = [source for source in networks if not source.is_on_disk(root)]
+        missing = [*(model.missing_sources() if model else ()), *networks]
+        sizes = {source: source.bytes_to_fetch(root) for source in missing}
+        if model and not dry_run:
             model.files(monitor)
-        elif download_notice := model.download_notice():
+        elif model and (download_notice := model.download_notice()):
             monitor.notice(download_notice)
+        if networks and not dry_run:
+            download(networks, root, monitor)
     total = sum(sizes.values())
+    for_precision = f" for precision {model.precision}" if model else ""
     if as_json:
         facts = {
             "status": "planned" if dry_run else "done",
-            "model": model.id,
-            "precision": model.precision,
+            "model": model.id if model else None,
+            "precision": model.precision if model else None,
             "download_bytes": total,
             "downloads": [{"repo": source.repo, "path": source.path, "bytes": size} for source, size in sizes.items()],
             "notices": monitor.notices,
@@ -58,9 +68,9 @@ def run_download(name: str, flags: Job, settings: Settings, verify: bool, dry_ru
         click.echo(json.dumps(facts))
     elif dry_run and sizes:
         rows = [(readable_size(size), f"{source.repo}/{source.path}") for source, size in sizes.items()]
-        click.echo(format_table([*rows, (readable_size(total), f"in all, for precision {model.precision}")]))
+        click.echo(format_table([*rows, (readable_size(total), f"in all,{for_precision}".rstrip(","))]))
     else:
-        click.echo(f"{name} is on disk for precision {model.precision}, and needs no network.")
+        click.echo(f"{name} is on disk{for_precision}, and needs no network.")
 
 
 def run_removal(names: Sequence[str], settings: Settings, dry_run: bool, as_json: bool) -> None:
@@ -147,10 +157,15 @@ def _placeholders(model: Model, asked: dict[str, Any], folder: Path) -> dict[str
     return {key: value for key, value in values.items() if key not in asked}
 
 
-def _verify(model: Model, monitor: Monitor) -> None:
-    """Compares the downloads that the job would use with the hub's checksums, and replaces those that differ."""
-    root = model.downloads
-    in_use = [source for source in hub_sources(model.definition) if source.location(root) in model.locations.values()]
-    for source in [*in_use, *model.loras]:
+def _in_use(model: Model) -> list[HubSource]:
+    """The model's parts and LoRAs that come from the hub, and that the job would use."""
+    places = model.locations.values()
+    parts = [source for source in hub_sources(model.definition) if source.location(model.downloads) in places]
+    return [*parts, *model.loras]
+
+
+def _verify(sources: Sequence[HubSource], root: Path, monitor: Monitor) -> None:
+    """Compares finished downloads with the hub's checksums, and replaces the files that differ."""
+    for source in sources:
         if source.is_on_disk(root):
             download([source], source.home(root), monitor, verify=True)

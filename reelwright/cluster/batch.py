@@ -64,7 +64,7 @@ class Cluster:
         machine = self._pool.working[0].machine
         assert machine
         resolved, model, notices = checked(job, self.settings, machine.device)
-        _, sound_notices = sound_of(resolved, model)
+        sound, sound_notices = sound_of(resolved, model)
         planned_from = planning_inputs_of(resolved)
         # Jobs that differ only in their other files have the same plan.
         without_media = resolved.with_paths(lambda path: path if path in planned_from else "-")
@@ -72,8 +72,10 @@ class Cluster:
         planned, forecast = recall((self, key), lambda: self._plan(resolved, model))
         folder = user_path(self.settings.output_dir)
         notices = [*notices, *sound_notices]
+        finishing = replace(planned.finishing, sound=sound)  # the workers plan without the sound's files
+        forecast = replace(forecast, plan="\n".join([str(forecast.plan), *finishing.describe_sound()]))
         return RemoteTask(
-            resolved, model, planned.plan, planned.later_plans, planned.finishing, notices, folder, forecast=forecast
+            resolved, model, planned.plan, planned.later_plans, finishing, notices, folder, forecast=forecast
         )
 
     def run(self, tasks: Mapping[int, Task], show: Callable[[str], None]) -> Iterator[Result]:

@@ -133,9 +133,12 @@ class Finishing:
                 budget = self.machine.budget
                 line += f"; {(self.peak_bytes + budget.context) / GIB:.1f} of {budget.vram / GIB:.1f} GiB"
             lines.append(line)
-        if names := dict.fromkeys(segment.path.name for segment in self.sound if segment.path):
-            lines.append(f"Sound: {', '.join(names)}")
-        return lines
+        return [*lines, *self.describe_sound()]
+
+    def describe_sound(self) -> list[str]:
+        """The line that names the sound's files, unless the clip is silent."""
+        names = dict.fromkeys(segment.path.name for segment in self.sound if segment.path)
+        return [f"Sound: {', '.join(names)}"] if names else []
 
     def with_ffmpeg(self, reason: str) -> "Finishing":
         """The same plan with FFmpeg's filter in place of RIFE, and a notice that starts with the reason."""

@@ -233,7 +233,7 @@ def test_shots_sound_and_finishing_weights_reach_the_workers(cluster):
     write_mp4(Path("clip.mp4"), np.zeros((5, 32, 32, 3), np.uint8), (32, 32), 16, "")
     save_file(random_lora(find_model("demo").spec.config.shapes(), 8), "style.safetensors")
     upscaler()
-    shots = ["a", {"image": f"{HERE}/start.png", "loras": [f"{HERE}/style.safetensors"]}]
+    shots = ["a", {"prompt": "b", "image": f"{HERE}/start.png", "loras": [f"{HERE}/style.safetensors"]}]
     finishing = {"output_fps": 32, "interpolator": "ffmpeg", "output_size": "48x64", "format": "mp4"}
     files = {"audio": f"{HERE}/{music()}", "upscaler": f"{HERE}/4x tiny.safetensors", "metadata": "no-paths"}
     extension = {"prompt": "a", "continue_from": f"{HERE}/clip.mp4", "keep_source": True}

@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 from fractions import Fraction
 from pathlib import Path
 
@@ -126,6 +127,17 @@ def test_rife_is_announced_and_downloaded_once_before_sampling(grey_renderer, mo
     finally:
         hub.close()
     assert runner().prepare(job(output_fps=32)).download_notices() == []
+
+
+def test_the_networks_can_be_fetched_ahead_by_name_or_with_a_preset(cli, monkeypatch):
+    Path("mine.json").write_text(json.dumps({"model": "demo", "output_size": "512x512", "upscaler": "esrgan"}))
+    assert cli("download", "RIFE", "--dry-run")[1][0]["download_bytes"] == RIFE.bytes
+    assert cli("download", "mine.json", "--dry-run")[1][0]["download_bytes"] == ESRGAN.bytes
+    with closing(StandInHub()) as hub:
+        hub.repos[ESRGAN.repo] = {ESRGAN.path: upscaler().read_bytes()}
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        assert cli("download", "esrgan")[0] == 0
+    assert cli("download", "mine.json", "--dry-run")[1][0]["download_bytes"] == 0
 
 
 @pytest.mark.parametrize(

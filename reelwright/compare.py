@@ -14,7 +14,8 @@ import psutil
 from reelwright.job.options import Job
 from reelwright.output import check_writable, save_mp4
 from reelwright.result import Result
-from reelwright.runner import Runner, Task
+from reelwright.runner import Runner
+from reelwright.task import Task
 from shared.errors import UserError
 from shared.folders import data_folder
 from shared.media.contact_sheet import ContactSheet

@@ -2,7 +2,7 @@
 
 Start reading here. A job is done in two calls:
 
-1. `Runner.prepare` resolves and plans it. That loads no weights and imports no torch, so it is also the dry run.
+1. `Runner.prepare` resolves and plans it, as a `Task`. That loads no weights or torch, so it is also the dry run.
 2. `Runner.run` renders it (`render/pipeline.py`) into a file (`output/`).
 
 A job with shots, or with another delivered size or rate, is rendered into frames on disk (`render/shots.py`). Those
@@ -12,30 +12,28 @@ then pass through `finishing/` into the file.
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from importlib import import_module
-from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from models.family import Files
 from reelwright.catalogue.model import Model, find_model
-from reelwright.finishing.plan import Finishing, Footage, plan_finishing, with_found_weights
+from reelwright.finishing.plan import Footage, plan_finishing, with_found_weights
 from reelwright.job.name_template import output_name
 from reelwright.job.options import Job, ResolvedJob
 from reelwright.job.settings import Settings, load_settings
 from reelwright.plan.backends import choose, subjects_for
-from reelwright.plan.describe import Description, describe
 from reelwright.plan.machine import read_machine
 from reelwright.plan.planner import Plan, make_plan
-from reelwright.plan.time_estimate import estimate_seconds
 from reelwright.plan.trials import read_trials
 from reelwright.plan.unused import unused_notices
 from reelwright.resolve.options import resolve
 from reelwright.resolve.shots import Storyboard, storyboard_of
 from reelwright.resolve.sound import resolve_sound
 from reelwright.result import Result
+from reelwright.task import Task
 from shared.attention.shield import attention_packages_hidden
 from shared.errors import Cancelled, UserError
 from shared.folders import user_path
@@ -53,60 +51,6 @@ if TYPE_CHECKING:
 
 # Jobs that differ only in these options share a plan.
 NO_PART_IN_A_PLAN = {"prompt", "negative_prompt", "seed", "name", "preset"}
-
-
-@dataclass(frozen=True)
-class Task:
-    """A job that is valid and planned. No weights have been loaded for it."""
-
-    job: ResolvedJob
-    model: Model
-    plan: Plan  # of the first shot. A job without `shots` is one shot
-    later_plans: tuple[Plan, ...]  # of the other shots
-    finishing: Finishing
-    notices: list[str]
-    output_folder: Path
-    mark: str | None = None  # a hash of the job, saved in the video so that a batch can skip finished jobs
-    weights: dict[str, str] = field(default_factory=dict)  # marks of the user's own weight files, saved with `mark`
-    has_drawn_seed: bool = False  # set for the jobs of a batch
-
-    @property
-    def plans(self) -> tuple[Plan, ...]:
-        return self.plan, *self.later_plans
-
-    @property
-    def storyboard(self) -> Storyboard:
-        return storyboard_of(self.job, self.model)
-
-    @property
-    def is_direct(self) -> bool:
-        """Whether the frames can go from the decoder straight into the video."""
-        return self.storyboard.is_plain and not self.finishing.changes_picture
-
-    def seconds(self) -> float | None:
-        """The time to denoise and decode all the shots, if it can be estimated."""
-        return estimate_seconds(*self.plans)
-
-    def with_plans(self, plans: Sequence[Plan]) -> Self:
-        return replace(self, plan=plans[0], later_plans=tuple(plans[1:]))
-
-    def description(self) -> Description:
-        """The plan in words, with the job's shots and its finishing."""
-        sampling = describe(*self.plans)
-        details = (*self.storyboard.describe(), *sampling.details, *self.finishing.describe())
-        time = f"{sampling.time}; finishing is not counted" if self.finishing.changes_picture else sampling.time
-        return Description(details, sampling.memory, time)
-
-    def download_notices(self) -> list[str]:
-        """What the model and the finishing would download."""
-        for_model = recall((self.model.identity, self.model.loras), self.model.download_notice)
-        return [notice for notice in (for_model, self.finishing.download_notice()) if notice]
-
-    def planned(self) -> Result:
-        """The result of a dry run: the plan in words, and the notices, including those about any download."""
-        notices = [*self.notices, *self.download_notices()]
-        plan = self.description().text()
-        return Result("planned", self.job, attention=self.plan.attention, notices=notices, plan=plan)
 
 
 class Runner:
@@ -153,9 +97,9 @@ class Runner:
             task = _with_finishing_ready(task, monitor)
             frames, sound = task.finishing.output.frames, task.finishing.sound
             watch_writes = on_frame if task.is_direct else None
-            with ClipWriter(task.job, task.output_folder, _record_extras(task), watch_writes, frames, sound) as clip:
+            with ClipWriter(task.job, task.output_folder, task.record_extras(), watch_writes, frames, sound) as clip:
                 attention, facts = self._make(task, monitor, clip, on_frame)
-        return _result(task, clip.path, attention, facts, monitor)
+        return task.done(clip.path, attention, facts, monitor)
 
     def stream(self, task: Task, monitor: Monitor, write: "WriteFrame") -> None:
         """Like `run`, but gives each delivered frame to `write`, and saves no video."""
@@ -290,16 +234,6 @@ def _notices_of(plans: Sequence[Plan]) -> list[str]:
     return list(dict.fromkeys(notice for plan in plans for notice in plan.notices))
 
 
-def _record_extras(task: Task) -> dict[str, object]:
-    """What a video's record holds beside the job."""
-    extras: dict[str, object] = {"notice": task.model.definition.notice, "mark": task.mark, "weights": task.weights}
-    if task.finishing.methods:
-        extras["finishing"] = task.finishing.methods
-    if cuts := task.storyboard.cuts:
-        extras["cuts"] = [cut / task.job.fps for cut in sorted(cuts)]  # in seconds, so that `finish` blends none
-    return extras
-
-
 def _with_finishing_ready(task: Task, monitor: Monitor) -> Task:
     from reelwright.finishing.stage import with_weights_ready
 
@@ -316,26 +250,3 @@ def _sampling_kept(job: ResolvedJob, monitor: Monitor) -> Iterator[None]:
         monitor.notice(advice)
         error.add_note(advice)  # for a script, which sees no notices
         raise
-
-
-def _result(task: Task, output: Path, attention: str, facts: Sequence["Facts"], monitor: Monitor) -> Result:
-    """The result of a job that is done. `facts` are those of the shots that were rendered, and not reused."""
-    from reelwright.finishing.stage import peak_vram
-
-    plans = [fact.plan for fact in facts] if len(facts) == len(task.plans) else task.plans
-    measurements = read_measurements()  # so that the plan's estimate counts this job's time
-    task = task.with_plans([replace(plan, measurements=measurements) for plan in plans])
-    densities = [fact.density for fact in facts if fact.density is not None]
-    peaks = [*(fact.peak_vram for fact in facts), peak_vram(task.finishing)]
-    return Result(
-        "done",
-        task.job,
-        output=output,
-        attention=attention,
-        notices=monitor.notices,
-        seconds=monitor.seconds,
-        peak_vram=max(filter(None, peaks), default=None),
-        plan=task.description().text(),
-        density=sum(densities) / len(densities) if densities else None,
-        skipped_steps=[step for fact in facts for step in fact.skipped_steps],
-    )

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from reelwright.batch.weight_marks import is_download, were_replaced
 from reelwright.job.options import ResolvedJob
-from reelwright.runner import Task
+from reelwright.task import Task
 from shared.files import stamp
 
 Stamp = Callable[[Path], list[tuple[str, int, int]]]

@@ -16,7 +16,7 @@ from reelwright.render.shot_store import seed_of_earlier_version
 from reelwright.resolve.options import draws_seed
 from reelwright.resolve.shots import storyboard_of
 from reelwright.result import Result
-from reelwright.runner import Task
+from reelwright.task import Task
 from shared.errors import UserError
 from shared.folders import user_path
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from reelwright.runner import Task
+from reelwright.task import Task
 from shared.files import days_unchanged, remove
 from shared.folders import data_folder
 

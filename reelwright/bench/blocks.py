@@ -24,7 +24,7 @@ from reelwright.render.disk_caches import block_cache
 from reelwright.render.encoders import Encoders
 from reelwright.render.inputs import InputMedia
 from reelwright.render.model_cache import ModelCache, Transformer
-from reelwright.runner import Task
+from reelwright.task import Task
 from shared.attention.registry import describe
 from shared.errors import UserError
 from shared.execution import Execution

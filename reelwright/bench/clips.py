@@ -9,7 +9,8 @@ from reelwright.job.files import asked_for
 from reelwright.job.options import Job, ResolvedJob
 from reelwright.plan.planner import make_plan
 from reelwright.result import Result
-from reelwright.runner import Runner, Task, checked
+from reelwright.runner import Runner, checked
+from reelwright.task import Task
 from shared.errors import UserError
 from shared.folders import DEFAULTS
 from shared.measurements import read_measurements

@@ -11,7 +11,8 @@ from reelwright.bench.errors import PathErrors
 from reelwright.bench.speed import Speed
 from reelwright.job.options import Job
 from reelwright.job.settings import Settings
-from reelwright.runner import Runner, Task
+from reelwright.runner import Runner
+from reelwright.task import Task
 from shared.attention.shield import attention_packages_hidden
 from shared.errors import Cancelled
 from shared.monitor import Monitor

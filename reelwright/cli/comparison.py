@@ -12,7 +12,8 @@ from reelwright.cli.progress import say, terminal_monitor
 from reelwright.cli.tables import format_table
 from reelwright.compare import Comparison, ComparisonRow, closeness, compare, prepare_comparison
 from reelwright.job.options import Job
-from reelwright.runner import Runner, Task
+from reelwright.runner import Runner
+from reelwright.task import Task
 from shared.errors import UserError
 
 

@@ -22,7 +22,8 @@ from reelwright.job.options import Job
 from reelwright.job.settings import Settings
 from reelwright.plan.fitting import PLANNED_FOR_A_CPU
 from reelwright.result import Result
-from reelwright.runner import Runner, Task
+from reelwright.runner import Runner
+from reelwright.task import Task
 from shared.errors import UserError
 from shared.memo import remembering
 

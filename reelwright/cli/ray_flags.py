@@ -16,7 +16,7 @@ from shared.folders import user_path
 
 if TYPE_CHECKING:
     from reelwright.cluster.batch import Cluster
-    from reelwright.runner import Task
+    from reelwright.task import Task
 
 _ADDRESS = re.compile(rf"{LOCAL}|{AUTO}|([\w.-]+|\[[\da-fA-F:]+\]):(?P<port>[0-9]{{1,5}})")
 _FOR_WORKERS = ("vram", "ram", "offload", "profile", "graphs")

@@ -17,7 +17,8 @@ from reelwright.job.options import Job, ResolvedJob
 from reelwright.job.settings import Settings
 from reelwright.output import check_writable, save
 from reelwright.result import Result
-from reelwright.runner import NO_PART_IN_A_PLAN, Task, checked, sound_of
+from reelwright.runner import NO_PART_IN_A_PLAN, checked, sound_of
+from reelwright.task import Task
 from shared.errors import UserError
 from shared.folders import user_path
 from shared.memo import recall

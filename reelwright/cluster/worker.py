@@ -15,7 +15,8 @@ from reelwright.cluster.transfer import Contents, RemoteJob, SentInput, fingerpr
 from reelwright.job.settings import load_settings
 from reelwright.output import MovedJob
 from reelwright.result import Result
-from reelwright.runner import Runner, Task, sound_of
+from reelwright.runner import Runner, sound_of
+from reelwright.task import Task
 from shared.errors import UserError
 from shared.files import remove
 from shared.folders import data_folder

@@ -12,7 +12,8 @@ from reelwright.output import check_writable
 from reelwright.queue.entry import Variants
 from reelwright.queue.store import Queue
 from reelwright.queue.supervisor import Supervisor
-from reelwright.runner import Runner, Task
+from reelwright.runner import Runner
+from reelwright.task import Task
 from reelwright.ui.files import naming_uploads
 from reelwright.ui.path_policy import PathPolicy
 from shared.errors import UserError

@@ -7,7 +7,7 @@ import gradio as gr
 
 from reelwright.queue.entry import QueueEntry
 from reelwright.resolve.options import draws_seed
-from reelwright.runner import Task
+from reelwright.task import Task
 from reelwright.ui import markup
 from reelwright.ui.app_state import AppState
 from reelwright.ui.events import follow, on, panel, toast, video_player

@@ -59,7 +59,8 @@ class Task:
     def description(self) -> Description:
         """The plan in words, with the job's shots and its finishing."""
         sampling = describe(*self.plans)
-        details = (*self.storyboard.describe(), *sampling.details, *self.finishing.describe())
+        card, *how = sampling.details
+        details = (card, *self.storyboard.describe(), *how, *self.finishing.describe())
         time = f"{sampling.time}; finishing is not counted" if self.finishing.changes_picture else sampling.time
         return Description(details, sampling.memory, time)
 

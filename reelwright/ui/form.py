@@ -140,9 +140,9 @@ class Form:
                 with gr.Row():
                     self.fields |= {key: option_field(key) for key in keys}
         with gr.Accordion("Sound, frame rate and delivered size", open=False):
-            for keys in _FINISHING:
+            for pair in _FINISHING:
                 with gr.Row():
-                    self.fields |= {key: option_field(key) for key in keys}
+                    self.fields |= {key: option_field(key) for key in pair}
             self._track = gr.UploadButton("Upload a sound track", size="md", elem_id="track")
         with gr.Accordion("LoRAs", open=False):
             self._loras = LoraRows(self._app)

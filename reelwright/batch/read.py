@@ -1,16 +1,16 @@
-"""Reads the jobs of a batch from job files, lists of prompts, folders of images, videos, WanGP and ComfyUI."""
+"""Reads the jobs of a batch from job files, sheets, lists of prompts, folders of images, videos, WanGP and ComfyUI."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 from reelwright import comfyui, wangp
+from reelwright.batch import sheet
 from reelwright.job.documents import TooManyJobs, blaming, check_count, lines_of, read_document, read_text
-from reelwright.job.files import jobs_in, parse_entry, sweep_of
+from reelwright.job.files import asked_for, jobs_in, parse_entry
 from reelwright.job.options import Job, beneath
+from reelwright.job.sweeps import Sweep, combinations, job_keys, size_of, sweep_of, varying, with_strengths
 from reelwright.wangp.files import IMAGES, VIDEOS
 from reelwright.wangp.prompts import has_macros
 from shared.errors import UserError
@@ -18,15 +18,27 @@ from shared.files import is_dir
 from shared.folders import user_path
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class BatchItem:
     """One job of a batch, or the error that it gave when it was read."""
 
-    label: str  # where it came from, for errors
+    label: str  # where it came from, for errors. The jobs of one entry or row share it
     job: Job | UserError
     notices: list[str] = field(default_factory=list)
-    in_sweep: bool = False  # the jobs of one sweep share a label
     is_remake: bool = False  # read from a video's record, so it runs even though that video exists
+    varies: dict[str, Any] = field(default_factory=dict)  # its swept values, and as "repeat" its number from 1
+    own_sweep: tuple[str, ...] = ()  # the job keys that the file itself sweeps
+    source: "BatchItem | None" = field(default=None, repr=False)  # the earlier job whose video it takes
+    wave: int = 0  # one more than that of its source
+
+    @property
+    def repetition(self) -> int:
+        return int(self.varies.get("repeat", 1))
+
+    @property
+    def seed_group(self) -> tuple[str, int] | None:
+        """What the jobs of a sweep have in common, which share a drawn seed. None outside a sweep."""
+        return (self.label, self.repetition) if self.own_sweep or self.varies.keys() - {"repeat"} else None
 
 
 def read_source(path: Path, flags: Job, model_folders: Sequence[str] = ()) -> list[BatchItem]:
@@ -57,6 +69,8 @@ def _read_own_format(path: Path, flags: Job) -> list[BatchItem] | None:
         if suffix == ".json" and wangp.is_wangp(document):
             return None
         return _expanded(path, jobs_in(document), flags)
+    if suffix in sheet.SUFFIXES:
+        return _from_sheet(path, flags)
     if suffix in (".txt", ""):
         text = read_text(path)
         if suffix == ".txt" and has_macros(text):
@@ -64,15 +78,33 @@ def _read_own_format(path: Path, flags: Job) -> list[BatchItem] | None:
         return _expanded(path, [{"prompt": line} for line in _prompt_lines(text)], flags)
     if suffix in (".zip", ".lset", *VIDEOS, *IMAGES):
         return None
+    if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise UserError(f'{suffix} files are not read as jobs. Save the sheet as "CSV UTF-8".')
     raise UserError(
-        f"{suffix} files are not read as jobs. Give a .json, .toml or .txt file, a folder of images, a video, or "
-        "WanGP's .zip or .lset."
+        f"{suffix} files are not read as jobs. Give a .json, .toml, .csv, .tsv or .txt file, a folder of images, a "
+        "video, or WanGP's .zip or .lset."
     )
+
+
+def _from_sheet(path: Path, flags: Job) -> list[BatchItem]:
+    """The jobs of a sheet's rows. A bad row fails only itself."""
+    entries: list[BatchItem] = []
+    for row in sheet.read_sheet(path):
+        label = f'"{path}", row {row.number}'
+        try:
+            if isinstance(row.values, UserError):
+                raise row.values
+            jobs = _per_image(label, parse_entry(row.values, path.parent, flags))
+        except UserError as error:
+            jobs = [BatchItem(label, error)]
+        entries += [replace(job, notices=row.notices) for job in jobs]
+        check_count(len(entries))
+    return entries
 
 
 def _from_workflow(path: Path, offer: comfyui.Offer, flags: Job) -> list[BatchItem]:
     """The job that a ComfyUI workflow offers. It runs only if the user has said what to run it on."""
-    if not (flags.model or flags.preset):
+    if not asked_for(flags).get("model"):
         raise UserError(offer.refusal)
     job = parse_entry(offer.job.given(), path.parent, flags)
     return [replace(item, notices=[offer.notice]) for item in _per_image(f'"{path}"', job)]
@@ -94,13 +126,13 @@ def _read_wangp(path: Path, flags: Job, model_folders: Sequence[str]) -> list[Ba
 def _expanded(path: Path, items: list[Any], flags: Job) -> list[BatchItem]:
     """The jobs of a file's entries, with sweeps and folders of images expanded. A bad entry fails only itself."""
     check_count(len(items))
-    sweeps: list[dict[str, list[Any]] | UserError] = []
+    sweeps: list[Sweep | UserError] = []
     for item in items:
         try:
             sweeps.append(sweep_of(item, flags))
         except UserError as error:
             sweeps.append(error)
-    total = sum(map(_job_count, sweeps))
+    total = sum(1 if isinstance(sweep, UserError) else size_of(sweep) for sweep in sweeps)
     check_count(total)  # before expanding, since a small sweep can describe millions of jobs
     entries: list[BatchItem] = []
     for number, (item, sweep) in enumerate(zip(items, sweeps, strict=True), start=1):
@@ -108,35 +140,29 @@ def _expanded(path: Path, items: list[Any], flags: Job) -> list[BatchItem]:
         if isinstance(sweep, UserError):
             entries.append(BatchItem(label, sweep))
             continue
-        for values in _swept(item, sweep):
+        for combination in combinations(sweep):
             try:
-                jobs = _per_image(label, parse_entry(values, path.parent, flags), in_sweep=bool(sweep))
+                job = parse_entry(_swept(item, job_keys(combination)), path.parent, flags)
+                jobs = _per_image(label, with_strengths(job, combination))
                 total += len(jobs) - 1
                 check_count(total)
-                entries += jobs
             except TooManyJobs:
                 raise
             except UserError as error:
-                entries.append(BatchItem(label, error))
+                jobs = [BatchItem(label, error)]
+            varies, keys = varying(combination, sweep), tuple(job_keys(combination))
+            entries += [replace(job, varies=varies, own_sweep=keys) for job in jobs]
     return entries
 
 
-def _job_count(sweep: dict[str, list[Any]] | UserError) -> int:
-    if isinstance(sweep, UserError):
-        return 1
-    return math.prod(len(values) for values in sweep.values())
-
-
-def _swept(item: Any, sweep: dict[str, list[Any]]) -> Iterator[Any]:
-    """A copy of the entry for each combination of the sweep's values."""
+def _swept(item: Any, values: dict[str, Any]) -> Any:
+    """The entry with these values in place of its sweep."""
     if not isinstance(item, dict):
-        return iter([item])
-    fixed = {key: value for key, value in item.items() if key != "sweep"}
-    combinations = (dict(zip(sweep, values, strict=True)) for values in product(*sweep.values()))
-    return (beneath(fixed, swept) | swept for swept in combinations)
+        return item
+    return beneath({key: value for key, value in item.items() if key != "sweep"}, values) | values
 
 
-def _per_image(label: str, job: Job, in_sweep: bool = False) -> list[BatchItem]:
+def _per_image(label: str, job: Job) -> list[BatchItem]:
     """The job itself, or one for each image if its `image` is a folder.
 
     A job without a prompt takes that of the .txt file beside its image.
@@ -146,10 +172,10 @@ def _per_image(label: str, job: Job, in_sweep: bool = False) -> list[BatchItem]:
         try:
             prompt = job.prompt or _caption(image.with_suffix(".txt"))
             image_job = Job.parse(job.given() | {"image": str(image), "prompt": prompt})
-            entries.append(BatchItem(label, image_job, in_sweep=in_sweep))
+            entries.append(BatchItem(label, image_job))
         except UserError as error:
             entries.append(BatchItem(label, error))
-    return entries or [BatchItem(label, job, in_sweep=in_sweep)]
+    return entries or [BatchItem(label, job)]
 
 
 def _images_in(name: str | None) -> list[str]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from math import sqrt
 
 from reelwright.catalogue.model import Model, default_model, find_model
-from reelwright.compare import Comparison, compare_tasks
+from reelwright.compare import Comparison, Grid, run_grid
 from reelwright.job.files import asked_for
 from reelwright.job.options import Job, ResolvedJob
 from reelwright.plan.planner import make_plan
@@ -55,7 +55,7 @@ def make_clips(runner: Runner, fast: Task, monitor: Monitor) -> Comparison:
         exact = replace(fast, job=job, plan=make_plan(job, fast.model, runner.machine, read_measurements()))
     except UserError as error:
         exact = Result("failed", error=str(error))
-    return compare_tasks(runner, "quality", {"exact": exact, "fast": fast}, monitor)
+    return run_grid(runner, Grid(("quality",), {"exact": exact, "fast": fast}), monitor)
 
 
 def _clip_name(quality: str) -> str:

@@ -1,7 +1,8 @@
 """The `compare` command."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -10,30 +11,31 @@ from reelwright.cli.flags import given, machine_settings
 from reelwright.cli.jobs import refuse, report
 from reelwright.cli.progress import say, terminal_monitor
 from reelwright.cli.tables import format_table
-from reelwright.compare import Comparison, ComparisonRow, closeness, compare, prepare_comparison
+from reelwright.compare import Comparison, ComparisonRow, Grid, prepare_comparison, run_grid
 from reelwright.job.options import Job
+from reelwright.job.sweeps import in_words, labels_of, parse_sweeps
+from reelwright.result import Result
 from reelwright.runner import Runner
 from reelwright.task import Task
 from shared.errors import UserError
 
 
-def run_comparison(key: str, flags: Mapping[str, Any], dry_run: bool, as_json: bool) -> int:
-    """Runs the job once for each value that the flag `key` lists, and returns the exit status."""
-    values = flags[key].split(",")
+def run_comparison(sweeps: Sequence[str], flags: Mapping[str, Any], dry_run: bool, as_json: bool) -> int:
+    """Runs the job once for each combination that `sweeps` list, as KEY=A,B. Returns the exit status."""
     try:
         runner = Runner(machine_settings(flags))
-        job = Job.parse(given({**flags, key: None}, Job))
+        job = Job.parse(given(flags, Job))
+        grid = prepare_comparison(runner, job, parse_sweeps(sweeps, job))
         if dry_run:
-            items = prepare_comparison(runner, job, key, values).values()
-            results = [item.planned() if isinstance(item, Task) else item for item in items]
+            results = [_planned(run, grid.values[label]) for label, run in grid.runs.items()]
             for result in results:
                 report(result, as_json)
         else:
             with terminal_monitor() as monitor:
-                comparison = compare(runner, job, key, values, monitor)
+                comparison = run_grid(runner, grid, monitor)
             results = [row.result for row in comparison.rows]
             if as_json:
-                _print_json(comparison)
+                _print_json(comparison, grid)
             else:
                 _print_table(comparison)
     except UserError as error:
@@ -45,17 +47,25 @@ def run_comparison(key: str, flags: Mapping[str, Any], dry_run: bool, as_json: b
     return 0 if succeeded else 1
 
 
-def _print_json(comparison: Comparison) -> None:
+def _planned(run: Task | Result, values: Mapping[str, Any]) -> Result:
+    if isinstance(run, Result):
+        return run
+    result = run.planned()
+    return replace(result, plan=f"Varies: {in_words(labels_of(values))}\n{result.plan}")
+
+
+def _print_json(comparison: Comparison, grid: Grid) -> None:
     for row in comparison.rows:
         identical = row.psnr == float("inf")  # JSON has no infinity
         figures = {"psnr": None if identical else row.psnr, "identical": identical, "peak_memory": row.peak_memory}
-        fields = {"value": row.value, **json.loads(row.result.to_json()), **figures, "side_by_side": comparison.video}
+        values = {"value": row.value, "values": grid.values[row.value]}
+        fields = {**values, **json.loads(row.result.to_json()), **figures, "side_by_side": comparison.video}
         click.echo(json.dumps(fields, default=str))
 
 
 def _print_table(comparison: Comparison) -> None:
     memory = "Peak VRAM" if any(row.result.peak_vram for row in comparison.rows) else "Peak RAM"
-    headings = (comparison.key.capitalize(), "Denoising", memory, "PSNR", "Video")
+    headings = (comparison.heading, "Denoising", memory, "PSNR", "Video")
     click.echo(format_table([headings, *(_cells(comparison, row) for row in comparison.rows)]))
     if comparison.video:
         click.echo(f"Side by side: {comparison.video}")
@@ -63,8 +73,8 @@ def _print_table(comparison: Comparison) -> None:
 
 def _cells(comparison: Comparison, row: ComparisonRow) -> tuple[str, ...]:
     name = row.value
-    if comparison.key == "attention" and row.result.attention not in (None, row.value):
+    if comparison.keys == ("attention",) and row.result.attention not in (None, row.value):
         name += f" (ran {row.result.attention})"
     seconds = "" if row.seconds is None else f"{row.seconds:.2f} s"
     memory = f"{row.peak_memory / 2**30:.2f} GiB" if row.peak_memory else ""
-    return name, seconds, memory, closeness(row, comparison.exact.value), str(row.result.output or "failed")
+    return name, seconds, memory, comparison.closeness(row), str(row.result.output or "failed")

@@ -50,6 +50,12 @@ def settings_flags(*, with_job_defaults: bool = False) -> Decorator:
 dry_run_flag = click.option("--dry-run", is_flag=True, help="Validate and plan, but load and write nothing.")
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one line of JSON for each item.")
 parallel_flag = click.option("--parallel", help=f"How torchrun's ranks divide a clip: {', '.join(STRATEGIES)}.")
+sweep_flag = click.option(
+    "--sweep",
+    multiple=True,
+    metavar="KEY=A,B",
+    help="Try each value of a job key, or with loras.NAME each strength of one LoRA. Repeat the flag for each key.",
+)
 card_flag = click.option("--card", help="With --dry-run: plan for a card that is not here, like rtx4070.")
 system_flag = click.option("--system", help=f"With --card: that card's system, if not this one: {', '.join(SYSTEMS)}.")
 

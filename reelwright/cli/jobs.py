@@ -1,8 +1,9 @@
 """The `generate` and `batch` commands: validate every job, then run the valid ones."""
 
+import hashlib
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -11,30 +12,40 @@ from typing import Any, TextIO
 
 import click
 
-from reelwright.batch.prepare import in_running_order, prepare_batch
-from reelwright.batch.read import BatchItem, read_source
+from reelwright.batch.expand import read_batch, with_repeats
+from reelwright.batch.history import History
+from reelwright.batch.prepare import BatchJob, prepare_batch
+from reelwright.batch.read import BatchItem
 from reelwright.batch.seeds import UnfinishedSeeds
+from reelwright.batch.stand_ins import StandIns
+from reelwright.batch.totals import forecast
+from reelwright.cli.batch_run import BatchRun
 from reelwright.cli.flags import given, machine_settings
-from reelwright.cli.progress import say, terminal_monitor
-from reelwright.cli.ray_flags import open_cluster, run_on
+from reelwright.cli.progress import say
+from reelwright.cli.ray_flags import open_cluster
 from reelwright.cli.stdout import abandon
 from reelwright.job.options import Job
 from reelwright.job.settings import Settings
+from reelwright.job.sweeps import Sweep, in_words, labels_of, parse_sweeps
 from reelwright.plan.fitting import PLANNED_FOR_A_CPU
 from reelwright.result import Result
 from reelwright.runner import Runner
-from reelwright.task import Task
 from shared.errors import UserError
+from shared.folders import user_path
+from shared.media.names import safe_name
 from shared.memo import remembering
 
 
-def run_jobs(files: Sequence[Path], flags: Mapping[str, Any], dry_run: bool, as_json: bool, again: bool) -> int:
-    """Runs the jobs in the files, or without files the one job that the flags describe. Returns the exit status."""
+def run_jobs(
+    files: Sequence[Path], flags: Mapping[str, Any], dry_run: bool, as_json: bool, again: bool, with_index: bool = False
+) -> int:
+    """Runs the jobs in the files, or without files the job that the flags describe. Returns the exit status."""
     stdout = sys.stdout  # a cluster redirects sys.stdout, so that the real one holds only results
     with ExitStack() as stack:
         try:
             settings = machine_settings(flags)
             overrides = Job.parse(given(flags, Job))
+            sweep = parse_sweeps(flags.get("sweep", ()), overrides)
             runner = stack.enter_context(open_cluster(settings, flags)) if flags.get("ray") else Runner(settings)
         except UserError as error:
             return refuse(error, as_json)
@@ -45,21 +56,29 @@ def run_jobs(files: Sequence[Path], flags: Mapping[str, Any], dry_run: bool, as_
             clear_leftovers()  # even if every job is skipped
             if files and isinstance(runner, Runner):
                 unfinished = stack.enter_context(UnfinishedSeeds())
-        with remembering():
-            entries = [entry for file in files for entry in _read(file, overrides, settings)]
-            items = prepare_batch(runner, entries or [BatchItem("", overrides)], again, unfinished)
+        history = History(counts_deleted=flags.get("skip_made", False))
+        results: Iterable[Result]
+        with remembering(), StandIns() as stand_ins:
+            entries = [entry for file in files for entry in _read(file, overrides, sweep, settings)]
+            entries = entries or with_repeats([BatchItem("", overrides)])
+            jobs = prepare_batch(runner, entries, stand_ins, history, again, unfinished)
             if dry_run:
-                items = [_planned(item) if isinstance(item, Task) else item for item in items]
-        _say_errors(items)
-        items = in_running_order(items)
-        results = _one_by_one(runner, items, unfinished) if isinstance(runner, Runner) else run_on(runner, items)
+                results = [job.result or _planned(job, stand_ins) for job in jobs]
+        _say_errors(jobs)
+        if not dry_run:
+            results = run = BatchRun(runner, jobs, history, unfinished)
+            if with_index and len(jobs) > 1 and any(job.task for job in jobs):  # also after Ctrl+C
+                stack.callback(_write_index, files, _index_path(files, overrides, sweep, settings), jobs, run)
         counts: Counter[str] = Counter()
         all_printed = True
         for result in results:
             counts[result.status] += 1
             all_printed &= _try_to_report(result, as_json, stdout)
-    if len(items) > 1 or counts["skipped"]:
+    if len(jobs) > 1 or counts["skipped"]:
         say(_summary(counts))
+    if dry_run and len(jobs) > 1:
+        for line in forecast(jobs):
+            say(line)
     return 1 if counts["failed"] or not all_printed else 0
 
 
@@ -96,52 +115,56 @@ def _try_to_report(result: Result, as_json: bool, stdout: TextIO) -> bool:
     return True
 
 
-def _say_errors(items: Sequence[Task | Result]) -> None:
-    """Reports the invalid jobs, before the valid ones run."""
-    for item in items:
-        if isinstance(item, Result) and item.error:
-            notices = [f"  Notice: {notice}" for notice in item.notices]
-            say("\n".join([f"Error: {item.error}", *notices]))
+def _say_errors(jobs: Sequence[BatchJob]) -> None:
+    """Reports the invalid jobs, before the valid ones run. An error that several share is told once."""
+    invalid = [job.result for job in jobs if job.result and job.result.error]
+    texts = ["\n  Notice: ".join([f"Error: {result.error}", *result.notices]) for result in invalid]
+    for text in dict.fromkeys(texts):
+        say(text)
 
 
 def _summary(counts: Counter[str]) -> str:
     summary = ", ".join(f"{count} {status}" for status, count in sorted(counts.items())) + "."
     if counts["skipped"]:
-        summary += " Skipped videos already exist: --again makes them anew."
+        summary += " Skipped videos were made before: --again makes them anew."
     return summary
 
 
-def _planned(task: Task) -> Result:
-    """A dry run's result. A plan for a CPU also says how to plan for a card."""
-    result = task.planned()
-    return replace(result, plan=f"{result.plan}\n{PLANNED_FOR_A_CPU}") if task.plan.machine.device == "cpu" else result
+def _planned(job: BatchJob, stand_ins: StandIns) -> Result:
+    """A dry run's result, which says what varies. A plan for a CPU also says how to plan for a card."""
+    assert job.task
+    result = job.task.planned()
+    lines = [f"Varies: {in_words(labels_of(job.entry.varies))}"] if job.entry.varies else []
+    if job.entry.source:
+        lines.append(f"Takes the video of {job.entry.source.label}")
+    lines.append(str(result.plan))
+    if job.task.plan.machine.device == "cpu":
+        lines.append(PLANNED_FOR_A_CPU)
+    return replace(result, job=stand_ins.hidden_in(job.task.job), plan="\n".join(lines))
 
 
-def _read(file: Path, overrides: Job, settings: Settings) -> list[BatchItem]:
+def _read(file: Path, overrides: Job, sweep: Sweep, settings: Settings) -> list[BatchItem]:
     """A file's jobs. A file that cannot be read counts as one failed job."""
     try:
-        return read_source(file, overrides, settings.model_folders)
+        return read_batch(file, overrides, sweep, settings.model_folders)
     except UserError as error:
         return [BatchItem("", error)]
 
 
-def _one_by_one(runner: Runner, items: Sequence[Task | Result], unfinished: UnfinishedSeeds | None) -> Iterator[Result]:
-    """Runs the tasks in turn on this machine, and yields every item's result."""
-    for number, item in enumerate(items, start=1):
-        if isinstance(item, Task) and len(items) > 1:
-            say(f"Job {number} of {len(items)}")
-        yield item if isinstance(item, Result) else _run(runner, item, unfinished)
+def _index_path(files: Sequence[Path], overrides: Job, sweep: Sweep, settings: Settings) -> Path:
+    """Where a batch's index goes. The same command gives the same path, and so brings its index up to date."""
+    paths = [user_path(file) for file in files]
+    tag = hashlib.sha256(ascii((list(map(str, paths)), overrides.given(), sweep)).encode()).hexdigest()[:8]
+    return user_path(settings.output_dir) / f"index_{safe_name(paths[0].stem[:40])}_{tag}.html"
 
 
-def _run(runner: Runner, task: Task, unfinished: UnfinishedSeeds | None) -> Result:
-    if task.has_drawn_seed:
-        say(f"Seed {task.job.seed}")
-        if unfinished:
-            unfinished.keep(task)
-    with terminal_monitor() as monitor:
-        result = runner.attempt(task, monitor)
-    if result.error:
-        say(f"Error: {result.error}")
-    elif task.has_drawn_seed and unfinished:
-        unfinished.forget(task)
-    return result
+def _write_index(files: Sequence[Path], path: Path, jobs: Sequence[BatchJob], run: BatchRun) -> None:
+    from reelwright.batch.index import write_index  # Pillow and PyAV would slow a dry run
+
+    title = ", ".join(user_path(file).name for file in files)
+    try:
+        write_index(path, title, [(job.entry, run.results.get(job.entry, job.result)) for job in jobs])
+    except (OSError, UserError) as error:
+        say(f"Notice: The index cannot be written: {error}")
+    else:
+        say(f"Index: {path}")

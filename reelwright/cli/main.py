@@ -22,6 +22,7 @@ from reelwright.cli.flags import (
     json_flag,
     parallel_flag,
     settings_flags,
+    sweep_flag,
     system_flag,
     with_prompt,
 )
@@ -153,6 +154,8 @@ def generate(text: str | None, dry_run: bool, as_json: bool, **flags: Any) -> No
 @commands.command(cls=RayCommand)
 @click.argument("files", nargs=-1, required=True, type=ANY_PATH)
 @click.option("--again", is_flag=True, help="Make even the videos that are already in the output folder.")
+@click.option("--skip-made", is_flag=True, help="Skip the jobs that were made before, even if their videos are gone.")
+@sweep_flag
 @ray_flags
 @job_flags()
 @settings_flags()
@@ -164,34 +167,40 @@ def generate(text: str | None, dry_run: bool, as_json: bool, **flags: Any) -> No
 def batch(files: tuple[Path, ...], again: bool, dry_run: bool, as_json: bool, **flags: Any) -> None:
     """Run the jobs in files, or one for each image in a folder.
 
-    Reads JSON, TOML, text files of prompts, our videos, WanGP's files and ComfyUI's workflows. Flags override
-    the files.
+    Reads JSON, TOML, CSV, TSV, text files of prompts, our videos, WanGP's files and ComfyUI's workflows. Flags
+    override the files.
     """
+    if again and flags["skip_made"]:
+        raise click.UsageError("--again makes every job, and --skip-made only the new ones. Use one.")
     check_card_flags(flags, dry_run)
     from reelwright.cli.jobs import run_jobs
 
-    sys.exit(run_jobs(files, flags, dry_run, as_json, again))
+    sys.exit(run_jobs(files, flags, dry_run, as_json, again, with_index=True))
 
 
 @commands.command()
 @click.argument("text", metavar="[PROMPT]", required=False)
 @click.option("--attention", help="The modes to compare, like sdpa,int8; or the one mode of every run.")
 @click.option("--precision", help="The precisions to compare, like bf16,fp8; or the one precision of every run.")
-@job_flags(without=("attention", "precision"))
+@sweep_flag
+@job_flags(without=("attention", "precision", "repeat"))
 @settings_flags()
 @parallel_flag
 @dry_run_flag
 @json_flag
 def compare(text: str | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
-    """Run one seed under several attention modes or precisions."""
+    """Run one seed under each value of one or two keys, and show them in a grid."""
     flags = with_prompt(flags, text)
     named = [key for key in ("attention", "precision") if flags[key]]
-    listed = [key for key in named if "," in flags[key]] or named
-    if len(listed) != 1:
-        raise click.UsageError("List the values of one setting, as in --attention sdpa,int8 or --precision bf16,fp8.")
+    listed = [key for key in named if "," in flags[key]]
+    if not (listed or flags["sweep"]) and len(named) == 1:
+        listed = named  # one value, against the exact one
+    if len(listed) + len(flags["sweep"]) not in (1, 2):
+        raise click.UsageError("List the values of one key or two, as in --sweep steps=4,8 or --attention sdpa,int8.")
     from reelwright.cli.comparison import run_comparison
 
-    sys.exit(run_comparison(listed[0], flags, dry_run, as_json))
+    sweeps = [*(f"{key}={flags[key]}" for key in listed), *flags["sweep"]]
+    sys.exit(run_comparison(sweeps, flags | dict.fromkeys(listed), dry_run, as_json))
 
 
 @commands.command()

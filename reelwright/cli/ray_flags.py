@@ -1,7 +1,7 @@
 """`batch --ray [ADDRESS]`: its flags, opening the cluster, and running jobs on it."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -82,12 +82,10 @@ def open_cluster(settings: Settings, flags: Mapping[str, Any]) -> Iterator["Clus
             pool.close()
 
 
-def run_on(cluster: "Cluster", items: "Sequence[Task | Result]") -> Iterator[Result]:
-    """Yields the results that are already known, then those of the tasks as the cluster finishes them."""
+def run_on(cluster: "Cluster", tasks: "Mapping[int, Task]") -> Iterator[Result]:
+    """Yields the results of the tasks, which are given by job number, as the cluster finishes them."""
     from tqdm import tqdm
 
-    yield from (item for item in items if isinstance(item, Result))
-    tasks = {number: item for number, item in enumerate(items, start=1) if not isinstance(item, Result)}
     with tqdm(desc="jobs", total=len(tasks), disable=not tasks) as bar:
 
         def show(stages: str) -> None:

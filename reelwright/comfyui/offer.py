@@ -52,8 +52,8 @@ class Offer:
         if not (values := self.job.given()):
             return f"{text} No prompt, seed, size or length is plain in it. Write them into a job file."
         return (
-            f"{text} These values are plain in it: {json.dumps(values, ensure_ascii=False)}. Add --model or --preset "
-            "to make a video from them alone, or save them as a job file."
+            f"{text} These values are plain in it: {json.dumps(values, ensure_ascii=False)}. Add --model, or a "
+            "--preset with a model, to make a video from them alone, or save them as a job file."
         )
 
 

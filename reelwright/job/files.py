@@ -1,7 +1,6 @@
 """Parses jobs that users have saved: presets, and the entries of batch files."""
 
 import os
-import reprlib
 from collections.abc import Callable, Collection
 from functools import reduce
 from pathlib import Path
@@ -92,18 +91,6 @@ def jobs_in(document: Any) -> list[Any]:
         raise UserError('"jobs" must be a list. In TOML, start each job with [[jobs]].')
     check_count(len(jobs))
     return [beneath(common, job) | job if isinstance(job, dict) else job for job in jobs]
-
-
-def sweep_of(entry: Any, flags: Job) -> dict[str, list[Any]]:
-    """An entry's sweep: the values to try for each key. A key that a flag sets is not swept."""
-    sweep = entry.get("sweep") if isinstance(entry, dict) else None
-    if sweep is None:
-        return {}
-    if not isinstance(sweep, dict) or not all(isinstance(values, list) and values for values in sweep.values()):
-        raise UserError('sweep needs a list of values for each key. Write it like {"steps": [10, 20]}.')
-    if unknown := [key for key in sweep if key not in Job.model_fields]:
-        raise UserError(f"sweep: Unknown key {reprlib.repr(unknown[0])}. {suggest(unknown[0], Job.model_fields)}")
-    return {key: values for key, values in sweep.items() if getattr(flags, key) is None}
 
 
 def _model_ids() -> list[str]:

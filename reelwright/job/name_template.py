@@ -1,11 +1,12 @@
 """Output names from the job key `name`, a template such as `{model}_{seed}_{prompt:20}`."""
 
 import re
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import PurePath
 from typing import Any
 
-from reelwright.job.options import ResolvedJob
+from reelwright.job.options import MAX_NAME, ResolvedJob
 from reelwright.job.schema import suggest
 from reelwright.job.shots import unpacked
 from shared.errors import UserError
@@ -15,6 +16,7 @@ _FIELD = re.compile(r"\{([^{}:]*)(?::([^{}]*))?\}")
 _TIMES = {"date": "%Y-%m-%d", "time": "%H%M%S"}
 _PROSE = ("prompt", "negative_prompt", "window_prompts")
 _PROSE_LENGTH = 50  # by default, so that a long prompt does not push out the fields after it
+_TIME_AND_PROMPT = "{date:%Y%m%d}-{time}_{prompt:40}"
 
 
 def output_name(job: ResolvedJob) -> str:
@@ -23,8 +25,24 @@ def output_name(job: ResolvedJob) -> str:
         return unique_name(job.prompt)
     if re.search(r"[{}]", _FIELD.sub("", job.name)):
         raise UserError(f'name "{job.name}" has an unmatched brace. Write a field like {{seed}} or {{prompt:20}}.')
-    template = re.sub(r"\.mp4$", "", job.name, flags=re.IGNORECASE)
+    template = _without_extension(job.name)
     return safe_name(_FIELD.sub(lambda field: _fill(job, field[1].strip().lower(), field[2]), template))
+
+
+def naming(template: str | None, labels: Mapping[str, str]) -> str | None:
+    """The template, followed by each label that it has no field for, as in "boat_steps-4"."""
+    fields = {field[1].strip().lower() for field in _FIELD.finditer(template or "")}
+    if "seed" in fields:
+        fields.add("repeat")
+    parts = [f"_{key.removeprefix('loras.')}-{text}" for key, text in labels.items() if key not in (*fields, "name")]
+    if not parts:
+        return template
+    start = _without_extension(template or _TIME_AND_PROMPT)
+    return (start + re.sub(r"[{}]", "", "".join(parts)))[:MAX_NAME]
+
+
+def _without_extension(template: str) -> str:
+    return re.sub(r"\.mp4$", "", template, flags=re.IGNORECASE)
 
 
 def _fill(job: ResolvedJob, key: str, form: str | None) -> str:

@@ -21,8 +21,10 @@ from reelwright.job.values import (
     INTERPOLATORS,
     MAX_FRAMES,
     MAX_LORAS,
+    MAX_NAME,
     MAX_OUTPUT_FPS,
     MAX_PIXELS,
+    MAX_REPEAT,
     MAX_SEED,
     MAX_SHOTS,
     MAX_SIDE,
@@ -65,6 +67,7 @@ __all__ = [
     "CACHES",
     "COMMON_TO_SHOTS",
     "DRAWN_SEED",
+    "EXPANDED",
     "EXPERTS",
     "FINISHING",
     "FORMATS",
@@ -73,6 +76,7 @@ __all__ = [
     "LENGTHS",
     "MAX_FRAMES",
     "MAX_LORAS",
+    "MAX_NAME",
     "MAX_OUTPUT_FPS",
     "MAX_PIXELS",
     "MAX_SEED",
@@ -106,8 +110,11 @@ LENGTHS = ("frames", "seconds")
 
 # The keys that act after sampling. Saved latents and shots do not depend on them.
 FINISHING = ("output_fps", "interpolator", "output_size", "upscaler", "audio", "metadata")
+# The keys that are used up when a job is resolved.
+EXPANDED = ("repeat", "wildcards", "wildcard_folder")
 # The keys that hold for a whole clip, and so cannot stand in a shot.
 COMMON_TO_SHOTS = (
+    *EXPANDED,
     *("model", "model_low", "preset", "attention", "precision", "quality", "svi"),
     *("size", "fps", "format", "name", "continue_from", "keep_source", "shots", *FINISHING),
 )
@@ -176,6 +183,9 @@ class Job(Schema):
     seed: int | None = Field(
         default=None, ge=DRAWN_SEED, le=MAX_SEED, description="Drawn and recorded if not given, or -1."
     )
+    repeat: int | None = _new_key("Make this many videos, with different seeds.", ge=1, le=MAX_REPEAT)
+    wildcards: bool | None = _new_key("Draw {red|blue} and __file__ in the prompts from the seed.")
+    wildcard_folder: File | None = _new_key("Where the text files of __file__ are, if not in the settings folder.")
     image: ImageFile | None = Field(default=None, description="The image that the video starts from.")
     end_image: ImageFile | None = Field(default=None, description="The image that the video ends on.")
     video: File | None = Field(default=None, description="A video to restyle.")
@@ -237,7 +247,7 @@ class Job(Schema):
     audio: Audio | None = _new_key("A sound track to lay under the clip; source keeps an input video's, none drops it.")
     metadata: Metadata | None = _new_key(f"What the video's record holds: {', '.join(METADATA)}.")
     format: Format | None = Field(default=None, description="mp4, or png for a folder of frames.")
-    name: Annotated[str, Field(min_length=1, max_length=255)] | None = Field(
+    name: Annotated[str, Field(min_length=1, max_length=MAX_NAME)] | None = Field(
         default=None, description="The output's name, as a template like boat_{seed}."
     )
 
@@ -256,7 +266,7 @@ class Job(Schema):
         return self.with_media(change).with_weights(change)
 
     def with_media(self, change: ChangePath) -> Self:
-        """A copy with `change` applied to the path of each image, video and sound track, those of shots too."""
+        """A copy with `change` applied to the path of each input, from images to wildcards, those of shots too."""
         update: dict[str, Any] = {}
         for key in INPUTS:
             if isinstance(value := getattr(self, key), str):
@@ -265,6 +275,8 @@ class Job(Schema):
                 update[key] = tuple(os.fspath(change(path)) for path in value)
         if self.audio and self.audio not in AUDIO_NAMES:
             update["audio"] = os.fspath(change(self.audio))
+        if self.wildcard_folder:
+            update["wildcard_folder"] = os.fspath(change(self.wildcard_folder))
         if self.shots:
             update["shots"] = tuple(shot.with_media(change) for shot in self.shots)
         return self.model_copy(update=update)

@@ -14,6 +14,7 @@ from reelwright.catalogue.model import Model
 from reelwright.job.files import asked_for, layers_of
 from reelwright.job.options import COMMON_TO_SHOTS, Job, ResolvedJob
 from reelwright.job.shots import requests_of, unpacked
+from reelwright.job.wildcards import first_wildcard, prompts_in
 from reelwright.plan.approximations import step_cache_of, wants_step_cache
 from reelwright.plan.backends import is_few_step, sparse_mode
 from reelwright.plan.schedule import levels_of, phases_of, windows_of
@@ -165,6 +166,14 @@ RULES: dict[str, list[Rule]] = {
     "shift": [Rule(lambda run: run.has_fixed_levels, "{job.sampler} has fixed noise levels at steps {job.steps}")],
     "sampler": [],
     "seed": [],
+    "repeat": [],
+    "wildcards": [
+        Rule(lambda run: run.asked["wildcards"] and not first_wildcard(run.asked), "no prompt holds a wildcard"),
+    ],
+    "wildcard_folder": [
+        Rule(lambda run: not run.asked.get("wildcards"), "wildcards are off"),
+        Rule(lambda run: "__" not in "".join(prompts_in(run.asked)), "no prompt names a file, like __colours__"),
+    ],
     "image": [_CONTROL_IS_OFF],
     "end_image": [_CONTROL_IS_OFF],
     "video": [Rule(lambda run: run.job.strength == 1, "strength 1 keeps only its shape and length", IN_PART)],

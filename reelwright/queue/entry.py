@@ -3,7 +3,7 @@
 import sqlite3
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Json, ValidationError
+from pydantic import BaseModel, Field, Json, ValidationError
 
 Status = Literal["waiting", "running", "done", "failed", "cancelled"]
 
@@ -22,10 +22,15 @@ class Progress(BaseModel):
 
 
 class Variants(BaseModel):
-    """The option and the values that an entry compares."""
+    """The options and the values that an entry compares."""
 
     key: str
     values: list[str]
+    others: dict[str, list[str]] = Field(default={}, exclude_if=lambda others: not others)  # a grid's second key
+
+    @property
+    def sweep(self) -> dict[str, list[str]]:
+        return {self.key: self.values} | self.others
 
 
 class Made(BaseModel):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from reelwright.compare import Comparison, closeness, compare
+from reelwright.compare import Comparison, compare
 from reelwright.job.options import Job
 from reelwright.job.settings import Settings
 from reelwright.output import check_writable, clear_leftovers, deliver, read_record
@@ -108,10 +108,10 @@ class QueueWorker:
         runner.settings = self._settings.changed(output_dir=str(staging))
         with watched(self._lease, entry.id) as monitor:
             if entry.variants:
-                comparison = compare(runner, job, entry.variants.key, entry.variants.values, monitor)
+                comparison = compare(runner, job, entry.variants.sweep, monitor)
                 files = [comparison.video, *(row.result.output for row in comparison.rows)]
                 if not any(files):
-                    raise UserError(str(comparison.exact.result.error))
+                    raise UserError(str(comparison.reference.result.error))
                 attention = None
                 table = _table(comparison)
             else:
@@ -147,9 +147,9 @@ def _table(comparison: Comparison) -> list[list[str]]:
             row.value,
             "" if row.seconds is None else f"{row.seconds:.1f} s",
             readable_size(row.peak_memory) if row.peak_memory else "",
-            closeness(row, comparison.exact.value),
+            comparison.closeness(row),
             row.result.error or f"Ran with attention {row.result.attention}.",
         ]
         for row in comparison.rows
     ]
-    return [[comparison.key.capitalize(), "Denoising", "Peak memory", "PSNR", "Note"], *rows]
+    return [[comparison.heading, "Denoising", "Peak memory", "PSNR", "Note"], *rows]

@@ -12,6 +12,7 @@ from reelwright.catalogue.model import DEMO, STANDARD, Model, default_model
 from reelwright.job.files import asked_for
 from reelwright.job.options import (
     DRAWN_SEED,
+    EXPANDED,
     MAX_FRAMES,
     MAX_LORAS,
     MAX_PIXELS,
@@ -23,6 +24,7 @@ from reelwright.job.options import (
 )
 from reelwright.job.settings import Settings
 from reelwright.job.shots import SHOT_BEFORE, Request, first_kept, requests_of
+from reelwright.job.wildcards import first_wildcard, with_wildcards_drawn
 from reelwright.resolve.extension import delivered_like_source, with_source_record
 from reelwright.resolve.few_steps import few_step_notices
 from reelwright.resolve.length import frames_for
@@ -44,7 +46,7 @@ _COMMON_DEFAULTS = {
 }
 _DEFAULT_STRENGTH = 0.7
 _FRAME_LIMITS = {"frames": MAX_FRAMES, "window": MAX_WINDOW, "overlap": MAX_WINDOW}
-_NOT_FROM_A_DEFINITION = ("model", "model_low", "preset", "prompt", "shots", "keep_source")
+_NOT_FROM_A_DEFINITION = ("model", "model_low", "preset", "prompt", "shots", "keep_source", *EXPANDED)
 
 
 def resolve(
@@ -72,16 +74,18 @@ def _resolve_job(
 ) -> tuple[ResolvedJob, Model, list[str]]:
     """Finds the job's model, draws its seed if need be, and resolves it or its shots."""
     asked = asked_for(job)
-    requests = requests_of(job)
-    for request in requests:
-        if not (request.options.get("prompt") or request.options.get("window_prompts")):
-            who = f"Shot {request.number}" if request.number else "The job"
-            raise UserError(f"{who} has no prompt. Say what the video should show.")
+    if asked.get("repeat", 1) > 1:
+        raise UserError(
+            f"repeat asks for {asked['repeat']} videos, but this makes one. Run it once for each seed, or in a batch."
+        )
+    requests = _requests_with_prompts(job)
     model = find_model(asked.get("model") or default_model(device), settings, asked.get("model_low"))
     model = with_svi(model, asked)
     seed = asked.get("seed", model.definition.defaults.seed)
     if seed in (None, DRAWN_SEED):
         seed = secrets.randbelow(2**32)
+    if asked.get("wildcards"):
+        requests = _requests_with_prompts(with_wildcards_drawn(job, seed))
 
     resolve_request = partial(_resolve_request, model, settings)
     if asked.get("shots"):
@@ -92,6 +96,7 @@ def _resolve_job(
     notices = [
         None if "model" in asked else _default_model_notice(model),
         model.definition.notice,
+        _undrawn_notice(asked),
         *model.notices,
         *_definition_notices(asked, model, settings),
         *_folder_notices(settings),
@@ -100,6 +105,16 @@ def _resolve_job(
     accepts_quantised = resolved.precision in ("auto", "fp8", "int8") and resolved.quality != "exact"
     model = replace(model, accepts_quantised=accepts_quantised, loras=hub_loras)
     return resolved, model, [notice for notice in notices if notice]
+
+
+def _requests_with_prompts(job: Job) -> list[Request]:
+    """What each of the job's shots asks for. Raises `UserError` if one has no prompt."""
+    requests = requests_of(job)
+    for request in requests:
+        if not (request.options.get("prompt") or request.options.get("window_prompts")):
+            who = f"Shot {request.number}" if request.number else "The job"
+            raise UserError(f"{who} has no prompt. Say what the video should show.")
+    return requests
 
 
 def _resolve_request(model: Model, settings: Settings, request: Request, fixed: dict[str, Any]) -> Resolved:
@@ -159,6 +174,7 @@ def _with_defaults(asked: dict[str, Any], model: Model, settings: Settings) -> d
         "preset": asked.get("preset") or None,
         "model_low": model.low,
         "shots": None,
+        **dict.fromkeys(EXPANDED),
         "keep_source": asked.get("keep_source") or None,
         "negative_prompt": negative_prompt,
     }
@@ -277,6 +293,12 @@ def _definition_notices(asked: dict[str, Any], model: Model, settings: Settings)
         if key not in asked and defaults.get(key, saved) != saved:
             notices.append(f'The saved {key} "{saved}" overrides "{defaults[key]}", the default of {model.id}.')
     return notices
+
+
+def _undrawn_notice(asked: dict[str, Any]) -> str | None:
+    if "wildcards" not in asked and (wildcard := first_wildcard(asked)):
+        return f"{wildcard[:40]} is taken as it is written. To draw it from the seed, turn wildcards on."
+    return None
 
 
 def _folder_notices(settings: Settings) -> list[str]:

@@ -8,6 +8,7 @@ from reelwright.catalogue.model import DEMO
 from reelwright.compare import prepare_comparison
 from reelwright.job.options import Job, Lora
 from reelwright.job.settings import Settings, save_settings
+from reelwright.job.sweeps import is_strength, repeated
 from reelwright.output import check_writable
 from reelwright.queue.entry import Variants
 from reelwright.queue.store import Queue
@@ -18,8 +19,15 @@ from reelwright.ui.files import naming_uploads
 from reelwright.ui.path_policy import PathPolicy
 from shared.errors import UserError
 from shared.folders import user_path
+from shared.memo import remembering
 
 FOLDER_SETTINGS = ("output_dir", "model_folders", "download_dir")
+# The queue holds a resolved job, in which only the keys can vary that name no file and set no other key's default.
+COMPARABLE = (
+    *("attention", "precision", "quality", "cache", "cache_threshold", "density", "seed", "prompt", "negative_prompt"),
+    *("size", "steps", "sampler", "shift", "guidance", "guidance_low", "boundary", "nag_scale", "cfg_zero_star"),
+    *("strength", "control_scale"),
+)
 
 
 class AppState:
@@ -55,11 +63,30 @@ class AppState:
         return None
 
     def submit(self, job: Job, variants: Variants | None = None) -> int:
-        """Queues a job, or with `variants` a comparison, and returns its id."""
-        task = self.prepare(job)
+        """Queues a job, as often as it is repeated, or with `variants` a comparison. Returns the first one's id."""
         if variants:
-            prepare_comparison(self.runner, task.job, variants.key, variants.values)
-        return self.queue.add(_self_contained(task), task.notices, variants)
+            return self._submit_comparison(job, variants)
+        with remembering():
+            tasks = [self.prepare(each) for each in self.repeats_of(job)]
+        ids = [self.queue.add(_self_contained(task), task.notices) for task in tasks]
+        return ids[0]
+
+    def repeats_of(self, job: Job) -> list[Job]:
+        self.path_policy.check(job, self.settings)  # first, since the job's presets are read
+        return repeated(job)
+
+    def _submit_comparison(self, job: Job, variants: Variants) -> int:
+        if key := next((key for key in variants.sweep if key not in COMPARABLE and not is_strength(key)), None):
+            raise UserError(
+                f"The page cannot compare {key}. Use the compare command, or choose from: {', '.join(COMPARABLE)}, "
+                "and loras.NAME for a LoRA's strength."
+            )
+        task = self.prepare(job)
+        resolved = _self_contained(task)
+        if "guidance" in variants.sweep and job.guidance_low is None:  # both experts are to follow it
+            resolved = resolved.model_copy(update={"guidance_low": None})
+        prepare_comparison(self.runner, resolved, variants.sweep)
+        return self.queue.add(resolved, task.notices, variants)
 
     def edit(self, id: int, job: Job) -> None:
         """Replaces a job in the queue."""

@@ -85,7 +85,7 @@ def job_card(entry: QueueEntry, *buttons: Markup) -> Markup:
     """A queued job's status, prompt, options and progress, with the given buttons."""
     details = f"Job {entry.id} · "
     if entry.variants:
-        details += f"Compares {entry.variants.key}: {', '.join(entry.variants.values)} · "
+        details += "".join(f"Compares {key}: {', '.join(values)} · " for key, values in entry.variants.sweep.items())
     details += facts(entry.job)
     if entry.status == "done" and entry.made:
         if entry.made.attention:

@@ -14,8 +14,10 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 from reelwright import Job
+from reelwright.batch.history import History
 from reelwright.batch.prepare import prepare_batch
 from reelwright.batch.read import BatchItem
+from reelwright.batch.stand_ins import StandIns
 from reelwright.job.settings import Settings
 from reelwright.runner import Runner
 from shared.folders import DEFAULTS
@@ -38,6 +40,10 @@ def picture(name, colour="red"):
 
 def column(lines, key):
     return [line[key] if key in line else line["job"] and line["job"][key] for line in lines]
+
+
+def mark_of(runner, job):
+    return prepare_batch(runner, [BatchItem("", job)], StandIns(), History())[0].task.mark
 
 
 def test_a_sweep_multiplies_a_job_under_one_seed(cli):
@@ -133,13 +139,13 @@ def test_a_lora_that_was_downloaded_meanwhile_is_the_same_job():
         Runner(Settings(device="cpu")),
         Job(prompt="x", loras=[{"path": "a.safetensors", "repo": "o/r", "bytes": 9}]),
     )
-    [task] = prepare_batch(runner, [BatchItem("", job)])
+    mark, task = mark_of(runner, job), runner.prepare(job)
     dim, file = task.model.spec.config.dim, write(task.job.loras[0].path, "")
     shapes = {"A": (1, dim), "B": (dim, 1)}
     save_file(
         {f"blocks.0.self_attn.q.lora_{part}.weight": np.ones(shape, "f4") for part, shape in shapes.items()}, file
     )
-    assert prepare_batch(runner, [BatchItem("", job)])[0].mark == task.mark
+    assert mark_of(runner, job) == mark
 
 
 def test_jobs_that_share_weights_run_together(cli, grey_renderer):

@@ -19,7 +19,7 @@ from shared.files import exists, is_dir, is_file, stamp
 from shared.folders import DEFAULTS
 
 
-def first_release_mark(job, random_seed, downloads):
+def first_release_mark(job, random_seed, downloads, stamp_of=None):
     """The mark as the first release stored it in videos."""
 
     def stamped(path):

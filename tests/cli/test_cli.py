@@ -95,7 +95,7 @@ def test_one_failure_does_not_stop_a_batch(cli, grey_renderer):
     assert [line["status"] for line in lines] == ["failed", "done", "failed", "failed", "failed", "done"]
     assert "out of memory" in lines[2]["error"]
     assert lines[3]["error"] == '"jobs.json", job 3: Unknown key \'step\'. Did you mean "steps"?'
-    assert len(list(Path("outputs").iterdir())) == 2
+    assert sorted(path.suffix for path in Path("outputs").iterdir()) == [".html", ".mp4", ".mp4"]
 
 
 def test_every_job_is_validated_before_the_first_runs(cli, grey_renderer, monkeypatch):
@@ -136,7 +136,7 @@ def test_every_kind_of_file_gives_the_same_jobs(cli, name, text, encoding, newli
         ("a.json", b'{"prompt": "x", "guidance": NaN}', "finite"),
         ("a.json", b'{"prompt": "x", "version": 2}', "Update Reelwright"),
         ("a.toml", b"prompt = x", "not valid TOML"),
-        ("a.csv", b"prompt,steps", ".json, .toml or .txt"),
+        ("a.yaml", b"prompt,steps", ".json, .toml, .csv, .tsv or .txt"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

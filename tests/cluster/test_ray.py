@@ -199,7 +199,7 @@ def test_inputs_and_videos_need_no_shared_disk(cluster, host, mode):
     assert status == 0
     names = [Path(line["output"]).name for line in lines]
     assert names == ["x", "x(2)", "x(3)", "x(4)", "x(5)", "0.mp4"]
-    assert sorted(path.name for path in Path("outputs").iterdir()) == sorted(names)
+    assert sorted(path.name for path in Path("outputs").iterdir() if path.suffix != ".html") == sorted(names)
     for line, given in zip(lines, [*inputs, inputs[0]], strict=True):
         recorded = read_record(Path(line["output"]))["job"]
         assert recorded == line["job"]
@@ -243,6 +243,14 @@ def test_shots_sound_and_finishing_weights_reach_the_workers(cluster):
     assert [probe(video).shape for video in videos] == [(48, 64, 32, 18), (48, 64, 32, 20)]
     assert probe(videos[1]).sound_seconds
     assert read_record(videos[1])["job"]["audio"] == music()
+
+
+def test_a_chain_without_records_runs_in_order_and_is_skipped_the_next_time(cluster):
+    first = TINY | {"prompt": "red", "metadata": "none", "format": "mp4"}
+    jobs = [first, first | {"video": "job:previous"}]
+    status, lines = cluster(jobs)
+    assert (status, lines[1]["job"]["video"]) == (0, lines[0]["output"])
+    assert [line["status"] for line in cluster(jobs)[1]] == ["skipped"] * 2
 
 
 def test_bad_jobs_cost_no_others(cluster):
@@ -317,7 +325,7 @@ def test_ctrl_c_keeps_what_is_finished_and_leaves_no_process(local):
         family = psutil.Process(process.pid).children(recursive=True)
         os.killpg(process.pid, signal.SIGINT)
         assert process.wait(30) == 130
-    assert len(list(Path("outputs").iterdir())) == 1
+    assert len([path for path in Path("outputs").iterdir() if path.suffix != ".html"]) == 1
     assert not [one for one in psutil.wait_procs(family, timeout=20)[1] if one.status() != psutil.STATUS_ZOMBIE]
 
 

@@ -186,6 +186,13 @@ def test_a_batch_names_the_file_and_offers_its_values_without_running_it(cli, gr
     assert json.dumps(PLAIN, ensure_ascii=False) in line["error"]
 
 
+@pytest.mark.parametrize(("preset", "status"), [("portrait", "failed"), ("lightning-t2v", "planned")])
+def test_a_preset_stands_for_the_model_only_if_it_names_one(cli, preset, status):
+    Path("a.json").write_text(json.dumps(api()))
+    _, [line] = cli("batch", "a.json", "--preset", preset, "--dry-run", "--ram", 512)
+    assert line["status"] == status
+
+
 def test_with_a_model_the_values_make_a_job_that_says_what_was_left_out(cli):
     Path("a.json").write_text(json.dumps(wrapper(width_from="ImageResizeKJv2")))
     status, [line] = cli("batch", "a.json", "--model", "demo", "--frames", "9", "--dry-run")

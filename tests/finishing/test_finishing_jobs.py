@@ -271,7 +271,7 @@ def test_a_batch_makes_a_job_again_when_its_track_changes(cli, grey_renderer):
 
 def test_a_comparison_samples_every_run_and_measures_before_finishing(grey_renderer):
     for _ in range(2):
-        comparison = compare(runner(), job(**SMOOTH, output_size="64x64"), "precision", ["bf16", "fp32"], Monitor())
+        comparison = compare(runner(), job(**SMOOTH, output_size="64x64"), {"precision": ["bf16", "fp32"]}, Monitor())
     assert len(grey_renderer.prompts) == 4
     assert [probe(row.result.output).shape for row in comparison.rows] == [(64, 64, 32, 10)] * 2
     assert probe(comparison.video).shape[2:] == (16, 5)

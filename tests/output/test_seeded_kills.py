@@ -33,6 +33,7 @@ KILLED_IN = tuple(
     str(ROOT / path)
     for path in [
         *("reelwright/output", "reelwright/queue", "reelwright/runner.py", "reelwright/cli/jobs.py"),
+        *("reelwright/cli/batch_run.py", "reelwright/batch/history.py"),
         *("reelwright/batch/seeds.py", "shared/files.py", "shared/owned_folders.py", "shared/media/video.py"),
     ]
 )
@@ -40,6 +41,10 @@ PATIENCE = 60  # seconds
 SMALL = {"model": "demo", "size": "32x32", "frames": 5, "steps": 2, "name": "boat"}
 JOBS = [SMALL | {"prompt": "twin"}, SMALL | {"prompt": "twin"}, SMALL | {"prompt": "frames", "format": "png"}]
 WANTED = Counter(job["prompt"] for job in JOBS)
+
+
+def videos_among(paths):
+    return [path for path in paths if not path.match("index_jobs_*.html")]
 
 
 class Batch:
@@ -55,7 +60,7 @@ class Batch:
             commands(["batch", "jobs.json", "--device", "cpu"])
 
     def after_a_kill(self, dice):
-        return Path("outputs").glob("[!.]*")
+        return videos_among(Path("outputs").glob("[!.]*"))
 
     def check_the_end(self):
         assert list(data_folder().glob("cache/seeds/*")) == []
@@ -204,13 +209,13 @@ def test_kills_lose_and_double_nothing_and_leave_no_drafts(begin, monkeypatch, k
             if not was_killed(work.run, line, dice.randrange(passes[line])):
                 break
             kills -= 1
-            assert prompts_of(Path("outputs").glob("[!.]*"), may_be_empty=not has_hard_links) <= WANTED
+            assert prompts_of(videos_among(Path("outputs").glob("[!.]*")), may_be_empty=not has_hard_links) <= WANTED
             now_saved = prompts_of(work.after_a_kill(dice), may_be_empty=not has_hard_links)
             assert now_saved >= saved
             saved, rendered = now_saved, len(renders())
         work.run()
 
-        assert prompts_of(Path("outputs").iterdir()) == WANTED
+        assert prompts_of(videos_among(Path("outputs").iterdir())) == WANTED
         assert Counter(prompt for prompt, _ in renders()[rendered:]) == WANTED - saved
         seeds = Counter(prompt for prompt, _ in set(map(tuple, renders())))
         assert seeds == {"twin": kind.seeds_of_twins, "frames": 1}

@@ -15,17 +15,18 @@ model preset prompt negative_prompt size frames steps guidance shift sampler see
 continue_from control_video control_mask control_scale reference_images loras guidance_low boundary nag_scale
 cfg_zero_star cfg_zero_steps skip_layers skip_span riflex window overlap window_prompts colour_match fps attention
 precision quality density radial_decay dense_steps dense_layers cache cache_threshold format name model_low
-seconds keep_source shots output_fps interpolator output_size upscaler audio metadata svi
+seconds keep_source shots output_fps interpolator output_size upscaler audio metadata
+repeat wildcards wildcard_folder svi
 """
 MACHINE = "device output-dir download-dir model-folder model-folders vram ram offload profile graphs json"
 ALIASES = "lora lora-high lora-low reference-image window-prompt no-cfg-zero-star no-riflex shot no-keep-source no-svi"
-RUNNING = f"{JOB_KEYS.replace('_', '-')} {ALIASES} {MACHINE} dry-run parallel"
+RUNNING = f"{JOB_KEYS.replace('_', '-')} {ALIASES} no-wildcards {MACHINE} dry-run parallel"
 SERVING = "listen server-name server-port share password open-browser process gpu attention precision dry-run"
 FLAGS = {
     "": f"{SERVING} {MACHINE} version",
     "generate": f"TEXT {RUNNING} card system",
-    "compare": f"TEXT {RUNNING}",
-    "batch": f"FILES {RUNNING} again ray ray-workers card system",
+    "compare": f"TEXT {RUNNING.replace('repeat', '')} sweep",
+    "batch": f"FILES {RUNNING} again skip-made sweep ray ray-workers card system",
     "doctor": f"{MACHINE} again",
     "bench": f"{MACHINE} dry-run model preset lora loras lora-high lora-low prompt image size frames steps",
     "models": "json model-folder model-folders download-dir remove dry-run",

@@ -29,6 +29,7 @@ SITUATIONS = {
     "the last steps of a restyle": {"video": "first.mp4", "strength": 0.25, "steps": 8, "attention": "radial"},
     "a long video": {"frames": 201, "steps": 10, "skip_layers": [1], "attention": "sol", "cache": "magcache"},
     "a finished clip": {"output_fps": 48, "output_size": "128x64", "interpolator": "rife", "upscaler": "esrgan"},
+    "choices": {"prompt": "a {cat|bird}"},
 }
 CARD = CardSettings(card="h100")
 
@@ -97,7 +98,8 @@ def test_every_key_has_its_rules_and_a_value_to_try():
 
 def test_no_key_is_unused_in_silence_by_any_kind_of_model():
     acting = {key for model in KINDS for key in acting_in(model)}
-    assert acting == set(TRIED)  # or a value that is always refused would pass
+    # Or a value that is always refused would pass. Those of repeat and wildcard_folder act in tests/batch.
+    assert acting == set(TRIED) - {"repeat", "wildcard_folder"}
 
 
 @pytest.mark.slow

@@ -33,7 +33,7 @@ def build(app: AppState, load: Any, ticks: list[Any]) -> Form:
 
     def plan(values: Updates) -> str:
         try:
-            job = form.read(values)
+            job = app.repeats_of(form.read(values))[0]
             task = app.prepare(job if job.prompt or job.window_prompts else job.model_copy(update={"prompt": "a"}))
         except UserError as error:
             return markup.error(str(error))
@@ -44,8 +44,9 @@ def build(app: AppState, load: Any, ticks: list[Any]) -> Form:
             app.edit(editing, form.read(values))
             toast(f"Job {editing} is changed.")
         else:
-            id = app.submit(form.read(values))
-            toast(f"Job {id} is in the queue.")
+            job = form.read(values)
+            id, count = app.submit(job), len(app.repeats_of(job))
+            toast(f"Job {id} is in the queue." if count == 1 else f"{count} jobs are in the queue, from job {id} on.")
         return form.mode(None)
 
     def save_as_preset(values: Updates) -> Updates:

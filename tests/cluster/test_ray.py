@@ -227,6 +227,7 @@ def test_shots_and_a_kept_source_reach_the_workers(cluster):
     assert frames_by_seed([line]) == cluster.frames_without_ray()
 
 
+@pytest.mark.slow
 def test_shots_sound_and_finishing_weights_reach_the_workers(cluster):
     cluster.mode("stand-in")
     Image.new("RGB", (32, 32)).save("start.png")

@@ -1,6 +1,7 @@
 """The whole way to a clip that can be published: shots from a photo, smooth, at delivery size, with music."""
 
 import json
+import math
 import sys
 import tracemalloc
 from pathlib import Path
@@ -17,7 +18,8 @@ from shared.monitor import Monitor
 from tests.finishing.finishing_files import SMALL, music, probe
 from tests.media.sound_files import click_times, played
 
-MOVES = ["down", "up", "right"]
+# A direction for each window of each shot. In one direction alone, the circle would soon leave the picture.
+MOVES = ["down down up up down", "up down down up down", "down up down down up"]
 
 
 def photo(name):
@@ -32,17 +34,19 @@ def photo(name):
     ("seconds", "size", "options"),
     [
         (0.5, (108, 192), {"size": "32x48", "steps": 2}),
-        pytest.param(5, (1080, 1920), {"size": "80x144", "steps": 10}, marks=pytest.mark.slow),
+        pytest.param(5, (1080, 1920), {"size": "80x144", "steps": 6}, marks=pytest.mark.slow),
     ],
 )
 def test_three_shots_from_a_photo_become_one_finished_file(cli, seconds, size, options):
     total = 3 * seconds
     beats = [0.1, total / 2, total - 0.1]
+    prompts = [[f"a red circle moving {move}" for move in moves.split()] for moves in MOVES]
+    shots = [{"window_prompts": texts[: math.ceil(seconds)], "seconds": seconds} for texts in prompts]
     job = {
         "model": "demo",
         "seed": 1,
         "image": photo("IMG_0042.JPG"),
-        "shots": [{"prompt": f"a red circle moving {move}", "seconds": seconds} for move in MOVES],
+        "shots": [shots[0], shots[1], shots[2] | {"cut": True}],
         "output_fps": 32,
         "output_size": "{}x{}".format(*size),
         "audio": music(seconds=total + 3, times=[*beats, total + 1]),
@@ -55,8 +59,10 @@ def test_three_shots_from_a_photo_become_one_finished_file(cli, seconds, size, o
     samples, picture_seconds, sound_seconds = played(line["output"])
     assert (picture_seconds, sound_seconds) == pytest.approx((total, total), abs=1 / 32)
     assert click_times(samples) == pytest.approx(beats, abs=1 / 32)
-    first = load_video(line["output"], 32, (90, 160), limit=1)[0]
-    assert np.abs(first[50, 45].astype(int) - (230, 50, 50)).max() < 60, "the clip starts from the photo"
+    is_red = np.abs(load_video(line["output"], 4, (90, 160)).astype(int) - (230, 50, 50)).max(axis=-1) < 60
+    assert is_red[[0, round(8 * seconds)], 50, 45].all(), "the clip and its cut start from the photo"
+    if seconds == 5:  # in two steps at the small size, the demo cannot keep its circle
+        assert is_red.any(axis=(1, 2)).all(), "the circle is always in the picture"
 
 
 def test_finishing_holds_no_more_frames_for_50_seconds_than_for_5(grey_renderer):

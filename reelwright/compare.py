@@ -241,8 +241,9 @@ def _warm_up(runner: Runner, label: str, task: Task, monitor: Monitor) -> None:
 
     # With its own seed, it saves no steps that the timed run would resume from.
     task = replace(task, job=task.job.model_copy(update={"seed": secrets.randbits(63)}))
+    untimed = Monitor(on_progress=on_progress, on_notice=monitor.notice, is_cancelled=monitor.is_cancelled)
     with suppress(Exception):  # the timed run reports any fault
-        runner.stream(task, Monitor(on_progress=on_progress, is_cancelled=monitor.is_cancelled), lambda frame: None)
+        runner.stream(task, untimed, lambda frame: None)
     monitor.check()
 
 

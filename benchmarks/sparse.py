@@ -1,6 +1,7 @@
 """Each sparse method at 1280x720x81, block choice included, against our dense kernel: python -m benchmarks.sparse
 
-The inputs are random, so the densities are the ones asked for and say nothing of a real video's.
+The inputs are random, so the densities are the ones asked for and say nothing of a real video's. `sla` is
+timed without its projection; `benchmarks.trained_sparsity` times the whole of it.
 """
 
 from functools import partial

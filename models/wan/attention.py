@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from models.wan.config import TEXT_ROWS
 from models.wan.state import Pass, context_shape
 from shared.attention.backend import Fusing
+from shared.attention.sparse.sla import Projection
 from shared.execution import Chunk, Execution, Norm
 from shared.kernels.plain import Context, Encoding, Kernels, Rows
 from shared.sampling.guidance import guide_attention
@@ -47,6 +48,8 @@ class SelfAttention(Projections):
         super().__init__(weights, heads)
         gate = within(weights, "to_gate_compress")  # only in models that were trained with the sparse method vsa
         self.to_gate_compress = Linear(gate) if gate else None
+        projection = within(weights, "proj_l")  # likewise for sla
+        self.proj_l = Affine(projection) if projection else None
 
     def prepare(self, chunks: list[Chunk], norm: Norm, rope: Tensor, run: Execution) -> VideoKeys:
         """Computes K and V chunk by chunk, and hands them to the backend."""
@@ -73,6 +76,9 @@ class SelfAttention(Projections):
         rope = video.rope[rows]
         if self.to_gate_compress is not None and run.sparse is not None:
             attend = partial(attend, gate=self.split_heads(self.to_gate_compress(normed, kernels)))
+        if self.proj_l is not None and run.sparse is not None:
+            assert self.proj_l.bias is not None
+            attend = partial(attend, projection=Projection(self.proj_l.weight.flatten(1), self.proj_l.bias))
 
         # One name holds the queries and then the result, so that each is freed as early as it can be.
         x = self.q(normed, kernels)

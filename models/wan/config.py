@@ -6,6 +6,7 @@ from pathlib import Path
 
 from models.wan.names import with_official_names
 from models.wan.reshaped import with_true_shapes
+from shared.attention.sparse.sparsity import Sparsity
 from shared.errors import UserError
 from shared.weights.header import Shapes, differences, read_config, read_shapes
 from shared.weights.parts import PaddedShape
@@ -32,6 +33,7 @@ class TransformerConfig:
     control_channels: int | None = None  # of VACE's control input
     vace_layers: tuple[int, ...] = ()  # the blocks that have a control block
     gated: bool = False  # has the `to_gate_compress` layers of a model trained with the attention mode vsa
+    sla_width: int | None = None  # a head's width, in a model that has the `proj_l` layers of the attention mode sla
 
     @classmethod
     def from_shapes(
@@ -62,6 +64,9 @@ class TransformerConfig:
         dim = axis("patch_embedding.weight", 0)
         layers = count_blocks("blocks")
         control_blocks = count_blocks("vace_blocks")
+        sla_width = optional_axis("blocks.0.self_attn.proj_l.weight", 0)
+        if sla_width:  # the one shape that shows the heads
+            heads = dim // sla_width
         if heads is None and dim % HEAD_WIDTH:
             raise UserError(f"Width {dim} is no multiple of {HEAD_WIDTH}, so the number of heads must be given.")
         if heads is not None and (heads < 1 or dim % (2 * heads)):
@@ -84,6 +89,7 @@ class TransformerConfig:
             control_channels=optional_axis("vace_patch_embedding.weight", 1),
             vace_layers=tuple(vace_layers),
             gated="blocks.0.self_attn.to_gate_compress.weight" in found,
+            sla_width=sla_width,
         )
         if mismatches := differences(found, config.shapes()):
             raise UserError(f"The checkpoint is not a Wan layout that Reelwright knows. Tensors: {mismatches}.")
@@ -101,9 +107,13 @@ class TransformerConfig:
             raise UserError(f'"{path}": {error}') from error
 
     @property
-    def vsa_density(self) -> float:
-        """The share of tiles that the attention mode vsa keeps. FastVideo trained the 14B models with fewer."""
-        return 0.1 if self.dim >= 5120 else 0.2
+    def trained_sparsity(self) -> Sparsity | None:
+        """The sparse attention that the model was trained with and needs, at its authors' density."""
+        if self.sla_width:
+            return Sparsity("sla", 0.1)
+        if self.gated:
+            return Sparsity("vsa", 0.1 if self.dim >= 5120 else 0.2)
+        return None
 
     def block_names(self) -> list[str]:
         """The blocks in running order. A VACE control block comes after the block whose output it is added to."""
@@ -126,6 +136,9 @@ class TransformerConfig:
         shapes |= _layer("ffn.0", self.ffn_dim, dim) | _layer("ffn.2", dim, self.ffn_dim)
         if self.gated and not is_control:
             shapes |= _layer("self_attn.to_gate_compress", dim, dim)
+        elif self.sla_width and not is_control:
+            # With a third axis it does not count as one of the block's matrices, so it is never rounded to 8 bits.
+            shapes |= _layer("self_attn.proj_l", self.sla_width, self.sla_width, 1)
         if is_control:
             shapes |= _layer("after_proj", dim, dim)
         elif self.image_dim:

@@ -58,6 +58,8 @@ class Denoiser:
         if source is not None:
             sigma = sampling.levels.sigmas[sampling.first_step]
             start = torch.cat((prefix, source[None]), 2).lerp(start, sigma)
+        else:
+            start *= sampling.levels.first_noise
         self._latents = conditioning.constrain(start)
         self._history = Solver.begin(generator)
 

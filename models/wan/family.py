@@ -62,7 +62,7 @@ class WanSpec:
             layers=config.layers,
             heads=config.heads,
             head_width=config.dim // config.heads,
-            trained_attention="vsa" if config.gated else None,
+            trained_attention=config.trained_sparsity.mode if config.trained_sparsity else None,
             riflex_from=_RIFLEX_FROM,
         )
 
@@ -101,8 +101,8 @@ class WanSpec:
         return info
 
     def sparse_defaults(self, mode: str) -> SparseDefaults:
-        if mode == "vsa":  # its checkpoints were trained without a dense warm-up
-            return SparseDefaults(self.config.vsa_density, dense_share=0.0, dense_layers=0)
+        if trained := self.config.trained_sparsity:  # such a model runs no other mode, and has no dense warm-up
+            return SparseDefaults(trained.density, dense_share=0.0, dense_layers=0)
         density = _SPARSE_DENSITY.get(mode, Sparsity.density)
         return SparseDefaults(density, _DENSE_SHARE[mode], dense_layers=1 if self.config.layers > 1 else 0)
 

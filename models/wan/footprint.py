@@ -14,7 +14,7 @@ from models.footprint import BlockWork, DecodeWork, Footprint, RunOptions, Windo
 from models.wan.config import PATCH, TEXT_ROWS, TransformerConfig
 from models.wan.vae.config import VaeConfig
 from models.wan.vae.headers import expected_vae_config
-from shared.attention.sparse.sparsity import Grid, slots
+from shared.attention.sparse.sparsity import LINEAR_PIECE, Grid, slots
 from shared.memory.plan import MIB
 from shared.weights.header import packed_block_bytes
 
@@ -198,7 +198,7 @@ class WanFootprint(Footprint):
         else:
             dense = activations + self._k_and_v_bytes  # another package makes its own copies
         if self.sparse:
-            return max(dense, when_quantised + self._sparse_selection_bytes(chunk))
+            return max(dense, when_quantised + self._sparse_selection_bytes(chunk) + self._linear_branch_bytes)
         return dense
 
     def _sparse_selection_bytes(self, chunk: int) -> int:
@@ -211,6 +211,14 @@ class WanFootprint(Footprint):
         token_order = 32 * self.tokens
         vsa_gate = chunk * config.dim * self.compute_bytes if config.gated else 0
         return scores_and_lists + mask_and_means + token_order + vsa_gate
+
+    @property
+    def _linear_branch_bytes(self) -> int:
+        """What the linear branch of sla takes: two copies of a piece of tokens, and a few matrices for each head."""
+        config = self.transformer
+        if not config.sla_width:
+            return 0
+        return FP32 * config.dim * (2 * min(LINEAR_PIECE, self.tokens) + 4 * config.sla_width)
 
     @property
     def _lasting_bytes(self) -> int:

@@ -58,7 +58,7 @@ def _match(path: Path, config: TransformerConfig) -> tuple[dict[str, Change], st
     header = read_header(path)
     shapes = config.shapes()
     # An underscore in a LoRA's key may stand for a dot, so keys are compared with the model's names written that way.
-    by_flat_name = {name.replace(".", "_"): name for name in shapes}
+    by_flat_name = {name.replace(".", "_"): name for name in shapes if ".proj_l." not in name}  # it takes no LoRA
     peft = PeftConfig(path, header)
     changes: dict[str, Change] = {}
     skipped: dict[str, list[str]] = defaultdict(list)  # keys, by the reason for leaving them out

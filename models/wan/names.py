@@ -7,7 +7,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_PREFIX = re.compile(r"^(model\.diffusion_model\.|diffusion_model\.|model\.)")
+_PREFIX = re.compile(r"^(model\.diffusion_model\.|diffusion_model\.|model\.|net\.)")
 _FROM_DIFFUSERS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in {
@@ -26,6 +26,7 @@ _FROM_DIFFUSERS = [
         r"\.scale_shift_table": ".modulation",
         r"\.attn1\.": ".self_attn.",
         r"(?<=\d)\.to_gate_compress": ".self_attn.to_gate_compress",
+        r"\.attn_op\.local_attn\.proj_l": ".proj_l",  # TurboDiffusion's
         r"\.attn2\.": ".cross_attn.",
         r"\.to_out\.0": ".o",
         r"\.to_([qkv])\b": r".\1",

@@ -21,7 +21,6 @@ from models.wan.rope import rope_table
 from models.wan.state import Adjustments, Pass, context_shape
 from models.wan.tokens import Tokens, grid_of
 from shared.attention.sparse.method import load_method
-from shared.attention.sparse.sparsity import Sparsity
 from shared.errors import UserError
 from shared.execution import Execution, Norm, chunks_of
 from shared.kernels.plain import LARGEST, Encoding
@@ -107,10 +106,8 @@ class WanTransformer(nn.Module):
         check_arguments(self.config, latents, timestep, text, clip, control)
         time = self.embed_time(timestep.view(len(timestep), -1))
         image = None if clip is None else self.embed_image(clip)
-        sparse = None
-        if self.config.gated:  # such a model was trained with sparse attention, and needs it
-            sparse = load_method(Sparsity("vsa", self.config.vsa_density), grid_of(latents), self.device)
-        run = Execution(sparse=sparse)
+        trained = self.config.trained_sparsity
+        run = Execution(sparse=load_method(trained, grid_of(latents), self.device) if trained else None)
         return self.predict(latents, time, self.embed_text(text), run, image, control, control_scale)
 
     def embed_time(self, timesteps: Tensor) -> Tensor:

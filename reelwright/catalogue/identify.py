@@ -171,10 +171,13 @@ def _closest_bundled(family: str, spec: Spec, path: Path, is_expert: bool) -> tu
         is_demo = definition.transformer is None
         # The demo matches only an identical config, and a model with a hint only a name that contains it.
         is_eligible = has_same_shape if is_demo else has_hint or not definition.hint
+        # One that was trained with sparse attention matches only a model that was too, and then it is preferred.
+        trained = bundled.traits.trained_attention
         return (
-            is_eligible,
+            is_eligible and trained in (None, spec.traits.trained_attention),
             is_demo and has_same_shape,
             *spec.same_task(bundled),
+            trained is not None,
             definition.has_two_experts == is_expert,
             has_same_shape,
             has_hint,

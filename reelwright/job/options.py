@@ -234,7 +234,7 @@ class Job(Schema):
         default=None,
         description="What auto may trade for speed: exact nothing, fast 8-bit maths, turbo sparsity and steps too.",
     )
-    density: float | None = Field(default=None, gt=0, le=1, description="The share that sol, sparge or vsa computes.")
+    density: float | None = Field(default=None, gt=0, le=1, description="The share that sol, sparge, vsa or sla keeps.")
     radial_decay: float | None = Field(default=None, gt=0, le=4, description="The width of radial's band, like 0.2.")
     dense_steps: int | None = Field(default=None, ge=0, le=MAX_STEPS, description="First steps without sparsity.")
     dense_layers: int | None = Field(default=None, ge=0, le=1000, description="First blocks without sparsity.")

@@ -63,8 +63,8 @@ def _sparsity(job: ResolvedJob, model: Model, mode: str) -> Sparsity:
     traits = model.spec.traits
     if traits.head_width > WIDEST_HEAD:
         raise UserError(f'Attention "{mode}" takes heads up to {WIDEST_HEAD} wide, unlike {model.id}\'s. Use "sdpa".')
-    if mode == "vsa" and (job.dense_steps or job.dense_layers):
-        raise UserError(f'{model.id} was trained with "vsa" throughout. Leave out dense_steps and dense_layers.')
+    if mode == traits.trained_attention and (job.dense_steps or job.dense_layers):
+        raise UserError(f'{model.id} was trained with "{mode}" throughout. Leave out dense_steps and dense_layers.')
 
     defaults = model.spec.sparse_defaults(mode)
     dense_steps = round(defaults.dense_share * job.steps_run) if job.dense_steps is None else job.dense_steps

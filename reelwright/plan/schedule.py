@@ -6,7 +6,7 @@ from pathlib import Path
 
 from reelwright.job.options import EXPERTS, ResolvedJob, value_at
 from shared.errors import UserError
-from shared.sampling.levels import Levels, noise_levels
+from shared.sampling.levels import Levels, noise_levels, rcm_levels
 from shared.sampling.phases import Phase, Step
 
 
@@ -41,6 +41,8 @@ def windows_of(job: ResolvedJob) -> list[Window]:
 
 def levels_of(job: ResolvedJob) -> Levels:
     """The noise level and the timestep of each of the job's steps."""
+    if job.sampler == "rcm":
+        return rcm_levels(job.steps, from_image=bool(job.image or job.continue_from))
     return noise_levels("renoise" if job.sampler == "fastwan" else job.sampler, job.steps, job.shift)
 
 

@@ -32,6 +32,7 @@ from reelwright.resolve.loras import resolve_loras
 from reelwright.resolve.media import check_inputs, implied_by_inputs
 from reelwright.resolve.shot_list import Resolved, resolve_shots
 from reelwright.resolve.svi import check_svi, with_svi
+from shared.attention.modes import TRAINED
 from shared.errors import UserError
 from shared.files import is_dir
 from shared.folders import user_path
@@ -208,9 +209,10 @@ def _dependent_options(job: ResolvedJob, model: Model) -> dict[str, Any]:
 def _attention(job: ResolvedJob, model: Model) -> str:
     """The job's attention mode. A model that was trained with a sparse mode gives wrong results with any other."""
     trained = model.spec.traits.trained_attention
-    if job.attention == "vsa" and trained != "vsa":
+    if job.attention in TRAINED and not trained:
         raise UserError(
-            f'Attention "vsa" needs a checkpoint trained with it, and {model.id} has no to_gate_compress. Use "sol".'
+            f'Attention "{job.attention}" needs a checkpoint trained with it, and {model.id} has no '
+            f'{TRAINED[job.attention]}. Use "sol".'
         )
     if trained and job.attention not in ("auto", trained):
         raise UserError(

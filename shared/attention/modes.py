@@ -13,7 +13,9 @@ ENTRY_POINTS = "reelwright.attention"
 _SAGE_SOURCE = "from github.com/thu-ml/SageAttention"
 _TRITON = "Install Triton and a C compiler, for an NVIDIA card from RTX 30 on"
 # Modes that skip blocks of a video's tokens: see `shared.attention.sparse`.
-SPARSE = "sol", "radial", "sparge", "vsa"
+SPARSE = "sol", "radial", "sparge", "vsa", "sla"
+# The sparse modes that have weights of their own, each with the layer that only a checkpoint trained with it has.
+TRAINED = {"vsa": "to_gate_compress", "sla": "proj_l"}
 # Modes that other tools offer, and why we do not.
 REFUSED = {
     "veda": "it needs a trained predictor of blocks, and none is published for these models",
@@ -99,7 +101,8 @@ def mode_names() -> list[str]:
 
 def cannot_run(name: str, reason: str) -> str:
     """The error message for a mode that fails, with its remedy."""
-    return f'Attention "{name}" cannot run: {reason.rstrip(".")}. {modes()[name].remedy}, or choose "auto".'
+    other = "a model that was not trained with it" if name in TRAINED else '"auto"'
+    return f'Attention "{name}" cannot run: {reason.rstrip(".")}. {modes()[name].remedy}, or choose {other}.'
 
 
 def refusal(name: str) -> str | None:

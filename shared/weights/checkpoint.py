@@ -15,7 +15,7 @@ from shared.weights.header import Shapes, read_header
 from shared.weights.mapping import DTYPES, map_as_stored
 from shared.weights.parts import Parts
 from shared.weights.quantised_formats import find_parts
-from shared.weights.stored import StoredWeight, beside, is_companion, is_packed, marker
+from shared.weights.stored import StoredWeight, beside, companions, is_companion, is_packed, marker
 
 
 def map_tensors(path: Path, skip_extras: bool = False) -> dict[str, Tensor]:
@@ -44,23 +44,27 @@ def without_padding(tensors: Mapping[str, Tensor], shapes: Shapes) -> dict[str, 
     cropped = dict(tensors)
     for name, shape in shapes.items():
         for packing in COMFY_PACKINGS:
-            if beside(name, packing) in tensors:
+            if beside(name, packing) in tensors and len(shape) == 2:
                 cropped[beside(name, packing)] = marker(0, *shape)
     return cropped
 
 
 def reshaped(tensors: Mapping[str, Tensor], shapes: Shapes) -> dict[str, Tensor]:
-    """The tensors, with each that a GGUF converter reshaped in its true shape again."""
+    """The tensors, with each that is stored in another shape in its true one. Only matrices stay quantised."""
     restored = dict(tensors)
     for name, shape in shapes.items():
         stored = StoredWeight.of(tensors, name)
-        if stored.shape == shape or stored.packing:  # ComfyUI's packed matrices differ only by padding
+        if stored.shape == shape or (stored.packing and len(shape) == 2):  # ComfyUI's differ only by padding
             continue
         data = stored.data
         if is_packed(data) and len(shape) == 2 and shape[1] % BY_BYTES[data.shape[2]].values == 0:
             restored[name] = data.view(shape[0], -1, data.shape[2])
+        elif is_packed(data) or companions(tensors, name):
+            restored[name] = stored.real(torch.float32).view(shape)
+            for companion in companions(tensors, name):
+                del restored[companion]
         else:
-            restored[name] = (stored.real(torch.float32) if is_packed(data) else data).view(shape)
+            restored[name] = data.view(shape)
     return restored
 
 
@@ -77,17 +81,17 @@ def real_values(tensors: Mapping[str, Tensor], device: torch.device, dtype: torc
 def _companions(part: Parts, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """One weight's companions, in the dtypes and shapes that `stored.py` describes."""
     kind, shape = part.entry
-    companions = {}
+    found = {}
     for leaf, name in part.companions.items():
         tensor = stored[name]
         if leaf == "group_scales":
-            companions[leaf] = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+            found[leaf] = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
         elif leaf == "scale":
-            companions[leaf] = tensor.float().view(-1, 1).expand(shape[0], 1)
+            found[leaf] = tensor.float().view(-1, 1).expand(shape[0], 1)
         else:
-            companions[leaf] = tensor.float().flatten()
+            found[leaf] = tensor.float().flatten()
     if part.rotation != UNROTATED:
-        companions["rotation"] = marker(part.rotation)
+        found["rotation"] = marker(part.rotation)
     if kind in COMFY_PACKINGS:
-        companions[kind] = marker(0, *shape)
-    return companions
+        found[kind] = marker(0, *shape)
+    return found

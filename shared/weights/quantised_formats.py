@@ -45,6 +45,11 @@ def find_parts(path: Path, header: Header, skip_extras: bool = False) -> dict[st
     }
     used = _companions_of(marked)
     for name in entries:
+        if name.endswith(".int8_weight"):
+            raise UserError(
+                f'"{path}" holds TurboDiffusion\'s own 8-bit weights ("{name}"), a layout that Reelwright does not '
+                'read. Use the file without "-quant" in its name: it is converted to 8 bits as it loads.'
+            )
         layout = _REFUSED.get(name.rpartition(".")[2])
         if layout and name not in used:
             raise unknown_layout(path, layout, name)

@@ -13,6 +13,7 @@ from models.wan.vae.config import WAN_2_2
 from models.wan.vae.names import layers
 from reelwright.catalogue.definition import finetunes_folder
 from reelwright.catalogue.model import find_model
+from tests.sparse.turbodiffusion import random_state
 from tests.weights.writers import WRITERS, random_weights
 from tools.random_model import TINY, TINY_CLIP, random_tensor
 
@@ -30,7 +31,7 @@ def publish(server, id, tiny_wan, precision):
     real = find_model(id).for_precision(precision)
     sizes = {"dim": 64, "heads": 2, "ffn_dim": 96, "layers": 2, "text_dim": 32}
     sizes |= {"image_dim": real.spec.config.image_dim and 32, "vace_layers": real.spec.config.vace_layers[:1]}
-    config = replace(real.spec.config, **sizes)
+    config = replace(real.spec.config, **sizes, sla_width=real.spec.config.sla_width and 32)
     finetunes_folder().mkdir(parents=True)
     (finetunes_folder() / f"{id}.json").write_text(json.dumps({"base": id, "transformer": asdict(config)}))
     parts = {path: part for part, path in real.locations.items()}
@@ -39,6 +40,9 @@ def publish(server, id, tiny_wan, precision):
         files = server.repos.setdefault(source.repo, {"transformer_2/unwanted.safetensors": b"fp32"})
         if source.path.endswith(".safetensors"):
             files[source.path] = _single_file(part, source.path, config)
+        elif source.path.endswith(".pth"):
+            torch.save(random_state(config), "transformer")
+            files[source.path] = Path("transformer").read_bytes()
         else:
             files |= {f"{source.path}/{name}": data for name, data in _folder(part, config, tiny_wan).items()}
 

@@ -81,7 +81,8 @@ def test_a_definition_has_the_shapes_of_its_manifests_and_the_official_defaults(
 
 def test_every_manifest_has_a_definition_and_all_share_their_encoders():
     names = {path.name.removesuffix(".original.json.gz") for path in DATA.glob("manifests/wan*b*.original.json.gz")}
-    assert names == OFFICIAL.keys() == bundled_files().keys() - {"demo", "wan2.2-fastwan-5b"}
+    distilled = {id for id in bundled_files() if "fastwan" in id or "turbowan" in id}
+    assert names == OFFICIAL.keys() == bundled_files().keys() - {"demo", *distilled}
     files = [find_model(id).locations for id in bundled_files() if id != "demo"]
     counts = [len({one[part] for one in files}) for part in ("text_encoder", "tokenizer", "vae")]
     assert counts == [1, 1, 2]
@@ -235,7 +236,7 @@ def test_the_download_is_the_smallest_that_serves_the_precision():
 def test_only_organisations_are_downloaded_from():
     sources = [part for definition in read_definitions().values() for part in definition.sources.values()]
     owners = {candidate.repo.split("/")[0] for part in sources for candidate in part if candidate.repo}
-    assert owners == {"Wan-AI", "Comfy-Org", "FastVideo"}
+    assert owners == {"Wan-AI", "Comfy-Org", "FastVideo", "TurboDiffusion"}
 
 
 @pytest.mark.parametrize("task", ["i2v", "t2v"])

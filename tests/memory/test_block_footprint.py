@@ -17,6 +17,7 @@ from models.wan.vae.config import VaeConfig
 from shared.attention.backend import Backend
 from shared.attention.backends import int8
 from shared.attention.router import Attention
+from shared.attention.sparse.method import load_method
 from shared.execution import Execution
 from shared.kernels.int8_attention.scheme import RTX
 from shared.kernels.plain import Kernels
@@ -90,3 +91,27 @@ def test_a_prediction_stays_just_below_its_footprint(path, name, chunk, lanes):
     )
     predicted = footprint.to_denoise(chunk, lanes) - WORKSPACE  # that part is for memory which no tensor owns
     assert tensors.peak < predicted < MOST_OVERESTIMATE[fused, attention.mode] * tensors.peak
+
+
+@pytest.mark.usefixtures("no_collector")
+@pytest.mark.parametrize("path", ["fused int8"], indirect=True)
+@pytest.mark.parametrize("chunk", [32760, 8192, 2048])
+def test_so_does_one_with_sla_which_never_reads_a_value_on_the_host(path, monkeypatch, chunk):
+    """A meta tensor has no values, so a host sync would fail."""
+    from shared.kernels.int8_attention import launch
+
+    monkeypatch.setattr("shared.attention.sparse.method.kernels_for", lambda device: (launch, RTX))
+    config = TransformerConfig(5120, 13824, 40, layers=1, sla_width=128)
+    linears, kernels, attention = path
+    model = model_of(config, linears)
+    method = load_method(config.trained_sparsity, (21, 30, 52), torch.device("meta"))
+    with LiveBytes() as tensors:
+        text = meta(1, 129, config.dim, dtype=torch.bfloat16)
+        run = Execution(kernels, attention, chunk=chunk, sparse=method)
+        model.predict(meta(1, *LATENT), meta(1, 1, 7, config.dim), text, run)
+
+    sizes = dict.fromkeys(["compute_bytes", "text_bytes", "vae_bytes"], 2) | {"linear_bytes": 1}
+    footprint = WanFootprint(
+        config, VaeConfig(), LATENT, passes=1, steps=4, **sizes, attention="int8", fused=True, sparse="sla"
+    )
+    assert tensors.peak < footprint.to_denoise(chunk, 1) - WORKSPACE < MOST_OVERESTIMATE[True, "int8"] * tensors.peak

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from click.testing import CliRunner
 from PIL import Image
 
@@ -49,6 +50,18 @@ def test_a_job_resumes_from_its_last_saved_step_to_the_same_bits(
     assert np.array_equal(read_pngs(result.output), expected)
     assert any("An earlier run" in notice for notice in result.notices)
     assert not list(home.glob("cache/latents/*"))
+
+
+def test_the_rcm_sampler_starts_below_full_noise_and_resumes_to_the_same_bits(runner, job_for, spy, saving_every_step):
+    job = job_for("t2v", sampler="rcm", guidance=1, frames=1)
+    passes = spy(WanTransformer, "predict")
+    expected = read_pngs(runner.generate(job).output)
+    noise = torch.randn(passes[0][1].shape, generator=torch.Generator().manual_seed(job.seed))
+    assert passes[0][1].allclose(noise * 80 / 81)
+    stop(runner, job, 2)
+    assert np.array_equal(read_pngs(Runner(runner.settings).generate(job).output), expected)
+    assert len(passes) == 8
+    assert passes[7][1].equal(passes[3][1])
 
 
 def test_nothing_is_resumed_once_an_input_file_has_changed(runner, job_for, saved, clip, spy, saving_every_step):

@@ -12,7 +12,7 @@ from models.wan.transformer import WanTransformer
 from reelwright import Job
 from reelwright.job.settings import Settings
 from reelwright.runner import Runner
-from shared.attention.modes import REFUSED, SPARSE
+from shared.attention.modes import REFUSED, SPARSE, TRAINED
 from shared.attention.router import Attention
 from shared.attention.sparse.method import load_method
 from shared.attention.sparse.sparge import Sparge
@@ -32,26 +32,37 @@ def weights_of(folder):
     return {name: x for file in (folder / "transformer").glob("*.safetensors") for name, x in load_file(file).items()}
 
 
-@pytest.fixture(scope="session")
-def gated(tiny_wan, tmp_path_factory):
-    """A folder like FastWan's."""
-    folder, tensors = tmp_path_factory.mktemp("gated") / "model", weights_of(tiny_wan)
+def with_layer(tiny_wan, folder, layer, width):
+    """A copy of the model with one more linear layer in each block."""
+    tensors = weights_of(tiny_wan)
     shutil.copytree(tiny_wan, folder, ignore=shutil.ignore_patterns("*.index.json"))
     generator = torch.Generator().manual_seed(0)
     for block in range(4):
-        tensors[f"blocks.{block}.to_gate_compress.weight"] = torch.randn(128, 128, generator=generator) / 4
-        tensors[f"blocks.{block}.to_gate_compress.bias"] = torch.randn(128, generator=generator)
+        tensors[f"blocks.{block}.{layer}.weight"] = torch.randn(width, width, generator=generator) / 4
+        tensors[f"blocks.{block}.{layer}.bias"] = torch.randn(width, generator=generator)
     for file in (folder / "transformer").glob("*.safetensors"):
         file.unlink()
     save_file(tensors, folder / "transformer" / "diffusion_pytorch_model.safetensors")
     return folder
 
 
+@pytest.fixture(scope="session")
+def gated(tiny_wan, tmp_path_factory):
+    """A folder like FastWan's."""
+    return with_layer(tiny_wan, tmp_path_factory.mktemp("gated") / "model", "to_gate_compress", 128)
+
+
+@pytest.fixture(scope="session")
+def with_proj_l(tiny_wan, tmp_path_factory):
+    return with_layer(tiny_wan, tmp_path_factory.mktemp("sla") / "model", "attn1.attn_op.local_attn.proj_l", 64)
+
+
 @pytest.fixture
-def sparse_job(job_for, gated):
+def sparse_job(job_for, gated, with_proj_l):
     def sparse_job(mode, **options):
         job = job_for("t2v", attention=mode, **SIZE | options)
-        return job.model_copy(update={"model": str(gated)}) if mode == "vsa" else job
+        trained = {"vsa": gated, "sla": with_proj_l}.get(mode)
+        return job.model_copy(update={"model": str(trained)}) if trained else job
 
     return sparse_job
 
@@ -169,10 +180,11 @@ def test_so_does_a_whole_job_at_that_size(runner, sparse_job, mode):
     assert read_pngs(result.output).shape == (21, 640, 384, 3) and 0 < result.density < 1
 
 
-def test_a_gated_checkpoint_gets_vsa_at_any_quality(runner, sparse_job):
-    job = sparse_job("vsa", steps=1, quality="exact").model_copy(update={"attention": "auto"})
+@pytest.mark.parametrize("mode", TRAINED)
+def test_a_checkpoint_gets_the_mode_that_it_was_trained_with_at_any_quality(runner, sparse_job, mode):
+    job = sparse_job(mode, steps=1, quality="exact").model_copy(update={"attention": "auto"})
     result = runner.generate(job)
-    assert (result.attention, result.job.attention) == ("vsa", "vsa")
+    assert (result.attention, result.job.attention) == (mode, mode)
     assert np.ptp(read_pngs(result.output)) > 0
 
 
@@ -183,6 +195,11 @@ def test_a_gated_checkpoint_gets_vsa_at_any_quality(runner, sparse_job):
         ("vsa", {"attention": "sdpa"}, 'trained with attention "vsa"'),
         ("vsa", {"attention": "sol"}, 'trained with attention "vsa"'),
         ("vsa", {"dense_steps": 1}, "Leave out dense_steps"),
+        ("sol", {"attention": "sla"}, "has no proj_l"),
+        ("vsa", {"attention": "sla"}, "vsa"),
+        ("sla", {"attention": "sdpa"}, 'trained with attention "sla"'),
+        ("sla", {"dense_layers": 1}, "Leave out dense_steps and dense_layers"),
+        ("sla", {"sampler": "rcm", "steps": 5}, "4 steps at most"),
         ("sol", {"dense_steps": 4}, "none of the 4 steps"),
         ("sol", {"dense_layers": 4}, "none of the 4 layers"),
         ("sol", {"density": 0}, "density"),

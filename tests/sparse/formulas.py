@@ -64,6 +64,18 @@ def vsa(q, k, v, grid, density, gate=0):
     return masked(q, k, v, kept[:, of][..., of]) + gate * (coarse @ means(v, blocks))[:, of], kept
 
 
+def sla(q, k, v, grid, density):
+    """The sparse branch."""
+    rows, columns = (runs(list(range(q.shape[1])), size) for size in (128, 64))
+    kept = top(means(q, rows) @ means(k - k.mean(1, keepdim=True), columns).mT, max(floor(density * len(columns)), 1))
+    return masked(q, k, v, kept[:, number_of(rows)][..., number_of(columns)]), kept[:, torch.arange(len(columns)) // 2]
+
+
+def sla_linear(q, k, v, weight, bias):
+    similarity = q.softmax(-1) @ k.softmax(-1).mT
+    return similarity @ v / (1e-5 + similarity.sum(-1, keepdim=True)) @ weight.T + bias
+
+
 def radial_tiles(frames, n, gamma):
     tiles, place = torch.zeros(2 * [ceil(frames * n / 128)], dtype=torch.bool), torch.arange(n)
     for i, j in product(range(frames), repeat=2):

@@ -1,3 +1,4 @@
+import math
 from itertools import pairwise
 from math import log
 
@@ -6,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from shared.errors import UserError
-from shared.sampling.levels import noise_levels
+from shared.sampling.levels import noise_levels, rcm_levels
 from shared.sampling.solver import Solver
 from tests.measures import DATA
 
@@ -91,3 +92,22 @@ def test_a_field_that_diffusers_has_renamed_is_an_error(monkeypatch, sampler, fi
     monkeypatch.setattr(kind, field, renamed, raising=False)
     with pytest.raises(UserError, match=f"has no field {field}"):
         next(trajectory(levels, torch.randn(1, 4, 2, 2), curved))
+
+
+@pytest.mark.parametrize(("from_image", "ratio"), [(False, 80), (True, 200)])
+@pytest.mark.parametrize("steps", [1, 2, 3, 4])
+def test_rcm_noises_its_clean_estimate_afresh_for_each_of_its_levels(steps, from_image, ratio):
+    angles = torch.tensor([math.atan(ratio), *[1.5, 1.4, 1.0][: steps - 1], 0], dtype=torch.float64)
+    sigmas = angles.sin() / (angles.sin() + angles.cos())
+    levels = rcm_levels(steps, from_image)
+    assert list(levels.timesteps) == (1000 * sigmas[:-1]).bfloat16().tolist()
+    assert levels.first_noise == pytest.approx(sigmas[0].item())
+
+    generator = torch.Generator().manual_seed(5)
+    solver, history = Solver(levels), Solver.begin(generator)
+    x = expected = torch.randn(1, 16, 2, 4, 4)
+    for step in range(steps):
+        x, history = solver.step(step, x, x.sin(), history)
+        clean = expected - sigmas[step] * expected.sin()
+        expected = (1 - sigmas[step + 1]) * clean + sigmas[step + 1] * torch.randn(x.shape, generator=generator)
+    assert x.allclose(expected, atol=1e-5)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from shared.attention.backends.int8 import kernels_for
 from shared.attention.modes import modes
@@ -90,6 +91,11 @@ def blocks_of(x: Tensor, offset: int) -> slice:
     """The blocks covered by a chunk that starts at slot `offset`."""
     end = offset + x.shape[1]
     return slice(offset // BLOCK, (end + BLOCK - 1) // BLOCK)
+
+
+def sum_pairs(x: Tensor) -> Tensor:
+    """Adds up neighbouring blocks of [..., blocks, width] in twos. An odd last block stays as it is."""
+    return F.pad(x, (0, 0, 0, x.shape[-2] % 2)).unflatten(-2, (-1, 2)).sum(-2)
 
 
 def best_blocks(scores: Tensor, count: int) -> Tensor:

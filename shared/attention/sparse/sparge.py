@@ -1,9 +1,8 @@
 """SpargeAttn (arXiv 2502.18137) in its top-k form: each block of queries keeps its best runs of 128 keys."""
 
 from torch import Tensor
-from torch.nn import functional as F
 
-from shared.attention.sparse.method import Attend, Method, best_blocks
+from shared.attention.sparse.method import Attend, Method, best_blocks, sum_pairs
 
 
 class Sparge(Method):
@@ -12,10 +11,6 @@ class Sparge(Method):
     def prepare(self, k: Tensor, v: Tensor) -> Attend:
         blocks = len(self.sizes)
         keys, k_means, _ = self.quantised(k, v)
-
-        def sum_pairs(x: Tensor) -> Tensor:
-            return F.pad(x, (0, 0, 0, blocks % 2)).unflatten(-2, (-1, 2)).sum(-2)
-
         k_means = sum_pairs(k_means * self.sizes[:, None]) / sum_pairs(self.sizes[:, None])
         count = max(int(round(self.sparsity.density * k_means.shape[2], 6)), 1)
 

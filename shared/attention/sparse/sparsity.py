@@ -6,6 +6,7 @@ from math import prod
 Grid = tuple[int, int, int]  # frames, rows and columns of tokens
 
 CUBE = 4  # tokens along each edge of a block of vsa
+LINEAR_PIECE = 4096  # tokens that the linear branch of sla works on at one time
 MOST_TOKENS = 64 * (2**15 - 1)  # the kernel's block indices are int16
 WIDEST_HEAD = 128
 

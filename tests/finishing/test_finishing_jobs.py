@@ -253,7 +253,7 @@ def test_running_out_of_memory_is_explained(grey_renderer, rife, spy):
 
 
 @pytest.mark.parametrize("format", ["mp4", "png"])
-@pytest.mark.parametrize("metadata", ["full", "no-paths"])
+@pytest.mark.parametrize("metadata", ["full", "no-paths", "none"])
 def test_a_batch_skips_finished_jobs_until_their_files_change(cli, grey_renderer, format, metadata):
     options = {"output_fps": 8, "output_size": "64x64", "upscaler": upscaler().name, "format": format}
     Path("jobs.json").write_text(json.dumps([SMALL | options | {"metadata": metadata}]))

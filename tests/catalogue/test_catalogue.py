@@ -333,7 +333,7 @@ def test_a_finetune_overrides_its_base(cli):
         ({"family": "wann"}, 'family "wann" is unknown. Did you mean "wan"'),
         ({"transformer": {"dim": 1536}}, "transformer.ffn_dim is missing"),
         ({"transformer": {"dim": 128, "ffn_dim": 8, "heads": 1, "layers": 1, "blocks": 1}}, "transformer.blocks"),
-        ({"sources": {"vae": "D:\new\vae.pth"}}, "Double each backslash"),
+        ({"sources": {"vae": "D:\new\vae.pth"}}, "a backslash starts an escape. Write a Windows path as"),
         ({"folder": "nowhere"}, "not a folder"),
     ],
 )

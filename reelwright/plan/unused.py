@@ -134,6 +134,7 @@ _CONTROL_IS_OFF = Rule(
     lambda run: run.model.spec.traits.has_control and run.job.control_scale == 0, "control_scale is 0"
 )
 _DENSE = Rule(lambda run: not sparse_mode(run.job), "attention is dense")
+_TRAINED = Rule(lambda run: run.model.spec.traits.trained_attention, "{run.model.id} is sparse throughout")
 
 # Every job key is listed. One with no rules always acts, or else is refused. The first rule that holds is told.
 RULES: dict[str, list[Rule]] = {
@@ -248,8 +249,8 @@ RULES: dict[str, list[Rule]] = {
     ],
     "density": [_DENSE, Rule(lambda run: run.job.attention == "radial", "radial follows radial_decay")],
     "radial_decay": [Rule(lambda run: run.job.attention != "radial", "attention is not radial")],
-    "dense_steps": [_DENSE],
-    "dense_layers": [_DENSE],
+    "dense_steps": [_DENSE, _TRAINED],
+    "dense_layers": [_DENSE, _TRAINED],
     "cache": [],
     "cache_threshold": [Rule(lambda run: not run.has_step_cache, "no step cache runs")],
     "output_fps": [

@@ -82,6 +82,10 @@ def acting_in(model):
         situations.append({"continue_from": "first.mp4"})
     if not find_model(model).definition.caches:
         situations = [situation | {"cache": "auto"} for situation in situations]
+    if traits.trained_attention:  # it refuses other modes and a dense warm-up, and its sampler has four levels
+        refused = {"attention", "dense_steps", "dense_layers"}
+        situations = [{key: value for key, value in one.items() if key not in refused} for one in situations]
+        situations = [one if one.get("steps", 4) <= 4 else one | {"sampler": "euler"} for one in situations]
     with remembering():
         return {key for situation in situations for key in keys_that_act(base | situation, outcome)}
 

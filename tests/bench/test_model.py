@@ -139,7 +139,7 @@ def test_the_blocks_get_the_noised_clip(check, spy):
 
 
 def test_a_failed_download_keeps_the_timings(bench, monkeypatch):
-    def refuse(sources, monitor):
+    def refuse(sources, folder, monitor):
         raise UserError("The hub cannot be reached.")
 
     monkeypatch.setattr("reelwright.catalogue.model._download", refuse)

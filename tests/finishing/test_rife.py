@@ -6,6 +6,7 @@ import zipfile
 from dataclasses import replace
 from fractions import Fraction
 from math import prod
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -148,7 +149,7 @@ def test_the_planner_needs_no_torch(file):
         "read_rife_layout(pathlib.Path(sys.argv[1])).peak_bytes((832, 480), half=True);"
         "assert 'torch' not in sys.modules"
     )
-    subprocess.run([sys.executable, "-c", script, file], check=True)
+    subprocess.run([sys.executable, "-c", script, file], cwd=Path(__file__).parents[2], check=True)
 
 
 @pytest.mark.parametrize("layout", [RIFE_4_26, *slow(LAYOUTS[1:])], ids=lambda layout: layout.name)

@@ -211,6 +211,7 @@ def test_inputs_and_videos_need_no_shared_disk(cluster, host, mode):
     assert [line["status"] for line in again] == ["skipped"] * 6
 
 
+@pytest.mark.slow
 def test_shots_and_a_kept_source_reach_the_workers(cluster):
     cluster.mode("stand-in")
     clip = np.random.default_rng(0).integers(0, 255, (5, 32, 32, 3), np.uint8)
@@ -246,6 +247,7 @@ def test_shots_sound_and_finishing_weights_reach_the_workers(cluster):
     assert read_record(videos[1])["job"]["audio"] == music()
 
 
+@pytest.mark.slow
 def test_a_chain_without_records_runs_in_order_and_is_skipped_the_next_time(cluster):
     first = TINY | {"prompt": "red", "metadata": "none", "format": "mp4"}
     jobs = [first, first | {"video": "job:previous"}]
@@ -269,6 +271,7 @@ def test_bad_jobs_cost_no_others(cluster):
     assert "lost during try 1 of 3" in " ".join(by_prompt["break once"]["notices"])
 
 
+@pytest.mark.slow
 def test_each_card_is_planned_for_with_its_share_of_the_ram(cluster):
     cluster.mode("cards")
     jobs = [{"prompt": "a boat"}, {"prompt": "a boat", "model": "wan2.1-t2v-14b"}]

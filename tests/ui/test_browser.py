@@ -273,6 +273,7 @@ def test_the_form_follows_the_model_reads_wangp_and_saves_a_preset(visit, queue)
     expect(box(page, "Prompt")).to_have_value(re.compile("^A paper boat drifts"))
 
 
+@pytest.mark.slow
 def test_the_gallery_is_quick_with_a_thousand_videos_and_survives_deletions(visit, app):
     app.outputs.mkdir(exist_ok=True)
     record = json.dumps({"generator": "reelwright", "job": {"prompt": "clip ####", "model": "demo"}})
@@ -307,6 +308,7 @@ def test_the_gallery_is_quick_with_a_thousand_videos_and_survives_deletions(visi
     expect(page.locator("#grid")).to_contain_text("No videos match")
 
 
+@pytest.mark.slow
 def test_the_attention_mode_is_kept_over_a_restart(visit, app):
     page = visit()
     tab(page, "Settings")

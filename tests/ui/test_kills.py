@@ -84,6 +84,7 @@ def test_a_kill_between_saving_and_marking_done_saves_nothing_twice(queue, resol
     assert (queue.get(id).status, saved_prompts(), len(runs())) == ("done", {"a": 1}, 1)
 
 
+@pytest.mark.slow
 def test_old_jobs_survive_a_kill_at_start_and_two_apps_run_each_once(queue, resolved, start, runs):
     prompts = ["a", "b", "c"]
     for prompt in prompts:

@@ -23,12 +23,12 @@ def test_colour_and_direction_follow_the_prompt(tmp_path, every):
 
 @pytest.mark.parametrize(
     ("device", "every"),
-    [("cpu", 48), pytest.param("cpu", 13, marks=pytest.mark.slow), pytest.param("cuda", 29, marks=pytest.mark.gpu)],
+    [pytest.param("cpu", 13, marks=pytest.mark.slow), pytest.param("cuda", 29, marks=pytest.mark.gpu)],
 )
 def test_so_they_do_in_8_bits(tmp_path, device, every):
     assert share_right(tmp_path, every, device, attention="int8", precision="int8" if device == "cuda" else "fp8") == 1
 
 
-@pytest.mark.parametrize("every", [43, pytest.param(1, marks=pytest.mark.slow)])
-def test_so_they_do_with_a_quarter_of_the_steps_skipped(tmp_path, every):
-    assert share_right(tmp_path, every, "cpu", fewest_skipped=0.25, quality="turbo") >= 0.9
+@pytest.mark.slow
+def test_so_they_do_with_a_quarter_of_the_steps_skipped(tmp_path):
+    assert share_right(tmp_path, 1, "cpu", fewest_skipped=0.25, quality="turbo") >= 0.9

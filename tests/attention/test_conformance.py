@@ -95,6 +95,7 @@ def check_call(subject, shape, shared_keys=False, mask=None, bias=None, return_l
     assert len(notices) == len(set(notices)) and not (notices and subject.mode == "sdpa")
 
 
+@pytest.mark.slow
 def test_any_combination_of_arguments(subject, monkeypatch):
     monkeypatch.setattr(pieces, "MOST_BANDED_ROWS", 48)
     monkeypatch.setattr(pieces, "MASK_ELEMENTS", 1)

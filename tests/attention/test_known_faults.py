@@ -16,6 +16,7 @@ from tests.measures import relative_error
 
 
 @pytest.mark.parametrize(("value", "dtype"), [(3e4, torch.float16), (1e5, torch.bfloat16)])
+@pytest.mark.slow
 def test_large_values_overflow_no_sum(subject, value, dtype):
     q, k, v = subject.normal(128, 4096, dtype=dtype)
     out = pay_attention(q * 0, k, v.fill_(value), mode=subject.mode)

@@ -123,6 +123,7 @@ def test_kernels_are_judged_by_a_real_call(tmp_path, monkeypatch, subject):
         assert fault in str(verdict_in_this_process(tmp_path, subject)["fault"])
 
 
+@pytest.mark.slow
 def test_doctor_lists_a_crash_and_an_added_mode_and_remembers(package, example_plugin, tmp_path, monkeypatch):
     package("xformers", ABORT)
     monkeypatch.chdir(tmp_path)
@@ -180,6 +181,7 @@ def test_a_hang_is_ended_by_cancelling_or_by_the_timeout(package, monkeypatch):
     assert "did not end" in on_cpu().fault("xformers")
 
 
+@pytest.mark.slow
 def test_subjects_after_a_failure_get_a_fresh_process():
     run.measure(on_cpu(), ["no such mode", "sdpa"], Monitor())
     assert on_cpu().fault("no such mode") and on_cpu().verdict("sdpa").milliseconds > 0
@@ -219,6 +221,7 @@ def test_on_the_card_everything_installed_passes_and_auto_is_fast_with_or_withou
     assert load_backend("auto", torch.device("cuda:0")).name == rows[report.auto].backend
 
 
+@pytest.mark.slow
 def test_a_job_never_imports_packages_that_it_did_not_choose(tmp_path):
     """Left to itself, diffusers would import these."""
     for name, version in {"flash_attn": "2.8.3", "xformers": "0.0.35", "sageattention": "2.2.0"}.items():

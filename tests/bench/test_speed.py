@@ -55,6 +55,7 @@ def answering(monkeypatch, untried):
     return requests
 
 
+@pytest.mark.slow
 def test_a_child_process_measures_a_block_and_attention_alone(bench, untried, monkeypatch):
     monkeypatch.setattr(speed, "_paths", lambda exact, fast: [("sdpa", "int8")])
     monkeypatch.setattr(speed, "modes", lambda: {"sdpa": modes()["sdpa"]})

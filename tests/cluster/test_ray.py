@@ -172,6 +172,7 @@ def test_eight_jobs_give_a_plain_batchs_frames_though_a_worker_is_killed(local, 
 
 
 @pytest.mark.parametrize("mode", ENGINES)
+@pytest.mark.slow
 def test_inputs_and_videos_need_no_shared_disk(cluster, host, mode):
     cluster.mode(mode)
     clip = np.random.default_rng(0).integers(0, 255, (5, 32, 32, 3), np.uint8)
@@ -256,6 +257,7 @@ def test_a_chain_without_records_runs_in_order_and_is_skipped_the_next_time(clus
     assert [line["status"] for line in cluster(jobs)[1]] == ["skipped"] * 2
 
 
+@pytest.mark.slow
 def test_bad_jobs_cost_no_others(cluster):
     shutil.copytree(ROOT / "defaults" / "demo", "mine")
     jobs = [*prompts("die", "fail", "break once", "red"), {"stepz": 1}, {"prompt": "red", "model": f"{HERE}/mine"}]

@@ -126,6 +126,7 @@ def run(tiny_wan, tmp_path, monkeypatch, driver):
 
 
 @pytest.mark.parametrize("blocks", [3.5, 1.2, 0])
+@pytest.mark.slow
 def test_a_job_pins_no_more_than_it_may_and_writes_no_block_to_disk(run, driver, home, blocks):
     frames = read_pngs(run(blocks).output)
     assert (blocks - 1) * run.block_bytes < driver.peak <= blocks * run.block_bytes

@@ -112,6 +112,7 @@ def difference(split, alone):
 
 @every_strategy
 @pytest.mark.parametrize(("model", "memory"), [("t2v", {}), ("two-heads", {"chunk": 31})])
+@pytest.mark.slow
 def test_an_odd_number_of_tokens_gives_the_latents_of_one_process(run, world, strategy, model, memory):
     split, alone = run(strategy, model, memory, size="80x80", steps=3), run(None, model, size="80x80", steps=3)
     print(f"{world.ranks} ranks, {strategy}, {model}: {difference(split, alone):.1e}")
@@ -143,6 +144,7 @@ def test_every_feature_gives_the_latents_of_one_process(run, strategy, feature):
 
 
 @pytest.mark.parametrize("strategy", ["ulysses", "ring"])
+@pytest.mark.slow
 def test_8_bit_attention_is_as_close_to_exact_as_in_one_process(run, strategy):
     split, alone, exact = run(strategy, attention="int8"), run(None, attention="int8"), run(None)
     assert split.result.attention == "int8"

@@ -49,6 +49,7 @@ def denoising_ranks(launcher):
     return sorted(psutil.Process(launcher.pid).children(), key=lambda process: process.environ()["RANK"])
 
 
+@pytest.mark.slow
 def test_a_lost_rank_fails_this_job_and_the_next_even_without_the_launcher(home, tmp_path):
     runner = Runner(RankSettings(ranks=2, parallel="ulysses", device="cpu", output_dir=str(tmp_path)))
     task = runner.prepare(Job(**JOB, size="32x32", frames=5))

@@ -124,6 +124,7 @@ def test_encoding_that_runs_out_of_memory_goes_on_in_strips(make, saved, clip, s
     assert [call[3] for call in calls] == [1, 2]
 
 
+@pytest.mark.slow
 def test_previews_show_the_video_and_cost_nothing_unless_watched(runner, spy):
     job = Job(model="demo", prompt="a red square moving left", steps=8, seed=2, format="png")
     fits, previews = spy(encoders, "fit_colours"), []

@@ -146,6 +146,7 @@ def test_a_restyle_warms_up_from_its_own_first_step(runner, sparse_job, spy, sav
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("mode", SPARSE)
+@pytest.mark.slow
 def test_streamed_and_recorded_equal_eager(sparse_job, tmp_path, monkeypatch, mode, device):
     monkeypatch.setattr("reelwright.runner.measure_missing", lambda *given: None)  # a trial takes many seconds
     job, results = sparse_job(mode, steps=3), []

@@ -141,6 +141,7 @@ def test_no_residual_crosses_experts_windows_loras_or_skipped_layers(runner, cac
 
 
 @pytest.mark.parametrize("after", [1, 2, 3, 4])
+@pytest.mark.slow
 def test_a_stopped_job_resumes_to_the_same_bits(runner, cached, monkeypatch, after):
     def stop(stage, done, total):
         if (stage, done) == ("denoise", after):
@@ -157,6 +158,7 @@ def test_a_stopped_job_resumes_to_the_same_bits(runner, cached, monkeypatch, aft
 
 
 @pytest.mark.parametrize("failing_pass", [2, 4, 6, 8])
+@pytest.mark.slow
 def test_so_does_one_that_runs_out_of_memory(runner, cached, spy, monkeypatch, failing_pass):
     job = cached("t2v")
     expected = runner.generate(job)

@@ -11,6 +11,7 @@ from tests.measures import psnr, read_pngs
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", ["i2v", "i2v-experts", "ti2v", "vace"])
+@pytest.mark.slow
 def test_streaming_and_graphs_change_no_frame_of_a_long_guided_job(job_for, saved, clip, tmp_path, name, device):
     options = {"frames": 13, "window": 9, "overlap": 1, "nag_scale": 5, "skip_layers": [1], "skip_span": (0.25, 0.75)}
     options |= {"reference_images": [saved(clip[1])]} if name == "vace" else {}

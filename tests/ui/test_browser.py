@@ -177,6 +177,7 @@ def test_a_video_is_made_played_reused_and_continued_and_its_prompt_stays_text(v
     assert page.evaluate("window.hacked") is None
 
 
+@pytest.mark.slow
 def test_three_jobs_are_reordered_edited_and_made_with_the_page_closed(visit, queue, app):
     page = visit()
     make_small(page)
@@ -208,6 +209,7 @@ def test_three_jobs_are_reordered_edited_and_made_with_the_page_closed(visit, qu
     expect(page.locator(".rw-tile")).to_have_text(last_first)
 
 
+@pytest.mark.slow
 def test_a_running_job_shows_its_progress_and_is_cancelled_then_modes_are_compared(visit, queue, app):
     page = visit()
     make_small(page)
@@ -229,6 +231,7 @@ def test_a_running_job_shows_its_progress_and_is_cancelled_then_modes_are_compar
     plays(page, "sheet")
 
 
+@pytest.mark.slow
 def test_the_form_follows_the_model_reads_wangp_and_saves_a_preset(visit, queue):
     width, layer = find_model("demo").spec.config.dim, "diffusion_model.blocks.0.self_attn.q"
     loras_folder().mkdir()
@@ -327,6 +330,7 @@ def test_the_attention_mode_is_kept_over_a_restart(visit, app):
     expect(page.get_by_label("Attention mode", exact=True)).to_have_value("int8")
 
 
+@pytest.mark.slow
 def test_a_phone_photo_and_an_animation_can_be_uploaded(visit, queue):
     page = visit()
     photo = (ROOT / "tests/media/data/tiled.heic").read_bytes()  # six tiles of 512 x 512

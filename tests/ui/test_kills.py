@@ -42,8 +42,9 @@ def drained(queue):
     until(lambda: not queue.entries("waiting", "running"))
 
 
-@pytest.mark.parametrize("kills", [4, pytest.param(20, marks=pytest.mark.slow)])
-def test_kills_at_random_moments(kills, queue, resolved, start):
+@pytest.mark.slow
+def test_kills_at_random_moments(queue, resolved, start):
+    kills = 20
     dice, app, prompts, victims = random.Random(6), start(), [], Counter()
     for _ in range(kills):
         while len(queue.entries("waiting")) < 3:

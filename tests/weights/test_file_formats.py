@@ -47,6 +47,7 @@ def test_a_file_gives_the_output_of_its_dequantised_weights(file, layout):
     "layout", ["kijai", "kijai-e5m2", "plain-e4m3", "quanto-int8", "gguf-k", "convrot", "mixed", "mixed-smoothed"]
 )
 @pytest.mark.parametrize(("precision", "limit"), [("bf16", 0.01), ("fp8", 0.04), ("int8", 0.015)])
+@pytest.mark.slow
 def test_a_quantised_file_runs_at_any_precision_from_any_place(file, layout, precision, limit):
     expected = expected_from(WRITERS[layout](file, random_weights()))
     resident = output(load(file, precision))

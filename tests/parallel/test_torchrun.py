@@ -118,7 +118,8 @@ def test_two_ranks_make_the_videos_of_one_and_only_rank_0_tells(tmp_path, device
             assert min(scores) > 30  # rounding leaves over 40 dB, and missing the other rank's keys under 20
             assert [result["attention"] for result in results] == ["sdpa", "int8"]
             assert name in results[0]["plan"]
-            assert (errors.count("2 done."), len(list((tmp_path / name).iterdir()))) == (1, 2)
+            assert errors.count("2 done.") == 1
+            assert sorted(path.suffix for path in (tmp_path / name).iterdir()) == ["", "", ".html"]  # and one index
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

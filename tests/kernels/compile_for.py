@@ -84,14 +84,7 @@ def describe(kernel):
     """`loops` is given for the kernels that take a pass's time: attention and the INT8 matmul."""
     is_main = kernel.name in ("attention", "block_attention", "scaled_matmul")
     is_main &= kernel.src.signature.get("X") != "*fp8e4nv"
-    constants = {kernel.src.fn.arg_names[place[0]]: value for place, value in kernel.src.constants.items()}
-    skips_keys = kernel.name == "block_attention" or str(kernel.src.signature.get("Mask")).startswith("*")
-    return {
-        "name": kernel.name,
-        "shared": kernel.metadata.shared,
-        "loops": matrix_loops(kernel) if is_main else None,
-        "narrow_and_masked": skips_keys and constants.get("WIDTH") == 64,
-    }
+    return {"name": kernel.name, "shared": kernel.metadata.shared, "loops": matrix_loops(kernel) if is_main else None}
 
 
 if __name__ == "__main__":

@@ -45,12 +45,6 @@ def test_kernels_compile_within_the_cards_shared_memory(architecture, extent):
     assert [kernel["name"] for kernel in kernels if kernel["shared"] > SHARED_KIB[architecture] * 1024] == []
 
 
-def assert_paced_by_the_matrix_unit(kernel):
-    for loop in kernel["loops"]:
-        matrix_instructions = sum(count for opcode, count in loop.items() if "MMA" in opcode)
-        assert sum(loop.values()) < CLOCKS_EACH * matrix_instructions, kernel["name"]
-
-
 @builds(GEFORCE, sampled=GEFORCE)
 def test_on_a_geforce_the_matrix_unit_sets_the_pace_of_every_main_loop(architecture, extent):
     kernels = [kernel for kernel in compiled(architecture, extent) if kernel["loops"] is not None]
@@ -65,17 +59,7 @@ def test_on_a_geforce_the_matrix_unit_sets_the_pace_of_every_main_loop(architect
             matrix = {opcode.removesuffix(".SAT"): count for opcode, count in loop.items() if "MMA" in opcode}
             assert matrix.keys() == {FULL_RATE}, kernel["name"]
             assert [opcode for opcode in loop if opcode.startswith(("LDL", "STL"))] == [], f"{kernel['name']} spills"
-        if not kernel["narrow_and_masked"]:  # the next test has these
-            assert_paced_by_the_matrix_unit(kernel)
-
-
-@pytest.mark.slow
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="a known miss: see docs/performance.md")
-@pytest.mark.parametrize("architecture", GEFORCE)
-def test_it_also_sets_the_pace_of_masked_and_sparse_attention_with_heads_64_wide(architecture):
-    for kernel in compiled(architecture, "all"):
-        if kernel["narrow_and_masked"]:
-            assert_paced_by_the_matrix_unit(kernel)
+            assert sum(loop.values()) < CLOCKS_EACH * matrix[FULL_RATE], kernel["name"]
 
 
 @pytest.mark.slow

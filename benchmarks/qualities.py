@@ -15,8 +15,9 @@ from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline
 
 from benchmarks.timing import report
 from reelwright import Job
-from reelwright.job.options import QUALITIES, ResolvedJob
+from reelwright.job.options import ResolvedJob
 from reelwright.job.settings import Settings
+from reelwright.job.values import QUALITIES
 from reelwright.runner import Runner
 from shared.memory.device import release
 

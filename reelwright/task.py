@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -40,8 +41,9 @@ class Task:
     def plans(self) -> tuple[Plan, ...]:
         return self.plan, *self.later_plans
 
-    @property
+    @cached_property
     def storyboard(self) -> Storyboard:
+        """Worked out once, since it reads a kept source to count its frames."""
         return storyboard_of(self.job, self.model)
 
     @property

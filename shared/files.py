@@ -34,6 +34,12 @@ def exists(path: str | Path) -> bool:
     return os.path.exists(path)  # noqa: PTH110
 
 
+def ends_in(path: Path, name: str) -> bool:
+    """Whether a name that a user typed is the end of the path, in any letter case, with or without the suffix."""
+    ending = "/" + name.replace("\\", "/").lower()
+    return any(spelling.as_posix().lower().endswith(ending) for spelling in (path, path.with_suffix("")))
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a hidden path at which to make a file or a folder, and renames it to `path` on success.

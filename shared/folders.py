@@ -18,6 +18,11 @@ def data_folder() -> Path:
     return _home() or platformdirs.user_data_path("reelwright", appauthor=False)
 
 
+def default_downloads() -> Path:
+    """The download folder unless the settings name another. What lies here is used even then."""
+    return data_folder() / "models"
+
+
 def user_path(text: str | Path) -> Path:
     """A path that a user typed, made absolute, with ~ expanded."""
     return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (pathlib raises on an unknown "~name")

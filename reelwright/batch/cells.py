@@ -7,12 +7,12 @@ from contextlib import suppress
 from typing import Any, get_args
 
 from reelwright.job.documents import lines_of
-from reelwright.job.options import Job, lora_entry
+from reelwright.job.lora import lora_entry
+from reelwright.job.options import GUIDANCES, Job
 from shared.errors import UserError
 
 _LISTS_OF_FILES = ("loras", "reference_images", "preset")
 LISTS = (*_LISTS_OF_FILES, "window_prompts", "shots")
-_PER_STEP = ("guidance", "guidance_low")
 _SHARES = ("strength", "density", "colour_match")
 _KEPT_DIGITS = 15  # of a number in a spreadsheet
 # TRUE and FALSE, as spreadsheets in other languages save them.
@@ -38,7 +38,7 @@ def read_cell(key: str, cell: str, has_decimal_comma: bool) -> Any:
         return cell.strip("[]")
     if key == "skip_span":
         return _with_points(cell.strip("[]")) if re.fullmatch(r"\d(,\d+)?[ ;]+\d(,\d+)?", cell) else cell.strip("[]")
-    if key in _PER_STEP:
+    if key in GUIDANCES:
         return _per_step(key, cell.strip("[]"), has_decimal_comma)
     kinds = get_args(Job.model_fields[key].annotation)
     if bool in kinds:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from reelwright.batch.read import BatchItem
 from reelwright.job.documents import check_count
-from reelwright.job.options import Job
+from reelwright.job.options import Job, paths_in
 from shared.errors import UserError
 from shared.files import exists
 
@@ -77,14 +77,7 @@ def _referred_to(job: Job) -> str | None:
 
 
 def _references_in(job: Job) -> set[str]:
-    paths: list[str] = []
-
-    def collect(path: str) -> str:
-        paths.append(path)
-        return path
-
-    job.with_media(collect)
-    return set(filter(None, map(_reference, paths)))
+    return set(filter(None, map(_reference, paths_in(job.with_media))))
 
 
 def _reference(path: str) -> str | None:

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from reelwright.catalogue.model import Model
 from shared.files import stamp
-from shared.folders import DEFAULTS
+from shared.folders import DEFAULTS, default_downloads
 from shared.memo import recall
-from shared.weights.hub import default_downloads
 
 WeightMarks = dict[str, str]  # by part: "SOURCE:STAMP", both hashed
 

@@ -16,7 +16,7 @@ from models.bench import Block, NoisedWindow, State
 from models.runtime import Sampling
 from reelwright.bench.errors import BlockError, PathErrors, summarise
 from reelwright.bench.execution import REFERENCE, execution_of
-from reelwright.job.options import EXPERTS
+from reelwright.job.values import EXPERTS
 from reelwright.plan.backends import Backends
 from reelwright.plan.schedule import levels_of, phases_of, windows_of
 from reelwright.render.budget import Budget

@@ -7,15 +7,16 @@ from pathlib import Path
 
 from reelwright.catalogue.definition import Definition, definition_files, read_definition
 from reelwright.catalogue.model import Model, find_model
-from reelwright.catalogue.weight_sources import WeightSource
+from reelwright.catalogue.weight_sources import hub_source_of
 from reelwright.job.files import preset_files, read_preset
 from reelwright.job.options import Job
 from reelwright.job.schema import suggest
 from reelwright.job.settings import Settings
 from shared.errors import UserError
 from shared.files import exists
+from shared.folders import default_downloads
 from shared.monitor import Monitor
-from shared.weights.hub import HubSource, default_downloads, remove, total_size
+from shared.weights.hub import HubSource, remove, total_size
 
 
 @dataclass(frozen=True)
@@ -113,8 +114,7 @@ def _needed_by_other_models(removed_ids: set[str], settings: Settings) -> dict[H
 
 
 def _lora_sources(job: Job) -> list[HubSource]:
-    loras = [WeightSource(repo=lora.repo, path=lora.path, bytes=lora.bytes) for lora in job.loras or () if lora.repo]
-    return [lora.source for lora in loras if lora.source]
+    return [source for lora in job.loras or () if (source := hub_source_of(lora))]
 
 
 def _download_folders(root: Path) -> list[Path]:

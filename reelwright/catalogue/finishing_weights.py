@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from reelwright.catalogue.local_files import scan
-from reelwright.job.options import INTERPOLATORS, UPSCALERS, Job
+from reelwright.job.options import Job
 from reelwright.job.schema import suggest
 from reelwright.job.settings import Settings
+from reelwright.job.values import INTERPOLATORS, UPSCALERS
 from shared.errors import UserError
-from shared.files import exists
+from shared.files import ends_in, exists
 from shared.finishing.rife_layout import RIFE_4_26, RifeLayout, read_rife_layout
 from shared.finishing.upscaler_layout import X4PLUS, UpscalerLayout, read_upscaler_layout
 from shared.folders import user_path
@@ -85,8 +86,8 @@ def _named(
     key: str, name: str, names: list[str], read: Callable[[Path], Layout], settings: Settings
 ) -> Network[Layout]:
     """The file at a path, or the one in the model folders whose path ends in the name. The suffix may be left out."""
-    ending = "/" + name.replace("\\", "/").lower()
-    files = [user_path(name)] if exists(user_path(name)) else [f for f in _files(settings) if _ends_in(f, ending)]
+    path = user_path(name)
+    files = [path] if exists(path) else [file for file in _files(settings) if ends_in(file, name)]
     if not files:
         raise UserError(
             f'{key} "{name}" is not a known name or a file, nor in a model folder. {suggest(name[:100], names)}'
@@ -97,10 +98,6 @@ def _named(
         return Network(files[0], read(files[0]))
     except UserError as error:
         raise UserError(f"{key}: {error}") from error
-
-
-def _ends_in(file: Path, ending: str) -> bool:
-    return any(path.as_posix().lower().endswith(ending) for path in (file, file.with_suffix("")))
 
 
 def _readable(words: tuple[str, ...], read: Callable[[Path], Layout], settings: Settings) -> Iterator[Network[Layout]]:

@@ -13,9 +13,9 @@ from reelwright.catalogue.local_files import TOKENIZER_FILE, Scan, loose_files, 
 from reelwright.catalogue.published_names import plain_name, without_suffix
 from reelwright.catalogue.weight_sources import WeightSource
 from shared.errors import UserError
+from shared.folders import default_downloads
 from shared.memo import remembered
 from shared.weights.containers import UnreadableFile
-from shared.weights.hub import default_downloads
 from shared.weights.storage import FINEST_FIRST
 
 # The subfolders of a Diffusers or original repo. Only the repo's own folder says which model they belong to.

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from reelwright.catalogue.published_names import plain_name
-from reelwright.job.options import Lora
+from reelwright.job.lora import Lora
 from shared.weights.containers import is_whole
 
 # Comfy-Org's names for the Lightning LoRAs, by repo and path. Other 4-step LoRAs have other weights.

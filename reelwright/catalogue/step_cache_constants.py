@@ -8,8 +8,8 @@ from pydantic import Field
 
 from reelwright.catalogue.model import Model
 from reelwright.job.documents import blaming, read_document, without_version
-from reelwright.job.options import MAX_STEPS, Share
 from reelwright.job.schema import Schema
+from reelwright.job.values import MAX_STEPS, Share
 from shared.errors import UserError
 from shared.folders import DEFAULTS, data_folder
 

@@ -10,6 +10,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from reelwright.catalogue.published_names import is_weights, says_only
+from reelwright.job.lora import Lora
 from reelwright.job.schema import Schema, check_hub_file
 from shared.weights.hub import HubSource
 
@@ -59,6 +60,11 @@ class WeightSource(Schema):
             return says_only(name, self.words)
         pattern = self.pattern
         return fnmatchcase(name.lower(), pattern.lower()) if pattern else False
+
+
+def hub_source_of(lora: Lora) -> HubSource | None:
+    """The download that provides a LoRA, or None if it is the user's own file."""
+    return WeightSource(repo=lora.repo, path=lora.path, bytes=lora.bytes).source if lora.repo else None
 
 
 def local_sources(parts: Mapping[str, Path]) -> dict[str, tuple[WeightSource, ...]]:

@@ -20,6 +20,7 @@ from reelwright.job.files import asked_for, preset_files
 from reelwright.job.options import Job
 from reelwright.job.schema import suggest
 from reelwright.job.settings import Settings
+from reelwright.job.values import sides_of
 from reelwright.plan.backends import choose
 from reelwright.plan.machine import read_machine
 from reelwright.runner import checked
@@ -147,8 +148,7 @@ def _placeholders(model: Model, asked: dict[str, Any], folder: Path) -> dict[str
     traits = model.spec.traits
     size = str(asked.get("size") or model.definition.defaults.size)
     blank = str(folder / "blank.png")
-    width, height = map(int, size.split("x"))
-    Image.new("L", (width, height)).save(blank)
+    Image.new("L", sides_of(size)).save(blank)
     values = {"prompt": "a", "size": size}
     if traits.needs_first_frame and "continue_from" not in asked:
         values["image"] = blank

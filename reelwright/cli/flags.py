@@ -8,15 +8,16 @@ from pydantic.fields import FieldInfo
 
 from reelwright.cli.repeats import StackingOption
 from reelwright.cli.torchrun import TORCHRUN, launched_ranks
-from reelwright.job.options import EXPERTS, Job, lora_entry
+from reelwright.job.lora import lora_entry
+from reelwright.job.options import GUIDANCES, Job
 from reelwright.job.schema import Schema
 from reelwright.job.settings import STRATEGIES, SYSTEMS, CardSettings, RankSettings, Settings, load_settings
+from reelwright.job.values import EXPERTS
 from shared.errors import UserError
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 # These lists take a flag for each item, since an item may hold commas. A list of numbers is one value, like 9,10.
 _REPEATABLE = ("loras", "reference_images", "window_prompts", "shots", "model_folders")
-_PER_STEP = ("guidance", "guidance_low")
 _MACHINE_KEYS = [key for key in Settings.model_fields if key not in Job.model_fields]
 
 
@@ -146,7 +147,7 @@ def _flag(key: str, field: FieldInfo) -> Decorator:
         return click.option(f"--{name}/--no-{name}", default=None, help=text)
     if key == "seconds":
         return click.option(f"--{name}", metavar="FLOAT|source", help=text)
-    if key in _PER_STEP:
+    if key in GUIDANCES:
         return click.option(f"--{name}", type=_FloatOrList(), help=text)
     value_type = next((kind for kind in (int, float) if kind in kinds), str)
     return click.option(f"--{name}", type=value_type, help=text)

@@ -1,7 +1,7 @@
 """The jobs and files that travel between a batch and its workers, which need no shared disk."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import ray
 
 from reelwright.catalogue.model import Model
 from reelwright.catalogue.weight_sources import WeightSource
-from reelwright.job.options import ChangePath, ResolvedJob
+from reelwright.job.options import ResolvedJob, paths_in
 from shared.errors import UserError
 from shared.memo import recall
 from shared.weights.hub import HubSource
@@ -57,24 +57,13 @@ class JobPacker:
 
 def inputs_of(job: ResolvedJob) -> set[str]:
     """The paths of the job's images, videos, sound and weights, but for its model."""
-    return _visited(job.with_paths)
+    return paths_in(job.with_paths)
 
 
 def planning_inputs_of(job: ResolvedJob) -> set[str]:
     """The paths that a plan is made from: weights, and a source whose frames are kept and so are counted."""
     kept = {job.continue_from} if job.keep_source and job.continue_from else set()
-    return _visited(job.with_weights) | kept
-
-
-def _visited(visit: Callable[[ChangePath], object]) -> set[str]:
-    paths: set[str] = set()
-
-    def note(path: str) -> str:
-        paths.add(path)
-        return path
-
-    visit(note)
-    return paths
+    return paths_in(job.with_weights) | kept
 
 
 def read(path: Path) -> Contents:

@@ -15,6 +15,7 @@ from reelwright.finishing.stage import STAGE, finisher, peak_vram, with_weights_
 from reelwright.job.options import FINISHING, Job
 from reelwright.job.paths import unquoted
 from reelwright.job.settings import Settings, load_settings
+from reelwright.job.values import sides_of
 from reelwright.output import check_writable, clear_leftovers, read_record, recorded_job, save
 from reelwright.output.record import record_text
 from reelwright.plan.machine import Machine, read_machine
@@ -97,7 +98,7 @@ def prepare_file(video: Path, options: Job, settings: Settings, machine: Machine
     if options.fps and options.fps != source.fps:
         notices.append(f"fps has no effect: only a folder of frames lacks a rate, and this is {source}.")
 
-    size = _sides(options.output_size) if options.output_size else source.size
+    size = sides_of(options.output_size) if options.output_size else source.size
     fps = exact_rate(options.output_fps) if options.output_fps else source.fps
     keeps_picture = (size, fps) == (source.size, source.fps) and can_remux(video)
     if not options.output_size and not keeps_picture and (size[0] % 2 or size[1] % 2):
@@ -168,11 +169,6 @@ def _footage(video: Path, options: Job, recorded: Job | None) -> Footage:
     else:
         raise UserError(f'"{video}" is a folder of frames, which states no rate. Give it as fps, like --fps 16.')
     return Footage(media_size(video), fps, VideoReader(video, float(fps)).count)
-
-
-def _sides(size: str) -> tuple[int, int]:
-    width, height = size.split("x")
-    return int(width), int(height)
 
 
 def _updated(recorded: Job, options: Job) -> Job:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from reelwright.catalogue.finishing_weights import Network, find_rife, find_upscaler
-from reelwright.job.options import INTERPOLATORS, UPSCALERS, Job
+from reelwright.job.options import Job
 from reelwright.job.settings import Settings
+from reelwright.job.values import INTERPOLATORS, UPSCALERS
 from reelwright.plan.machine import Machine
 from shared.errors import UserError
 from shared.finishing.rife_layout import RifeLayout

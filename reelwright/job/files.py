@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from reelwright.job.documents import blaming, check_count, read_document, without_version
+from reelwright.job.lora import Lora
 from reelwright.job.options import Job, beneath, layered
 from reelwright.job.schema import suggest
 from shared.errors import UserError
@@ -51,6 +52,16 @@ def layers_of(job: Job) -> list[Job]:
 def asked_for(job: Job) -> dict[str, Any]:
     """The options that the job and its presets set, layered into one."""
     return reduce(layered, (layer.given() for layer in layers_of(job)))
+
+
+def layered_loras(job: Job) -> list[Lora]:
+    """The LoRAs of the job and its presets. A file that a later layer names again replaces its earlier entries."""
+    loras: list[Lora] = []
+    for layer in layers_of(job):
+        own = list(layer.loras or ())
+        named = {lora.path for lora in own}
+        loras = [lora for lora in loras if lora.path not in named] + own
+    return loras
 
 
 def parse_entry(entry: Any, folder: Path, flags: Job | None = None) -> Job:

@@ -6,15 +6,15 @@ from datetime import datetime
 from pathlib import PurePath
 from typing import Any
 
-from reelwright.job.options import MAX_NAME, ResolvedJob
+from reelwright.job.options import PROMPTS, ResolvedJob
 from reelwright.job.schema import suggest
 from reelwright.job.shots import unpacked
+from reelwright.job.values import MAX_NAME
 from shared.errors import UserError
 from shared.media.names import safe_name, unique_name
 
 _FIELD = re.compile(r"\{([^{}:]*)(?::([^{}]*))?\}")
 _TIMES = {"date": "%Y-%m-%d", "time": "%H%M%S"}
-_PROSE = ("prompt", "negative_prompt", "window_prompts")
 _PROSE_LENGTH = 50  # by default, so that a long prompt does not push out the fields after it
 _TIME_AND_PROMPT = "{date:%Y%m%d}-{time}_{prompt:40}"
 
@@ -57,7 +57,7 @@ def _fill(job: ResolvedJob, key: str, form: str | None) -> str:
         raise UserError(f"name: {{{key}}} is not a field. {suggest(key, [*known, *_TIMES])}")
     if form is not None and not re.fullmatch(r"[0-9]{1,4}", form):
         raise UserError(f'name: "{form}" is not a number of characters. Write it like {{{key}:20}}.')
-    is_prose = key in _PROSE
+    is_prose = key in PROMPTS
     text = _text(_value(job, key), is_prose)
     if form:
         return text[: int(form)]

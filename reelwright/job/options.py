@@ -9,33 +9,25 @@ from typing import TYPE_CHECKING, Annotated, Any, ForwardRef, Self, TypeAlias
 from pydantic import BeforeValidator, Field, model_serializer, model_validator
 
 from reelwright.job.images import ImageFile
-from reelwright.job.lora import Lora, Loras, lora_entry
+from reelwright.job.lora import Lora, Loras
 from reelwright.job.paths import File
 from reelwright.job.schema import Schema, listed
 from reelwright.job.values import (
     AUDIO_NAMES,
     CACHES,
     DRAWN_SEED,
-    EXPERTS,
-    FORMATS,
     INTERPOLATORS,
     MAX_FRAMES,
-    MAX_LORAS,
     MAX_NAME,
     MAX_OUTPUT_FPS,
-    MAX_PIXELS,
     MAX_REPEAT,
     MAX_SEED,
     MAX_SHOTS,
-    MAX_SIDE,
     MAX_STEPS,
-    MAX_TEXT,
     MAX_WINDOW,
     METADATA,
     PRECISIONS,
-    QUALITIES,
     SAMPLERS,
-    SOURCE,
     UPSCALERS,
     Attention,
     Audio,
@@ -52,61 +44,19 @@ from reelwright.job.values import (
     Quality,
     Sampler,
     Seconds,
-    Share,
     Size,
     Span,
     Text,
     Upscaler,
-    value_at,
+    sides_of,
 )
 from shared.attention.modes import mode_names
 from shared.media.rate import exact_rate
 
-# The rest of the program takes a job's limits, choices and `Lora` from here too.
-__all__ = [
-    "CACHES",
-    "COMMON_TO_SHOTS",
-    "DRAWN_SEED",
-    "EXPANDED",
-    "EXPERTS",
-    "FINISHING",
-    "FORMATS",
-    "INPUTS",
-    "INTERPOLATORS",
-    "LENGTHS",
-    "MAX_FRAMES",
-    "MAX_LORAS",
-    "MAX_NAME",
-    "MAX_OUTPUT_FPS",
-    "MAX_PIXELS",
-    "MAX_SEED",
-    "MAX_SIDE",
-    "MAX_STEPS",
-    "MAX_TEXT",
-    "MAX_WINDOW",
-    "METADATA",
-    "PRECISIONS",
-    "QUALITIES",
-    "SAMPLERS",
-    "SOURCE",
-    "UPSCALERS",
-    "Attention",
-    "ChangePath",
-    "Job",
-    "Lora",
-    "Precision",
-    "ResolvedJob",
-    "Share",
-    "Shot",
-    "Size",
-    "beneath",
-    "layered",
-    "lora_entry",
-    "value_at",
-]
-
 INPUTS = ("image", "end_image", "video", "continue_from", "control_video", "control_mask", "reference_images")
 LENGTHS = ("frames", "seconds")
+PROMPTS = ("prompt", "negative_prompt", "window_prompts")
+GUIDANCES = ("guidance", "guidance_low")  # each is a number, or a list that is spread over the steps
 
 # The keys that act after sampling. Saved latents and shots do not depend on them.
 FINISHING = ("output_fps", "interpolator", "output_size", "upscaler", "audio", "metadata")
@@ -143,7 +93,7 @@ def _shot_entry(text: str) -> Any:
         ) from error
 
 
-def _new_key(description: str, **limits: Any) -> Any:
+def _omitted_if_unset(description: str, **limits: Any) -> Any:
     """A field that is left out of dumps while it is unset, so that the keys of latents saved without it still fit."""
     return Field(default=None, description=description, exclude_if=lambda value: value is None, **limits)
 
@@ -173,7 +123,7 @@ class Job(Schema):
     )
     size: Size | None = Field(default=None, description="Width and height, like 832x480.")
     frames: int | None = Field(default=None, ge=1, le=MAX_FRAMES, description="Length in frames, over all windows.")
-    seconds: Seconds | None = _new_key("Length in seconds, in place of frames; source takes an input video's.")
+    seconds: Seconds | None = _omitted_if_unset("Length in seconds, in place of frames; source takes an input video's.")
     steps: int | None = Field(default=None, ge=1, le=MAX_STEPS, description="Denoising steps.")
     guidance: Guidance | None = Field(
         default=None, description="How hard to follow the prompt. 1 runs one pass. A list is spread over the steps."
@@ -183,9 +133,11 @@ class Job(Schema):
     seed: int | None = Field(
         default=None, ge=DRAWN_SEED, le=MAX_SEED, description="Drawn and recorded if not given, or -1."
     )
-    repeat: int | None = _new_key("Make this many videos, with different seeds.", ge=1, le=MAX_REPEAT)
-    wildcards: bool | None = _new_key("Draw {red|blue} and __file__ in the prompts from the seed.")
-    wildcard_folder: File | None = _new_key("Where the text files of __file__ are, if not in the settings folder.")
+    repeat: int | None = _omitted_if_unset("Make this many videos, with different seeds.", ge=1, le=MAX_REPEAT)
+    wildcards: bool | None = _omitted_if_unset("Draw {red|blue} and __file__ in the prompts from the seed.")
+    wildcard_folder: File | None = _omitted_if_unset(
+        "Where the text files of __file__ are, if not in the settings folder."
+    )
     image: ImageFile | None = Field(default=None, description="The image that the video starts from.")
     end_image: ImageFile | None = Field(default=None, description="The image that the video ends on.")
     video: File | None = Field(default=None, description="A video to restyle.")
@@ -193,8 +145,10 @@ class Job(Schema):
         default=None, gt=0, le=1, description="The share of the steps run on that video: 1 keeps nothing of it."
     )
     continue_from: File | None = Field(default=None, description="A video to carry on from.")
-    keep_source: bool | None = _new_key("Put the whole of continue_from before the new part.")
-    shots: Shots | None = _new_key("Shots, made in order into one file. Each is a prompt, or a job's keys as JSON.")
+    keep_source: bool | None = _omitted_if_unset("Put the whole of continue_from before the new part.")
+    shots: Shots | None = _omitted_if_unset(
+        "Shots, made in order into one file. Each is a prompt, or a job's keys as JSON."
+    )
     control_video: File | None = Field(default=None, description="VACE: a video of poses, depth, edges or footage.")
     control_mask: ImageFile | None = Field(
         default=None, description="VACE: a video or an image, white where the control video is made anew."
@@ -223,7 +177,9 @@ class Job(Schema):
     window_prompts: Prompts | None = Field(
         default=None, description="A prompt for each window, in place of prompt. The last serves the rest."
     )
-    svi: bool | None = _new_key("SVI 2 Pro: every window keeps to the image. It needs the LoRAs of the preset svi.")
+    svi: bool | None = _omitted_if_unset(
+        "SVI 2 Pro: every window keeps to the image. It needs the LoRAs of the preset svi."
+    )
     colour_match: float | None = Field(
         default=None, ge=0, le=1, description="How far a window's colours match the frames it continues, 0 to 1."
     )
@@ -240,12 +196,16 @@ class Job(Schema):
     dense_layers: int | None = Field(default=None, ge=0, le=1000, description="First blocks without sparsity.")
     cache: Cache | None = Field(default=None, description=f"The step cache: {', '.join(CACHES)}.")
     cache_threshold: float | None = Field(default=None, gt=0, le=10, description="Higher skips more steps.")
-    output_fps: float | None = _new_key("The delivered frame rate, by interpolation.", ge=1, le=MAX_OUTPUT_FPS)
-    interpolator: Interpolator | None = _new_key(f"For output_fps: {', '.join(INTERPOLATORS)}, or a RIFE file.")
-    output_size: Size | None = _new_key("The delivered size, like 1080x1920, by scaling and a centre crop.")
-    upscaler: Upscaler | None = _new_key(f"For output_size: {', '.join(UPSCALERS)}, or an upscaler's file.")
-    audio: Audio | None = _new_key("A sound track to lay under the clip; source keeps an input video's, none drops it.")
-    metadata: Metadata | None = _new_key(f"What the video's record holds: {', '.join(METADATA)}.")
+    output_fps: float | None = _omitted_if_unset("The delivered frame rate, by interpolation.", ge=1, le=MAX_OUTPUT_FPS)
+    interpolator: Interpolator | None = _omitted_if_unset(
+        f"For output_fps: {', '.join(INTERPOLATORS)}, or a RIFE file."
+    )
+    output_size: Size | None = _omitted_if_unset("The delivered size, like 1080x1920, by scaling and a centre crop.")
+    upscaler: Upscaler | None = _omitted_if_unset(f"For output_size: {', '.join(UPSCALERS)}, or an upscaler's file.")
+    audio: Audio | None = _omitted_if_unset(
+        "A sound track to lay under the clip; source keeps an input video's, none drops it."
+    )
+    metadata: Metadata | None = _omitted_if_unset(f"What the video's record holds: {', '.join(METADATA)}.")
     format: Format | None = Field(default=None, description="mp4, or png for a folder of frames.")
     name: Annotated[str, Field(min_length=1, max_length=MAX_NAME)] | None = Field(
         default=None, description="The output's name, as a template like boat_{seed}."
@@ -312,11 +272,11 @@ class Job(Schema):
 
     @property
     def width(self) -> int:
-        return int(str(self.size).split("x")[0])
+        return sides_of(str(self.size))[0]
 
     @property
     def height(self) -> int:
-        return int(str(self.size).split("x")[1])
+        return sides_of(str(self.size))[1]
 
 
 class Shot(Job):
@@ -383,8 +343,7 @@ class ResolvedJob(Job):
 
     @property
     def delivered_size(self) -> tuple[int, int]:
-        width, height = (self.output_size or self.size).split("x")
-        return int(width), int(height)
+        return sides_of(self.output_size or self.size)
 
     @property
     def window_starts(self) -> range:
@@ -427,3 +386,15 @@ def beneath(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
     if lower.get("model") and upper.get("model") not in (None, lower["model"]):
         replaced.add("model_low")  # it is the other half of the model beneath
     return {key: value for key, value in lower.items() if key not in replaced}
+
+
+def paths_in(with_changed: Callable[[ChangePath], object]) -> set[str]:
+    """The paths that one of a job's methods `with_paths`, `with_media` or `with_weights` would change."""
+    paths: set[str] = set()
+
+    def collect(path: str) -> str:
+        paths.add(path)
+        return path
+
+    with_changed(collect)
+    return paths

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from reelwright.job.documents import blaming, read_document, without_version
-from reelwright.job.options import Attention, Precision
 from reelwright.job.paths import File
 from reelwright.job.schema import Schema, listed, one_of
+from reelwright.job.values import Attention, Precision
 from shared.errors import UserError
 from shared.files import atomic
-from shared.folders import config_folder, data_folder, user_path
+from shared.folders import config_folder, default_downloads, user_path
 
 VERSION = 1
 STRATEGIES = ["auto", "ulysses", "ring", "guidance"]
@@ -48,7 +48,7 @@ class Settings(Schema):
     @property
     def downloads(self) -> Path:
         """The folder that holds downloaded models and LoRAs."""
-        return user_path(self.download_dir) if self.download_dir else data_folder() / "models"
+        return user_path(self.download_dir) if self.download_dir else default_downloads()
 
     def job_defaults(self) -> dict[str, Any]:
         """The settings that are also job options, if they were set. The others leave the choice to the model."""

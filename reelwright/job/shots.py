@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from reelwright.job.files import asked_for, layers_of
-from reelwright.job.options import COMMON_TO_SHOTS, MAX_SEED, Job, Lora, ResolvedJob, Shot, layered
+from reelwright.job.lora import Lora
+from reelwright.job.options import COMMON_TO_SHOTS, Job, ResolvedJob, Shot, layered
+from reelwright.job.values import MAX_SEED
 from shared.errors import UserError
 
 SHOT_BEFORE = "the shot before"  # the `continue_from` of a shot that continues, until those frames exist
@@ -108,14 +110,11 @@ def packed(takes: Sequence[Take], requests: Sequence[Request], seed: int) -> Res
     jobs = [take.job for take in takes]
     fresh = [job for job, request in zip(jobs, requests, strict=True) if not request.continues]
     # A shot can neither unset a key nor remove a LoRA, so the job holds only what suits all that inherit it.
-    unset = [
-        key
-        for key in Job.model_fields
-        if key in _NEVER_PACKED_AS_COMMON
-        or (
-            key not in COMMON_TO_SHOTS and any(getattr(job, key) is None for job in (fresh if key == "image" else jobs))
-        )
-    ]
+    unset = list(_NEVER_PACKED_AS_COMMON)
+    for key in Job.model_fields:
+        heirs = fresh if key == "image" else jobs
+        if key not in COMMON_TO_SHOTS and any(getattr(job, key) is None for job in heirs):
+            unset.append(key)
     loras = jobs[0].loras if all(job.loras == jobs[0].loras for job in jobs) else ()
     whole = jobs[0].model_copy(update=dict.fromkeys(unset) | {"loras": loras, "window_prompts": (), "seed": seed})
     shots = [_differences(take, request, whole) for take, request in zip(takes, requests, strict=True)]

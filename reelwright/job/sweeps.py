@@ -10,9 +10,11 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from reelwright.job.documents import check_count
-from reelwright.job.files import asked_for, layers_of
-from reelwright.job.options import DRAWN_SEED, LENGTHS, MAX_SEED, Job, Lora
+from reelwright.job.files import asked_for, layered_loras
+from reelwright.job.lora import Lora
+from reelwright.job.options import LENGTHS, Job
 from reelwright.job.schema import suggest
+from reelwright.job.values import DRAWN_SEED, MAX_SEED
 from shared.errors import UserError
 
 Sweep = dict[str, list[Any]]  # the values to try, by key
@@ -93,10 +95,7 @@ def with_keys(job: Job, combination: Mapping[str, Any]) -> Job:
 def with_strengths(job: Job, combination: Mapping[str, Any]) -> Job:
     """The job with a combination's strengths on its LoRAs, or on those of its presets."""
     for key in filter(is_strength, combination):
-        loras: list[Lora] = []
-        for layer in layers_of(job):  # a later layer replaces the entries of a file that it names again
-            named = {lora.path for lora in layer.loras or ()}
-            loras = [lora for lora in loras if lora.path not in named] + list(layer.loras or ())
+        loras = layered_loras(job)
         path = _lora_path(key, loras)
         own = list(job.loras or ())
         if all(lora.path != path for lora in own):

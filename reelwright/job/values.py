@@ -51,6 +51,12 @@ def _size(text: str) -> str:
     return f"{width}x{height}"
 
 
+def sides_of(size: str) -> tuple[int, int]:
+    """The width and height of a valid size, like 832x480."""
+    width, height = size.split("x")
+    return int(width), int(height)
+
+
 def _attention(value: str) -> str:
     if reason := refusal(value.lower()):
         raise ValueError(reason)

@@ -14,14 +14,14 @@ from typing import Any, TypeVar
 
 from reelwright.job.documents import blaming, lines_of, read_text
 from reelwright.job.files import asked_for
-from reelwright.job.options import MAX_TEXT, Job
+from reelwright.job.options import PROMPTS, Job
+from reelwright.job.values import MAX_TEXT
 from shared.errors import UserError
 from shared.folders import config_folder, user_path
 from shared.memo import remembered
 
 AnyJob = TypeVar("AnyJob", bound=Job)
 
-_PROSE = ("prompt", "negative_prompt", "window_prompts")
 MAX_DEPTH = 10
 MAX_DRAWS = 1000  # in one prompt
 
@@ -50,20 +50,20 @@ def first_wildcard(options: Mapping[str, Any]) -> str | None:
 
 def prompts_in(options: Mapping[str, Any]) -> list[str]:
     """Every prompt of a job and of its shots."""
-    values = [part.get(key, "") for part in (options, *options.get("shots", ())) for key in _PROSE]
+    values = [part.get(key, "") for part in (options, *options.get("shots", ())) for key in PROMPTS]
     return [text for value in values for text in ([value] if isinstance(value, str) else value)]
 
 
 def without_prompts(job: AnyJob) -> AnyJob:
     """The job without what wildcards can change."""
     shots = job.shots and tuple(map(without_prompts, job.shots))
-    return job.model_copy(update=dict.fromkeys(_PROSE) | {"shots": shots})
+    return job.model_copy(update=dict.fromkeys(PROMPTS) | {"shots": shots})
 
 
 def _drawn(options: Mapping[str, Any], seed: int, folder: Path) -> dict[str, Any]:
     """The prompts and the shots among these options, with their wildcards drawn."""
     drawn: dict[str, Any] = {}
-    for key in _PROSE:
+    for key in PROMPTS:
         try:
             if isinstance(value := options.get(key), str):
                 drawn[key] = _Drawing(seed, folder).expand(value)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
-from reelwright.job.options import EXPERTS, ResolvedJob, value_at
+from reelwright.job.options import ResolvedJob
+from reelwright.job.values import EXPERTS, value_at
 from shared.errors import UserError
 from shared.sampling.levels import Levels, noise_levels, rcm_levels
 from shared.sampling.phases import Phase, Step

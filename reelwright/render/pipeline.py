@@ -13,7 +13,8 @@ from torch import Tensor
 from models.family import Files
 from models.runtime import Denoising, Sampling
 from reelwright.catalogue.model import Model
-from reelwright.job.options import MAX_SEED, ResolvedJob
+from reelwright.job.options import ResolvedJob
+from reelwright.job.values import MAX_SEED
 from reelwright.plan.planner import Plan
 from reelwright.plan.schedule import Window, levels_of, phases_of, windows_of
 from reelwright.plan.time_estimate import record_times

@@ -14,6 +14,7 @@ from reelwright.render.disk_caches import latent_cache
 from shared.errors import UserError
 from shared.files import stamp
 from shared.monitor import Monitor
+from shared.weights.lora_keys import config_stamps
 
 SAVE_EVERY = 30.0  # seconds
 
@@ -33,7 +34,7 @@ class ResumeStore:
         stamped = job.without_finishing().with_paths(lambda path: repr(stamp(Path(path))))
         self._key = (
             stamped.model_dump(exclude={"format", "preset", "name"}),
-            [_config_stamps(Path(lora.path)) for lora in job.loras],
+            [config_stamps(Path(lora.path)) for lora in job.loras],
             repr(spec),
             [(part, stamp(path)) for part, path in files.items()],
         )
@@ -83,8 +84,3 @@ class ResumeStore:
     def _which(self, window: Window) -> str:
         """The words that name the window in a notice. A job with one window needs none."""
         return f" window {window.index + 1}" if len(self._windows) > 1 else ""
-
-
-def _config_stamps(lora: Path) -> list[object]:
-    """The stamp of the file beside a LoRA that sets its scale, if there is one."""
-    return [stamp(config) for config in lora.parent.glob("adapter_config.json")]

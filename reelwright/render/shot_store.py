@@ -14,6 +14,7 @@ from reelwright.job.options import ResolvedJob
 from shared.files import remove, stamp
 from shared.folders import data_folder
 from shared.memory.plan import GIB
+from shared.weights.lora_keys import config_stamps
 
 VERSION = 1  # part of every key. Raise it whenever the same job would give other frames, or the files change
 CAP = 4 * GIB
@@ -29,7 +30,7 @@ def shot_key(job: ResolvedJob, model: Model) -> str:
     Images and videos count by their contents, since the queue and Ray work on copies. Weights count by their stamps.
     """
     files = job.with_media(lambda path: _digest(Path(path))).with_weights(lambda path: repr(stamp(Path(path))))
-    scales = [stamp(config) for lora in job.loras for config in Path(lora.path).parent.glob("adapter_config.json")]
+    scales = [config for lora in job.loras for config in config_stamps(Path(lora.path))]
     parts = [(part, stamp(path)) for part, path in model.locations.items()]
     options = files.model_dump(mode="json", exclude={"format", "preset", "name", "keep_source"})
     described = json.dumps([VERSION, options, scales, repr(model.spec), parts], sort_keys=True)

@@ -5,9 +5,10 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from reelwright.job.files import asked_for
-from reelwright.job.options import MAX_OUTPUT_FPS, MAX_PIXELS, MAX_SIDE, Job, ResolvedJob, layered
+from reelwright.job.options import Job, ResolvedJob, layered
 from reelwright.job.record import read_record, recorded_job
 from reelwright.job.shots import requests_of
+from reelwright.job.values import MAX_OUTPUT_FPS, MAX_PIXELS, MAX_SIDE, sides_of
 from reelwright.resolve.media import ASPECT_TOLERANCE, aspect_error, examine
 from shared.errors import UserError
 from shared.files import is_file
@@ -42,7 +43,7 @@ def with_source_record(job: Job, is_there: Callable[[str], bool] = is_file) -> t
         return job, [f'The record of "{source.name}" is not used. {error}']
 
     keys = _keys_that_hold(recorded, asked)
-    if "size" in keys and aspect_error(size, _sides(recorded["size"])) > _SAME_SHAPE:
+    if "size" in keys and aspect_error(size, sides_of(recorded["size"])) > _SAME_SHAPE:
         keys.remove("size")  # the source has been cropped since
     if "svi" in keys and asked.get("svi", recorded["svi"]) and "image" in recorded and is_there(recorded["image"]):
         keys.append("image")
@@ -123,8 +124,3 @@ def _has_the_model(asked: dict[str, Any], recorded: dict[str, Any]) -> bool:
 def _includes(loras: list[dict[str, Any]], others: list[dict[str, Any]]) -> bool:
     """Whether `loras` names every file of `others`."""
     return {Path(lora["path"]).stem for lora in others} <= {Path(lora["path"]).stem for lora in loras}
-
-
-def _sides(size: str) -> tuple[int, int]:
-    width, height = size.split("x")
-    return int(width), int(height)

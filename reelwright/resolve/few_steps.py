@@ -5,7 +5,8 @@ from itertools import combinations
 from pathlib import Path
 
 from reelwright.catalogue.model import Model
-from reelwright.job.options import Lora, ResolvedJob
+from reelwright.job.lora import Lora
+from reelwright.job.options import ResolvedJob
 
 _MOST_STEPS = 12  # more than this is no few-step job
 _USUAL_STEPS = 4

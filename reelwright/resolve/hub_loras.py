@@ -6,7 +6,7 @@ from reelwright.catalogue.definition import Definition, definition_files, read_d
 from reelwright.catalogue.model import Model
 from reelwright.catalogue.spec import spec_of
 from reelwright.job.files import preset_files, read_preset
-from reelwright.job.options import Lora
+from reelwright.job.lora import Lora
 from shared.errors import UserError
 from shared.memo import remembered
 

@@ -1,7 +1,8 @@
 """Turns a length in seconds into frames that a model can make."""
 
-from reelwright.job.options import MAX_FRAMES, SOURCE, ResolvedJob
+from reelwright.job.options import ResolvedJob
 from reelwright.job.shots import first_kept, frames_to_cover
+from reelwright.job.values import MAX_FRAMES, SOURCE
 from reelwright.resolve.media import SETS_LENGTH, examine
 from shared.errors import UserError
 

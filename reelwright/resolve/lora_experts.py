@@ -11,7 +11,7 @@ from reelwright.catalogue.expert_files import (
     named_expert,
     partners,
 )
-from reelwright.job.options import Lora
+from reelwright.job.lora import Lora
 from reelwright.resolve.few_steps import is_few_step
 from shared.errors import UserError
 

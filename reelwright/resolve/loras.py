@@ -7,13 +7,13 @@ from pathlib import Path, PurePosixPath
 from reelwright.catalogue.local_files import list_loras, loras_folder
 from reelwright.catalogue.lora_copies import renamed_copy
 from reelwright.catalogue.model import Model
-from reelwright.catalogue.weight_sources import WeightSource
-from reelwright.job.options import Lora
+from reelwright.catalogue.weight_sources import hub_source_of
+from reelwright.job.lora import Lora
 from reelwright.job.settings import Settings
 from reelwright.resolve.hub_loras import check_made_for
 from reelwright.resolve.lora_experts import for_one_expert, for_two_experts
 from shared.errors import UserError
-from shared.files import is_file
+from shared.files import ends_in, is_file
 from shared.folders import user_path
 from shared.weights.hub import HubSource
 
@@ -48,7 +48,7 @@ def resolve_loras(
 
 def _locate(lora: Lora, owned: dict[str, Path], downloads: Path, from_hub: dict[str, HubSource]) -> Lora:
     """The LoRA with its full path. If it comes from the hub, its source is added to `from_hub`."""
-    source = WeightSource(repo=lora.repo, path=lora.path, bytes=lora.bytes).source if lora.repo else None
+    source = hub_source_of(lora)
     if source:
         download = source.location(downloads)
         copies = _ending_in(lora.path, owned)
@@ -69,11 +69,7 @@ def _locate(lora: Lora, owned: dict[str, Path], downloads: Path, from_hub: dict[
 
 def _ending_in(name: str, owned: dict[str, Path]) -> list[Path]:
     """The files whose paths end in the name, with or without their suffix. Links to one file count once."""
-    ending = "/" + name.replace("\\", "/").lower()
-    matches = {}
-    for path in owned.values():
-        if any(spelling.as_posix().lower().endswith(ending) for spelling in (path, path.with_suffix(""))):
-            matches[path.resolve()] = path
+    matches = {path.resolve(): path for path in owned.values() if ends_in(path, name)}
     return list(matches.values())
 
 

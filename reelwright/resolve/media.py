@@ -7,8 +7,9 @@ from typing import Any
 
 from reelwright.catalogue.definition import read_definitions
 from reelwright.catalogue.model import Model
-from reelwright.job.options import INPUTS, MAX_SIDE, ResolvedJob
+from reelwright.job.options import INPUTS, ResolvedJob
 from reelwright.job.shots import SHOT_BEFORE
+from reelwright.job.values import MAX_SIDE
 from shared.errors import UserError
 from shared.memo import remembered
 

@@ -10,20 +10,10 @@ from typing import Any
 from reelwright.catalogue.definition import Definition
 from reelwright.catalogue.model import DEMO, STANDARD, Model, default_model
 from reelwright.job.files import asked_for
-from reelwright.job.options import (
-    DRAWN_SEED,
-    EXPANDED,
-    MAX_FRAMES,
-    MAX_LORAS,
-    MAX_PIXELS,
-    MAX_SIDE,
-    MAX_WINDOW,
-    Job,
-    ResolvedJob,
-    layered,
-)
+from reelwright.job.options import EXPANDED, Job, ResolvedJob, layered
 from reelwright.job.settings import Settings
 from reelwright.job.shots import SHOT_BEFORE, Request, first_kept, requests_of
+from reelwright.job.values import DRAWN_SEED, MAX_FRAMES, MAX_LORAS, MAX_PIXELS, MAX_SIDE, MAX_WINDOW
 from reelwright.job.wildcards import first_wildcard, with_wildcards_drawn
 from reelwright.resolve.extension import delivered_like_source, with_source_record
 from reelwright.resolve.few_steps import few_step_notices

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from reelwright.catalogue.model import Model
-from reelwright.job.options import LENGTHS, MAX_FRAMES, ResolvedJob
+from reelwright.job.options import LENGTHS, ResolvedJob
 from reelwright.job.shots import Request, Take, first_kept, named_by_shot, packed
+from reelwright.job.values import MAX_FRAMES
 from reelwright.resolve.length import frames_in
 from reelwright.resolve.shots import blaming_shot
 from shared.errors import UserError

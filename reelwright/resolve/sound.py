@@ -7,12 +7,12 @@ from fractions import Fraction
 from pathlib import Path
 
 from reelwright.job.options import ResolvedJob
+from reelwright.job.values import SOURCE
 from shared.errors import UserError
 from shared.media.sound_track import Segment, Track, is_silent
 from shared.media.timeline import Timeline
 from shared.memo import remembered
 
-SOURCE = "source"
 NONE = "none"
 
 

@@ -6,8 +6,10 @@ from typing import Any
 
 from models.svi_names import is_svi, is_svi_pro
 from reelwright.catalogue.model import Model
-from reelwright.job.options import EXPERTS, Lora, ResolvedJob
+from reelwright.job.lora import Lora
+from reelwright.job.options import ResolvedJob
 from reelwright.job.shots import SHOT_BEFORE
+from reelwright.job.values import EXPERTS
 from reelwright.resolve.few_steps import is_few_step
 from shared.errors import UserError
 

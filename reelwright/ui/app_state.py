@@ -6,7 +6,8 @@ from typing import Any
 
 from reelwright.catalogue.model import DEMO
 from reelwright.compare import prepare_comparison
-from reelwright.job.options import Job, Lora
+from reelwright.job.lora import Lora
+from reelwright.job.options import Job
 from reelwright.job.settings import Settings, save_settings
 from reelwright.job.sweeps import is_strength, repeated
 from reelwright.output import check_writable

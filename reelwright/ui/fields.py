@@ -5,7 +5,8 @@ from typing import Any
 
 import gradio as gr
 
-from reelwright.job.options import CACHES, FORMATS, METADATA, PRECISIONS, QUALITIES, SAMPLERS, Job
+from reelwright.job.options import Job
+from reelwright.job.values import CACHES, FORMATS, METADATA, PRECISIONS, QUALITIES, SAMPLERS
 from reelwright.ui.finishing_list import METHOD_KEYS
 from shared.attention.modes import mode_names
 

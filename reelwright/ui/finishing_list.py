@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from reelwright.catalogue.finishing_weights import listed_interpolators, listed_upscalers
-from reelwright.job.options import INTERPOLATORS, UPSCALERS
 from reelwright.job.settings import Settings
+from reelwright.job.values import INTERPOLATORS, UPSCALERS
 
 METHOD_KEYS = ("interpolator", "upscaler")
 

@@ -13,8 +13,9 @@ from reelwright.catalogue.library import open_library
 from reelwright.catalogue.local_files import loras_folder
 from reelwright.catalogue.model import DEMO, Model, default_model, find_model
 from reelwright.job.files import asked_for, preset_files
-from reelwright.job.options import INPUTS, SOURCE, Job
+from reelwright.job.options import INPUTS, Job
 from reelwright.job.paths import unquoted
+from reelwright.job.values import SOURCE
 from reelwright.ui.app_state import AppState
 from reelwright.ui.events import on, panel
 from reelwright.ui.fields import as_text, as_value, label, media_field, option_field

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from reelwright.catalogue.definition import read_definitions
 from reelwright.catalogue.local_files import list_loras
-from reelwright.catalogue.weight_sources import WeightSource
+from reelwright.catalogue.weight_sources import hub_source_of
 from reelwright.job.files import preset_files, read_preset
-from reelwright.job.options import Lora
+from reelwright.job.lora import Lora
 from reelwright.job.settings import Settings
 from shared.errors import UserError
 
@@ -35,5 +35,5 @@ def listed_name(lora: Lora, listed: dict[str, Lora], downloads: Path) -> str | N
 
 def _place(lora: Lora, downloads: Path) -> str:
     """Where the LoRA's file is, or will be once it is downloaded."""
-    source = WeightSource(repo=lora.repo, path=lora.path, bytes=lora.bytes).source if lora.repo else None
+    source = hub_source_of(lora)
     return str(source.location(downloads)) if source else lora.path

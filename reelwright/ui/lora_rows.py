@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import gradio as gr
 
-from reelwright.job.options import Lora
+from reelwright.job.lora import Lora
 from reelwright.ui.app_state import AppState
 from reelwright.ui.events import on
 from reelwright.ui.lora_list import listed_loras, listed_name

@@ -3,9 +3,8 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
 
-from reelwright.job.files import VERSION, asked_for, layers_of
+from reelwright.job.files import VERSION, asked_for, layered_loras
 from reelwright.job.options import INPUTS, Job
 from reelwright.ui.files import is_within, served_folder
 from shared.errors import UserError
@@ -26,12 +25,8 @@ def save_preset(name: str, job: Job) -> Path:
     if path.exists() and name not in map(str.lower, job.presets):
         raise UserError(f'The preset "{name}" exists. Choose another name, or choose that preset first to change it.')
     options = asked_for(job)
-    loras: list[dict[str, Any]] = []
-    for layer in layers_of(job):  # LoRAs add up, and a file that is named again replaces its earlier entries
-        own = layer.given().get("loras", [])
-        loras = [lora for lora in loras if lora["path"] not in {each["path"] for each in own}] + own
-    if loras:
-        options["loras"] = loras
+    if loras := layered_loras(job):
+        options["loras"] = [lora.model_dump(mode="json", exclude_none=True) for lora in loras]
     kept = {key: value for key, value in options.items() if key not in (*INPUTS, "preset")}
     if is_within(kept.get("audio", "/"), served_folder()):
         del kept["audio"]

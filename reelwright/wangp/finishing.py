@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from reelwright.job.options import MAX_PIXELS, MAX_SIDE
+from reelwright.job.values import MAX_PIXELS, MAX_SIDE, sides_of
 from reelwright.wangp.options import WangpOptions
 from reelwright.wangp.report import ImportReport
 
@@ -39,7 +39,7 @@ def upscaling_keys(options: WangpOptions, size: str | None, report: ImportReport
     if size is None:
         report.unsupported(key, f'"{value[:40]}" is left out, as the file states no size. Give --output-size.')
         return {}
-    width, height = (round(int(side) * factor / 2) * 2 for side in size.split("x"))  # H.264 needs even sides
+    width, height = (round(side * factor / 2) * 2 for side in sides_of(size))  # H.264 needs even sides
     if max(width, height) > MAX_SIDE or width * height > MAX_PIXELS:
         report.unsupported(key, f"{width}x{height} is past the limit, so the video is not enlarged.")
         return {}

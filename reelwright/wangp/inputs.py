@@ -16,7 +16,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from reelwright.job.options import SOURCE, Job
+from reelwright.job.options import Job
+from reelwright.job.values import SOURCE
 from reelwright.wangp.architectures import Architecture
 from reelwright.wangp.options import WangpOptions
 from reelwright.wangp.report import ImportReport

@@ -12,7 +12,7 @@ from typing import Any
 from reelwright.catalogue.expert_files import named_expert
 from reelwright.job.documents import lines_of
 from reelwright.job.files import read_preset
-from reelwright.job.options import MAX_LORAS
+from reelwright.job.values import MAX_LORAS
 from reelwright.wangp.finetunes import Choice
 from reelwright.wangp.options import WangpOptions
 from reelwright.wangp.phases import Phases

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from reelwright.job.options import MAX_STEPS, Size
 from reelwright.job.schema import Schema
+from reelwright.job.values import MAX_STEPS, Size
 from reelwright.wangp.architectures import Architecture
 from shared.errors import UserError
 

@@ -18,7 +18,7 @@ from pathlib import Path, PureWindowsPath
 
 from shared.errors import UserError
 from shared.files import atomic, is_dir, is_file
-from shared.folders import data_folder
+from shared.folders import default_downloads
 from shared.monitor import Monitor
 from shared.weights.containers import UnreadableFile, is_whole
 from shared.weights.hub_client import HubError, HubFile, delete_folder, fetch, list_files, without_length_limit
@@ -27,11 +27,6 @@ DOWNLOADING = "megabytes downloaded"
 CHECKING = "megabytes checked"
 MB = 10**6
 _ANOTHER_FOLDER = "choose another folder with --download-dir, or as Download folder in the Settings tab"
-
-
-def default_downloads() -> Path:
-    """The download folder unless the settings name another. What lies here is used even then."""
-    return data_folder() / "models"
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shared.errors import UserError
+from shared.files import stamp
 from shared.weights.containers import Header, TensorInfo, UnreadableFile
 
 RANK_MULTIPLE = 16  # ranks are padded to a multiple of this, as 8-bit matmuls require
@@ -45,6 +46,11 @@ class Change:
     alpha: float | None = None  # where a config states it; with none at all the product is not scaled
     rank_power: float = 1.0  # a rank-stabilised adapter divides by the rank's square root
     rank: float | None = None  # where a config states it; only a LoKr of two whole factors does not show its own
+
+
+def config_stamps(lora: Path) -> list[object]:
+    """The stamp of the file beside a LoRA that sets its scale, if there is one."""
+    return [stamp(config) for config in lora.parent.glob("adapter_config.json")]
 
 
 def split_key(path: Path, key: str, stored: TensorInfo) -> tuple[str, str | None]:

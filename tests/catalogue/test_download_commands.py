@@ -26,7 +26,7 @@ from reelwright.queue.lease import Lease
 from reelwright.queue.store import Queue
 from reelwright.queue.worker import QueueWorker
 from reelwright.runner import Runner
-from shared.weights.hub import default_downloads
+from shared.folders import default_downloads
 from tests.measures import manifest
 from tools.hollow import write_hollow
 

@@ -12,8 +12,8 @@ from reelwright import Job, UserError
 from reelwright.catalogue.definition import bundled_files
 from reelwright.catalogue.model import find_model
 from reelwright.cli.main import commands
-from reelwright.job.options import MAX_FRAMES, MAX_PIXELS, MAX_SEED, MAX_SIDE, MAX_WINDOW
 from reelwright.job.settings import Settings, save_settings
+from reelwright.job.values import MAX_FRAMES, MAX_PIXELS, MAX_SEED, MAX_SIDE, MAX_WINDOW
 from reelwright.output import read_job
 from reelwright.plan.schedule import phases_of
 from reelwright.resolve.options import resolve

@@ -15,7 +15,8 @@ from reelwright.catalogue.model import find_model
 from reelwright.job.files import read_preset
 from reelwright.job.settings import Settings
 from reelwright.resolve.options import resolve
-from shared.weights.hub import HubSource, default_downloads
+from shared.folders import default_downloads
+from shared.weights.hub import HubSource
 
 A14B, ONE_EXPERT = "wan2.2-t2v-a14b", "wan2.1-t2v-14b"
 

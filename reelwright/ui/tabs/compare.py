@@ -6,8 +6,9 @@ import gradio as gr
 
 from reelwright.compare import KEYS_WITH_AN_EXACT_VALUE as KEYS
 from reelwright.doctor import read_report
-from reelwright.job.options import PRECISIONS, Job
+from reelwright.job.options import Job
 from reelwright.job.sweeps import parse_sweeps
+from reelwright.job.values import PRECISIONS
 from reelwright.queue.entry import Variants
 from reelwright.ui import markup
 from reelwright.ui.app_state import AppState

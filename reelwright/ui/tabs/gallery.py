@@ -7,8 +7,9 @@ import gradio as gr
 from markupsafe import Markup
 from PIL import Image
 
-from reelwright.job.options import INPUTS, SOURCE, Job
+from reelwright.job.options import INPUTS, Job
 from reelwright.job.shots import requests_of
+from reelwright.job.values import SOURCE
 from reelwright.output import read_job
 from reelwright.ui import markup
 from reelwright.ui.app_state import AppState

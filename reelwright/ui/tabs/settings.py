@@ -6,8 +6,8 @@ import gradio as gr
 
 from reelwright.catalogue.downloads import folder_change_notice
 from reelwright.doctor import HEADINGS, read_report, run_trials
-from reelwright.job.options import PRECISIONS
 from reelwright.job.settings import Settings
+from reelwright.job.values import PRECISIONS
 from reelwright.ui import markup
 from reelwright.ui.app_state import AppState
 from reelwright.ui.events import on, panel, toast

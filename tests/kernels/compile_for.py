@@ -7,7 +7,6 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from shared.attention.masks import aligned
 from shared.kernels.fused import FusedKernels
 from shared.kernels.int8_attention import launch
 from shared.kernels.int8_attention.scheme import variant_for
@@ -49,7 +48,7 @@ def launch_attention(capability, everything):
         if everything and width == 128:
             launch.attend_blocks(q, launch.prepare(q, q, variant.sparse, seen=q[0, :, 0, 0] == 0), 1.0, chosen, sizes)
         if everything or capability == RTX_30:
-            mask = aligned(torch.ones(1, 2, 300, 300, dtype=torch.bool), torch.bool)
+            mask = torch.ones(1, 2, 300, 300, dtype=torch.bool)
             keys = launch.prepare(q, q, variant, torch.tensor([7], dtype=torch.int32), mask.any(2))
             launch.attend(q, keys, 1.0, mask, return_lse=True)
 

@@ -101,6 +101,24 @@ def test_lengths_and_masks(device, variant):
         assert not out[expected == 0].any()
 
 
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 1, 1), (1, 1, 70), (1, 2, 70)])
+@pytest.mark.parametrize("with_lengths", [False, True])
+def test_a_mask_may_repeat_along_any_axis(device, variant, shape, with_lengths):
+    q, k, v = normal(device, 70, 150, batch=2, width=64)
+    mask = (torch.rand(*shape, 153, device=device) < 0.5)[..., 3:].expand(2, 2, 70, 150)
+    lengths = torch.tensor([150, 77], dtype=torch.int32, device=device) if with_lengths else None
+    within = torch.arange(150, device=device) < (lengths[:, None, None, None] if with_lengths else 150)
+    out, _ = run(q, k, v, variant, lengths, mask)
+    assert relative_error(out, exact(q, k, v, mask & within)[0]) < limit(variant)
+
+
+def test_a_query_of_zeros_still_sees_only_what_its_mask_shows(device, variant):
+    q, k, v = normal(device, 5, 200)
+    mask = torch.rand(1, 2, 5, 200, device=device) < 0.1
+    out, _ = run(q * 0, k, v, variant, mask=mask)
+    assert relative_error(out, exact(q * 0, k, v, mask)[0]) < limit(variant)
+
+
 @pytest.mark.parametrize("value", [0, 1e-8, 3.0, 3e4, 1e5, 1e30])
 def test_constant_keys_and_values_come_back(device, variant, value):
     q, k, v = normal(device, 5, 4096 if device == "cuda" else 200)

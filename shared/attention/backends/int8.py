@@ -8,7 +8,6 @@ from torch import Tensor
 
 from shared.attention.backend import HALVES, Attend, Attended, Backend, Feature, Fusing, Options
 from shared.attention.card import capability_of
-from shared.attention.masks import aligned
 from shared.errors import UserError
 from shared.kernels.int8_attention import twin
 from shared.kernels.int8_attention.scheme import HOPPER, Variant, variant_for
@@ -19,8 +18,7 @@ from shared.kernels.target import AMPERE, AttentionShape
 def prepare(kernels: ModuleType, variant: Variant, k: Tensor, v: Tensor, options: Options) -> Attend:
     """Quantises K and V. Without a mask, the result also offers the fused form: see `Fusing`."""
     keys = kernels.prepare(k, v, variant, options.k_lens, options.seen)
-    # Triton would compile the kernel again for each new alignment of the mask.
-    mask = None if options.mask is None else aligned(options.mask, torch.bool)
+    mask = options.mask
 
     def attend(q: Tensor, offset: int) -> Attended:
         full = None if mask is None else mask.expand(len(q), q.shape[2], q.shape[1], -1)

@@ -3,14 +3,18 @@
 import triton
 import triton.language as tl
 
-from shared.kernels.int8_attention import softmax
+from shared.kernels.int8_attention import mask_bits, softmax
 from shared.kernels.int8_attention.tile_steps import absorb_tile, begin, load_spread
 
 
-@triton.jit(do_not_specialize=["heads", "tokens", "key_count", "group", "kv_batch_stride"])
+@triton.jit(
+    do_not_specialize=[
+        "mask_batch_stride", "mask_head_stride", "mask_rows", "heads", "tokens", "key_count", "group", "kv_batch_stride"
+    ]
+)  # fmt: skip
 def attention(
-    Q, QScales, K, KScales, V, Offsets, Stats, Spread, Lengths, Mask, Out, Bound, Lse,
-    mask_strides, heads, tokens, key_count, group, kv_batch_stride,
+    Q, QScales, K, KScales, V, Offsets, Stats, Spread, Lengths, MaskBits, Out, Bound, Lse,
+    mask_batch_stride, mask_head_stride, mask_rows, heads, tokens, key_count, group, kv_batch_stride,
     WIDTH: tl.constexpr, D: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
     """Attention for one head and one tile of queries, with an optional mask or key lengths."""
@@ -28,7 +32,17 @@ def attention(
 
     tiles = tl.cdiv(key_count, KEYS)
     rows = tl.program_id(0) % query_tiles * QUERIES + tl.arange(0, QUERIES)
-    if Mask is None and Offsets is not None:
+    if MaskBits is not None:
+        # A mask with one row serves every query. Rows past the last query are never stored, so they may read any row.
+        words = MaskBits + batch.to(tl.int64) * mask_batch_stride + head.to(tl.int64) * mask_head_stride
+        words += tl.minimum(rows, mask_rows - 1) * mask_bits.WORDS
+        for tile in tl.range(tiles, num_stages=1):
+            total, weight, level, row_peak = absorb_tile(
+                total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, Offsets, first + tile,
+                mask_bits.unpack(words, KEYS), None, D, KEYS, TMA,
+            )  # fmt: skip
+            words += mask_rows * mask_bits.WORDS
+    elif Offsets is not None:
         # One loop for all INT8 tiles: a second one, for the last tile, would push this one's values out of registers.
         for tile in range(tiles):
             total, weight, level, row_peak = absorb_tile(
@@ -36,19 +50,14 @@ def attention(
                 D, KEYS, TMA, tl.maximum((tile + 1) * KEYS - key_count, 0),
             )  # fmt: skip
     else:
-        unmasked = key_count // KEYS if Mask is None else 0
+        unmasked = key_count // KEYS
         for tile in range(unmasked):
             total, weight, level, row_peak = absorb_tile(
                 total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, Offsets, first + tile, None, None,
                 D, KEYS, TMA,
             )  # fmt: skip
         for tile in tl.range(unmasked, tiles, num_stages=1):
-            columns = (tile * KEYS + tl.arange(0, KEYS))[None, :]
-            visible = columns < key_count
-            if Mask is not None:
-                mask = Mask + batch.to(tl.int64) * mask_strides[0] + head.to(tl.int64) * mask_strides[1]
-                mask += rows.to(tl.int64)[:, None] * mask_strides[2] + columns.to(tl.int64) * mask_strides[3]
-                visible = tl.load(mask, visible & (rows < tokens)[:, None], 0) != 0
+            visible = (tile * KEYS + tl.arange(0, KEYS))[None, :] < key_count
             total, weight, level, row_peak = absorb_tile(
                 total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, Offsets, first + tile, visible, None,
                 D, KEYS, TMA,

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from shared.kernels.int8_attention import dense, quantise, sparse
+from shared.kernels.int8_attention import dense, mask_bits, quantise, sparse
 from shared.kernels.int8_attention.scheme import BLOCK, Variant, padded_width, rotation, spread
 from shared.kernels.plain import EPSILON, FP8, LARGEST, Rows
 
 _MEASURED_ROWS = 16
+_PACKED_ROWS = 16
 _MOST_PARTS = 64
 _MIN_HOPPER_KEYS = 1024  # with fewer, the Gluon kernels' longer start does not pay
 
@@ -141,12 +142,27 @@ def _attend(
             *counts, width, maxnreg=hopper.REGISTERS,
         )  # fmt: skip
         return
+    bits = None if mask is None else _pack_mask(mask, keys)
+    bits_layout = (0, 0, 0) if bits is None else (bits.stride(0), bits.stride(1), bits.shape[3])
     dense.attention[(len(q) // variant.queries,)](
-        q, q_scales, *_sources(keys.tiles, variant), keys.stats, _spread(keys), keys.lengths,
-        None if mask is None else mask.view(torch.uint8), out, bound, lse, None if mask is None else mask.stride(),
-        *counts, width, padded_width(width), variant.queries, variant.keys, variant.tma,
+        q, q_scales, *_sources(keys.tiles, variant), keys.stats, _spread(keys), keys.lengths, bits, out, bound, lse,
+        *bits_layout, *counts, width, padded_width(width), variant.queries, variant.keys, variant.tma,
         num_warps=variant.warps, num_stages=variant.stages, maxnreg=variant.registers,
     )  # fmt: skip
+
+
+def _pack_mask(mask: Tensor, keys: Keys) -> Tensor:
+    """The mask and the keys' lengths as `mask_bits`. An axis that the mask only repeats is packed once."""
+    batch, heads, rows = (size if stride else 1 for size, stride in zip(mask.shape[:3], mask.stride()[:3], strict=True))
+    if keys.lengths is not None:
+        batch = len(mask)
+    tiles = _tiles(keys.count, keys.variant.keys)
+    bits = mask.new_empty(batch, heads, tiles, rows, mask_bits.WORDS.value, dtype=torch.int32)
+    mask_bits.pack[batch * heads * _tiles(rows, _PACKED_ROWS), tiles](
+        mask.view(torch.uint8), keys.lengths, bits, *mask.stride(), heads, rows, keys.count,
+        _PACKED_ROWS, keys.variant.keys,
+    )  # fmt: skip
+    return bits.expand(*mask.shape[:2], -1, -1, -1)
 
 
 def attend_blocks(q: Tensor, keys: Keys, scale: float, chosen: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
@@ -162,7 +178,7 @@ def attend_blocks(q: Tensor, keys: Keys, scale: float, chosen: Tensor, sizes: Te
     lists = q.new_empty(len(rows), blocks + 2, dtype=torch.int16)
     left_out = None
     if keys.means and not _in_warpgroups(keys, width):
-        left_out = rows.new_empty(len(rows), _tiles(blocks, BLOCK) * BLOCK)
+        left_out = rows.new_empty(len(rows), _tiles(blocks, BLOCK) * BLOCK, dtype=torch.float16)
     most = max(1 << (blocks - 1).bit_length(), 128)
     sparse.list_blocks[(len(rows),)](rows, sizes, lists, left_out, blocks, BLOCK, most)
     q_tiles, q_scales = _quantise_queries(q, keys, scale, None)

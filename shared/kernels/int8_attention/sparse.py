@@ -11,7 +11,7 @@ from shared.kernels.int8_attention.tile_steps import absorb_pair, absorb_tile, b
 def list_blocks(Chosen, Sizes, Lists, LeftOut, blocks, BLOCK: tl.constexpr, MOST: tl.constexpr):
     """Turns a row of choices into: how many whole blocks, how many in all, then their numbers, whole ones first.
 
-    `LeftOut` receives how many keys each block leaves to its mean, padded to whole tiles: none if it is chosen.
+    `LeftOut`, padded to whole tiles, receives the share of a whole block that each leaves to its mean: 0 if chosen.
     """
     row = tl.program_id(0).to(tl.int64)
     block = tl.arange(0, MOST)
@@ -20,7 +20,7 @@ def list_blocks(Chosen, Sizes, Lists, LeftOut, blocks, BLOCK: tl.constexpr, MOST
     whole = chosen & (sizes == BLOCK)
     if LeftOut is not None:
         padded = tl.cdiv(blocks, BLOCK) * BLOCK
-        tl.store(LeftOut + row * padded + block, tl.where(chosen, 0, sizes), block < padded)
+        tl.store(LeftOut + row * padded + block, tl.where(chosen, 0.0, sizes / BLOCK), block < padded)
     # Both running counts in one scan.
     counts = tl.cumsum(tl.where(whole, 1, tl.where(chosen, 1 << 16, 0)), 0)
     totals = tl.max(counts)
@@ -49,10 +49,10 @@ def block_attention(
     if MeanKScales is not None:
         tiles = tl.cdiv(blocks, BLOCK)
         for tile in range(tiles):
-            sizes = tl.load(LeftOut + (choice * tiles + tile) * BLOCK + columns)[None, :]
+            fills = tl.load(LeftOut + (choice * tiles + tile) * BLOCK + columns).to(tl.float32)[None, :]
             total, weight, level, row_peak = absorb_tile(
                 total, weight, level, row_peak, q, q_scale, spread, MeanK, MeanKScales, MeanV, MeanOffsets,
-                batch_head * tiles + tile, sizes > 0, sizes, D, BLOCK, TMA,
+                batch_head * tiles + tile, fills > 0, fills, D, BLOCK, TMA,
             )  # fmt: skip
     listed = Lists + choice * (blocks + 2) + 2
     whole = tl.load(listed - 2).to(tl.int32)

@@ -14,7 +14,8 @@ from shared.kernels.int8_attention.softmax import CODES_PER_OCTAVE, NOTHING
 
 LOG2_BLOCK = tl.constexpr(math.log2(scheme.BLOCK))
 SUM_COLUMNS = tl.constexpr(scheme.SUM_COLUMNS)
-HIDDEN = tl.constexpr(-(2**30))  # the logit of a key that a query may not see
+HIDDEN = tl.constexpr(-(2**30))  # the integer logit of a key that a query may not see; in fp32 it is -inf
+LEAST_STEP = tl.constexpr(2.0**-100)  # -inf times a step of zero would be NaN
 # An integer sum that starts from this number's bits is also the fp32 number BIAS + sum, which saves converting it.
 BIAS = tl.constexpr(1.5 * 2**23)
 
@@ -44,8 +45,11 @@ def _score(q, q_scale, K, KScales, tile, visible, D: tl.constexpr, KEYS: tl.cons
         start = tl.full((q.shape[0], KEYS), BIAS, tl.float32).to(tl.int32, bitcast=True)
         logits = tl.dot(q, k.T, start, out_dtype=tl.int32).to(tl.float32, bitcast=True)
     if visible is not None:
-        logits = tl.where(visible, logits, HIDDEN)
+        logits = tl.where(visible, logits, HIDDEN if TMA else -float("inf"))
     largest = tl.max(logits, 1).to(tl.float32)
+    if visible is not None and not TMA:
+        largest = tl.maximum(largest, HIDDEN)
+        step = softmax.higher(step, LEAST_STEP)
     peak = (largest if TMA else largest - BIAS) * step
     if visible is not None:
         peak = tl.where(largest > HIDDEN, peak, NOTHING)
@@ -53,19 +57,19 @@ def _score(q, q_scale, K, KScales, tile, visible, D: tl.constexpr, KEYS: tl.cons
 
 
 @triton.jit
-def _probabilities(logits, largest, step, peak, level, visible, sizes, spread):
+def _probabilities(logits, largest, step, peak, level, visible, fills, spread):
     """A tile's probabilities as an 8-bit matrix operand, and a matrix with the same row sums."""
     x = softmax.exponents(logits, largest, step, peak, level, spread is not None)
-    if visible is not None:
+    if visible is not None and logits.dtype == tl.int32:
         x = tl.where(visible, x, -float("inf"))
     if spread is None:
         shares = tl.exp2(x)
-        if sizes is not None:
-            shares *= sizes.to(tl.float32) * 2**-LOG2_BLOCK
+        if fills is not None:
+            shares *= fills
         p = softmax.to_int8(softmax.in_stored_order(shares))
     else:
-        if sizes is not None:
-            x += (tl.log2(tl.maximum(sizes, 1).to(tl.float32)) - LOG2_BLOCK) * CODES_PER_OCTAVE
+        if fills is not None:
+            x += tl.log2(tl.maximum(fills, 2**-LOG2_BLOCK)) * CODES_PER_OCTAVE
         p = softmax.decode(softmax.in_stored_order(x))
         shares = tl.dot(p, spread)
     return p, shares
@@ -96,19 +100,19 @@ def _weigh_values(p, V, Offsets, tile, D: tl.constexpr, TMA: tl.constexpr):
 
 @triton.jit
 def absorb_tile(
-    total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, Offsets, tile, visible, sizes,
+    total, weight, level, row_peak, q, q_scale, spread, K, KScales, V, Offsets, tile, visible, fills,
     D: tl.constexpr, KEYS: tl.constexpr, TMA: tl.constexpr, padding=None,
 ):  # fmt: skip
     """Adds one tile of keys to the running softmax.
 
-    With `sizes`, each key stands for that many, up to a block's worth.
+    With `fills`, each key stands for that share of a block of keys.
     `padding` counts the zero keys at the end of an INT8 tile that has no mask.
     """
     logits, largest, step, peak = _score(q, q_scale, K, KScales, tile, visible, D, KEYS, TMA)
-    if sizes is not None:
+    if fills is not None:
         peak += LOG2_BLOCK
     level, row_peak, carry = softmax.advance(level, row_peak, peak)
-    p, shares = _probabilities(logits, largest, step, peak, level, visible, sizes, spread)
+    p, shares = _probabilities(logits, largest, step, peak, level, visible, fills, spread)
     weight = weight * carry + tl.sum(shares, 1)
     if padding is not None:
         # Their values are zero too, so only the weight has to lose them. K is centred, so a logit of zero is

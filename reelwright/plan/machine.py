@@ -12,7 +12,7 @@ import pynvml
 from reelwright.job.settings import SYSTEMS, CardSettings, RankSettings, Settings
 from reelwright.plan.cards import find_card
 from shared.errors import UserError
-from shared.kernels.target import target_capability
+from shared.kernels.target import target_capability, target_name
 from shared.memory import system
 from shared.memory.plan import CUDA_CONTEXT, GIB, MIB, Budget
 
@@ -206,12 +206,9 @@ def _nvidia_cards() -> list[Card]:
 
 def _nvidia_card(handle: object, whole_card: object) -> Card:
     """One card. For a MIG part the two handles differ: it has its own name and memory, but states no capability."""
-    name = pynvml.nvmlDeviceGetName(handle)
-    real_capability = pynvml.nvmlDeviceGetCudaComputeCapability(whole_card)
-    capability = target_capability(real_capability)
-    if capability != real_capability:  # measurements are stored by the card's name
-        name += " (standing in for an RTX 30)"
-    return Card(name, pynvml.nvmlDeviceGetMemoryInfo(handle).free, capability)
+    capability = pynvml.nvmlDeviceGetCudaComputeCapability(whole_card)
+    name = target_name(pynvml.nvmlDeviceGetName(handle), capability)
+    return Card(name, pynvml.nvmlDeviceGetMemoryInfo(handle).free, target_capability(capability))
 
 
 def _amd_cards() -> list[Card]:

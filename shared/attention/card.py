@@ -1,8 +1,8 @@
-"""The compute capability of a torch device."""
+"""The name and the compute capability of a torch device."""
 
 import torch
 
-from shared.kernels.target import Capability, target_capability
+from shared.kernels.target import Capability, target_capability, target_name
 
 
 def own_capability(device: torch.device) -> Capability | None:
@@ -16,3 +16,8 @@ def capability_of(device: torch.device) -> Capability | None:
     """The capability that our own kernels are chosen for: see `target_capability`."""
     real = own_capability(device)
     return None if real is None else target_capability(real)
+
+
+def name_of(device: torch.device) -> str:
+    """The name that the GPU's measurements are stored under: see `target_name`."""
+    return target_name(torch.cuda.get_device_name(device), own_capability(device))

@@ -8,7 +8,7 @@ import torch
 
 from shared.attention.auto import candidates, fastest, fastest_shape
 from shared.attention.backend import Backend, Options
-from shared.attention.card import capability_of
+from shared.attention.card import capability_of, name_of
 from shared.attention.modes import SPARSE, cannot_run, mode_names, modes, refusal
 from shared.errors import UserError
 from shared.kernels.target import AttentionShape
@@ -58,7 +58,7 @@ def _fastest(device: torch.device) -> Backend:
     """The backend for mode `auto`: the fastest that passes its trial on this GPU. Missing trials run now."""
     if device.type != "cuda":
         return load_backend("sdpa", device)
-    trials = Trials(str(device), torch.cuda.get_device_name(device), capability_of(device), read_measurements())
+    trials = Trials(str(device), name_of(device), capability_of(device), read_measurements())
     measure_missing(trials, candidates(trials, exact=False), Monitor())
     trials = replace(trials, measurements=read_measurements())
     return load_backend(fastest(trials, exact=False), device, fastest_shape(trials))

@@ -20,6 +20,12 @@ def target_capability(capability: Capability) -> Capability:
     return RTX_30 if stands_in else capability
 
 
+def target_name(name: str, capability: Capability | None) -> str:
+    """The name that a card's measurements are stored under: its own, marked if it stands in for an RTX 30."""
+    stands_in = capability is not None and target_capability(capability) != capability
+    return f"{name} (standing in for an RTX 30)" if stands_in else name
+
+
 class AttentionShape(NamedTuple):
     """The attention kernel's launch configuration: the tile size in queries and keys, `num_warps` and `num_stages`."""
 

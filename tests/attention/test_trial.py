@@ -16,6 +16,7 @@ from reelwright.doctor import read_report, run_trials
 from reelwright.job.settings import Settings
 from reelwright.plan.machine import read_machine
 from reelwright.runner import Runner
+from shared.attention import registry
 from shared.attention.modes import SPARSE, modes
 from shared.attention.registry import load_backend
 from shared.errors import Cancelled, UserError
@@ -208,6 +209,19 @@ def test_the_report_and_the_plan_import_no_torch():
         "read_report(Runner().machine); sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).returncode == 0
+
+
+@pytest.mark.parametrize("stands_in", ["0", "1"])
+def test_auto_in_a_library_call_reads_the_trials_that_a_job_stored(monkeypatch, stands_in):
+    monkeypatch.setenv("DISABLE_MMA_V3", stands_in)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA H100")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    asked = []
+    monkeypatch.setattr(registry, "measure_missing", lambda trials, *rest: asked.append(trials.card))
+    monkeypatch.setattr(registry, "fastest", lambda trials, exact: "sdpa")
+    monkeypatch.setattr(registry, "load_backend", lambda *arguments: None)
+    registry._fastest(torch.device("cuda:0"))
+    assert asked == [{"0": "NVIDIA H100", "1": "NVIDIA H100 (standing in for an RTX 30)"}[stands_in]]
 
 
 @pytest.mark.gpu

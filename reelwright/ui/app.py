@@ -8,7 +8,7 @@ from reelwright.ui.access import Access
 from reelwright.ui.app_state import AppState
 from reelwright.ui.files import remove_leftovers, served_folder
 from reelwright.ui.page import build_page
-from reelwright.ui.style import CSS, theme
+from reelwright.ui.style import css, theme
 from shared.errors import UserError
 
 MAX_UPLOAD = "2gb"
@@ -39,7 +39,7 @@ def serve(
             prevent_thread_lock=True,
             quiet=True,
             theme=theme(),
-            css=CSS,
+            css=css(),
             footer_links=[],
             max_file_size=MAX_UPLOAD,
             run_history=False,

@@ -6,9 +6,8 @@ from reelwright.ui import api, restore, uploads
 from reelwright.ui.app_state import AppState
 from reelwright.ui.files import KEEP_SECONDS
 from reelwright.ui.markup import tag
+from reelwright.ui.shell import Shell
 from reelwright.ui.tabs import compare, gallery, generate, queue, settings
-
-TICK = 1.0
 
 
 def build_page(app: AppState) -> gr.Blocks:
@@ -19,19 +18,24 @@ def build_page(app: AppState) -> gr.Blocks:
         with gr.Row(elem_id="header"):
             gr.HTML(tag("div.rw-brand", tag("h1", "Reelwright"), tag("span", f"on {app.runner.machine.name}")))
             opener = restore.opener()
-        ticks = [page.load, gr.Timer(TICK).tick]
-        with gr.Tabs() as tabs:
-            with gr.Tab("Generate", id="generate"):
-                form = generate.build(app, page.load, ticks)
-            with gr.Tab("Queue"):
-                queue.build(app, form, tabs, ticks)
-            with gr.Tab("Gallery") as tab:
-                gallery.build(app, form, tabs, tab.select)
-            with gr.Tab("Compare") as tab:
-                compare.build(app, form, tab.select, ticks)
-            with gr.Tab("Settings") as tab:
-                settings.build(app, tab.select)
-        restore.connect(app, opener, form, tabs)
+        shell = Shell(app, page)
+
+        with shell.tab["generate"]:
+            form = generate.build(app, shell.load, shell.ticks)
+
+        with shell.tab["queue"]:
+            queue.build(app, form, shell.tabs, shell.ticks)
+
+        with shell.tab["gallery"]:
+            gallery.build(app, form, shell.tabs, shell.opened("gallery"))
+
+        with shell.tab["compare"]:
+            compare.build(app, form, shell.opened("compare"), shell.ticks)
+
+        with shell.tab["settings"]:
+            settings.build(app, shell.opened("settings"))
+
+        restore.connect(app, opener, form, shell.tabs)
         uploads.connect(form, page.load)
         api.build(app)
     return page

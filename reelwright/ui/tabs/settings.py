@@ -21,7 +21,7 @@ def build(app: AppState, opened: Any) -> None:
     """Lays out the tab. `opened` is the event of selecting it."""
     with gr.Row():
         with gr.Column(scale=1, min_width=440):
-            warning = panel(elem_id="warning")
+            warning = panel(elem_id="warning", elem_classes="rw-optional")
             fields = _fields(may_name_folders=not app.path_policy.is_remote)
             panel(markup.notes([f"Changes are saved at once. Models, caches and the queue are in {data_folder()}."]))
         with gr.Column(scale=2, min_width=480):

@@ -1,0 +1,34 @@
+"""The frame around the tabs: what each tab is given to lay itself out."""
+
+from typing import Any
+
+import gradio as gr
+
+from reelwright.ui.app_state import AppState
+from reelwright.ui.style import script
+
+TABS = ("generate", "queue", "gallery", "compare", "settings")
+TICK_SECONDS = 1.0
+
+
+class Shell:
+    """The empty tabs, and the events that all of them may follow."""
+
+    def __init__(self, app: AppState, page: gr.Blocks) -> None:
+        self.app = app
+        self.load = page.load
+        self.ticks: list[Any] = [page.load, gr.Timer(TICK_SECONDS).tick]
+        with gr.Tabs(elem_id="tabs") as self.tabs:
+            self.tab = {name: gr.Tab(name.capitalize(), id=name, elem_id=f"{name}-tab") for name in TABS}
+
+    def opened(self, name: str) -> Any:
+        """The event of selecting a tab."""
+        return self.tab[name].select
+
+    def go_to(self, name: str) -> dict[Any, Any]:
+        """The update that selects a tab. The handler that returns it needs `tabs` among its outputs."""
+        return {self.tabs: gr.Tabs(selected=name)}
+
+    def run_script(self, name: str) -> None:
+        """Runs `assets/<name>.js` once in each browser tab, when the page has loaded."""
+        self.load(None, js=f"() => {{\n{script(name)}\n}}", api_visibility="private")

@@ -1,4 +1,12 @@
+import os
+import re
+import shutil
+
 import pytest
+from browsing import FLAGS, LAPTOP
+from playwright.sync_api import expect, sync_playwright
+from processes import PATIENCE, until
+from served import App
 
 from reelwright import Job
 from reelwright.job.settings import Settings
@@ -28,3 +36,55 @@ def runs(home):
     """The stand-in's log, as pairs of process id and prompt."""
     log = home / "runs.log"
     return lambda: [line.split(" ", 1) for line in log.read_text("utf-8").splitlines()] if log.exists() else []
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs Chromium on PATH")
+    with sync_playwright() as playwright:
+        expect.set_options(timeout=PATIENCE * 1000)
+        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+
+
+@pytest.fixture(scope="module")
+def app(browser, tmp_path_factory):
+    """The real program with the demo model. A module that needs another one overrides this."""
+    app = App(tmp_path_factory.mktemp("app"))
+    yield app
+    app.program.stop()
+
+
+@pytest.fixture
+def app_queue(app, monkeypatch):
+    """The running app's queue. It is emptied after the test, and so is the output folder."""
+    monkeypatch.setenv("REELWRIGHT_HOME", str(app.home))
+    queue = Queue()
+    yield queue
+    for entry in queue.entries("waiting", "running"):
+        queue.cancel(entry.id)
+    until(lambda: not queue.entries("running"))
+    queue.clear()
+    queue.pause(False)
+    shutil.rmtree(app.outputs, ignore_errors=True)
+
+
+@pytest.fixture
+def visit(browser, app, app_queue):
+    """Opens the page. No visit may raise a script error or ask anything of another host."""
+    context, faults = browser.new_context(viewport=LAPTOP), []
+    context.set_default_timeout(PATIENCE * 1000)
+    context.route(
+        re.compile(f"^(?!{re.escape(app.url)})"), lambda route: (faults.append(route.request.url), route.abort())
+    )
+
+    def visit():
+        page = context.new_page()
+        page.on("pageerror", faults.append)
+        page.goto(app.url)
+        expect(page.locator("#plan p").first).to_be_attached()
+        return page
+
+    yield visit
+    context.close()
+    assert faults == []

@@ -8,8 +8,8 @@ from processes import ROOT, Program, until
 
 
 class App:
-    def __init__(self, folder, *flags, script=ROOT / "wgp.py"):
-        self._script = script
+    def __init__(self, folder, *flags, script=ROOT / "wgp.py", env=None):
+        self._script, self._env = script, env or {}
         self.home, self.outputs, self._folder, self._flags = folder / "home", folder / "outputs", folder, flags
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
@@ -19,7 +19,7 @@ class App:
 
     def start(self):
         flags = "--device", "cpu", "--server-name", "127.0.0.1", "--server-port", self._port, *self._flags
-        env = {"REELWRIGHT_HOME": str(self.home), "HF_HUB_OFFLINE": "1"}
+        env = {"REELWRIGHT_HOME": str(self.home), "HF_HUB_OFFLINE": "1"} | self._env
         self.program = Program(self._script, *flags, env=env, cwd=self._folder)
         until(self._answers)
 

@@ -3,105 +3,30 @@
 import json
 import os
 import re
-import shutil
 import time
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+from browsing import HTML, LAPTOP, PHONE, box, choose, drop, fits, plays, press, tab
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
-from processes import PATIENCE, ROOT, until
+from playwright.sync_api import expect
+from processes import ROOT, until
 from safetensors.numpy import save_file
-from served import App
 
 from reelwright import Job
 from reelwright.catalogue.local_files import loras_folder
 from reelwright.catalogue.model import find_model
 from reelwright.job.settings import Settings
 from reelwright.output import read_job
-from reelwright.queue.store import Queue
 from reelwright.runner import Runner
 from shared.media.video import write_mp4
 
-FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
-LAPTOP, PHONE = {"width": 1366, "height": 768}, {"width": 390, "height": 800}
-HTML = '<img src=x onerror="window.hacked=1"><b>red</b> {{7*7}} ${window.hacked=1}'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs Chromium on PATH")
-    with sync_playwright() as playwright:
-        expect.set_options(timeout=PATIENCE * 1000)
-        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
-
-
-@pytest.fixture(scope="module")
-def app(browser, tmp_path_factory):
-    app = App(tmp_path_factory.mktemp("app"))
-    yield app
-    app.program.stop()
-
 
 @pytest.fixture
-def queue(app, monkeypatch):
-    monkeypatch.setenv("REELWRIGHT_HOME", str(app.home))
-    queue = Queue()
-    yield queue
-    for entry in queue.entries("waiting", "running"):
-        queue.cancel(entry.id)
-    until(lambda: not queue.entries("running"))
-    queue.clear()
-    queue.pause(False)
-    shutil.rmtree(app.outputs, ignore_errors=True)
-
-
-@pytest.fixture
-def visit(browser, app, queue):
-    """Opens the page. No visit may raise a script error or ask anything of another host."""
-    context, faults = browser.new_context(viewport=LAPTOP), []
-    context.set_default_timeout(PATIENCE * 1000)
-    context.route(
-        re.compile(f"^(?!{re.escape(app.url)})"), lambda route: (faults.append(route.request.url), route.abort())
-    )
-
-    def visit():
-        page = context.new_page()
-        page.on("pageerror", faults.append)
-        page.goto(app.url)
-        expect(page.locator("#plan")).to_contain_text("Fits")
-        return page
-
-    yield visit
-    context.close()
-    assert faults == []
-
-
-def tab(page, name):
-    page.get_by_role("tab", name=name).click()
-
-
-def press(scope, name):
-    scope.get_by_role("button", name=name, exact=True).click()
-
-
-def box(page, label):
-    return page.get_by_role("textbox", name=re.compile(rf"^{label}\b"))
-
-
-def choose(page, label, option):
-    page.get_by_label(label, exact=True).click()
-    page.get_by_role("option", name=option).first.click()
+def queue(app_queue):
+    return app_queue
 
 
 def make_small(page):
@@ -114,26 +39,6 @@ def generate(page, queue, prompt):
     box(page, "Prompt").fill(prompt)
     press(page, "Generate")
     return until(lambda: [e.id for e in queue.entries("waiting", "running", "done") if e.job["prompt"] == prompt])[0]
-
-
-def plays(page, player):
-    page.wait_for_function("(id) => document.querySelector(`#${id} video`)?.currentTime > 0", arg=player)
-
-
-def fits(page, selector):
-    edges = page.locator(selector).evaluate_all("(all) => all.map((each) => each.getBoundingClientRect().right)")
-    return 0 < max(edges) <= page.viewport_size["width"]
-
-
-def drop(page, path):
-    page.evaluate(
-        """([name, bytes]) => {
-            const dataTransfer = new DataTransfer();
-            dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
-            document.querySelector('h1').dispatchEvent(new DragEvent('drop', {dataTransfer, bubbles: true}));
-        }""",
-        [path.name, list(path.read_bytes())],
-    )
 
 
 def test_a_video_is_made_played_reused_and_continued_and_its_prompt_stays_text(visit, queue, app):

@@ -43,6 +43,8 @@ TRIED = {
     "control_mask": "other.png",
     "control_scale": 0.5,
     "reference_images": ["other.png"],
+    "driving_video": "other.mp4",
+    "driving_prompt": "a dog runs",
     "loras": [{"path": "style.safetensors", "expert": "high"}],
     "guidance_low": 2,
     "boundary": 999.5,
@@ -93,9 +95,10 @@ def write_inputs(width):
 
 
 def needed_inputs(traits):
-    """The images without which a model does not run."""
+    """The images and videos without which a model does not run."""
     needed = {"image": traits.needs_first_frame, "end_image": traits.needs_last_frame}
-    return {key: "first.png" for key, is_needed in needed.items() if is_needed}
+    images = {key: "first.png" for key, is_needed in needed.items() if is_needed}
+    return images | ({"image": "first.png", "driving_video": "first.mp4"} if "driving_video" in traits.inputs else {})
 
 
 def keys_that_act(base, outcome, keys=TRIED):

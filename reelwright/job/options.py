@@ -53,9 +53,12 @@ from reelwright.job.values import (
 from shared.attention.modes import mode_names
 from shared.media.rate import exact_rate
 
-INPUTS = ("image", "end_image", "video", "continue_from", "control_video", "control_mask", "reference_images")
+INPUTS = (
+    *("image", "end_image", "video", "continue_from"),
+    *("control_video", "control_mask", "reference_images", "driving_video"),
+)
 LENGTHS = ("frames", "seconds")
-PROMPTS = ("prompt", "negative_prompt", "window_prompts")
+PROMPTS = ("prompt", "negative_prompt", "window_prompts", "driving_prompt")
 GUIDANCES = ("guidance", "guidance_low")  # each is a number, or a list that is spread over the steps
 
 # The keys that act after sampling. Saved latents and shots do not depend on them.
@@ -155,6 +158,10 @@ class Job(Schema):
     )
     control_scale: float | None = Field(default=None, ge=0, le=10, description="VACE: how hard the control steers.")
     reference_images: Files | None = Field(default=None, description="VACE: images of people or things to show.")
+    driving_video: File | None = _omitted_if_unset(
+        "Animate 2: a video of the movement that the image's character makes."
+    )
+    driving_prompt: Text | None = _omitted_if_unset("Animate 2: what the driving video shows. Empty means the default.")
     loras: Loras | None = Field(default=None, description="LoRAs by path or name, as FILE[:STRENGTH] or FILE:HIGH;LOW.")
     guidance_low: Guidance | None = Field(default=None, description="Guidance of the low-noise expert.")
     boundary: float | None = Field(

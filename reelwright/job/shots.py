@@ -17,7 +17,8 @@ from shared.errors import UserError
 
 SHOT_BEFORE = "the shot before"  # the `continue_from` of a shot that continues, until those frames exist
 _SEED_STRIDE = 100_000  # from one shot's seed to the next. Windows count up from it, and are far fewer
-_TIMED_INPUTS = ("video", "control_video", "control_mask")  # each shot would read these from their beginning
+# Each shot would read these from their beginning.
+_TIMED_INPUTS = ("video", "control_video", "control_mask", "driving_video")
 _NEVER_PACKED_AS_COMMON = ("end_image", *_TIMED_INPUTS)
 
 

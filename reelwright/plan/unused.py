@@ -77,7 +77,7 @@ class Run:
     @property
     def counts_time(self) -> bool:
         """Whether the frame rate decides which frames there are."""
-        timed = ("video", "continue_from", "control_video", "seconds", "output_fps")
+        timed = ("video", "continue_from", "control_video", "driving_video", "seconds", "output_fps")
         return any(getattr(job, key) for job in (self.original, self.job, *(self.job.shots or ())) for key in timed)
 
     @property
@@ -186,6 +186,8 @@ RULES: dict[str, list[Rule]] = {
     "control_mask": [_CONTROL_IS_OFF],
     "control_scale": [Rule(lambda run: not run.model.spec.traits.has_control, "the model is not VACE")],
     "reference_images": [_CONTROL_IS_OFF._replace(verdict=IN_PART)],
+    "driving_video": [],
+    "driving_prompt": [Rule(lambda run: not run.job.driving_video, "there is no driving_video")],
     "loras": [Rule(lambda run: run.idle_loras, "no step that runs takes {run.idle_loras}", IN_PART)],
     "guidance_low": [
         _ONE_EXPERT,

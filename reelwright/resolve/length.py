@@ -38,7 +38,8 @@ def _frames_of_source(job: ResolvedJob, multiple: int) -> tuple[int, list[str]]:
     key = next((key for key in SETS_LENGTH if getattr(job, key)), None)
     if not key:
         raise UserError(
-            "seconds is source, but there is no video or control_video to take the length from. Give a number."
+            "seconds is source, but there is no video or control_video to take the length from, and no driving_video. "
+            "Give a number."
         )
     length = examine(key, getattr(job, key), job.fps).frames
     frames = (length - 1) // multiple * multiple + 1

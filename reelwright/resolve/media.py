@@ -16,7 +16,7 @@ from shared.memo import remembered
 _STILLS = ("image", "end_image", "reference_images")
 # The inputs that can set a video's shape, and its length. The first that the job gives decides.
 _SETS_SIZE = ("continue_from", "image", "video", "control_video", "end_image")
-SETS_LENGTH = ("video", "control_video")
+SETS_LENGTH = ("video", "control_video", "driving_video")
 ASPECT_TOLERANCE = 0.05
 
 
@@ -39,6 +39,8 @@ def check_inputs(job: ResolvedJob, model: Model) -> None:
             # Do not suggest the demo model. It is the only one with a vocabulary.
             others = [id for id, other in read_definitions().items() if key in other.inputs and not other.vocabulary]
             raise UserError(f"{model.id} takes no {key}. Remove it, or choose one of: {', '.join(others)}.")
+    if "driving_video" in traits.inputs and not job.driving_video:
+        raise UserError(f"{model.id} needs a video whose movement the character follows. Give driving_video.")
     if traits.needs_first_frame and not (job.image or job.continue_from):
         raise UserError(f"{model.id} needs an image to start from. Give image, or a video as continue_from.")
     if traits.needs_last_frame and not job.end_image:
@@ -79,12 +81,13 @@ def implied_by_inputs(
         length = inputs[key][0].frames
         multiple = model.definition.frame_multiple
         usable = (length - 1) // multiple * multiple + 1
-        if usable < job.frames and (key == "video" or "frames" not in asked):
+        if usable < job.frames and (key != "control_video" or "frames" not in asked):
             changes["frames"] = usable
             notices.append(f"frames is {usable}, because {key} has {length} at {job.fps} frames a second.")
         elif usable > job.frames and "frames" not in asked:
             notices.append(
-                f"Only the first {job.frames} of the {length} frames of {key} are used. Set frames for more."
+                f"Only the first {job.frames} of the {length} frames of {key} are used. Set frames for more, or "
+                "seconds to source for all."
             )
     return changes, notices
 

@@ -168,6 +168,7 @@ def _with_defaults(asked: dict[str, Any], model: Model, settings: Settings) -> d
         **dict.fromkeys(EXPANDED),
         "keep_source": asked.get("keep_source") or None,
         "negative_prompt": negative_prompt,
+        "driving_prompt": values.get("driving_prompt") or defaults.get("driving_prompt"),
     }
 
 

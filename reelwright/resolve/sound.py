@@ -20,7 +20,7 @@ def own_sound(job: ResolvedJob, first: int = 0) -> list[Segment]:
     """The sound that the job's input videos have at its frames, from frame `first` to the last.
 
     A clip that continues another starts with that one's last frames, and so with its last sound.
-    `video` and `control_video` are read from their beginning, frame for frame with the clip.
+    `video`, `control_video` and `driving_video` are read from their beginning, frame for frame with the clip.
     """
     segments = []
     if job.continue_from and first < job.overlap and _has_sound(job.continue_from):
@@ -28,7 +28,8 @@ def own_sound(job: ResolvedJob, first: int = 0) -> list[Segment]:
         shown = count - job.overlap  # the source's frame at the clip's first, negative if the source is shorter
         segments += _sound_at(job.continue_from, job.fps, range(shown + first, count))
         first = job.overlap
-    followed = next((path for path in (job.video, job.control_video) if path and _has_sound(path)), None)
+    videos = (job.video, job.control_video, job.driving_video)
+    followed = next((path for path in videos if path and _has_sound(path)), None)
     if followed:
         # The frames show its pictures up to one picture late. Delaying the sound by the mean halves the worst offset.
         lag = _timeline(followed, job.fps).mean_lag(range(job.frames), job.fps)

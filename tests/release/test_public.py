@@ -16,7 +16,7 @@ continue_from control_video control_mask control_scale reference_images loras gu
 cfg_zero_star cfg_zero_steps skip_layers skip_span riflex window overlap window_prompts colour_match fps attention
 precision quality density radial_decay dense_steps dense_layers cache cache_threshold format name model_low
 seconds keep_source shots output_fps interpolator output_size upscaler audio metadata
-repeat wildcards wildcard_folder svi
+repeat wildcards wildcard_folder svi driving_video driving_prompt
 """
 MACHINE = "device output-dir download-dir model-folder model-folders vram ram offload profile graphs json"
 ALIASES = "lora lora-high lora-low reference-image window-prompt no-cfg-zero-star no-riflex shot no-keep-source no-svi"

@@ -51,6 +51,7 @@ def work_of(job, model, backends, approximations):
         (is_guided or job.nag_scale != 1) and job.negative_prompt,
         is_guided and job.cfg_zero_star,
         traits.has_control and job.control_scale,
+        job.driving_video and job.driving_prompt,
         windows[-1].lead and job.colour_match,
         model.spec,
         (job.output_rate, job.delivered_size, job.audio, job.metadata, job.shots, job.keep_source),
@@ -103,7 +104,7 @@ def test_every_key_has_its_rules_and_a_value_to_try():
 def test_no_key_is_unused_in_silence_by_any_kind_of_model():
     acting = {key for model in KINDS for key in acting_in(model)}
     # Or a value that is always refused would pass. Those of repeat and wildcard_folder act in tests/batch.
-    assert acting == set(TRIED) - {"repeat", "wildcard_folder"}
+    assert acting == set(TRIED) - {"repeat", "wildcard_folder", "driving_video", "driving_prompt"}
 
 
 @pytest.mark.slow

@@ -1,11 +1,12 @@
 """What the application asks of a family of models, such as Wan. Nothing here imports torch, so a dry run can use it."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from models.footprint import Footprint, RunOptions, WindowSize
+from shared.errors import UserError
 from shared.weights.storage import Storage
 
 if TYPE_CHECKING:
@@ -17,6 +18,28 @@ Files = Mapping[str, Path]
 # A transformer's dimensions, as a frozen dataclass of the family's own. The application only compares these.
 Config = Any
 LORA = "lora"  # in `Contents.part` and `Spec.variant`, beside the names of a model's parts
+
+
+class ForeignFile(UserError):
+    """A family's answer to a file or folder that is plainly not one of its own, so another's refusal says more."""
+
+
+@dataclass(frozen=True)
+class Licence:
+    """A licence that restricts who may use a model. The user must accept it before anything is fetched or run."""
+
+    id: str  # what the setting `accept_licences` holds
+    warning: str  # the restriction, in whole sentences
+    url: str
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The only values of a job key that a model can run with."""
+
+    key: str
+    allowed: tuple[object, ...]
+    reason: str  # follows the model's name, and ends with the way out
 
 
 @dataclass(frozen=True)
@@ -34,6 +57,19 @@ class Traits:
     head_width: int
     trained_attention: str | None  # the sparse attention mode that it was trained with, and must run with
     riflex_from: int  # frames: RIFLEx changes nothing in a shorter window
+    makes_sound: bool = False
+    clip_frames: range | None = None  # the lengths that it knows, if it makes every clip or shot as one window
+    limits: tuple[Limit, ...] = ()
+    # The sparse attention modes that it has separate weights for, each with the parts that only that mode needs.
+    attention_parts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    splits_among_ranks: bool = True  # several GPUs can share one clip
+    overflows_fp16: bool = False
+    licence: Licence | None = None
+
+    @property
+    def has_windows(self) -> bool:
+        """Whether a long clip is made window by window."""
+        return self.can_continue and self.clip_frames is None
 
 
 @dataclass(frozen=True)
@@ -75,7 +111,7 @@ class Spec(Protocol):
     def traits(self) -> Traits: ...
 
     def multiples(self, vae: Path) -> tuple[int, int]:
-        """Returns (s, t) for this VAE: width and height must be multiples of s, and the frame count t * n + 1."""
+        """Returns (s, t) for this VAE: width and height must be multiples of s, and frame counts go up by t."""
 
     def anchored(self) -> Self | None:
         """The same model with the conditioning of SVI 2 Pro, or None if that is not made for it."""

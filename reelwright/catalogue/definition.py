@@ -12,6 +12,7 @@ from models.family import Config
 from models.registry import DEFAULT_FAMILY, FAMILIES
 from reelwright.catalogue.weight_sources import WeightSource, local_sources
 from reelwright.job.documents import blaming, read_document, without_version
+from reelwright.job.frame_counts import FrameCounts
 from reelwright.job.options import Job, layered
 from reelwright.job.paths import checked_path
 from reelwright.job.schema import Schema, listed, suggest
@@ -33,7 +34,8 @@ class Definition(Schema):
     conditioning: str = "text"
     fps: int = Field(gt=0, le=120)
     size_multiple: int = Field(default=16, gt=0, le=256)
-    frame_multiple: int = Field(default=4, gt=0, le=16)  # a clip has a multiple of this many frames, plus one
+    frame_multiple: int = Field(default=4, gt=0, le=32)  # a clip has `fewest_frames`, plus a multiple of this
+    fewest_frames: int = Field(default=1, gt=0, le=256, exclude_if=lambda value: value == 1)
     transformer: Config | None = None  # the dimensions, so that a job can be planned before the download
     sources: dict[str, Sources]  # for each part, where its weights can come from, the best first
     caches: str | None = None  # the file in `defaults/caches` that holds its step caches' constants
@@ -50,6 +52,10 @@ class Definition(Schema):
     def inputs(self) -> tuple[str, ...]:
         """The job keys of the images and videos that the model takes."""
         return FAMILIES[self.family].inputs(self.conditioning)
+
+    @property
+    def frame_counts(self) -> FrameCounts:
+        return FrameCounts(self.frame_multiple, self.fewest_frames)
 
     @property
     def has_two_experts(self) -> bool:

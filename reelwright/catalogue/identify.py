@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from models.family import Match, Spec
+from models.family import ForeignFile, Match, Spec
 from models.registry import FAMILIES
 from reelwright.catalogue.definition import Definition, bundled_files, read_definition
 from reelwright.catalogue.expert_files import are_exact_pair, mentions_noise
@@ -150,14 +150,14 @@ def _can_be_expert(family: str, spec: Spec, path: Path) -> bool:
 
 
 def _match(path: Path) -> tuple[str, Match]:
-    """The first family that recognises the path, and what it found."""
+    """The first family that recognises the path, and what it found. Else the last refusal that is not a bare no."""
     refusals = []
     for name, family in FAMILIES.items():
         try:
             return name, family.identify(path)
         except UserError as error:
             refusals.append(error)
-    raise refusals[0]
+    raise min(reversed(refusals), key=lambda error: isinstance(error, ForeignFile))
 
 
 def _closest_bundled(family: str, spec: Spec, path: Path, is_expert: bool) -> tuple[str, Definition]:

@@ -11,6 +11,7 @@ from reelwright.catalogue.definition import Definition, definition_files, read_d
 from reelwright.catalogue.expert_pair import ALONE
 from reelwright.catalogue.identify import identify_path, with_low_expert
 from reelwright.catalogue.library import Library, open_library
+from reelwright.catalogue.licence import require_accepted
 from reelwright.catalogue.spec import spec_of
 from reelwright.job.schema import suggest
 from reelwright.job.settings import Settings
@@ -36,7 +37,9 @@ class Model:
     downloads: Path
     notices: tuple[str, ...] = ()  # what was assumed about a user's folder or file
     low: str | None = None  # the job's `model_low`
+    accepted_licences: tuple[str, ...] = ()
     # What the rest of a job adds:
+    attention: str | None = None  # some modes need parts of their own
     precision: str | None = None
     accepts_quantised: bool = True  # use a quantised file on disk, rather than download a more precise one
     loras: tuple[HubSource, ...] = ()  # the job's LoRAs that come from the hub
@@ -61,7 +64,12 @@ class Model:
     @property
     def identity(self) -> tuple[object, ...]:
         """Everything that decides which files it uses, as a cache key."""
-        return self.id, self.low, self.folders, self.downloads, self.precision, self.accepts_quantised
+        places = self.folders, self.downloads
+        return self.id, self.low, *places, self.precision, self.accepts_quantised, self._unused_parts
+
+    def require_licence(self) -> None:
+        """Raises `UserError` if the model has a licence that the user must accept, and has not."""
+        require_accepted(self.spec.traits.licence, self.accepted_licences)
 
     def for_precision(self, precision: str) -> "Model":
         """The same model, with the files that suit this precision and need the smallest download."""
@@ -87,6 +95,7 @@ class Model:
 
     def files(self, monitor: Monitor) -> Files:
         """Downloads what is missing, after saying how much that is. Then checks every part, and returns their paths."""
+        self.require_licence()
         if notice := self.download_notice():
             monitor.notice(notice)
         if missing := self.missing_sources():
@@ -106,7 +115,14 @@ class Model:
     def _choose(self) -> dict[str, Chosen]:
         """Picks one file or folder for each part."""
         chooser = Chooser(self.spec, self._library, self.downloads, self.precision, self.accepts_quantised)
-        return {part: chooser.choose(part, sources) for part, sources in self.definition.sources.items()}
+        needed = {part: sources for part, sources in self.definition.sources.items() if part not in self._unused_parts}
+        return {part: chooser.choose(part, sources) for part, sources in needed.items()}
+
+    @property
+    def _unused_parts(self) -> frozenset[str]:
+        """The parts that only another attention mode than the job's needs."""
+        by_mode = self.spec.traits.attention_parts
+        return frozenset(part for mode, parts in by_mode.items() if mode != self.attention for part in parts)
 
     @cached_property
     def _library(self) -> Library:
@@ -138,9 +154,11 @@ def find_model(name: str, settings: Settings | None = None, low: str | None = No
     id, definition, low, notices = found
     spec = spec_of(definition)
     spec.check_definition(id, definition.sources)
-    model = Model(id, spec, definition, settings.model_folders, settings.downloads, notices, low)
+    model = Model(
+        id, spec, definition, settings.model_folders, settings.downloads, notices, low, settings.accept_licences
+    )
     for part, sources in definition.sources.items():
-        if all(source.is_local for source in sources):
+        if all(source.is_local for source in sources) and part in model.locations:
             spec.check_part(part, model.locations[part])
     if not definition.sources["vae"][0].is_local:
         return model

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from reelwright.cli.flags import folder_flags, given, json_flag
+from reelwright.cli.flags import folder_flags, given, json_flag, licence_flag
 from reelwright.job.options import Job
 from reelwright.job.settings import Settings, load_settings
 
@@ -16,6 +16,7 @@ from reelwright.job.settings import Settings, load_settings
 @click.option("--quality", help=Job.model_fields["quality"].description)
 @click.option("--device", help=Settings.model_fields["device"].description)
 @folder_flags()
+@licence_flag()
 @click.option("--verify", is_flag=True, help="Also compare earlier downloads with the hub's checksums, and mend them.")
 @click.option("--dry-run", is_flag=True, help="List what would be fetched, without the network.")
 @json_flag

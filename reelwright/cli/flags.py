@@ -17,7 +17,7 @@ from shared.errors import UserError
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 # These lists take a flag for each item, since an item may hold commas. A list of numbers is one value, like 9,10.
-_REPEATABLE = ("loras", "reference_images", "window_prompts", "shots", "model_folders")
+_REPEATABLE = ("loras", "reference_images", "window_prompts", "shots", "model_folders", "accept_licences")
 _MACHINE_KEYS = [key for key in Settings.model_fields if key not in Job.model_fields]
 
 
@@ -36,6 +36,11 @@ def job_flags(*, without: tuple[str, ...] = ()) -> Decorator:
 def folder_flags() -> Decorator:
     """Adds the flags of the settings that say where models lie."""
     return _flags(Settings, ["model_folders", "download_dir"])
+
+
+def licence_flag() -> Decorator:
+    """Adds the flag that accepts a model's licence."""
+    return _flags(Settings, ["accept_licences"])
 
 
 def finishing_settings_flags() -> Decorator:

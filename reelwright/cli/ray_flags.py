@@ -70,6 +70,8 @@ def open_cluster(settings: Settings, flags: Mapping[str, Any]) -> Iterator["Clus
         overrides["model_folders"] = [str(user_path(folder)) for folder in settings.model_folders]
     if flags["download_dir"]:
         overrides["download_dir"] = str(settings.downloads)
+    if settings.accept_licences:  # whoever starts the batch accepts, by a flag or a saved setting
+        overrides["accept_licences"] = settings.accept_licences
     with connected(flags["ray"]) as environment:
         from reelwright.cluster.batch import Cluster
         from reelwright.cluster.pool import WorkerPool

@@ -94,6 +94,7 @@ class ClusterWorker:
             raise UserError(f'model "{name}" is another model on that host. {way_out}')
         return replace(
             model,
+            attention=remote_job.job.attention,
             accepts_quantised=remote_job.accepts_quantised,
             loras=tuple(remote_job.hub_loras.values()),
         )

@@ -20,6 +20,7 @@ SYSTEMS = ["windows", "linux", "wsl"]  # the systems that can have an NVIDIA car
 
 Offload = Annotated[str, AfterValidator(lambda value: one_of(value, ["auto", "off", "mmgp"]))]
 Graphs = Annotated[str, AfterValidator(lambda value: one_of(value, ["auto", "on", "off"]))]
+LicenceId = Annotated[str, AfterValidator(lambda value: value.strip().lower())]
 
 
 class Settings(Schema):
@@ -44,6 +45,9 @@ class Settings(Schema):
     graphs: Graphs = Field(default="auto", description="CUDA graphs: auto (where launches are the limit), on or off.")
     attention: Attention = Field(default="auto", description="The attention mode of jobs that name none.")
     precision: Precision = Field(default="auto", description="The precision of jobs that name none.")
+    accept_licences: Annotated[tuple[LicenceId, ...], BeforeValidator(listed)] = Field(
+        default=(), max_length=32, description="A model's licence that you have read and accept. It grants no rights."
+    )
 
     @property
     def downloads(self) -> Path:

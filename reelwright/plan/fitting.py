@@ -65,8 +65,9 @@ def does_not_fit(job: ResolvedJob, model: Model, needs: Footprint, machine: Mach
         if fits(length, size):
             nearest.append(f"--size {size}")
             break
-    too_short = job.overlap if length_option == "window" else 0
-    for frames in range(length, too_short, -needs.frame_stride):
+    counts = model.definition.frame_counts
+    too_short = job.overlap if length_option == "window" else counts.fewest - 1
+    for frames in range(length, too_short, -counts.step):
         if fits(frames, job.size):
             nearest.append(f"--{length_option} {frames}")
             break

@@ -37,6 +37,7 @@ class Workload:
 def workload_of(job: ResolvedJob, model: Model, backends: Backends, machine: Machine) -> Workload:
     """The job's `Workload`. Raises UserError if these backends or ranks cannot run it in any amount of memory."""
     traits = model.spec.traits
+    _check_machine(model, backends, machine)
     phases = phases_of(job)
     windows = windows_of(job)
     passes_by_step = [step.passes for phase in phases for step in phase.steps]
@@ -85,6 +86,21 @@ def workload_of(job: ResolvedJob, model: Model, backends: Backends, machine: Mac
         approximations=approximations,
         layout=layout,
     )
+
+
+def _check_machine(model: Model, backends: Backends, machine: Machine) -> None:
+    """Raises UserError if the model cannot run on several ranks, or in the number type, that the job has."""
+    traits = model.spec.traits
+    if machine.ranks and not traits.splits_among_ranks:
+        raise UserError(
+            f"Several GPUs cannot share one clip of {model.id}. Run without torchrun, or give each GPU jobs of its "
+            "own with batch --ray."
+        )
+    if backends.compute == "fp16" and traits.overflows_fp16:
+        raise UserError(
+            f"{model.id} overflows fp16, and would make noise. Use precision auto or bf16 on a card from RTX 30 on, "
+            "or else fp32, which is slow."
+        )
 
 
 def resized(needs: Footprint, job: ResolvedJob) -> Footprint:

@@ -19,6 +19,8 @@ seconds keep_source shots output_fps interpolator output_size upscaler audio met
 repeat wildcards wildcard_folder svi driving_video driving_prompt
 """
 MACHINE = "device output-dir download-dir model-folder model-folders vram ram offload profile graphs json"
+LICENCE = "accept-licence accept-licences"
+MACHINE += f" {LICENCE}"
 ALIASES = "lora lora-high lora-low reference-image window-prompt no-cfg-zero-star no-riflex shot no-keep-source no-svi"
 RUNNING = f"{JOB_KEYS.replace('_', '-')} {ALIASES} no-wildcards {MACHINE} dry-run parallel"
 SERVING = "listen server-name server-port share password open-browser process gpu attention precision dry-run"
@@ -30,7 +32,8 @@ FLAGS = {
     "doctor": f"{MACHINE} again",
     "bench": f"{MACHINE} dry-run model preset lora loras lora-high lora-low prompt image size frames steps",
     "models": "json model-folder model-folders download-dir remove dry-run",
-    "download": "NAME json model-folder model-folders download-dir model precision quality device verify dry-run",
+    "download": "NAME json model-folder model-folders download-dir model precision quality device verify dry-run "
+    + LICENCE,
     "presets": "json",
     "finish": "FILES output-fps interpolator output-size upscaler audio metadata fps output-dir model-folder "
     "model-folders download-dir device vram ram dry-run json",

@@ -7,6 +7,7 @@ import click
 
 from reelwright.catalogue.definition import definition_files
 from reelwright.catalogue.downloads import bytes_on_disk
+from reelwright.catalogue.finding_words import describe_passed_over
 from reelwright.catalogue.findings import findings_in
 from reelwright.catalogue.library import open_library
 from reelwright.catalogue.model import Model, find_model
@@ -41,7 +42,7 @@ def list_models(settings: Settings, as_json: bool) -> None:
         library = open_library(settings.model_folders, settings.downloads)
         findings = findings_in(library, models)
         absent = [f'"{folder}" is not a folder.' for folder in settings.model_folders if not is_dir(user_path(folder))]
-        passed_over = [*absent, *library.problems, *file_listing.describe_passed_over(library.entries)]
+        passed_over = [*absent, *library.problems, *describe_passed_over(library.entries)]
 
     if as_json:
         for row in rows:

@@ -3,12 +3,12 @@
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from itertools import chain
 from pathlib import Path
 
 from shared.errors import UserError
 
-VERSION = 1
-_TABLES = [
+_VERSION_1 = [
     """CREATE TABLE entries (
         id INTEGER PRIMARY KEY AUTOINCREMENT,
         position INTEGER NOT NULL,
@@ -28,10 +28,17 @@ _TABLES = [
     "CREATE INDEX by_status ON entries (status, position)",
     "CREATE TABLE state AS SELECT 0 AS paused",
 ]
+_VERSION_2 = [
+    "ALTER TABLE entries ADD COLUMN source TEXT",
+    "ALTER TABLE entries ADD COLUMN run_notices TEXT NOT NULL DEFAULT '[]'",
+    "ALTER TABLE entries ADD COLUMN held_until REAL NOT NULL DEFAULT 0",
+]
+_MIGRATIONS = [_VERSION_1, _VERSION_2]  # each makes its version from the one before
+VERSION = len(_MIGRATIONS)
 
 
 class Database:
-    """The file that holds the queue. Opening it creates the tables, and refuses a newer format."""
+    """The file that holds the queue. Opening it creates or updates the tables, and refuses a newer format."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -42,8 +49,8 @@ class Database:
                     f'The queue "{path}" has format version {version}, and this Reelwright reads up to {VERSION}. '
                     "Update Reelwright."
                 )
-            if version == 0:
-                for statement in [*_TABLES, f"PRAGMA user_version = {VERSION}"]:
+            if version < VERSION:
+                for statement in chain(*_MIGRATIONS[version:], [f"PRAGMA user_version = {VERSION}"]):
                     db.execute(statement)
 
     @contextmanager

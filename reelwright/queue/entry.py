@@ -1,6 +1,8 @@
 """What the queue knows about one job."""
 
 import sqlite3
+import time
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, Json, ValidationError
@@ -8,7 +10,15 @@ from pydantic import BaseModel, Field, Json, ValidationError
 Status = Literal["waiting", "running", "done", "failed", "cancelled"]
 
 # What stands in for a column of JSON that is damaged.
-_BLANKS = {"job": "{}", "variants": None, "notices": "[]", "progress": None, "made": None}
+_BLANKS = {"job": "{}", "variants": None, "notices": "[]", "run_notices": "[]", "progress": None, "made": None}
+
+
+def first_prompt(job: dict[str, Any]) -> str:
+    """The prompt that a stored job's video starts with. The job need not be valid."""
+    match job:
+        case {"shots": [{"prompt": str(prompt)}, *_]} | {"window_prompts": [str(prompt), *_]} | {"prompt": str(prompt)}:
+            return prompt
+    return ""
 
 
 class Progress(BaseModel):
@@ -21,12 +31,21 @@ class Progress(BaseModel):
     preview: str | None = None  # a JPEG in base64
 
 
+class Run(BaseModel):
+    """One run of a comparison, resolved when it was queued."""
+
+    label: str
+    options: dict[str, Any] = {}  # those in which the runs differ, laid over the entry's job; None unsets one
+    error: str | None = None  # why it cannot run
+
+
 class Variants(BaseModel):
     """The options and the values that an entry compares."""
 
     key: str
     values: list[str]
     others: dict[str, list[str]] = Field(default={}, exclude_if=lambda others: not others)  # a grid's second key
+    runs: list[Run] = Field(default=[], exclude_if=lambda runs: not runs)  # if empty, the worker applies the sweep
 
     @property
     def sweep(self) -> dict[str, list[str]]:
@@ -50,13 +69,16 @@ class QueueEntry(BaseModel):
     status: Status
     job: Json[dict[str, Any]]  # validated only when it runs, so that an invalid job fails alone
     variants: Json[Variants] | None
-    notices: Json[list[str]]
+    source: str | None  # the copy of a video to finish. Then `job` holds only the options of finishing
+    notices: Json[list[str]]  # from when it was queued
+    run_notices: Json[list[str]]  # from running it, and about interruptions. A retry clears them
     folder: str  # holds its inputs and its unsaved work
     progress: Json[Progress] | None
     made: Json[Made] | None
     output: str | None
     error: str | None
     cancelling: bool
+    held_until: float  # it does not start before this Unix time
     is_damaged: bool = False  # whether what it should make can no longer be read
 
     @classmethod
@@ -75,6 +97,17 @@ class QueueEntry(BaseModel):
         return self.status in ("waiting", "running")
 
     @property
+    def is_held(self) -> bool:
+        return self.status == "waiting" and self.held_until > time.time()
+
+    @property
+    def title(self) -> str:
+        """What the job is known by: its first prompt, or the video that it finishes."""
+        if self.source:
+            return f'Finish "{Path(self.source).name}"'
+        return first_prompt(self.job)
+
+    @property
     def all_notices(self) -> list[str]:
         """The notices from queueing and from running, each once."""
-        return list(dict.fromkeys([*self.notices, *(self.made.notices if self.made else [])]))
+        return list(dict.fromkeys([*self.notices, *self.run_notices, *(self.made.notices if self.made else [])]))

@@ -10,6 +10,7 @@ from reelwright.output import read_record
 from shared.files import days_unchanged, exists, is_dir, remove
 
 STAGING = "made"  # in a job's folder: its rendered files, until they are saved
+SOURCE = "source"  # in a job's folder: the copy of a video to finish, which no record names
 UNNAMED_DAYS = 30  # how long inputs outlive the last sight of their video, which may only have been moved
 _VIDEO_NOTE = "video"  # in a job's folder: holds the path that its video was saved at
 
@@ -20,8 +21,14 @@ def note_video(folder: Path, video: str) -> None:
         (folder / _VIDEO_NOTE).write_bytes(os.fsencode(video))
 
 
+def remove_work(folder: Path) -> None:
+    """Deletes what a job that is done no longer needs."""
+    remove(folder / STAGING)
+    remove(folder / SOURCE)
+
+
 def has_inputs(folder: Path) -> bool:
-    return any(path.name not in (STAGING, _VIDEO_NOTE) for path in folder.glob("*"))
+    return any(path.name not in (STAGING, SOURCE, _VIDEO_NOTE) for path in folder.glob("*"))
 
 
 def clear_unnamed(folders: Collection[Path], output_folder: Path) -> None:

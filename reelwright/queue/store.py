@@ -4,22 +4,32 @@ import json
 import secrets
 import shutil
 import sqlite3
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from reelwright.job.options import Job
 from reelwright.queue.database import Database
 from reelwright.queue.entry import QueueEntry, Status, Variants
-from reelwright.queue.kept_inputs import STAGING, clear_unnamed, has_inputs, note_video
+from reelwright.queue.kept_inputs import SOURCE, clear_unnamed, has_inputs, note_video, remove_work
 from shared.errors import UserError
 from shared.files import atomic, remove
 from shared.folders import data_folder
 
 LAST = "(SELECT coalesce(max(position), 0) + 1 FROM entries)"
-_RESET = "status = 'waiting', error = NULL, cancelling = 0, interrupted = 0"
+HOLD_SECONDS = 3600
+_RESET = "status = 'waiting', error = NULL, run_notices = '[]', cancelling = 0, interrupted = 0"
+_EDITABLE: tuple[Status, ...] = ("waiting", "failed", "cancelled")
+
+
+class _NewEntry(NamedTuple):
+    job: Job
+    notices: Sequence[str]
+    variants: Variants | None = None
+    video: Path | None = None  # to finish
 
 
 class Queue:
@@ -31,19 +41,35 @@ class Queue:
 
     def add(self, job: Job, notices: Sequence[str] = (), variants: Variants | None = None) -> int:
         """Queues a job and returns its id. The job must be resolved, so that its seed and its preset are fixed."""
-        with self._copy_inputs(job) as (saved, folder), self.database.transaction() as db:
-            added = db.execute(
-                f"INSERT INTO entries (position, job, folder, notices, variants) VALUES ({LAST}, ?, ?, ?, ?)",
-                (saved, folder, json.dumps(notices), variants.model_dump_json() if variants else None),
-            )
-            return int(added.lastrowid or 0)
+        return self._add([_NewEntry(job, notices, variants)])[0]
+
+    def add_all(self, jobs: Iterable[tuple[Job, Sequence[str]]]) -> list[int]:
+        """Queues resolved jobs, each with its notices: all of them or none. Returns their ids."""
+        return self._add([_NewEntry(job, notices) for job, notices in jobs])
+
+    def add_finishing(self, options: Job, videos: Iterable[tuple[Path, Sequence[str]]]) -> list[int]:
+        """Queues the finishing of videos that exist, each with its notices: all of them or none."""
+        return self._add([_NewEntry(options, notices, video=video) for video, notices in videos])
+
+    def hold(self, id: int) -> QueueEntry:
+        """Keeps a job from starting while it is edited. The hold lapses, since the editor may have closed the page."""
+        with self.database.transaction() as db:
+            _find(db, id, "edited", *_EDITABLE)
+            db.execute("UPDATE entries SET held_until = ? WHERE id = ?", (time.time() + HOLD_SECONDS, id))
+            return _find(db, id)
+
+    def release(self, id: int) -> None:
+        """Ends a hold. A job that is not held, or is gone, is left alone."""
+        with self.database.transaction() as db:
+            db.execute("UPDATE entries SET held_until = 0 WHERE id = ?", (id,))
 
     def edit(self, id: int, job: Job, notices: Sequence[str] = ()) -> None:
-        """Replaces an entry's job. A waiting job keeps its place, and a failed or cancelled one waits again."""
+        """Replaces a job and releases it. A waiting job keeps its place, and a failed or cancelled one waits again."""
         with self._copy_inputs(job) as (saved, folder), self.database.transaction() as db:
-            old = _find(db, id, "edited", "waiting", "failed", "cancelled")
+            old = _find(db, id, "edited", *_EDITABLE)
             db.execute(
-                f"UPDATE entries SET {_RESET}, made = NULL, job = ?, folder = ?, notices = ? WHERE id = ?",
+                f"""UPDATE entries SET {_RESET}, held_until = 0, made = NULL, source = NULL,
+                job = ?, folder = ?, notices = ? WHERE id = ?""",
                 (saved, folder, json.dumps(notices), id),
             )
         remove(self.folder / old.folder)
@@ -80,7 +106,7 @@ class Queue:
     def remove(self, id: int) -> None:
         """Forgets the job. Its video stays, and so do the inputs that the video names."""
         with self.database.transaction() as db:
-            entry = _find(db, id, "removed", "done", "failed", "cancelled")
+            entry = _find(db, id, "removed", "waiting", "done", "failed", "cancelled")
             db.execute("DELETE FROM entries WHERE id = ?", (id,))
         self._let_go(entry)
 
@@ -97,7 +123,7 @@ class Queue:
         for row in self._read("SELECT folder, status FROM entries"):
             folders.discard(self.folder / row["folder"])
             if row["status"] == "done":
-                remove(self.folder / row["folder"] / STAGING)
+                remove_work(self.folder / row["folder"])
         clear_unnamed(folders, output_folder)
 
     def pause(self, paused: bool) -> None:
@@ -123,6 +149,11 @@ class Queue:
         rows = self._read("SELECT * FROM entries WHERE variants IS NOT NULL ORDER BY id DESC LIMIT 1")
         return QueueEntry.from_row(rows[0]) if rows else None
 
+    def comparisons(self) -> list[QueueEntry]:
+        """The entries that are comparisons, newest first."""
+        rows = self._read("SELECT * FROM entries WHERE variants IS NOT NULL ORDER BY id DESC")
+        return [QueueEntry.from_row(row) for row in rows]
+
     def counts(self) -> dict[str, int]:
         """The number of entries, by status."""
         return {row[0]: row[1] for row in self._read("SELECT status, count() FROM entries GROUP BY status")}
@@ -131,7 +162,7 @@ class Queue:
         """Deletes the folder of an entry that was removed, but for inputs that its video names."""
         folder = self.folder / entry.folder
         if entry.output and has_inputs(folder):
-            remove(folder / STAGING)
+            remove_work(folder)
             note_video(folder, entry.output)
         else:
             remove(folder)
@@ -139,6 +170,18 @@ class Queue:
     def _read(self, query: str, *values: Any) -> list[sqlite3.Row]:
         with self.database.transaction(writes=False) as db:
             return db.execute(query, values).fetchall()
+
+    def _add(self, entries: Sequence[_NewEntry]) -> list[int]:
+        rows = []
+        insert = f"""INSERT INTO entries (position, job, folder, notices, variants, source)
+            VALUES ({LAST}, ?, ?, ?, ?, ?)"""
+        with ExitStack() as copies:
+            for job, notices, variants, video in entries:
+                saved, folder = copies.enter_context(self._copy_inputs(job))
+                source = _copy(video, self.folder / folder / SOURCE) if video else None
+                rows.append((saved, folder, json.dumps(notices), variants and variants.model_dump_json(), source))
+            with self.database.transaction() as db:
+                return [int(db.execute(insert, row).lastrowid or 0) for row in rows]
 
     @contextmanager
     def _copy_inputs(self, job: Job) -> Iterator[tuple[str, str]]:
@@ -148,24 +191,30 @@ class Queue:
         """
         folder = f"jobs/{secrets.token_hex(8)}"
 
+        @cache  # shots may share an image
         def copy(source: str) -> str:
-            target = self.folder / folder / secrets.token_hex(4) / Path(source).name
-            try:
-                with atomic(target) as partial:
-                    if Path(source).is_dir():
-                        shutil.copytree(source, partial)
-                    else:
-                        shutil.copyfile(source, partial)
-            except OSError as error:
-                raise UserError(f'"{source}" cannot be copied to the queue: {error}. Check the free space.') from error
-            return str(target)
+            return _copy(Path(source), self.folder / folder / secrets.token_hex(4))
 
         try:
-            stored = job.with_media(cache(copy)).model_copy(update={"preset": None})  # shots may share an image
+            stored = job.with_media(copy).model_copy(update={"preset": None})
             yield json.dumps(stored.given()), folder
         except UserError:
             remove(self.folder / folder)
             raise
+
+
+def _copy(source: Path, folder: Path) -> str:
+    """Copies a file or a folder into `folder`, and returns the path of the copy."""
+    target = folder / source.name
+    try:
+        with atomic(target) as partial:
+            if source.is_dir():
+                shutil.copytree(source, partial)
+            else:
+                shutil.copyfile(source, partial)
+    except OSError as error:
+        raise UserError(f'"{source}" cannot be copied to the queue: {error}. Check the free space.') from error
+    return str(target)
 
 
 def _find(db: sqlite3.Connection, id: int, action: str = "", *statuses: Status) -> QueueEntry:

@@ -32,6 +32,7 @@ class Supervisor:
         self._stopping = threading.Event()
         self._settings_lock = threading.Lock()
         self._stop_request: Connection | None = None
+        self._is_retiring = False
         self._thread = threading.Thread(target=self._supervise, daemon=True)
 
     def __enter__(self) -> Self:
@@ -48,7 +49,14 @@ class Supervisor:
             old = self._settings.model_dump(exclude=_STORED_WITH_EACH_JOB)
             new = settings.model_dump(exclude=_STORED_WITH_EACH_JOB)
             self._settings = settings
-            if old != new and self._stop_request:
+        if old != new:
+            self.retire_worker()
+
+    def retire_worker(self) -> None:
+        """Asks the worker to exit once its job is done, which frees the card. Another is then started."""
+        with self._settings_lock:
+            if self._stop_request and not self._is_retiring:
+                self._is_retiring = True
                 with suppress(OSError):  # that worker is gone already
                     self._stop_request.send(None)
 
@@ -63,6 +71,7 @@ class Supervisor:
         context = multiprocessing.get_context("spawn")
         with self._settings_lock:
             stop_request, self._stop_request = context.Pipe(duplex=False)
+            self._is_retiring = False
             worker = context.Process(target=self._work, args=(lease, self._settings, stop_request), daemon=True)
             worker.start()
             stop_request.close()

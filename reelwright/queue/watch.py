@@ -23,16 +23,21 @@ PREVIEW_SIDE = 512
 
 
 class _Tracker:
-    """Holds a job's latest progress and preview, and estimates the time left in its stage."""
+    """Holds a job's latest progress, preview and notices, and estimates the time left in its stage."""
 
-    def __init__(self) -> None:
+    def __init__(self, earlier_notices: list[str]) -> None:
         self.progress = Progress()
+        self.notices = list(earlier_notices)
+        self._is_restarting = bool(earlier_notices)  # only an interrupted job has any
         self._first_step = 0  # of this stage; a resumed job does not start at step 0
         self._started_at = 0.0
 
     def on_progress(self, stage: str, done: int, total: int) -> None:
         now = time.monotonic()
         last = self.progress
+        if stage == "denoise" and self._is_restarting:
+            self._is_restarting = False
+            self.notices.append(f"It went on from step {done:,} of {total:,}." if done else "It began again at step 1.")
         if stage != last.stage or done < last.done:
             self._first_step = done
             self._started_at = now
@@ -50,18 +55,22 @@ class _Tracker:
 
 @contextmanager
 def watched(lease: Lease, id: int) -> Iterator[Monitor]:
-    """A monitor for job `id`. A thread writes its progress to the queue, and reads the cancel flag from there."""
-    tracker = _Tracker()
+    """A monitor for job `id`. A thread writes its progress and notices to the queue, and reads the cancel flag."""
+    tracker = _Tracker(lease.queue.get(id).run_notices)
     cancelled = threading.Event()
     ended = threading.Event()
 
     def relay() -> None:
         reported = None
+        noted = list(tracker.notices)
         due = 0.0
         while not cancelled.is_set() and not ended.wait(POLL):
             with suppress(UserError):  # a full disk may stop the progress bar, but must not fail the job
                 if lease.queue.get(id).cancelling:
                     cancelled.set()
+                elif tracker.notices != noted:
+                    noted = list(tracker.notices)
+                    lease.note(noted)
                 elif tracker.progress is not reported and time.monotonic() > due:
                     reported = tracker.progress
                     due = time.monotonic() + REPORT_EVERY
@@ -72,7 +81,15 @@ def watched(lease: Lease, id: int) -> Iterator[Monitor]:
     thread = threading.Thread(target=relay, daemon=True)
     thread.start()
     try:
-        yield Monitor(on_progress=tracker.on_progress, on_preview=tracker.on_preview, is_cancelled=cancelled.is_set)
+        yield Monitor(
+            on_progress=tracker.on_progress,
+            on_notice=tracker.notices.append,
+            on_preview=tracker.on_preview,
+            is_cancelled=cancelled.is_set,
+        )
     finally:
         ended.set()
         thread.join()
+        if tracker.notices:
+            with suppress(UserError):
+                lease.note(tracker.notices)

@@ -93,7 +93,7 @@ def job_card(entry: QueueEntry, *buttons: Markup) -> Markup:
         details += f" · took {duration(entry.made.seconds)}"
     text = tag(
         "div.rw-text",
-        tag("p.rw-prompt", str(entry.job.get("prompt", ""))),
+        tag("p.rw-prompt", entry.title),
         tag("p.rw-note", details),
         progress_bar(entry) if entry.status == "running" else None,
         error(entry.error) if entry.status == "failed" else None,

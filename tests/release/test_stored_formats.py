@@ -70,3 +70,12 @@ def test_a_queue_shows_its_jobs_and_goes_on(home):
     queue.pause(False)
     Lease(queue).recover()
     assert [Lease(queue).claim().job["prompt"] for _ in range(3)] == ["running", "sooner", "later"]
+
+
+def test_a_queue_keeps_its_interruptions_holds_and_finishing(home):
+    (home / "queue").mkdir(parents=True)
+    shutil.copy(STORED / "queue-2.sqlite", home / "queue" / "queue.sqlite")
+    interrupted, held, finishing = Queue().entries("waiting")
+    assert interrupted.all_notices == ["It was interrupted at 1 of 2 (denoise)."]
+    assert (held.title, held.held_until > 0) == ("held", True)
+    assert (finishing.title, finishing.job) == ('Finish "video-1.mp4"', {"output_fps": 32})

@@ -14,10 +14,12 @@ from processes import until
 from reelwright import UserError
 from reelwright.job.settings import Settings
 from reelwright.output import deliver, read_job
-from reelwright.queue.entry import Made
+from reelwright.queue.database import VERSION
+from reelwright.queue.entry import Made, Progress
 from reelwright.queue.lease import Lease
-from reelwright.queue.store import Queue
+from reelwright.queue.store import HOLD_SECONDS, Queue
 from reelwright.queue.supervisor import Supervisor
+from reelwright.queue.watch import watched
 from reelwright.queue.worker import QueueWorker
 from reelwright.runner import Runner
 from shared.measurements import measurements_file
@@ -73,6 +75,51 @@ def test_jobs_are_moved_edited_cancelled_retried_and_paused(queue, resolved):
             change(b)
     with pytest.raises(UserError, match="no job"):
         queue.cancel(2**70)
+
+
+def test_a_job_that_is_being_edited_is_held_and_the_others_pass_it(queue, resolved, monkeypatch):
+    saved, given_up, forgotten, other = ids = [queue.add(resolved(prompt)) for prompt in "abcd"]
+    assert all(queue.hold(id).is_held for id in ids[:3])
+    assert (Lease(queue).claim().id, Lease(queue).claim()) == (other, None)
+    with pytest.raises(UserError, match="is running"):
+        queue.hold(other)
+    queue.release(given_up)
+    queue.edit(saved, resolved("edited"))
+    assert [Lease(queue).claim().title for _ in range(2)] == ["edited", "b"]
+    assert Lease(queue).claim() is None
+    later = time.time() + HOLD_SECONDS
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert Lease(queue).claim().id == forgotten
+
+
+def test_several_jobs_are_queued_all_or_none(queue, resolved):
+    for name in ("here.png", "gone.png"):
+        Image.new("RGB", (32, 32)).save(name)
+    jobs = [(resolved("a", image=name), [name]) for name in ("here.png", "gone.png")]
+    Path("gone.png").unlink()
+    with pytest.raises(UserError, match=r"gone\.png"):
+        queue.add_all(jobs)
+    assert (queue.counts(), list(queue.folder.glob("jobs/*"))) == ({}, [])
+    assert [queue.get(id).notices for id in queue.add_all([jobs[0]] * 2)] == [["here.png"]] * 2
+
+
+@pytest.mark.parametrize(("saved_step", "words"), [(8, "went on from step 8 of 30"), (0, "began again at step 1")])
+def test_an_interrupted_job_says_so_and_where_it_went_on(queue, resolved, saved_step, words):
+    id = queue.add(resolved("a"), ["From the plan."])
+    (lease := Lease(queue)).claim()
+    lease.report(Progress(stage="denoise", done=12, total=30))
+    (lease := Lease(queue)).recover()
+    lease.claim()
+    with watched(lease, id) as monitor:
+        monitor.notice("From the run.")
+        until(lambda: "From the run." in queue.get(id).all_notices)
+        monitor.progress("denoise", saved_step, 30)
+        monitor.progress("denoise", saved_step + 1, 30)
+    lease.finish("failed", error="No space left.")
+    interrupted = "It was interrupted at 12 of 30 (denoise)."
+    assert queue.get(id).all_notices == ["From the plan.", interrupted, "From the run.", f"It {words}."]
+    queue.retry(id)
+    assert queue.get(id).all_notices == ["From the plan."]
 
 
 def test_the_queue_keeps_the_inputs_of_shots(queue, resolved, work):
@@ -163,8 +210,8 @@ def test_a_job_that_cannot_be_copied_is_refused_and_leaves_nothing(queue, resolv
 def test_a_newer_or_damaged_queue_is_reported_and_left_alone(queue):
     path = queue.database.path
     with closing(sqlite3.connect(path)) as db:
-        db.execute("PRAGMA user_version = 2")
-    for content, message in [(path.read_bytes(), "format version 2"), (b"junk" * 100, "move it away")]:
+        db.execute(f"PRAGMA user_version = {VERSION + 1}")
+    for content, message in [(path.read_bytes(), f"format version {VERSION + 1}"), (b"junk" * 100, "move it away")]:
         path.write_bytes(content)
         with pytest.raises(UserError, match=message):
             Queue()

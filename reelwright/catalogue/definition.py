@@ -58,6 +58,13 @@ class Definition(Schema):
         return FrameCounts(self.frame_multiple, self.fewest_frames)
 
     @property
+    def may_be_suggested(self) -> bool:
+        """Not the demo, which alone has a vocabulary, nor a model whose licence the user would have to accept."""
+        if self.vocabulary or not self.transformer:
+            return not self.vocabulary
+        return not FAMILIES[self.family].spec(self.transformer, self.conditioning).traits.licence
+
+    @property
     def has_two_experts(self) -> bool:
         return "transformer_low" in self.sources
 

@@ -6,6 +6,7 @@ from datetime import datetime
 from pathlib import PurePath
 from typing import Any
 
+from reelwright.job.frame_counts import FrameCounts
 from reelwright.job.options import PROMPTS, ResolvedJob
 from reelwright.job.schema import suggest
 from reelwright.job.shots import unpacked
@@ -69,7 +70,7 @@ def _value(job: ResolvedJob, key: str) -> Any:
     if key == "shots":
         return len(job.shots or ()) or 1
     if key == "seconds":
-        return round(sum(len(take.kept) for take in unpacked(job, frame_multiple=1)) / job.fps, 2)
+        return round(sum(len(take.kept) for take in unpacked(job, FrameCounts())) / job.fps, 2)
     return getattr(job, key)
 
 

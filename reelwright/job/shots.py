@@ -4,12 +4,12 @@
 and `unpacked` gives the plain job that renders each shot.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from reelwright.job.files import asked_for, layers_of
+from reelwright.job.frame_counts import FrameCounts
 from reelwright.job.lora import Lora
 from reelwright.job.options import COMMON_TO_SHOTS, Job, ResolvedJob, Shot, layered
 from reelwright.job.values import MAX_SEED
@@ -101,11 +101,6 @@ def first_kept(job: ResolvedJob) -> int:
     return job.overlap if job.keep_source or job.continue_from == SHOT_BEFORE else 0
 
 
-def frames_to_cover(count: int, frame_multiple: int) -> int:
-    """The fewest frames that a model can make, which are at least `count`."""
-    return math.ceil((count - 1) / frame_multiple) * frame_multiple + 1
-
-
 def packed(takes: Sequence[Take], requests: Sequence[Request], seed: int) -> ResolvedJob:
     """One job that resolves to these shots again. It has the first shot's options, and each shot how it differs."""
     jobs = [take.job for take in takes]
@@ -138,7 +133,7 @@ def _differences(take: Take, request: Request, whole: ResolvedJob) -> dict[str, 
     return own
 
 
-def unpacked(whole: ResolvedJob, frame_multiple: int) -> list[Take]:
+def unpacked(whole: ResolvedJob, counts: FrameCounts) -> list[Take]:
     """The plain job of each shot, without the finishing keys. A job without shots is its own only shot."""
     common = whole.without_finishing().model_copy(update={"shots": None})
     takes = []
@@ -156,6 +151,6 @@ def unpacked(whole: ResolvedJob, frame_multiple: int) -> list[Take]:
         start, stop = first_kept(job), job.frames
         if shot.seconds:
             stop = start + round(float(shot.seconds) * job.fps)
-            job = job.model_copy(update={"frames": frames_to_cover(stop, frame_multiple)})
+            job = job.model_copy(update={"frames": counts.at_least(stop)})
         takes.append(Take(job, range(start, stop)))
     return takes

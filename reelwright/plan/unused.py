@@ -38,7 +38,7 @@ class Run:
         """The value that each option has if the job does not give it."""
         defaults = self.model.definition.defaults
         window = defaults.frames or self.job.frames
-        if not self.model.spec.traits.can_continue:
+        if not self.model.spec.traits.has_windows:
             window = max(window, self.job.frames)
         neutral = ResolvedJob.model_construct(fps=self.model.fps, window=window)
         return neutral.given() | defaults.given()
@@ -218,6 +218,10 @@ RULES: dict[str, list[Rule]] = {
     ],
     "window": [
         Rule(
+            lambda run: bool(run.model.spec.traits.clip_frames) and run.asked["window"] != run.job.frames,
+            "{run.model.id} makes each shot in one window",
+        ),
+        Rule(
             lambda run: not run.model.spec.traits.can_continue and run.asked["window"] != run.job.frames,
             "{run.model.id} cannot continue a clip, so it runs in one window",
         ),
@@ -278,7 +282,7 @@ def unused_notices(original: Job, job: ResolvedJob, model: Model) -> list[str]:
     notices = [notice for key, notice in _unused_in(whole).items() if key in COMMON_TO_SHOTS]
 
     requests = requests_of(original)
-    takes = unpacked(job, model.definition.frame_multiple)
+    takes = unpacked(job, model.definition.frame_counts)
     unused = [
         _unused_in(Run(Job.parse(request.options | {"preset": None, "loras": take.job.loras}), take.job, model))
         for request, take in zip(requests, takes, strict=True)

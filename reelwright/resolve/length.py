@@ -1,7 +1,8 @@
 """Turns a length in seconds into frames that a model can make."""
 
+from reelwright.job.frame_counts import FrameCounts
 from reelwright.job.options import ResolvedJob
-from reelwright.job.shots import first_kept, frames_to_cover
+from reelwright.job.shots import first_kept
 from reelwright.job.values import MAX_FRAMES, SOURCE
 from reelwright.resolve.media import SETS_LENGTH, examine
 from shared.errors import UserError
@@ -12,28 +13,28 @@ def frames_in(seconds: float, fps: int) -> int:
     return max(round(seconds * fps), 1)
 
 
-def frames_for(seconds: float | str, job: ResolvedJob, multiple: int, is_trimmed: bool) -> tuple[int, list[str]]:
+def frames_for(seconds: float | str, job: ResolvedJob, counts: FrameCounts, is_trimmed: bool) -> tuple[int, list[str]]:
     """The frames to make so that the job adds `seconds` to the clip, and notices.
 
     That is the nearest count that the model can make or, if the surplus will be trimmed, the next one up.
     """
     if seconds == SOURCE:
-        return _frames_of_source(job, multiple)
+        return _frames_of_source(job, counts)
     lead = first_kept(job)
     wanted = lead + frames_in(float(seconds), job.fps)
-    frames = frames_to_cover(wanted, multiple)
+    frames = counts.at_least(wanted)
     _check_limit(frames, job)
     if is_trimmed:
         return frames, []
-    if frames - wanted > multiple / 2 and frames - multiple > max(lead, 1):
-        frames -= multiple
+    if frames - wanted > counts.step / 2 and frames - counts.step > max(lead, 1):
+        frames = counts.at_most(frames - 1)
     if abs(frames - wanted) <= 1:
         return frames, []
     made = round((frames - lead) / job.fps, 2)
-    return frames, [f"seconds {float(seconds):g} became {made:g}: the model needs {multiple}n + 1 frames."]
+    return frames, [f"seconds {float(seconds):g} became {made:g}: the model needs {counts} frames."]
 
 
-def _frames_of_source(job: ResolvedJob, multiple: int) -> tuple[int, list[str]]:
+def _frames_of_source(job: ResolvedJob, counts: FrameCounts) -> tuple[int, list[str]]:
     """As many of an input video's frames as the model can make."""
     key = next((key for key in SETS_LENGTH if getattr(job, key)), None)
     if not key:
@@ -42,11 +43,11 @@ def _frames_of_source(job: ResolvedJob, multiple: int) -> tuple[int, list[str]]:
             "Give a number."
         )
     length = examine(key, getattr(job, key), job.fps).frames
-    frames = (length - 1) // multiple * multiple + 1
+    frames = counts.at_most(length)
     _check_limit(frames, job)
     if frames == length:
         return frames, []
-    return frames, [f"{frames} of the {length} frames of {key} are used: the model needs {multiple}n + 1."]
+    return frames, [f"{frames} of the {length} frames of {key} are used: the model needs {counts}."]
 
 
 def _check_limit(frames: int, job: ResolvedJob) -> None:

@@ -36,8 +36,7 @@ def check_inputs(job: ResolvedJob, model: Model) -> None:
     traits = model.spec.traits
     for key in INPUTS:
         if getattr(job, key) and key not in traits.inputs:
-            # Do not suggest the demo model. It is the only one with a vocabulary.
-            others = [id for id, other in read_definitions().items() if key in other.inputs and not other.vocabulary]
+            others = [id for id, other in read_definitions().items() if key in other.inputs and other.may_be_suggested]
             raise UserError(f"{model.id} takes no {key}. Remove it, or choose one of: {', '.join(others)}.")
     if "driving_video" in traits.inputs and not job.driving_video:
         raise UserError(f"{model.id} needs a video whose movement the character follows. Give driving_video.")
@@ -79,8 +78,7 @@ def implied_by_inputs(
 
     if key := next((key for key in SETS_LENGTH if key in inputs), None):
         length = inputs[key][0].frames
-        multiple = model.definition.frame_multiple
-        usable = (length - 1) // multiple * multiple + 1
+        usable = model.definition.frame_counts.at_most(length)
         if usable < job.frames and (key != "control_video" or "frames" not in asked):
             changes["frames"] = usable
             notices.append(f"frames is {usable}, because {key} has {length} at {job.fps} frames a second.")

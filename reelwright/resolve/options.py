@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from reelwright.catalogue.definition import Definition
+from reelwright.catalogue.licence import terms_of
 from reelwright.catalogue.model import DEMO, STANDARD, Model, default_model
 from reelwright.job.files import asked_for
 from reelwright.job.options import EXPANDED, Job, ResolvedJob, layered
@@ -18,6 +19,7 @@ from reelwright.job.wildcards import first_wildcard, with_wildcards_drawn
 from reelwright.resolve.extension import delivered_like_source, with_source_record
 from reelwright.resolve.few_steps import few_step_notices
 from reelwright.resolve.length import frames_for
+from reelwright.resolve.limits import check_length, check_options
 from reelwright.resolve.loras import resolve_loras
 from reelwright.resolve.media import check_inputs, implied_by_inputs
 from reelwright.resolve.shot_list import Resolved, resolve_shots
@@ -71,6 +73,7 @@ def _resolve_job(
         )
     requests = _requests_with_prompts(job)
     model = find_model(asked.get("model") or default_model(device), settings, asked.get("model_low"))
+    model.require_licence()
     model = with_svi(model, asked)
     seed = asked.get("seed", model.definition.defaults.seed)
     if seed in (None, DRAWN_SEED):
@@ -84,7 +87,9 @@ def _resolve_job(
     else:
         resolved, hub_loras, own_notices = resolve_request(requests[0], {"seed": seed})
 
+    licence = model.spec.traits.licence
     notices = [
+        terms_of(licence) if licence else None,
         None if "model" in asked else _default_model_notice(model),
         model.definition.notice,
         _undrawn_notice(asked),
@@ -94,7 +99,7 @@ def _resolve_job(
         *own_notices,
     ]
     accepts_quantised = resolved.precision in ("auto", "fp8", "int8") and resolved.quality != "exact"
-    model = replace(model, accepts_quantised=accepts_quantised, loras=hub_loras)
+    model = replace(model, attention=resolved.attention, accepts_quantised=accepts_quantised, loras=hub_loras)
     return resolved, model, [notice for notice in notices if notice]
 
 
@@ -119,18 +124,19 @@ def _resolve_request(model: Model, settings: Settings, request: Request, fixed: 
     wanted = ResolvedJob.parse({"frames": 1} | values | {"loras": ()}).with_media(user_path)
     if request.continues:
         wanted = wanted.model_copy(update={"continue_from": SHOT_BEFORE})
+    check_options(wanted, model)
     check_inputs(wanted, model)
     length_notices: list[str] = []
     if seconds:
         frames, length_notices = frames_for(
-            seconds, _snapped(wanted, definition), definition.frame_multiple, request.is_trimmed
+            seconds, _snapped(wanted, model), definition.frame_counts, request.is_trimmed
         )
         wanted = wanted.model_copy(update={"frames": frames})
         asked["frames"] = frames
     implied, input_notices = implied_by_inputs(wanted, asked, model, is_later_shot="size" in fixed)
     wanted = wanted.model_copy(update=implied)
     wanted = wanted.model_copy(update={"window": values.get("window") or _default_window(wanted, model, bool(seconds))})
-    snapped = _snapped(wanted, definition)
+    snapped = _snapped(wanted, model)
 
     loras, hub_loras, lora_notices = resolve_loras([definition.defaults.loras or (), *request.loras], model, settings)
     changes = _dependent_options(snapped, model) | {"attention": _attention(snapped, model), "loras": tuple(loras)}
@@ -140,6 +146,7 @@ def _resolve_request(model: Model, settings: Settings, request: Request, fixed: 
     notices = [
         _vocabulary_notice(resolved, model),
         *length_notices,
+        *check_length(resolved, model),
         *input_notices,
         *_snap_notices(wanted, snapped, definition),
         _strength_notice(resolved),
@@ -179,7 +186,7 @@ def _default_window(job: ResolvedJob, model: Model, is_in_seconds: bool) -> int:
     if is_in_seconds and first_kept(job) > 1 and job.frames == window + model.definition.frame_multiple:
         window = job.frames
     # RIFLEx exists to make one window longer than the usual length.
-    if job.riflex or not model.spec.traits.can_continue:
+    if job.riflex or not model.spec.traits.has_windows:
         window = max(window, job.frames)
     return min(window, MAX_WINDOW)
 
@@ -192,7 +199,7 @@ def _dependent_options(job: ResolvedJob, model: Model) -> dict[str, Any]:
     if model.definition.has_two_experts:
         options["guidance_low"] = job.guidance if job.guidance_low is None else job.guidance_low
         options["boundary"] = job.boundary
-    if not model.spec.traits.can_continue:
+    if not model.spec.traits.has_windows:
         options["window"] = min(max(job.window, job.frames), MAX_WINDOW)
     return options
 
@@ -236,15 +243,15 @@ def _check_limits(job: ResolvedJob, model: Model) -> None:
         )
 
 
-def _snapped(job: ResolvedJob, definition: Definition) -> ResolvedJob:
+def _snapped(job: ResolvedJob, model: Model) -> ResolvedJob:
     """The job with its size and frame counts moved to the nearest values that the model and our limits accept."""
+    definition = model.definition
     multiple = definition.size_multiple
     width = max(_nearest(job.width, multiple, MAX_SIDE), multiple)
     height = max(_nearest(job.height, multiple, min(MAX_SIDE, MAX_PIXELS // width)), multiple)
-    counts = {
-        key: _nearest(getattr(job, key) - 1, definition.frame_multiple, limit - 1) + 1
-        for key, limit in _FRAME_LIMITS.items()
-    }
+    counts = {key: definition.frame_counts.nearest(getattr(job, key), limit) for key, limit in _FRAME_LIMITS.items()}
+    if model.spec.traits.clip_frames:  # it has no windows to overlap, and continues from single frames
+        del counts["overlap"]
     return job.model_copy(update={"size": f"{width}x{height}"} | counts)
 
 
@@ -256,7 +263,7 @@ def _nearest(value: int, multiple: int, limit: int) -> int:
 def _snap_notices(wanted: ResolvedJob, snapped: ResolvedJob, definition: Definition) -> list[str]:
     """A notice for each value that `_snapped` changed."""
     rules = {"size": f"sides that are multiples of {definition.size_multiple}"}
-    rules |= dict.fromkeys(_FRAME_LIMITS, f"{definition.frame_multiple}n + 1 frames")
+    rules |= dict.fromkeys(_FRAME_LIMITS, f"{definition.frame_counts} frames")
     if wanted.window == wanted.frames:
         del rules["window"]
     return [

@@ -10,7 +10,7 @@ from reelwright.job.options import ResolvedJob
 from reelwright.job.shots import SHOT_BEFORE, unpacked
 from reelwright.resolve.sound import own_sound, video_sound
 from shared.errors import UserError
-from shared.media.sound_track import Segment
+from shared.media.sound_track import MADE, Segment
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Storyboard:
     job: ResolvedJob
     shots: tuple[ResolvedShot, ...]
     source_frames: int  # of `continue_from`, if it is kept
+    has_made_sound: bool = False  # the model makes sound with the frames
 
     @property
     def is_plain(self) -> bool:
@@ -55,10 +56,13 @@ class Storyboard:
         return {self.source_frames + end for end, shot in following if not shot.continues}
 
     def own_sound(self) -> list[Segment]:
-        """The sound that the input videos have at the clip's frames."""
+        """The sound that the model makes, or else that the input videos have, at the clip's frames."""
         segments = video_sound(str(self.job.continue_from), self.job.fps) if self.source_frames else []
         for shot in self.shots:
-            segments += own_sound(shot.job.model_copy(update={"frames": shot.kept.stop}), first=shot.kept.start)
+            if self.has_made_sound:
+                segments.append(Segment(len(shot.kept) / self.job.fps, MADE, shot.kept.start / self.job.fps))
+            else:
+                segments += own_sound(shot.job.model_copy(update={"frames": shot.kept.stop}), first=shot.kept.start)
         return segments
 
     def describe(self) -> list[str]:
@@ -82,13 +86,14 @@ class Storyboard:
 
 def storyboard_of(job: ResolvedJob, model: Model) -> Storyboard:
     """The storyboard of any resolved job. One without `shots` has a single shot."""
-    takes = unpacked(job, model.definition.frame_multiple)
+    takes = unpacked(job, model.definition.frame_counts)
     shots = tuple(ResolvedShot(*take, number if job.shots else None) for number, take in enumerate(takes, start=1))
+    makes_sound = model.spec.traits.makes_sound
     if not job.keep_source:
-        return Storyboard(job, shots, source_frames=0)
+        return Storyboard(job, shots, 0, makes_sound)
     from shared.media.inputs import count_frames  # PyAV and NumPy would slow every other dry run
 
-    return Storyboard(job, shots, count_frames(str(job.continue_from), job.fps))
+    return Storyboard(job, shots, count_frames(str(job.continue_from), job.fps), makes_sound)
 
 
 @contextmanager

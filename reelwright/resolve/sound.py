@@ -9,7 +9,7 @@ from pathlib import Path
 from reelwright.job.options import ResolvedJob
 from reelwright.job.values import SOURCE
 from shared.errors import UserError
-from shared.media.sound_track import Segment, Track, is_silent
+from shared.media.sound_track import MADE, Segment, Track, is_made, is_silent
 from shared.media.timeline import Timeline
 from shared.memo import remembered
 
@@ -47,6 +47,7 @@ def resolve_sound(audio: str | None, own: Track, format: str, keeps_own: bool = 
     """The track that a job's `audio` asks for, checked, and notices. A silent clip has an empty track.
 
     `own` is the sound of the clip's sources, and is as long as the clip. If `audio` is not set, `keeps_own` decides.
+    Sound that the model makes is kept by default.
     """
     if audio == NONE:
         return (), []
@@ -54,10 +55,12 @@ def resolve_sound(audio: str | None, own: Track, format: str, keeps_own: bool = 
         return _laid_under(Path(str(audio)), sum(segment.seconds for segment in own), format)
     if is_silent(own):
         return (), ["audio is source, but no input video has sound. The clip is silent."] if audio else []
+    if is_made(own) and format != "mp4":
+        return (), ["The model's sound is left out, because PNG frames hold none. It needs format mp4."]
     names = ", ".join(dict.fromkeys(f'"{segment.path.name}"' for segment in own if segment.path))
     if format != "mp4":
         return (), [f"The sound of {names} is left out, because PNG frames hold none. It needs format mp4."]
-    if audio is None and not keeps_own:
+    if audio is None and not keeps_own and not is_made(own):
         return (), [f"The sound of {names} is left out. Set audio to source to keep it, or to none to hide this."]
     return _checked(own, " Or set audio to none.")
 
@@ -71,8 +74,9 @@ def _laid_under(path: Path, seconds: float, format: str) -> tuple[Track, list[st
 def _checked(track: Track, other_way_out: str = "") -> tuple[Track, list[str]]:
     from shared.media.sound_check import check_segment
 
+    from_files = [segment for segment in track if segment.path not in (None, MADE)]
     try:
-        notices = [f"audio: {notice}" for segment in track if segment.path for notice in check_segment(segment)]
+        notices = [f"audio: {notice}" for segment in from_files for notice in check_segment(segment)]
     except UserError as error:
         raise UserError(f"audio: {error}{other_way_out}") from error
     return tuple(track), list(dict.fromkeys(notices))

@@ -1,8 +1,10 @@
 """A clip's sound as data: which parts of which files it is made of. Nothing here opens a file."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+MADE = Path("made by the model")  # the `path` of a shot's own sound, until the model has made it
 
 
 @dataclass(frozen=True)
@@ -23,3 +25,14 @@ Track = Sequence[Segment]  # played one after another
 
 def is_silent(track: Track) -> bool:
     return not any(segment.path for segment in track)
+
+
+def is_made(track: Track) -> bool:
+    """Whether the track has sound that a model is to make."""
+    return any(segment.path == MADE for segment in track)
+
+
+def with_made(track: Track, files: Iterable[Path]) -> Track:
+    """The track with the files of the shots' sound, in order, in the places that wait for them."""
+    waiting = iter(files)
+    return [replace(segment, path=next(waiting)) if segment.path == MADE else segment for segment in track]

@@ -41,10 +41,11 @@ def few_step_notices(job: ResolvedJob, model: Model) -> list[str]:
     is_guided = guidance > 1 and (job.guidance_low is None or _least(job.guidance_low) > 1)
     if job.steps > _MOST_STEPS or is_guided:
         stated = _STEP_COUNT.search(name)
+        # A model that is never guided has had its guidance distilled in, and keeps its own schedule.
+        schedule = "" if model.definition.defaults.guidance == 1 else " --shift 5 --sampler euler"
         notices.append(
             f'By its name, "{name}" is made for a few steps without guidance, but the job runs {job.steps} steps at '
-            f"guidance {guidance:g}. Try --steps {stated[1] if stated else _USUAL_STEPS} --guidance 1 --shift 5 "
-            "--sampler euler."
+            f"guidance {guidance:g}. Try --steps {stated[1] if stated else _USUAL_STEPS} --guidance 1{schedule}."
         )
     if checkpoints and loras:
         notices.append(

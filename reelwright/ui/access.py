@@ -2,9 +2,12 @@
 
 import ipaddress
 import json
+import os
 import secrets
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from fastapi import Depends, HTTPException, Request
@@ -13,6 +16,7 @@ from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 USER = "reelwright"
+_NO_PROXY = "no_proxy"  # the lower-case name wins over NO_PROXY
 
 
 @dataclass(frozen=True)
@@ -31,16 +35,41 @@ class Access:
     def launch_options(self) -> dict[str, Any]:
         """Arguments for Gradio's `launch`. A shared page gets a login, with a made-up password if need be."""
         app: dict[str, Any] = {"dependencies": [Depends(_refuse_urls)]}
-        options = {"server_name": self.host, "share": self.share, "app_kwargs": app}
+        options = {"server_name": self._host_in_urls, "share": self.share, "app_kwargs": app}
         if not self.is_remote:
             # Another site could otherwise point its own name at 127.0.0.1 and use the page from a visitor's browser.
-            hosts = ["localhost", "127.0.0.1", "[::1]", self.host]
+            hosts = ["localhost", "127.0.0.1", "[::1]", self._host_in_urls]
             app["middleware"] = [Middleware(TrustedHostMiddleware, allowed_hosts=hosts)]
             return options
         password = self.password or secrets.token_urlsafe(12)
         hint = "your password." if self.password else f"password {password}"
         print(f"Log in as {USER} with {hint}", flush=True)
-        return options | {"auth": (USER, password), "auth_message": f"Reelwright. The user name is {USER}."}
+        return options | {"auth": partial(_admits, password), "auth_message": f"Reelwright. The user name is {USER}."}
+
+    @contextmanager
+    def reachable_despite_proxies(self) -> Iterator[None]:
+        """Keeps Gradio from asking for its own page through the user's proxy, which cannot reach it.
+
+        Downloads need the proxy, so this lasts only for the launch. A public link needs it even then.
+        """
+        before = os.environ.get(_NO_PROXY)
+        os.environ[_NO_PROXY] = f"localhost,{self.host.strip('[]')}" if self.share else "*"
+        try:
+            yield
+        finally:
+            del os.environ[_NO_PROXY]
+            if before is not None:
+                os.environ[_NO_PROXY] = before
+
+    @property
+    def _host_in_urls(self) -> str:
+        """The host, in brackets if it is an IPv6 address."""
+        return f"[{self.host.strip('[]')}]" if ":" in self.host else self.host
+
+
+def _admits(password: str, typed_name: str, typed_password: str) -> bool:
+    """Whether a login is right. The name may be in any letter case, since phones capitalise it."""
+    return secrets.compare_digest(typed_password.encode(), password.encode()) and typed_name.lower() == USER
 
 
 async def _refuse_urls(request: Request) -> None:

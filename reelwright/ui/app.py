@@ -1,7 +1,11 @@
 """Starts the web page, and the worker behind it."""
 
 import os
+import shutil
 import signal
+import webbrowser
+
+from gradio import processing_utils
 
 from reelwright.job.settings import Settings
 from reelwright.ui.access import Access
@@ -28,32 +32,37 @@ def serve(
     """
     os.environ["GRADIO_TEMP_DIR"] = str(served_folder())  # Gradio's default is shared with other programs
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+    # If Gradio finds ffmpeg, it runs ffprobe on each video that it shows, and fails where that is missing.
+    if not shutil.which("ffprobe"):
+        processing_utils.ffmpeg_installed = lambda: False
     remove_leftovers()
     access = Access(host, share, password)
     app = AppState(settings, access.is_remote)
     page = build_page(app)
     try:
-        page.launch(
-            server_port=port,
-            inbrowser=open_browser,
-            prevent_thread_lock=True,
-            quiet=True,
-            theme=theme(),
-            css=css(),
-            footer_links=[],
-            max_file_size=MAX_UPLOAD,
-            run_history=False,
-            enable_monitoring=False,
-            mcp_server=False,
-            ssr_mode=False,
-            **access.launch_options(),
-        )
+        with access.reachable_despite_proxies():
+            page.launch(
+                server_port=port,
+                prevent_thread_lock=True,
+                quiet=True,
+                theme=theme(),
+                css=css(),
+                footer_links=[],
+                max_file_size=MAX_UPLOAD,
+                run_history=False,
+                enable_monitoring=False,
+                mcp_server=False,
+                ssr_mode=False,
+                **access.launch_options(),
+            )
     except OSError as error:
         raise UserError(f"{host}:{port} is in use or not allowed. Choose another port with --server-port.") from error
     urls = [url for url in (page.local_url, page.share_url) if url]
     print(f"Reelwright is at {' and '.join(urls)}", flush=True)
     if share and not page.share_url:
         print("The public link could not be opened. Check the connection, or use --listen.", flush=True)
+    if open_browser:  # only now, since a browser that starts inherits the proxy variables
+        webbrowser.open(urls[-1])
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # treat SIGTERM like Ctrl+C: a shutdown, not a crash
     with app.supervisor:
         page.block_thread()

@@ -1,5 +1,6 @@
 """The state that every tab and the API share."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -67,10 +68,13 @@ class AppState:
         """Queues a job, as often as it is repeated, or with `variants` a comparison. Returns the first one's id."""
         if variants:
             return self._submit_comparison(job, variants)
+        return self.submit_all([job])[0]
+
+    def submit_all(self, jobs: Sequence[Job]) -> list[int]:
+        """Queues the jobs and their repeats, and returns their ids. If one is refused, none is queued."""
         with remembering():
-            tasks = [self.prepare(each) for each in self.repeats_of(job)]
-        ids = [self.queue.add(_self_contained(task), task.notices) for task in tasks]
-        return ids[0]
+            tasks = [self.prepare(each) for job in jobs for each in self.repeats_of(job)]
+        return self.queue.add_all([(self_contained(task), task.notices) for task in tasks])
 
     def repeats_of(self, job: Job) -> list[Job]:
         self.path_policy.check(job, self.settings)  # first, since the job's presets are read
@@ -83,7 +87,7 @@ class AppState:
                 "and loras.NAME for a LoRA's strength."
             )
         task = self.prepare(job)
-        resolved = _self_contained(task)
+        resolved = self_contained(task)
         if "guidance" in variants.sweep and job.guidance_low is None:  # both experts are to follow it
             resolved = resolved.model_copy(update={"guidance_low": None})
         prepare_comparison(self.runner, resolved, variants.sweep)
@@ -92,7 +96,7 @@ class AppState:
     def edit(self, id: int, job: Job) -> None:
         """Replaces a job in the queue."""
         task = self.prepare(job)
-        self.queue.edit(id, _self_contained(task), task.notices)
+        self.queue.edit(id, self_contained(task), task.notices)
 
     def change_settings(self, **changes: Any) -> None:
         """Validates and saves the changes, and applies them from the next job on."""
@@ -110,7 +114,7 @@ class AppState:
         self.supervisor.use(runner.settings)
 
 
-def _self_contained(task: Task) -> Job:
+def self_contained(task: Task) -> Job:
     """The resolved job, with each hub LoRA's repo put back, since the worker may still have to download it."""
     sources = {str(source.location(task.model.downloads)): source for source in task.model.loras}
 

@@ -18,6 +18,9 @@ def build_page(app: AppState) -> gr.Blocks:
         with gr.Row(elem_id="header"):
             gr.HTML(tag("div.rw-brand", tag("h1", "Reelwright"), tag("span", f"on {app.runner.machine.name}")))
             opener = restore.opener()
+            if app.path_policy.is_remote:
+                # Everyone logs in under one name, and Gradio's default would log all of them out.
+                gr.HTML(tag("a.rw-button", "Log out", href="logout?all_session=false"), elem_id="log-out")
         shell = Shell(app, page)
 
         with shell.tab["generate"]:

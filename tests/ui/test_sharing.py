@@ -77,9 +77,12 @@ def test_the_default_is_loopback_without_a_link_or_analytics(launch):
 
 @pytest.mark.parametrize(("host", "share"), [("0.0.0.0", False), ("studio.example", False), ("127.0.0.1", True)])
 def test_anything_wider_has_a_password(launch, capsys, host, share):
-    made = {launch(host, 7860, share, none, False)["auth"][1] for none in (None, "")}
-    assert made == set(re.findall(r"password (\S{16,})", capsys.readouterr().out)) and len(made) == 2
-    assert launch(host, 7860, share, "mine", False)["auth"] == ("reelwright", "mine")
+    checks = [launch(host, 7860, share, none, False)["auth"] for none in (None, "")]
+    made = re.findall(r"password (\S{16,})", capsys.readouterr().out)
+    assert [[admits("reelwright", password) for password in made] for admits in checks] == [[1, 0], [0, 1]]
+    admits = launch(host, 7860, share, "mine", False)["auth"]
+    assert admits("reelwright", "mine") and admits("Reelwright", "mine")
+    assert not any(admits(*login) for login in [("reelwright", "Mine"), ("reelwright", "miné"), ("other", "mine")])
     assert "mine" not in capsys.readouterr().out
 
 

@@ -92,9 +92,7 @@ def compare(runner: Runner, job: Job, sweep: Sweep, monitor: Monitor) -> Compari
 
 def prepare_comparison(runner: Runner, job: Job, sweep: Sweep) -> Grid:
     """Plans a job for each combination. An error that every one shares is raised."""
-    sweep = {key: _values_to_run(runner, job, key, values) for key, values in sweep.items()}
-    if size_of(sweep) > MAX_RUNS:
-        raise UserError(f"That is {size_of(sweep):,} runs, and a grid holds {MAX_RUNS}. Use batch with --sweep.")
+    sweep = values_to_run(runner, job, sweep)
     runs: dict[str, Task | Result] = {}
     values = {}
     for combination in combinations(sweep):
@@ -115,7 +113,20 @@ def prepare_comparison(runner: Runner, job: Job, sweep: Sweep) -> Grid:
     errors = {run.error if isinstance(run, Result) else None for run in runs.values()}
     if len(errors) == 1 and (shared := errors.pop()):
         raise UserError(shared)
-    return Grid(tuple(sweep), runs, values, len(list(sweep.values())[-1]) if len(sweep) > 1 else None)
+    return Grid(tuple(sweep), runs, values, columns_of(sweep))
+
+
+def values_to_run(runner: Runner, job: Job, sweep: Sweep) -> Sweep:
+    """The sweep without blanks and repeats, and with the exact values that the others are measured against."""
+    sweep = {key: _values_to_run(runner, job, key, values) for key, values in sweep.items()}
+    if size_of(sweep) > MAX_RUNS:
+        raise UserError(f"That is {size_of(sweep):,} runs, and a grid holds {MAX_RUNS}. Use batch with --sweep.")
+    return sweep
+
+
+def columns_of(sweep: Sweep) -> int | None:
+    """The number of columns in the grid of two keys. None for one key."""
+    return len(list(sweep.values())[-1]) if len(sweep) > 1 else None
 
 
 def run_grid(runner: Runner, grid: Grid, monitor: Monitor) -> Comparison:

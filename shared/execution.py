@@ -34,6 +34,7 @@ class Norm(NamedTuple):
     weight: Tensor
     bias: Tensor
     encoding: Encoding  # of the result: the form that the next linear takes
+    rms_epsilon: float | None = None  # makes it an RMS norm
 
 
 class Chunk:
@@ -63,7 +64,9 @@ class Chunk:
             return self._cached[1]
         branch, gate = self._pending or (None, None)
         self._pending = None
-        return self._kernels.norm(self.values, norm.weight, norm.bias, self._groups, norm.encoding, branch, gate)
+        return self._kernels.norm(
+            self.values, norm.weight, norm.bias, self._groups, norm.encoding, branch, gate, norm.rms_epsilon
+        )
 
     def cache_norm(self, norm: Norm) -> None:
         """Computes a norm now, and keeps it for `norm` to return until the next `add`."""

@@ -40,7 +40,19 @@ class FusedKernels(Kernels):
 
     def add(self, x: Tensor, branch: Tensor, gate: Tensor | None, groups: Tensor | None) -> None:
         rowwise.add_norm[(len(x),)](
-            x, branch, gate, None, None, groups, None, None, 1, _group_stride(gate), 0, **_row_launch(x)
+            x,
+            branch,
+            gate,
+            None,
+            None,
+            groups,
+            None,
+            None,
+            1,
+            _group_stride(gate),
+            0,
+            RMS_EPSILON=None,
+            **_row_launch(x),
         )
 
     def norm(
@@ -52,15 +64,24 @@ class FusedKernels(Kernels):
         encoding: Encoding,
         branch: Tensor | None = None,
         gate: Tensor | None = None,
+        rms_epsilon: float | None = None,
     ) -> Rows:
         out = _rows_like(x, encoding)
+        strides = _group_stride(gate), _group_stride(weight)
         rowwise.add_norm[(len(x),)](
-            x, branch, gate, weight, bias, groups, *out, _group_stride(gate), _group_stride(weight), **_row_launch(x)
+            x, branch, gate, weight, bias, groups, *out, *strides, RMS_EPSILON=rms_epsilon, **_row_launch(x)
         )
         return out
 
     def rms_rope(self, x: Tensor, weight: Tensor, rope: Tensor | None) -> Tensor:
         rowwise.rms_rope[(len(x),)](x, weight, rope, HEAD=0 if rope is None else 2 * rope.shape[1], **_row_launch(x))
+        return x
+
+    def head_rms_rope(self, x: Tensor, weight: Tensor, rope: Tensor, epsilon: float) -> Tensor:
+        head, pairs = len(weight), rope.shape[1]
+        heads = x.shape[1] // head
+        blocks = (triton.next_power_of_2(max(size, 1)) for size in (heads, pairs, head - 2 * pairs))
+        rowwise.head_rms_rope[(len(x),)](x, weight, rope, epsilon, heads, head, pairs, *blocks, num_warps=8)
         return x
 
     def attend_contexts(self, q: Tensor, weight: Tensor, contexts: Sequence[Context], encoding: Encoding) -> Rows:
@@ -90,6 +111,11 @@ class FusedKernels(Kernels):
 
     def gelu(self, x: Tensor, encoding: Encoding) -> Rows:
         return self._activate(x, encoding, gelu=True)
+
+    def swiglu(self, gate: Tensor, value: Tensor, encoding: Encoding) -> Rows:
+        out = _rows_like(gate, encoding)
+        rowwise.swiglu[(len(gate),)](gate, value, *out, **_row_launch(gate))
+        return out
 
     def scaled_matmul(
         self, x: Rows, weight: Rows, bias: Tensor | None, out: Tensor, lora: LowRank | None = None

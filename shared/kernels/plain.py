@@ -97,11 +97,16 @@ class Kernels:
         encoding: Encoding,
         branch: Tensor | None = None,
         gate: Tensor | None = None,
+        rms_epsilon: float | None = None,
     ) -> Rows:
-        """Adds the pending branch to `x`, then returns its layer norm as the next linear's input."""
+        """Adds the pending branch to `x`, then returns its layer norm as the next linear's input.
+
+        With `rms_epsilon`, it is an RMS norm instead.
+        """
         if branch is not None:
             self.add(x, branch, gate, groups)
-        normed = F.layer_norm(x, x.shape[-1:], eps=EPSILON)
+        width = x.shape[-1:]
+        normed = F.rms_norm(x, width, eps=rms_epsilon) if rms_epsilon else F.layer_norm(x, width, eps=EPSILON)
         return quantise(normed.mul_(_per_token(weight, groups)).add_(_per_token(bias, groups)), *encoding)
 
     def rms_rope(self, x: Tensor, weight: Tensor, rope: Tensor | None) -> Tensor:
@@ -111,6 +116,18 @@ class Kernels:
             pairs = torch.view_as_complex(normed.view(len(x), -1, *rope.shape[1:]))
             pairs.mul_(torch.view_as_complex(rope)[:, None])
         return x.copy_(normed)
+
+    def head_rms_rope(self, x: Tensor, weight: Tensor, rope: Tensor, epsilon: float) -> Tensor:
+        """In place: an RMS norm of each head, then RoPE by the table `rope`, [tokens, pairs, (cos, sin)].
+
+        Channel c of a head pairs with c + pairs. The channels after those are not turned.
+        """
+        normed = F.rms_norm(x.view(len(x), -1, len(weight)).float(), weight.shape, weight.float(), epsilon)
+        pairs = rope.shape[1]
+        cos, sin = rope[:, None].unbind(-1)
+        first, second = normed[..., :pairs], normed[..., pairs : 2 * pairs]
+        normed[..., : 2 * pairs] = torch.cat((first * cos - second * sin, second * cos + first * sin), -1)
+        return x.copy_(normed.flatten(1))
 
     def attend_contexts(self, q: Tensor, weight: Tensor, contexts: Sequence[Context], encoding: Encoding) -> Rows:
         """The sum of exact attention to each of one or two contexts, from the RMS norm of `q`."""
@@ -135,6 +152,10 @@ class Kernels:
     def gelu(self, x: Tensor, encoding: Encoding) -> Rows:
         """The tanh GELU of `x`, as a linear's input."""
         return quantise(F.gelu(x.float() if encoding.dtype in LARGEST else x, approximate="tanh"), *encoding)
+
+    def swiglu(self, gate: Tensor, value: Tensor, encoding: Encoding) -> Rows:
+        """SiLU of `gate`, times `value`, as a linear's input."""
+        return quantise(F.silu(gate.float() if encoding.dtype in LARGEST else gate).mul_(value), *encoding)
 
     def scaled_matmul(
         self, x: Rows, weight: Rows, bias: Tensor | None, out: Tensor, lora: LowRank | None = None

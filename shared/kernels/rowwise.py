@@ -53,9 +53,12 @@ def _load_row(Table, start, columns, WIDTH: tl.constexpr):
 @triton.jit
 def add_norm(
     X, Branch, Gate, Weight, Bias, Groups, Out, Scale, ROTATION: tl.constexpr, gate_stride, norm_stride,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, RMS_EPSILON: tl.constexpr,
 ):  # fmt: skip
-    """X += Gate * Branch, then Out = layer_norm(X) * Weight + Bias. Either half may be left out."""
+    """X += Gate * Branch, then Out = norm(X) * Weight + Bias. Either half may be left out.
+
+    It is a layer norm or, with an `RMS_EPSILON`, an RMS norm.
+    """
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     group = 0 if Groups is None else tl.load(Groups + row)
@@ -67,8 +70,11 @@ def add_norm(
         x += branch
         tl.store(X + row * WIDTH + columns, x, columns < WIDTH)
     if Out is not None:
-        x = tl.where(columns < WIDTH, x - tl.sum(x) / WIDTH, 0.0)
-        x *= tl.rsqrt(tl.sum(x * x) / WIDTH + EPSILON)
+        if RMS_EPSILON is None:
+            x = tl.where(columns < WIDTH, x - tl.sum(x) / WIDTH, 0.0)
+            x *= tl.rsqrt(tl.sum(x * x) / WIDTH + EPSILON)
+        else:
+            x *= tl.rsqrt(tl.sum(x * x) / WIDTH + RMS_EPSILON)
         x *= _load_row(Weight, group * norm_stride, columns, WIDTH)
         x += _load_row(Bias, group * norm_stride, columns, WIDTH)
         _store_row(x, Out, Scale, row, columns, WIDTH, ROTATION)
@@ -100,6 +106,46 @@ def rms_rope(X, Weight, Rope, WIDTH: tl.constexpr, HEAD: tl.constexpr, BLOCK: tl
     if Rope is not None:
         x = turn(x, tl.load(Rope + row * HEAD + columns % HEAD))
     _store_row(x, X, None, row, columns, WIDTH)
+
+
+@triton.jit
+def head_rms_rope(
+    X, Weight, Rope, RMS_EPSILON: tl.constexpr, HEADS: tl.constexpr, HEAD: tl.constexpr, PAIRS: tl.constexpr,
+    HEADS_BLOCK: tl.constexpr, PAIRS_BLOCK: tl.constexpr, REST_BLOCK: tl.constexpr,
+):  # fmt: skip
+    """`Kernels.head_rms_rope`. A head is read in three parts: the two that turn together, and the rest."""
+    row = tl.program_id(0).to(tl.int64)
+    heads = tl.arange(0, HEADS_BLOCK)[:, None]
+    pairs = tl.arange(0, PAIRS_BLOCK)[None, :]
+    others = 2 * PAIRS + tl.arange(0, REST_BLOCK)[None, :]
+    starts = X + (row * HEADS + heads) * HEAD
+    is_pair = (heads < HEADS) & (pairs < PAIRS)
+    is_other = (heads < HEADS) & (others < HEAD)
+    first = tl.load(starts + pairs, is_pair, 0.0).to(tl.float32)
+    second = tl.load(starts + PAIRS + pairs, is_pair, 0.0).to(tl.float32)
+    rest = tl.load(starts + others, is_other, 0.0).to(tl.float32)
+
+    squares = tl.sum(first * first + second * second, 1) + tl.sum(rest * rest, 1)
+    inverse = tl.rsqrt(squares / HEAD + RMS_EPSILON)[:, None]
+    first *= inverse * _load_row(Weight, 0, pairs, PAIRS)
+    second *= inverse * _load_row(Weight, PAIRS, pairs, PAIRS)
+    rest *= inverse * _load_row(Weight, 0, others, HEAD)
+
+    cos = tl.load(Rope + 2 * (row * PAIRS + pairs), pairs < PAIRS, 0.0)
+    sin = tl.load(Rope + 2 * (row * PAIRS + pairs) + 1, pairs < PAIRS, 0.0)
+    tl.store(starts + pairs, (first * cos - second * sin).to(X.dtype.element_ty), is_pair)
+    tl.store(starts + PAIRS + pairs, (second * cos + first * sin).to(X.dtype.element_ty), is_pair)
+    tl.store(starts + others, rest.to(X.dtype.element_ty), is_other)
+
+
+@triton.jit
+def swiglu(Gate, Value, Out, Scale, ROTATION: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """Out = SiLU(Gate) * Value, quantised."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    gate = _load_row(Gate, row * WIDTH, columns, WIDTH)
+    x = gate * tl.sigmoid(gate) * _load_row(Value, row * WIDTH, columns, WIDTH)
+    _store_row(x, Out, Scale, row, columns, WIDTH, ROTATION)
 
 
 @triton.jit

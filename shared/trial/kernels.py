@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shared.kernels.plain import FP8, Context, Encoding, Kernels, LowRank, quantise
+from shared.kernels.plain import EPSILON, FP8, Context, Encoding, Kernels, LowRank, quantise
 from shared.kernels.rotation import group_for
 from shared.kernels.select import load_kernels
 from shared.measurements import Verdict
@@ -73,6 +73,7 @@ class _Inputs:
         self.branch = torch.randn_like(self.x).to(dtype)
         angles = torch.randn(ROWS, 64, device=device)
         self.rope = torch.stack((angles.cos(), angles.sin()), 2)
+        self.head_rope = self.rope[:, :48].contiguous()
         self.text = Context(self.branch[:41].view(41, -1, 128), self.branch[-41:].view(41, -1, 128), repeats=9)
         self.matrix = torch.randn(OUTPUTS, WIDTH, device=device) / WIDTH**0.5
         self.narrow = torch.randn(ROWS, RANK, device=device, dtype=dtype) / RANK**0.5
@@ -93,6 +94,7 @@ class _Inputs:
             "a residual": residual,
             "a LoRA": with_lora,
             "a rotary embedding": kernels.rms_rope(x.to(dtype, copy=True), weight, self.rope),
+            "a norm of each head": kernels.head_rms_rope(x.to(dtype, copy=True), weight[:128], self.head_rope, EPSILON),
             "a SiLU": kernels.sum_rms_silu(terms, self.bias[0, :96].to(dtype), weight[:96].to(dtype), keep=True),
             **self.linear_inputs(kernels, Encoding(dtype)),
             **{f"weights in {name}": kernels.unpack(matrix, dtype).float() for name, matrix in self.packed.items()},
@@ -105,6 +107,8 @@ class _Inputs:
             "a layer norm": kernels.norm(
                 self.x.clone(), self.weight, self.bias, None, encoding, self.branch, self.gate
             ),
+            "an RMS norm": kernels.norm(self.x, self.weight, self.bias, None, encoding, rms_epsilon=EPSILON),
+            "a SwiGLU": kernels.swiglu(x, self.branch, encoding),
             "a GELU": kernels.gelu(x, encoding),
             "attention to text": kernels.attend_contexts(x, self.weight[0], [self.text], encoding),
         }

@@ -63,6 +63,11 @@ def launch_block_operations(capability, everything):
     for encoding in encodings:
         kernels.norm(x, table, table, None, encoding, x.to(half), table)
         kernels.gelu(torch.zeros(4, 13824, dtype=half), encoding)
+    if everything:
+        hidden, groups = torch.zeros(4, 14336, dtype=half), torch.zeros(4, dtype=torch.int64)
+        kernels.norm(x, x, x, groups, encodings[-1], x.to(half), x, rms_epsilon=1e-5)
+        kernels.swiglu(hidden, hidden, encodings[-1])
+        kernels.head_rms_rope(torch.zeros(4, 7168, dtype=half), torch.ones(128), torch.zeros(4, 48, 2), 1e-5)
     kernels.rms_rope(x.to(half), table, torch.zeros(4, 64, 2))
     kernels.sum_rms_silu([x.view(-1, 160).to(half)], table[0, :160], None, keep=True)
     if capability != RTX_20:

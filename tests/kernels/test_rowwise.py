@@ -103,3 +103,26 @@ def test_rotated_rows_match_their_twins(fused, device, width, group):
     for ours, theirs in zip(results(fused), results(Kernels()), strict=True):
         assert ours.encoding == encoding
         assert relative_error(ours.scaled(), theirs.scaled()) < LIMITS[torch.int8]
+
+
+def test_an_rms_norm_and_a_swiglu_match_their_twins_on_rows_of_millions(fused, device, dtype):
+    sizes = torch.tensor([1, 1e-3, 96_000, 4e6], device=device)[:, None]
+    x, branch = torch.randn(2, 4, 768, device=device) * sizes
+    weight, bias, gate = torch.randn(3, 3, 768, device=device)
+    groups = torch.tensor([2, 0, 1, 2], device=device)
+    encoding = Encoding(dtype, 256 if dtype == torch.int8 else 1)
+
+    def results(kernels):
+        normed = kernels.norm(x.clone(), weight, bias, groups, encoding, branch, gate, rms_epsilon=1e-5)
+        return *normed.float(), *kernels.swiglu(x[:3] / 1e3, weight, encoding).float()[[0, 2]]
+
+    for ours, theirs in zip(results(fused), results(Kernels()), strict=True):
+        assert relative_error(ours, theirs) < 2 * LIMITS[dtype]
+
+
+@pytest.mark.parametrize(("heads", "width", "pairs"), [(56, 128, 48), (3, 96, 48)])
+def test_the_norm_and_rope_of_each_head_match_their_twin(fused, device, heads, width, pairs):
+    x, weight = torch.randn(5, heads * width, device=device), torch.randn(width, device=device)
+    angles = torch.randn(5, pairs, device=device)
+    rest = weight, torch.stack((angles.cos(), angles.sin()), -1), 1e-5
+    assert relative_error(fused.head_rms_rope(x.clone(), *rest), Kernels().head_rms_rope(x.clone(), *rest)) < 1e-5

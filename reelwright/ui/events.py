@@ -11,7 +11,7 @@ from shared.errors import UserError
 
 _BUTTONS = """element.addEventListener('click', (event) => {
     const button = event.target.closest('button[data-action]');
-    if (button) trigger('click', {...button.dataset});
+    if (button && event.detail < 2) trigger('click', {...button.dataset});
 });"""
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from shared.kernels.plain import LARGEST, Encoding, Kernels, Rows
 from shared.kernels.rotation import GROUPS, UNROTATED, group_for
 from shared.weights.linear import Weights
-from shared.weights.stored import PLAIN, StoredWeight, beside, companions, is_companion, is_packed, marker, moved
+from shared.weights.stored import PLAIN, RUNS, StoredWeight, beside, companions, is_companion, is_packed, marker, moved
 
 
 def encoding_of(weights: Weights, name: str, linears: torch.dtype) -> Encoding:
@@ -56,7 +56,7 @@ def converted_shapes(weights: Weights, linears: torch.dtype, compute: torch.dtyp
     for name in _matrices(weights):
         parts = _kept_as_stored(weights, name, linears)
         if not parts:
-            shape = weights[name].shape
+            shape = StoredWeight.of(weights, name).shape
             scale = empty(shape[0], 1, dtype=torch.float32) if linears in LARGEST else None
             rotation = encoding_of(weights, name, linears).rotation
             parts = _named(name, Rows(empty(shape, dtype=linears), scale, rotation))
@@ -79,20 +79,20 @@ def as_stored(weights: Weights, linears: torch.dtype) -> dict[str, Tensor] | Non
 
 
 def _matrices(weights: Weights) -> list[str]:
-    return [name for name, tensor in weights.items() if not is_companion(name) and _is_matrix(tensor)]
+    return [name for name in weights if not is_companion(name) and _is_matrix(weights, name)]
 
 
 def _vectors(weights: Weights, compute: torch.dtype) -> Iterator[tuple[str, torch.dtype]]:
     """The names of the biases, norms and tables, each with the dtype in which it runs."""
-    for name, tensor in weights.items():
-        if not is_companion(name) and not _is_matrix(tensor):
-            module = name.rpartition(".")[0]
-            in_linear = _is_matrix(weights.get(f"{module}.weight", tensor))
+    for name in weights:
+        if not is_companion(name) and not _is_matrix(weights, name):
+            weight = name.rpartition(".")[0] + ".weight"
+            in_linear = weight in weights and _is_matrix(weights, weight)
             yield name, compute if in_linear else torch.float32
 
 
-def _is_matrix(tensor: Tensor) -> bool:
-    return tensor.ndim == 2 or is_packed(tensor)
+def _is_matrix(weights: Weights, name: str) -> bool:
+    return weights[name].ndim == 2 or is_packed(weights[name]) or beside(name, RUNS) in weights
 
 
 def _kept_as_stored(weights: Weights, name: str, linears: torch.dtype) -> dict[str, Tensor]:
@@ -117,7 +117,7 @@ def _convert_matrix(stored: StoredWeight, encoding: Encoding, compute: torch.dty
     if stored.rotation != UNROTATED or stored.pre_quant_scale is not None:
         return kernels.quantise(stored.real(torch.float32).contiguous(), encoding)
     # Not every card's kernels can load FP8 or bf16. Widening is exact.
-    data = stored.data
+    data = stored.joined
     if data.dtype not in (compute, torch.float16):
         data = data.to(compute if data.itemsize == 1 else torch.float32)
     rows = kernels.quantise(data.contiguous(), encoding)

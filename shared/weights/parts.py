@@ -5,6 +5,7 @@ from itertools import accumulate
 from math import prod
 from operator import mul
 from pathlib import Path
+from typing import NamedTuple
 
 from shared.errors import UserError
 from shared.weights.containers import TensorInfo
@@ -18,6 +19,31 @@ class Parts:
     entry: TensorInfo  # the type of its numbers or the name of its packing, and its shape when unpacked
     companions: dict[str, str] = field(default_factory=dict)  # our name for each scale or table -> the file's
     rotation: int = 1  # the size of the groups of inputs that are rotated
+
+
+class Cut(NamedTuple):
+    """One of several matrices of equal shape whose rows a file stores in one tensor."""
+
+    number: int
+    count: int
+    run: int | None = None  # the matrices take turns after this many rows; None if each is stored whole
+
+    def shape(self, fused: tuple[int, ...]) -> tuple[int, ...]:
+        """Its shape. If the fused one cannot be cut evenly, that is returned, and then fails a check of shapes."""
+        if not fused or fused[0] % (self.count * (self.run or 1)):
+            return fused
+        shape = fused[0] // self.count, *fused[1:]
+        return PaddedShape.of(shape, fused.padding) if isinstance(fused, PaddedShape) else shape
+
+
+class Piece(NamedTuple):
+    """A model's name for a tensor or a module, and which rows it is of the one that a file stores."""
+
+    name: str
+    cut: Cut | None = None  # None for all of them
+
+    def shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:
+        return self.cut.shape(stored) if self.cut else stored
 
 
 class PaddedShape(tuple[int, ...]):

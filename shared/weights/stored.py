@@ -9,6 +9,7 @@ Whatever the file's format, these companions may lie beside `M.weight`:
 - `M.pre_quant_scale`: fp32 [inputs], which multiplies the layer's input, and so each column.
 - `M.<one of COMFY_PACKINGS>`: a marker of shape [0, rows, inputs]. The weight is then uint8 codes.
 - `M.group_scales` and `M.codebook`, where that packing has them.
+- `M.runs`: a marker. The weight is then [runs, rows in a run, inputs], an unquantised view of a fused matrix.
 
 A matrix that GGUF has packed is uint8 [rows, blocks, bytes].
 """
@@ -25,7 +26,8 @@ from shared.kernels.unpack.comfy_twin import PIECE, ComfyMatrix, unpack_rows
 from shared.kernels.unpack.types import BY_BYTES, COMFY_PACKINGS, ComfyPacking
 
 TENSORS = "scale", "pre_quant_scale", "group_scales", "codebook"  # the companions that are not markers
-COMPANIONS = *TENSORS, "rotation", *COMFY_PACKINGS
+RUNS = "runs"
+COMPANIONS = *TENSORS, "rotation", RUNS, *COMFY_PACKINGS
 PLAIN = Kernels()
 
 
@@ -82,6 +84,8 @@ class StoredWeight(NamedTuple):
         if is_packed(data) and not packing:
             rows, blocks, block_bytes = shape
             shape = rows, blocks * BY_BYTES[block_bytes].values
+        if RUNS in found:
+            shape = shape[0] * shape[1], shape[2]
         rotation = len(found["rotation"]) if "rotation" in found else UNROTATED
         return cls(data, shape, rotation, packing, *(found.get(leaf) for leaf in TENSORS))
 
@@ -94,6 +98,11 @@ class StoredWeight(NamedTuple):
             return Encoding(torch.int8, self.rotation)
         return None if is_packed(self.data) else Encoding(self.data.dtype, self.rotation)
 
+    @property
+    def joined(self) -> Tensor:
+        """The data, with any runs of rows joined into one matrix."""
+        return self.data if is_packed(self.data) else self.data.reshape(self.shape)
+
     def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "StoredWeight":
         """A copy with `change` applied to the data and to each companion."""
         tensors = (getattr(self, leaf) for leaf in TENSORS)
@@ -105,7 +114,7 @@ class StoredWeight(NamedTuple):
 
     def select(self, rows: Tensor) -> "StoredWeight":
         """The weight with only these rows, as for an embedding's lookup."""
-        data = unpack_rows(self._comfy_matrix(), rows) if self.packing else self.data[rows]
+        data = unpack_rows(self._comfy_matrix(), rows) if self.packing else self.joined[rows]
         scale = self._scale_after_unpacking
         if scale is not None:
             scale = scale[rows]
@@ -114,7 +123,7 @@ class StoredWeight(NamedTuple):
 
     def unpacked(self, dtype: torch.dtype, kernels: Kernels) -> Rows:
         """The weight unpacked, but still rotated and without `pre_quant_scale`. Packed floats come out in `dtype`."""
-        data = self.data
+        data = self.joined
         if is_packed(data):
             data = kernels.unpack(self._comfy_matrix() if self.packing else data, dtype)
         return Rows(data, self._scale_after_unpacking, self.rotation)

@@ -50,7 +50,7 @@ def unpack_rows(matrix: ComfyMatrix, rows: Tensor) -> Tensor:
         scales = matrix.group_scales[rows]
         scales = scales if scales.is_floating_point() else _from_e4m3(scales)
         return (groups * scales[..., None]).flatten(1).round_().clamp_(-127, 127)
-    stored = _unswizzled(matrix.group_scales, rows, groups.shape[1])
+    stored = matrix.group_scales.flatten()[scale_offsets(rows, groups.shape[1], matrix.group_scales.shape[1])]
     scales = _from_e4m3(stored) if matrix.packing.name == "nvfp4" else (stored.int() << 23).view(torch.float32)
     if matrix.scale is not None:
         scales = scales * matrix.scale[rows]
@@ -78,12 +78,12 @@ def _fields(stored: Tensor, width: int, shifts: tuple[int, ...]) -> Tensor:
     return torch.stack([stored >> shift & 2**width - 1 for shift in shifts], -1).flatten(1)
 
 
-def _unswizzled(scales: Tensor, rows: Tensor, groups: int) -> Tensor:
-    """These rows' scales. They are stored in tiles of 128 rows by 4 groups, as Blackwell's matrix unit reads them."""
+def scale_offsets(rows: Tensor, groups: int, stored_groups: int) -> Tensor:
+    """Where these rows' scales lie. They are in tiles of 128 rows by 4 groups, as Blackwell's matrix unit reads."""
     row = rows[:, None]
     group = torch.arange(groups, device=rows.device)
-    tile = row // 128 * (scales.shape[1] // 4) + group // 4
-    return scales.flatten()[512 * tile + 16 * (row % 32) + 4 * (row % 128 // 32) + group % 4]
+    tile = row // 128 * (stored_groups // 4) + group // 4
+    return 512 * tile + 16 * (row % 32) + 4 * (row % 128 // 32) + group % 4
 
 
 def _from_e4m3(stored: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -161,7 +160,9 @@ class Wan:
 
     def import_runtime(self) -> None:
         with attention_packages_hidden():
-            import_module("models.wan.runtime")
+            from models.wan.runtime import import_libraries
+
+        import_libraries()
 
 
 def _model_index(path: Path) -> dict[str, Any]:

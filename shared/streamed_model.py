@@ -93,6 +93,7 @@ class StreamedModel(ABC, Generic[ModelT, BlockT]):
             cache_key = (file, name, precision)
             self.sources.append(BlockSource(selected, precision, cache, cache_key, kernels, self._upload))
         self.store = BlockStore(self.sources, link)
+        self._kept_loras: object = None  # names the LoRAs whose tensors are in `store.extras`
 
     @abstractmethod
     def build_block(self, tensors: Mapping[str, Tensor]) -> BlockT:
@@ -113,12 +114,23 @@ class StreamedModel(ABC, Generic[ModelT, BlockT]):
 
     @contextmanager
     def running(self, loras: Loras = (), monitor: Monitor | None = None) -> Iterator[ModelT]:
-        """Yields the model, with its blocks streamed from wherever the store has placed them."""
+        """Yields the model, with its blocks streamed from wherever the store has placed them.
+
+        The LoRAs' tensors stay beside the blocks afterwards, since the next job often has the same.
+        """
         opened = self.open_loras(loras, monitor or Monitor())
+        self.drop_loras(unless_among=[loras])
+        self._kept_loras = _lora_key(loras)
         lora_tensors = partial(self._lora_tensors, opened, self.device)
         self._upload.release()
-        with closing(BlockStream(self.store.blocks, self.store.link, self.build_block, lora_tensors)) as blocks:
+        store = self.store
+        with closing(BlockStream(store.blocks, store.link, self.build_block, lora_tensors, store.extras)) as blocks:
             yield self.with_blocks(blocks, opened)
+
+    def drop_loras(self, unless_among: Iterable[Loras]) -> None:
+        """Frees the LoRA tensors of the last run, unless a run with one of these sets of LoRAs would use them."""
+        if self._kept_loras not in map(_lora_key, unless_among):
+            self.store.extras.clear()
 
     @contextmanager
     def running_under_mmgp(self, profile: int, loras: Loras = (), monitor: Monitor | None = None) -> Iterator[ModelT]:
@@ -130,6 +142,10 @@ class StreamedModel(ABC, Generic[ModelT, BlockT]):
     def _lora_tensors(self, loras: Sequence[LoraWeights], device: torch.device, index: int) -> dict[str, Tensor]:
         prefix = f"{self._block_names[index]}."
         return overlay(loras, prefix, self.sources[index].weights, self.precision, device)
+
+
+def _lora_key(loras: Loras) -> list[tuple[str, float]]:
+    return [(identity(path), strength) for path, strength in loras]
 
 
 def select_weights(weights: Weights, prefix: str, shapes: Shapes) -> dict[str, Tensor]:

@@ -61,6 +61,7 @@ class BlockStore:
 
     def __init__(self, sources: Sequence[BlockWeights], link: Link) -> None:
         self.link = link
+        self.extras: dict[int, Stored] = {}  # what a `BlockStream` has put beside each block, for the next to use again
         self._sources = sources
         self._blocks: dict[int, Stored] = {}
 
@@ -72,12 +73,15 @@ class BlockStore:
         """Brings each block to the place that `places` gives it, one at a time. Moves that free memory come first."""
         wanted = places(len(self._sources), resident, pinned, pageable)
         moves = [i for i, place in enumerate(wanted) if i not in self._blocks or self._blocks[i].place != place]
+        if moves:
+            self.extras.clear()
         for done, index in enumerate(sorted(moves, key=lambda index: self._move_order(index, wanted[index]))):
             monitor.progress("load", done, len(moves))
             self._blocks[index] = self._move(index, wanted[index])
 
     def evict(self) -> None:
         """Drops the blocks that are on the device. The next `arrange` loads them again."""
+        self.extras.clear()
         self._blocks = {index: block for index, block in self._blocks.items() if block.place != Place.DEVICE}
 
     def _move_order(self, index: int, place: Place) -> tuple[bool, bool, bool]:

@@ -28,6 +28,7 @@ class BlockStream(Generic[Block]):
 
     `build` makes a block from its tensors, without copying them. `extras` gives the tensors that join or replace those
     of a block, such as a LoRA's. They are uploaded separately, into the slot after the block's own weights.
+    They are left in `kept`, by block. A later stream that is given the same `kept` does not ask for them again.
     """
 
     def __init__(
@@ -36,21 +37,28 @@ class BlockStream(Generic[Block]):
         link: Link,
         build: Callable[[Mapping[str, Tensor]], Block],
         extras: Callable[[int], Mapping[str, Tensor]] = lambda index: {},
+        kept: dict[int, Stored] | None = None,
     ) -> None:
         self._stored = stored
         self._link = link
         self._build = build
         streamed = [index for index, block in enumerate(stored) if block.place != Place.DEVICE]
-        self._resident = {
-            index: build({**block.tensors, **extras(index)})
-            for index, block in enumerate(stored)
-            if block.place == Place.DEVICE
-        }
         # Allocate the ring's buffers before those of the extras: if pinned RAM is scarce, the ring needs it most.
         unpinned = [block for block in stored if block.place < Place.PINNED]
         largest = max((block.layout.bytes for block in unpinned), default=0)
         ring_buffers = [link.host_buffer(largest) for _ in range(RING if unpinned else 0)]
-        self._extras = {index: self._pack(tensors) for index in streamed if (tensors := extras(index))}
+        kept = {} if kept is None else kept
+        for index, block in enumerate(stored):
+            if index not in kept:
+                kept[index] = self._beside(block, extras(index))
+        self._resident = {
+            index: build({**block.tensors, **kept[index].tensors})
+            for index, block in enumerate(stored)
+            if block.place == Place.DEVICE
+        }
+        self._extras = {
+            index: (kept[index].layout, buffer) for index in streamed if (buffer := kept[index].buffer) is not None
+        }
 
         self._extras_start = max((stored[index].layout.bytes for index in streamed), default=0)
         slot_bytes = self._extras_start + max((layout.bytes for layout, _ in self._extras.values()), default=0)
@@ -87,12 +95,14 @@ class BlockStream(Generic[Block]):
         self._extras.clear()
         self._stored = []
 
-    def _pack(self, tensors: Mapping[str, Tensor]) -> tuple[BufferLayout, Tensor]:
-        """Copies the tensors into one host buffer."""
-        layout = BufferLayout.of(tensors)
+    def _beside(self, block: Stored, extras: Mapping[str, Tensor]) -> Stored:
+        """A block's extras: left on the device if it is resident, and otherwise copied into one host buffer."""
+        layout = BufferLayout.of(extras)
+        if block.place == Place.DEVICE or not extras:
+            return Stored(Place.DEVICE, layout, extras)
         buffer = self._link.host_buffer(layout.bytes)
-        layout.fill(buffer, tensors)
-        return layout, buffer
+        layout.fill(buffer, extras)
+        return Stored(Place.PINNED, layout, layout.views(buffer), buffer)
 
     def _upload_next(self) -> None:
         """Starts copying the next streamed block, and its extras, into its slot."""

@@ -64,10 +64,13 @@ class Sampling:
 
 
 class TextEncoder(Protocol):
-    """Turns a prompt into embeddings."""
+    """Turns prompts into embeddings."""
 
-    def encode(self, prompt: str, on_layer: OnProgress) -> tuple[Tensor, int]:
-        """Returns the embeddings [tokens, width] on the CPU, and how many tokens did not fit."""
+    def encode_all(self, prompts: Sequence[str], on_layer: OnProgress) -> list[tuple[Tensor, int]]:
+        """Each prompt's embeddings [tokens, width] on the CPU, and how many of its tokens did not fit.
+
+        The weights are read once for all. A prompt's result does not depend on the others.
+        """
 
 
 class ImageEncoder(Protocol):

@@ -7,15 +7,17 @@ Start reading here. A job is done in two calls:
 
 A job with shots, or with another delivered size or rate, is rendered into frames on disk (`render/shots.py`). Those
 then pass through `finishing/` into the file.
+
+A batch or a queue calls `Runner.start` in place of `run`, and so begins the next job while a video is still written.
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
-from importlib import import_module
+from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from models.family import Files
@@ -24,26 +26,31 @@ from reelwright.finishing.plan import Footage, plan_finishing, with_found_weight
 from reelwright.job.name_template import output_name
 from reelwright.job.options import Job, ResolvedJob
 from reelwright.job.settings import Settings, load_settings
+from reelwright.job.wildcards import prompts_in
 from reelwright.plan.backends import choose, subjects_for
 from reelwright.plan.machine import read_machine
 from reelwright.plan.planner import Plan, make_plan
 from reelwright.plan.trials import read_trials
 from reelwright.plan.unused import unused_notices
+from reelwright.render.imports import import_libraries, import_pipeline
 from reelwright.resolve.options import resolve
 from reelwright.resolve.shots import Storyboard, storyboard_of
 from reelwright.resolve.sound import resolve_sound
 from reelwright.result import Result
 from reelwright.task import Task
-from shared.attention.shield import attention_packages_hidden
 from shared.errors import Cancelled, UserError
 from shared.folders import user_path
 from shared.measurements import read_measurements
 from shared.media.sound_track import Track
 from shared.memo import recall
-from shared.monitor import Monitor
+from shared.memory.plan import PROCESS_RAM
+from shared.memory.read_ahead import reading_ahead
+from shared.monitor import TOTAL, Monitor
 from shared.trial.run import measure_missing
+from shared.weights.header import weight_files
 
 if TYPE_CHECKING:
+    from reelwright.output import WriteBehind
     from reelwright.render.facts import Facts
     from reelwright.render.model_cache import ModelCache
     from reelwright.render.sink import FrameSink
@@ -51,6 +58,9 @@ if TYPE_CHECKING:
 
 # Jobs that differ only in these options share a plan.
 NO_PART_IN_A_PLAN = {"prompt", "negative_prompt", "seed", "name", "preset"}
+LOOK_AHEAD = 32  # how many later jobs are searched for prompts to encode with a job's own
+
+Pending = Callable[[], Result]  # waits until a job's video is saved, and gives its result
 
 
 class Runner:
@@ -60,6 +70,8 @@ class Runner:
         self.settings = settings or load_settings()
         self.machine = read_machine(self.settings)
         self._models: ModelCache | None = None
+        self._last_job: ResolvedJob | None = None
+        self._last_clip: WriteBehind | None = None  # it may still be being written
 
     def generate(self, job: Job, monitor: Monitor | None = None) -> Result:
         """Prepares a job and runs it."""
@@ -89,24 +101,38 @@ class Runner:
 
         `on_frame` sees each frame as it was sampled, before finishing and compression. With it, no shot is reused.
         """
-        from reelwright.output import ClipWriter, clear_leftovers  # PyAV and NumPy would slow a dry run
+        return self.start(task, monitor, on_frame)()
 
-        task = self._start(task, monitor)
-        with monitor.timed("total"):
-            clear_leftovers()
-            task = _with_finishing_ready(task, monitor)
-            frames, sound = task.finishing.output.frames, task.finishing.sound
-            watch_writes = on_frame if task.is_direct else None
-            with ClipWriter(task.job, task.output_folder, task.record_extras(), watch_writes, frames, sound) as clip:
-                attention, facts = self._make(task, monitor, clip, on_frame)
-        return task.done(clip.path, attention, facts, monitor)
+    def start(
+        self, task: Task, monitor: Monitor, on_frame: "WriteFrame | None" = None, later_jobs: Iterable[Job] = ()
+    ) -> Pending:
+        """Like `run`, but returns as soon as the card is free for another job. Any thread may wait for the result.
+
+        `later_jobs` are those that are likely to follow, in order. Their prompts may be encoded with this job's.
+        """
+        with monitor.timed(TOTAL), monitor.timed("prepare"):
+            task = _with_finishing_ready(self._settle(task, monitor), monitor)
+            with self._open_clip(task, monitor, on_frame) as clip:
+                attention, facts = self._make(task, monitor, clip, on_frame, later_jobs)
+                result = task.done(task.output_folder, attention, facts, monitor)
+
+        def pending() -> Result:
+            with monitor.timed(TOTAL), monitor.timed("save"):
+                return replace(result, output=clip.wait())
+
+        return pending
 
     def stream(self, task: Task, monitor: Monitor, write: "WriteFrame") -> None:
         """Like `run`, but gives each delivered frame to `write`, and saves no video."""
         from reelwright.render.sink import CallbackSink  # NumPy would slow a dry run
 
-        task = _with_finishing_ready(self._start(task, monitor), monitor)
+        task = _with_finishing_ready(self._settle(task, monitor), monitor)
         self._make(task, monitor, CallbackSink(write))
+
+    def evict_blocks(self) -> None:
+        """Frees the card of transformer blocks, for another network. Those in RAM stay."""
+        if self._models is not None:
+            self._models.evict_blocks()
 
     def unload(self) -> None:
         """Frees the models that are loaded."""
@@ -120,16 +146,35 @@ class Runner:
 
     def attempt(self, task: Task, monitor: Monitor, on_frame: "WriteFrame | None" = None) -> Result:
         """Like `run`, but returns a failed result instead of raising, so that a batch can go on."""
-        try:
-            return self.run(task, monitor, on_frame)
-        except Cancelled:
-            raise
-        except UserError as error:
+        return self.start_attempt(task, monitor, on_frame)()
+
+    def start_attempt(
+        self, task: Task, monitor: Monitor, on_frame: "WriteFrame | None" = None, later_jobs: Iterable[Job] = ()
+    ) -> Pending:
+        """Like `start`, but a failure in rendering or in saving gives a failed result."""
+
+        def failed(error: Exception) -> Result:
+            if isinstance(error, Cancelled):
+                raise error
             message = str(error)
+            if not isinstance(error, UserError):
+                logging.getLogger(__name__).error("The job failed.", exc_info=error)
+                message = f"{type(error).__name__}: {error}"
+            return Result("failed", task.job, notices=monitor.notices, error=message, seconds=monitor.seconds)
+
+        try:
+            pending = self.start(task, monitor, on_frame, later_jobs)
         except Exception as error:
-            logging.getLogger(__name__).exception("The job failed.")
-            message = f"{type(error).__name__}: {error}"
-        return Result("failed", task.job, notices=monitor.notices, error=message, seconds=monitor.seconds)
+            result = failed(error)
+            return lambda: result
+
+        def outcome() -> Result:
+            try:
+                return pending()
+            except Exception as error:
+                return failed(error)
+
+        return outcome
 
     def _plan_shots(self, board: Storyboard, model: Model) -> tuple[Plan, ...]:
         def plan(job: ResolvedJob) -> Plan:
@@ -142,10 +187,11 @@ class Runner:
                 plans.append(plan(shot.job))
         return tuple(plans)
 
-    def _start(self, task: Task, monitor: Monitor) -> Task:
+    def _settle(self, task: Task, monitor: Monitor) -> Task:
         """Settles the task's plan, and gives its notices."""
         assert not self.machine.described, "a card that is not here can only be planned for"
-        task = self._run_trials(task, monitor)
+        with monitor.timed("trials"):
+            task = self._run_trials(task, monitor)
         for notice in task.notices:
             monitor.notice(notice)
         return task
@@ -170,21 +216,47 @@ class Runner:
         model = task.model.for_precision(task.plan.backends.precision)
         return replace(task, model=model, notices=[*kept, *_notices_of(task.plans)])
 
+    def _open_clip(self, task: Task, monitor: Monitor, on_frame: "WriteFrame | None") -> "WriteBehind":
+        """The sink that saves the task's video, after the last one's."""
+        with monitor.timed("import"):  # PyAV and NumPy would slow a dry run
+            from reelwright.output import ClipWriter, WriteBehind, clear_leftovers, frames_that_may_wait
+
+        if self._last_clip and self._last_job and _sample_alike(task.job, self._last_job):
+            self._last_clip.join()  # or this job would find the latents that that one is about to delete
+        clear_leftovers()
+        finishing = task.finishing
+        writer = ClipWriter(
+            task.job, task.output_folder, task.record_extras(), finishing.output.frames, finishing.sound
+        )
+        if task.is_direct:
+            clip = WriteBehind(
+                writer, monitor, frames_that_may_wait(task.job.delivered_size), on_frame, self._last_clip
+            )
+        else:  # finishing sets the pace, and has its own use for the memory
+            clip = WriteBehind(writer, monitor, 2, None, self._last_clip)
+        self._last_job, self._last_clip = task.job, clip
+        return clip
+
     def _make(
-        self, task: Task, monitor: Monitor, sink: "FrameSink", on_frame: "WriteFrame | None" = None
+        self,
+        task: Task,
+        monitor: Monitor,
+        sink: "FrameSink",
+        on_frame: "WriteFrame | None" = None,
+        later_jobs: Iterable[Job] = (),
     ) -> tuple[str, list["Facts"]]:
         """Samples and finishes a clip into a sink. Returns the attention that ran, and each rendered shot's facts."""
         from reelwright.finishing.stage import finisher
         from reelwright.render.shots import make_shots
 
         board = task.storyboard
-        render_shot = partial(self._render, task, task.model.files(monitor))
+        render_shot = partial(self._render, task, task.model.files(monitor), _prompts_from(task.job, later_jobs))
         if task.is_direct:
             facts = render_shot(0, board.shots[0].job, monitor, sink)
             return facts.attention, [facts]
         made = make_shots(board, task.model, monitor, render_shot, mark=task.mark, reuse=on_frame is None)
-        if self._models and task.finishing.uses_networks:
-            self._models.evict_blocks()
+        if task.finishing.uses_networks:
+            self.evict_blocks()
         with _sampling_kept(task.job, monitor), finisher(task.finishing, monitor, on_frame) as tools:
             sink.start(made.attention)
             tools.write_all(made.frames(tools.finish), sink.write)
@@ -192,16 +264,27 @@ class Runner:
         return made.attention, made.facts
 
     def _render(
-        self, task: Task, files: Files, index: int, job: ResolvedJob, monitor: Monitor, sink: "FrameSink"
+        self,
+        task: Task,
+        files: Files,
+        later_prompts: Iterable[str],
+        index: int,
+        job: ResolvedJob,
+        monitor: Monitor,
+        sink: "FrameSink",
     ) -> "Facts":
         """Runs the pipeline for the shot with this index. Its imports are late because they load torch."""
-        with attention_packages_hidden():
-            from reelwright.render.model_cache import ModelCache
-            from reelwright.render.pipeline import render
+        if self._models is None:
+            first_expert = files["transformer"]
+            spare_ram = self.machine.budget.ram - PROCESS_RAM
+            with monitor.timed("import"), reading_ahead(weight_files(first_expert), spare_ram):
+                import_pipeline()
+        from reelwright.render.model_cache import ModelCache
+        from reelwright.render.pipeline import render
 
         if self._models is None:
             self._models = ModelCache(self.machine.device)
-        return render(job, task.model, files, task.plans[index], self._models, monitor, sink)
+        return render(job, task.model, files, task.plans[index], self._models, monitor, sink, later_prompts)
 
 
 def checked(job: Job, settings: Settings, device: str) -> tuple[ResolvedJob, Model, list[str]]:
@@ -225,9 +308,21 @@ def generate(job: Job) -> Result:
 
 def _import_renderer(model: Model) -> None:
     """Imports torch and the model's code. That takes seconds, so it is done while waiting for the trials."""
-    with attention_packages_hidden():
-        import_module("reelwright.render.pipeline")
-    model.family.import_runtime()
+    import_pipeline()
+    import_libraries(model.family)
+
+
+def _prompts_from(job: Job, later_jobs: Iterable[Job]) -> Iterator[str]:
+    """The prompts of a job, and of the next jobs with its model. The jobs are read only as prompts are taken."""
+    for each in chain([job], islice(later_jobs, LOOK_AHEAD)):
+        if each.model == job.model:
+            yield from filter(None, prompts_in(each.given()))
+
+
+def _sample_alike(job: ResolvedJob, other: ResolvedJob) -> bool:
+    """Whether two jobs differ at most in what becomes of their frames, and so share their saved latents."""
+    own, others = (one.without_finishing().model_dump(exclude={"format", "preset", "name"}) for one in (job, other))
+    return own == others
 
 
 def _notices_of(plans: Sequence[Plan]) -> list[str]:

@@ -11,6 +11,8 @@ from shared.errors import Cancelled
 if TYPE_CHECKING:
     import numpy as np
 
+TOTAL = "total"  # the one entry of `seconds` that holds all the others
+
 
 @dataclass
 class Monitor:
@@ -41,9 +43,15 @@ class Monitor:
 
     @contextmanager
     def timed(self, stage: str) -> Iterator[None]:
-        """Adds the time spent inside to `seconds[stage]`."""
+        """Adds the time spent inside to `seconds[stage]`, less that of the stages inside it. `TOTAL` keeps all."""
         start = time.perf_counter()
+        staged_before = self._staged()
         try:
             yield
         finally:
-            self.seconds[stage] = self.seconds.get(stage, 0.0) + time.perf_counter() - start
+            taken = time.perf_counter() - start
+            inner = 0.0 if stage == TOTAL else self._staged() - staged_before
+            self.seconds[stage] = self.seconds.get(stage, 0.0) + max(taken - inner, 0.0)
+
+    def _staged(self) -> float:
+        return sum(seconds for stage, seconds in self.seconds.items() if stage != TOTAL)

@@ -21,7 +21,7 @@ class FakeRenderer:
         self.jobs_since_loading = 0
         return SimpleNamespace(device=SimpleNamespace(type="cpu"), evict_blocks=lambda: None)
 
-    def render(self, job, model, files, plan, models, monitor, sink):
+    def render(self, job, model, files, plan, models, monitor, sink, later_prompts):
         import numpy as np
 
         from reelwright.render.facts import Facts

@@ -50,6 +50,15 @@ class WanRuntime:
     conditioning: str
     files: Files
 
+    joined_weights = ()  # no other file becomes part of the transformer
+
+    def prompt_images(self, inputs: WindowInputs) -> tuple[()]:
+        """None: Wan's text encoder reads no images."""
+        return ()
+
+    def load_sound_vae(self, device: torch.device) -> None:
+        """None: Wan makes no sound."""
+
     def load_text_encoder(self, device: torch.device, dtype: torch.dtype) -> "TextEncoder":
         import_libraries()
         from models.wan.text import TextEncoder

@@ -1,13 +1,15 @@
 """The UMT5 text encoder. Only one layer is on the device at a time, so its 11 GB never have to fit."""
 
 import html
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 import ftfy
 import torch
+from PIL.Image import Image
 from tokenizers import Tokenizer
 from tokenizers.models import Unigram
 from tokenizers.pre_tokenizers import Metaspace
@@ -18,11 +20,13 @@ from models.wan.config import TEXT_ROWS
 from models.wan.text_config import TextConfig, with_transformers_names
 from models.wan.tokenizer_files import read_vocabulary
 from shared.errors import UserError
-from shared.weights.checkpoint import map_tensors, real_values, without_padding
+from shared.memory.link import link_to
+from shared.weights.checkpoint import map_tensors, without_padding
 from shared.weights.containers import UnreadableFile
 from shared.weights.header import read_config
 from shared.weights.linear import within
-from shared.weights.stored import StoredWeight
+from shared.weights.stored import StoredWeight, is_companion, moved
+from shared.weights.upload import Uploader
 
 END_TOKEN = 1
 UNKNOWN_TOKEN = 3  # the last of the special tokens that begin the vocabulary
@@ -61,46 +65,68 @@ def _from_folder(folder: Path) -> Tokenizer:
 
 
 class TextEncoder:
-    """transformers' UMT5, with hooks that load each layer's weights just before it runs and free them after."""
+    """transformers' UMT5, built with a single layer. That takes each layer's weights in turn, for all the prompts."""
 
     def __init__(self, weights: Path, tokenizer: Path, device: torch.device, dtype: torch.dtype) -> None:
         self._device = device
         self._dtype = dtype
         self._tokenizer = read_tokenizer(tokenizer)
         found = TextConfig.from_path(weights)
-        config = read_config(weights) or asdict(found)
+        config = UMT5Config.from_dict(read_config(weights) or asdict(found))
+        self._layers = config.num_layers
+        config.num_layers = 1
         tensors = with_transformers_names(map_tensors(weights, skip_extras=True))
         self._tensors = without_padding(tensors, found.shapes())
+        self._uploader = Uploader(link_to(device))
         with torch.device("meta"):
-            self._encoder = UMT5EncoderModel(UMT5Config.from_dict(config)).encoder.eval()
+            self._encoder = UMT5EncoderModel(config).encoder.eval()
+        self._final_norm = self._encoder.final_layer_norm
+        self._encoder.final_layer_norm = nn.Identity()
 
-    @torch.no_grad()
     def encode(self, prompt: str, on_layer: Callable[[int, int], None]) -> tuple[Tensor, int]:
         """The embeddings [tokens, width] of the prompt and its end token, and how many tokens did not fit."""
-        tokens = self._tokenizer.encode(clean(prompt), add_special_tokens=False).ids
-        kept = [*tokens[: TEXT_ROWS - 1], END_TOKEN]
-        layers = {f"encoder.block.{index}": block for index, block in enumerate(self._encoder.block)}
-        layers["encoder.final_layer_norm"] = self._encoder.final_layer_norm
+        return self.encode_all([prompt], on_layer)[0]
 
-        def load_layer(index: int, name: str, layer: nn.Module, inputs: object) -> None:
-            on_layer(index, len(layers))
-            layer.load_state_dict(real_values(within(self._tensors, name), self._device, self._dtype), assign=True)
+    @torch.no_grad()
+    def encode_all(
+        self, prompts: Sequence[str], on_layer: Callable[[int, int], None], images: Sequence[Image] = ()
+    ) -> list[tuple[Tensor, int]]:
+        """As `encode` for each prompt, with the weights read once. Wan gives it no `images`.
 
-        def free_layer(layer: nn.Module, inputs: object, output: object) -> None:
-            layer.to("meta")
-
-        hooks = []
-        for index, (name, layer) in enumerate(layers.items()):
-            hooks.append(layer.register_forward_pre_hook(partial(load_layer, index, name)))
-            hooks.append(layer.register_forward_hook(free_layer, always_call=True))
+        Each goes through a layer on its own, since in a padded batch its rounding would depend on the others.
+        Between layers they wait in RAM, so their number does not count against the device's memory.
+        """
+        tokens = [self._tokenizer.encode(clean(prompt), add_special_tokens=False).ids for prompt in prompts]
+        kept = [[*ids[: TEXT_ROWS - 1], END_TOKEN] for ids in tokens]
+        states = [self._embed(ids) for ids in kept]
         try:
-            table = StoredWeight.of(self._tensors, "shared.weight").select(torch.tensor(kept))
-            embedded = table.to(self._device).real(self._dtype)
-            rows: Tensor = self._encoder(inputs_embeds=embedded[None]).last_hidden_state[0]
+            for index in range(self._layers):
+                on_layer(index, self._layers + 1)
+                with self._loaded(self._encoder.block[0], f"encoder.block.{index}"):
+                    states = [self._encoder(inputs_embeds=x.to(self._device)).last_hidden_state.cpu() for x in states]
+            on_layer(self._layers, self._layers + 1)
+            with self._loaded(self._final_norm, "encoder.final_layer_norm"):
+                rows = [self._final_norm(x.to(self._device))[0].cpu() for x in states]
         finally:
-            for hook in hooks:
-                hook.remove()
-        if not rows.isfinite().all():
-            raise UserError("The text encoder gave NaN. Its files may be damaged: download them again.")
-        dropped = len(tokens) + 1 - len(kept)
-        return rows.cpu(), dropped
+            self._uploader.release()
+        return [(own, len(ids) + 1 - len(own)) for own, ids in zip(rows, tokens, strict=True)]
+
+    def _embed(self, tokens: list[int]) -> Tensor:
+        """The tokens' rows of the embedding table, as [1, tokens, width] on the CPU."""
+        table = StoredWeight.of(self._tensors, "shared.weight").select(torch.tensor(tokens))
+        return table.to(self._device).real(self._dtype)[None].cpu()
+
+    @contextmanager
+    def _loaded(self, layer: nn.Module, name: str) -> Iterator[None]:
+        """Gives the layer the weights under `name`, on the device, for the length of a `with` block."""
+        stored = within(self._tensors, name)
+        upload = self._uploader if self._device.type == "cuda" else partial(moved, device=self._device)
+        weights = (key for key in stored if not is_companion(key))
+        try:
+            layer.load_state_dict(
+                {key: StoredWeight.of(stored, key).with_tensors(upload).real(self._dtype) for key in weights},
+                assign=True,
+            )
+            yield
+        finally:
+            layer.to("meta")

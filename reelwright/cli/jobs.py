@@ -3,7 +3,7 @@
 import hashlib
 import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -40,7 +40,7 @@ def run_jobs(
     files: Sequence[Path], flags: Mapping[str, Any], dry_run: bool, as_json: bool, again: bool, with_index: bool = False
 ) -> int:
     """Runs the jobs in the files, or without files the job that the flags describe. Returns the exit status."""
-    stdout = sys.stdout  # a cluster redirects sys.stdout, so that the real one holds only results
+    results = _Results(as_json, sys.stdout)  # a cluster redirects sys.stdout, so that the real one holds only results
     with ExitStack() as stack:
         try:
             settings = machine_settings(flags)
@@ -57,29 +57,26 @@ def run_jobs(
             if files and isinstance(runner, Runner):
                 unfinished = stack.enter_context(UnfinishedSeeds())
         history = History(counts_deleted=flags.get("skip_made", False))
-        results: Iterable[Result]
         with remembering(), StandIns() as stand_ins:
             entries = [entry for file in files for entry in _read(file, overrides, sweep, settings)]
             entries = entries or with_repeats([BatchItem("", overrides)])
             jobs = prepare_batch(runner, entries, stand_ins, history, again, unfinished)
-            if dry_run:
-                results = [job.result or _planned(job, stand_ins) for job in jobs]
+            planned = [job.result or _planned(job, stand_ins) for job in jobs] if dry_run else []
         _say_errors(jobs)
+        for result in planned:
+            results.add(result)
         if not dry_run:
-            results = run = BatchRun(runner, jobs, history, unfinished)
+            run = BatchRun(runner, jobs, history, unfinished, results.add)
             if with_index and len(jobs) > 1 and any(job.task for job in jobs):  # also after Ctrl+C
                 stack.callback(_write_index, files, _index_path(files, overrides, sweep, settings), jobs, run)
-        counts: Counter[str] = Counter()
-        all_printed = True
-        for result in results:
-            counts[result.status] += 1
-            all_printed &= _try_to_report(result, as_json, stdout)
+            run.run()
+    counts = results.counts
     if len(jobs) > 1 or counts["skipped"]:
         say(_summary(counts))
     if dry_run and len(jobs) > 1:
         for line in forecast(jobs):
             say(line)
-    return 1 if counts["failed"] or not all_printed else 0
+    return 1 if counts["failed"] or not results.all_printed else 0
 
 
 def refuse(error: UserError, as_json: bool) -> int:
@@ -102,17 +99,26 @@ def report(result: Result, as_json: bool, file: TextIO | None = None) -> None:
         echo("\n".join(f"  {line}" for line in lines))
 
 
-def _try_to_report(result: Result, as_json: bool, stdout: TextIO) -> bool:
-    """Returns whether the result was printed. A log on a full disk must not cost the rest of the night's jobs."""
-    try:
-        report(result, as_json, stdout)
-    except BrokenPipeError:
-        raise  # the reader has seen enough, and click ends the command
-    except OSError as error:
-        abandon(stdout)
-        say(f"Error: The results cannot be printed: {error.strerror}. Check where stdout goes. Videos are still saved.")
-        return False
-    return True
+class _Results:
+    """Prints the jobs' results, and counts them by status."""
+
+    def __init__(self, as_json: bool, stdout: TextIO) -> None:
+        self.counts: Counter[str] = Counter()
+        self.all_printed = True
+        self._as_json = as_json
+        self._stdout = stdout
+
+    def add(self, result: Result) -> None:
+        self.counts[result.status] += 1
+        try:
+            report(result, self._as_json, self._stdout)
+        except BrokenPipeError:
+            raise  # the reader has seen enough, and click ends the command
+        except OSError as error:  # a log on a full disk must not cost the rest of the night's jobs
+            abandon(self._stdout)
+            self.all_printed = False
+            cause = f"The results cannot be printed: {error.strerror}"
+            say(f"Error: {cause}. Check where stdout goes. Videos are still saved.")
 
 
 def _say_errors(jobs: Sequence[BatchJob]) -> None:

@@ -9,15 +9,18 @@ from reelwright.output.delivery import deliver
 from reelwright.output.leftovers import clear_leftovers
 from reelwright.output.record import read_job
 from reelwright.output.space import check_writable
+from reelwright.output.write_behind import WriteBehind, frames_that_may_wait
 from reelwright.output.writer import ClipWriter, MovedJob, save, save_mp4
 
 __all__ = [
     "RECORD_VERSION",
     "ClipWriter",
     "MovedJob",
+    "WriteBehind",
     "check_writable",
     "clear_leftovers",
     "deliver",
+    "frames_that_may_wait",
     "read_job",
     "read_record",
     "recorded_job",

@@ -20,7 +20,7 @@ from reelwright.output.record import record_text
 from reelwright.output.space import Reservation
 from shared.errors import UserError
 from shared.media.sound_track import Track
-from shared.media.video import WriteFrame, mp4_writer, png_writer, write_mp4
+from shared.media.video import mp4_writer, png_writer, write_mp4
 
 _WRITE_ERRORS = (OSError, av.FFmpegError)
 
@@ -32,7 +32,7 @@ class MovedJob(ResolvedJob):
 
 
 class ClipWriter:
-    """The frame sink that saves a job's video. Use it as a context manager; `path` is set once it has finished.
+    """Saves a job's video, a frame at a time. Use it as a context manager; `path` is set once it has finished.
 
     On entry it reserves disk space for the clip, and frees it frame by frame. So a disk that fills up during hours of
     sampling still has room for the frames to come.
@@ -45,18 +45,16 @@ class ClipWriter:
         job: ResolvedJob,
         folder: Path,
         extras: dict[str, Any],
-        on_frame: WriteFrame | None = None,
         frames: int | None = None,
         sound: Track = (),
     ) -> None:
-        """`extras` are added to the video's record. `on_frame` sees each frame before it is written.
+        """`extras` are added to the video's record.
 
         `frames` is how many will come, if finishing makes that differ from the job's.
         """
         self._job = job.original if isinstance(job, MovedJob) else job
         self._folder = folder
         self._extras = extras
-        self._on_frame = on_frame
         self._frames = frames or job.frames
         self._sound = sound
         self._encoder = ExitStack()
@@ -90,8 +88,6 @@ class ClipWriter:
             self._write_frame = self._encoder.enter_context(writer)
 
     def write(self, frame: np.ndarray) -> None:
-        if self._on_frame:
-            self._on_frame(frame)
         with self._writing():
             self._space.free_frames(1)
             self._write_frame(frame)

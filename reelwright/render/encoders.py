@@ -1,6 +1,6 @@
 """Runs the models around the transformer: the text encoder, the image encoder, and the VAE in both directions."""
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from itertools import islice
@@ -15,6 +15,7 @@ from models.runtime import Runtime, VideoVae
 from reelwright.render.budget import Budget
 from reelwright.render.disk_caches import preview_cache, prompt_cache
 from reelwright.render.model_cache import ModelCache
+from reelwright.render.picture_cache import clip_contents, image_contents
 from shared.errors import UserError
 from shared.folders import data_folder
 from shared.kernels.plain import Kernels
@@ -24,6 +25,8 @@ from shared.memory.plan import MOST_STRIPS
 from shared.monitor import Monitor
 from shared.weights.header import identity
 from shared.weights.precision import DTYPES
+
+PROMPTS_AT_ONCE = 16  # so many of the longest take half of the prompt cache
 
 
 class Encoders:
@@ -40,49 +43,51 @@ class Encoders:
         self._monitor = monitor
         self._fewest_strips = 1
 
-    def encode_text(self, prompt: str) -> Tensor:
-        """A prompt's embeddings [tokens, width], from the disk cache if they are there."""
-        plan = self._budget.plan
-        weights = identity(self._files["text_encoder"])
-        tokenizer = self._files["tokenizer"]
-        dtype = plan.backends.text
-        key = (prompt, weights, str(tokenizer), dtype, plan.machine.name)
-        with self._monitor.timed("text"), self._budget.enforced():
-            encoded = prompt_cache().get(key)
-            if not encoded:
-                load = partial(self._runtime.load_text_encoder, self._models.device, DTYPES[dtype])
-                encoder = self._models.get("text_encoder", (weights, tokenizer, dtype), load)
-                rows, dropped = encoder.encode(prompt, partial(self._monitor.progress, "text"))
-                encoded = prompt_cache().put(key, {"rows": rows, "dropped": torch.tensor(dropped)})
+    def encode_text(self, prompt: str, later_prompts: Iterable[str] = ()) -> Tensor:
+        """A prompt's embeddings [tokens, width], from the disk cache if they are there.
+
+        Otherwise some of `later_prompts` are encoded into the cache with it: reading the weights is most of the work.
+        """
+        with self._monitor.timed("text"):
+            encoded = prompt_cache().get(self._text_key(prompt)) or self._encode_prompts(prompt, later_prompts)
         if dropped := int(encoded["dropped"]):
             self._monitor.notice(f"A prompt is too long for the model: its last {dropped} tokens have no effect.")
         return encoded["rows"]
 
     def encode_images(self, images: Sequence[Image]) -> Tensor:
         """The images' embeddings [images, tokens, width]."""
-        with self._monitor.timed("image"), self._budget.enforced():
-            load = partial(self._runtime.load_image_encoder, self._models.device)
-            encoder = self._models.get("image_encoder", identity(self._files["image_encoder"]), load)
-            return encoder.encode(images, partial(self._monitor.progress, "image"))
+        weights = identity(self._files["image_encoder"])
+
+        def encode() -> Tensor:
+            with self._budget.enforced():
+                load = partial(self._runtime.load_image_encoder, self._models.device)
+                encoder = self._models.get("image_encoder", weights, load)
+                return encoder.encode(images, partial(self._monitor.progress, "image"))
+
+        with self._monitor.timed("image"):
+            return self._models.pictures.get((weights, image_contents(images)), encode)
 
     def encode_video(self, video: Iterable[Tensor]) -> Tensor:
         """The latents [C, F, H, W], on the CPU, of frames [height, width, 3] in -1 to 1."""
-        on_progress = partial(self._monitor.progress, "encode")
-        while True:
-            try:
-                with self._monitor.timed("encode"), self._budget.enforced():
-                    return self._vae().encode(video, self._kernels(), self._strips(), on_progress).cpu()
-            except torch.OutOfMemoryError:
-                if self._strips() >= MOST_STRIPS:
-                    raise
-            self._use_less_memory("encoding")
+        with self._monitor.timed("encode"):
+            contents = clip_contents(video)
+            if contents is None:
+                return self._encode_frames(video)
+            backends = self._budget.plan.backends
+            rounding = (backends.vae, backends.fused, backends.matmul_shape, self._strips())
+            key = (identity(self._files["vae"]), rounding, contents)
+            return self._models.pictures.get(key, partial(self._encode_frames, video))
 
     def decode(self, latents: Tensor) -> Generator[np.ndarray, None, None]:
         """Yields uint8 frames. Raises `torch.OutOfMemoryError` if even the narrowest strips do not fit."""
         yielded = 0  # a retry starts again from the first frame, so it must skip this many
         while True:
             try:
-                with self._budget.enforced(), closing(self._decode_once(latents)) as frames:
+                with (
+                    self._monitor.timed("decode"),
+                    self._budget.enforced(),
+                    closing(self._decode_once(latents)) as frames,
+                ):
                     for frame in islice(frames, yielded, None):
                         yielded += 1
                         yield frame
@@ -108,10 +113,51 @@ class Encoders:
             preview_cache().put(key, {"map": fitted})
         return fitted
 
+    def _text_key(self, prompt: str) -> tuple[str, ...]:
+        plan = self._budget.plan
+        weights = identity(self._files["text_encoder"])
+        return prompt, weights, str(self._files["tokenizer"]), plan.backends.text, plan.machine.name
+
+    def _encode_prompts(self, prompt: str, later_prompts: Iterable[str]) -> dict[str, Tensor]:
+        """Encodes a prompt and some later ones into the cache, and returns the entry of the first."""
+        later = list(islice(self._uncached(later_prompts, but=prompt), PROMPTS_AT_ONCE - 1))
+        dtype = self._budget.plan.backends.text
+        key = (identity(self._files["text_encoder"]), self._files["tokenizer"], dtype)
+        with self._budget.enforced():
+            load = partial(self._runtime.load_text_encoder, self._models.device, DTYPES[dtype])
+            encoder = self._models.get("text_encoder", key, load)
+            encodings = encoder.encode_all([prompt, *later], partial(self._monitor.progress, "text"))
+        entries = {}
+        for text, (rows, dropped) in zip([prompt, *later], encodings, strict=True):
+            if rows.isfinite().all():  # a later prompt that fails does so again in its own job
+                entry = {"rows": rows, "dropped": torch.tensor(dropped)}
+                entries[text] = prompt_cache().put(self._text_key(text), entry)
+        if prompt not in entries:
+            raise UserError("The text encoder gave NaN. Its files may be damaged: download them again.")
+        return entries[prompt]
+
+    def _uncached(self, prompts: Iterable[str], but: str) -> Iterator[str]:
+        """The prompts that the cache lacks, each once."""
+        seen = {but}
+        for prompt in prompts:
+            if prompt not in seen and not prompt_cache().get(self._text_key(prompt)):
+                yield prompt
+            seen.add(prompt)
+
+    def _encode_frames(self, video: Iterable[Tensor]) -> Tensor:
+        on_progress = partial(self._monitor.progress, "encode")
+        while True:
+            try:
+                with self._budget.enforced():
+                    return self._vae().encode(video, self._kernels(), self._strips(), on_progress).cpu()
+            except torch.OutOfMemoryError:
+                if self._strips() >= MOST_STRIPS:
+                    raise
+            self._use_less_memory("encoding")
+
     def _decode_once(self, latents: Tensor) -> Generator[np.ndarray, None, None]:
         on_progress = partial(self._monitor.progress, "decode")
-        with self._monitor.timed("decode"):
-            yield from self._vae().decode(latents, self._kernels(), self._strips(), data_folder(), on_progress)
+        yield from self._vae().decode(latents, self._kernels(), self._strips(), data_folder(), on_progress)
 
     def _use_less_memory(self, activity: str) -> None:
         self._fewest_strips = 2 * self._strips()

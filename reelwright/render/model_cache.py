@@ -10,6 +10,7 @@ import torch
 from models.runtime import Runtime
 from reelwright.plan.backends import Backends
 from reelwright.render.disk_caches import block_cache
+from reelwright.render.picture_cache import PictureCache
 from shared.kernels.select import load_kernels
 from shared.memory.device import release
 from shared.streamed_model import StreamedModel
@@ -26,6 +27,7 @@ class ModelCache:
     def __init__(self, device: str) -> None:
         self.device = torch.device(device)
         self.placed: WeakSet[Transformer] = WeakSet()  # the transformers that hold blocks in memory
+        self.pictures = PictureCache()
         self._parts: dict[str, tuple[object, Any]] = {}  # each part's key and model
         self._transformers: dict[object, Transformer] = {}
 

@@ -23,6 +23,7 @@ from reelwright.render.budget import Budget
 from reelwright.render.distributed import DistributedTransformers
 from reelwright.render.encoders import Encoders
 from reelwright.render.facts import Facts
+from reelwright.render.imports import has_libraries, import_libraries
 from reelwright.render.inputs import InputMedia
 from reelwright.render.model_cache import ModelCache
 from reelwright.render.progress import Progress
@@ -36,16 +37,28 @@ from shared.sampling.phases import Phase
 
 
 def render(
-    job: ResolvedJob, model: Model, files: Files, plan: Plan, models: ModelCache, monitor: Monitor, sink: FrameSink
+    job: ResolvedJob,
+    model: Model,
+    files: Files,
+    plan: Plan,
+    models: ModelCache,
+    monitor: Monitor,
+    sink: FrameSink,
+    later_prompts: Iterable[str] = (),
 ) -> Facts:
-    """Makes the job's video, and writes each frame to `sink` as soon as it is decoded."""
+    """Makes the job's video, and writes each frame to `sink` as soon as it is decoded.
+
+    `later_prompts` are those that later windows, shots and jobs will need. They may be encoded with this job's.
+    """
     windows = windows_of(job)
     phases = phases_of(job)
     first_step = phases[0].steps[0].index
 
-    runtime = model.spec.runtime(files)
-    media = InputMedia(job)
-    recent_frames = deque(media.continued_frames(), maxlen=job.overlap)  # the next window continues from these
+    with monitor.timed("import"):
+        runtime = model.spec.runtime(files)
+    with monitor.timed("condition"):
+        media = InputMedia(job)
+        recent_frames = deque(media.continued_frames(), maxlen=job.overlap)  # the next window continues from these
     recent_latents: Tensor | None = None  # the same frames as they were denoised
     saved = ResumeStore(job, model.spec, files, monitor)
     progress = Progress(len(windows), range(first_step, job.steps), monitor)
@@ -56,15 +69,22 @@ def render(
     accuracy = AccuracyCheck(job, model, runtime, transformers.paths.values(), monitor)
     # If an earlier job's accuracy check changed the precision, switch now.
     # Otherwise `make_room_for` would free the blocks that are still loaded in that precision.
-    budget.plan = accuracy.recall(budget.plan)
-    _reset_peak_vram(models.device)
+    with monitor.timed("check"):
+        budget.plan = accuracy.recall(budget.plan)
+    with monitor.timed("setup"):
+        _reset_peak_vram(models.device)
 
+    def load_while_importing() -> None:
+        with monitor.timed("import"), transformers.loading_ahead():
+            import_libraries(model.family)
+
+    @monitor.timed("condition")
     def condition(window: Window) -> Denoising:
         """Encodes the window's prompts, images and videos, and draws its noise."""
         inputs = media.for_window(window, np.stack(recent_frames) if window.lead else None, recent_latents)
         transformers.make_room_for(phases[0].expert)
-        texts = [encoders.encode_text(prompt) for prompt in _prompts(job, window, phases)]
-        with monitor.timed("load"), budget.enforced():
+        texts = [encoders.encode_text(prompt, later_prompts) for prompt in _prompts(job, window, phases)]
+        with monitor.timed("check"), budget.enforced():
             budget.plan = accuracy.check(budget.plan, texts[0])
         progress.prepare_previews(encoders)
         return runtime.begin(inputs, texts, _sampling(job, window, first_step, budget.plan), encoders)
@@ -85,6 +105,8 @@ def render(
     sparse_tallies: list[list[int]] = []
     skipped_steps: list[int] = []
     with closing(media):
+        if not has_libraries():
+            budget.retry_on_oom(load_while_importing)
         for window in windows:
             latents, state = saved.load(window)
             if latents is None:
@@ -113,8 +135,7 @@ def render(
                     recent_frames.append(frame)
                     sink.write(frame)
 
-    sink.finish()
-    saved.discard()
+    sink.finish(on_saved=saved.discard)
     if not saved.was_used:  # a resumed job did only part of the work, so its times would mislead
         record_times(budget.plan, monitor.seconds)
     return Facts(

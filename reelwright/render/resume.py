@@ -41,7 +41,8 @@ class ResumeStore:
 
     def load(self, window: Window) -> tuple[Tensor | None, dict[str, Tensor] | None]:
         """What an earlier run left of the window: its finished latents, or else its denoiser's state, or neither."""
-        entry = latent_cache().get((self._key, window.index))
+        with self._monitor.timed("resume"):
+            entry = latent_cache().get((self._key, window.index))
         if not entry:
             return None, None
         self.was_used = True
@@ -76,7 +77,8 @@ class ResumeStore:
 
     def _save(self, window: Window, tensors: Mapping[str, Tensor]) -> None:
         try:
-            latent_cache().put((self._key, window.index), tensors)
+            with self._monitor.timed("resume"):
+                latent_cache().put((self._key, window.index), tensors)
         except UserError as error:  # the disk is full, but the video's space is reserved, so the job can go on
             self._monitor.notice(str(error))
         self._saved_at = time.monotonic()

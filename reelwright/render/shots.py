@@ -143,9 +143,10 @@ class _StoreSink(ExitStack):
         with _saving():
             self._write(frame)
 
-    def finish(self) -> None:
+    def finish(self, on_saved: Callable[[], None] = lambda: None) -> None:
         with _saving():
             self.close()
+        on_saved()
 
 
 def _save_ending(stored: LosslessFrames, stop: int, count: int) -> Path:

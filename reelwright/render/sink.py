@@ -8,7 +8,7 @@ import numpy as np
 
 
 class FrameSink(Protocol):
-    """Takes one video, a frame at a time. `reelwright.output.ClipWriter` is the sink that saves it."""
+    """Takes one video, a frame at a time. `reelwright.output.WriteBehind` is the sink that saves it."""
 
     def start(self, attention: str) -> None:
         """Called before the first frame, with the attention that has run so far, for the video's record."""
@@ -16,8 +16,8 @@ class FrameSink(Protocol):
     def write(self, frame: np.ndarray) -> None:
         """Takes the next frame, uint8 [height, width, 3]."""
 
-    def finish(self) -> None:
-        """Called after the last frame. When it returns, the video is complete on disk."""
+    def finish(self, on_saved: Callable[[], None] = lambda: None) -> None:
+        """Called after the last frame. It calls `on_saved`, perhaps later and on another thread, once all is saved."""
 
 
 @dataclass(frozen=True)
@@ -32,5 +32,5 @@ class CallbackSink:
     def write(self, frame: np.ndarray) -> None:
         self.on_frame(frame)
 
-    def finish(self) -> None:
-        pass
+    def finish(self, on_saved: Callable[[], None] = lambda: None) -> None:
+        on_saved()

@@ -1,8 +1,9 @@
 """Loads a job's transformers within the memory plan, and runs each phase of denoising on the right one."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +13,8 @@ from models.runtime import Denoising, Runtime
 from reelwright.render.budget import Budget
 from reelwright.render.model_cache import ModelCache, Transformer
 from shared.attention.router import Attention
+from shared.background import Background
+from shared.errors import Cancelled
 from shared.execution import Execution
 from shared.kernels.select import load_kernels
 from shared.memory.device import paced
@@ -56,17 +59,39 @@ class Transformers:
         plan = self._budget.plan
         both_fit = plan.needs.experts > 1
         paths = self.paths if both_fit else {expert: self.paths[expert]}
-        transformers = self._models.transformers(self._runtime, paths, plan.backends)
+        with self._monitor.timed("load"):
+            transformers = self._models.transformers(self._runtime, paths, plan.backends)
+        for number, transformer in transformers.items():
+            # The plan allows for this job's LoRAs only.
+            transformer.drop_loras(unless_among=[phase.loras for phase in self._phases if phase.expert == number])
         for number, transformer in transformers.items():
             if transformer in self._models.placed:
-                self._place_blocks(transformer, number)
+                self._place_blocks(transformer, number, self._monitor)
         return transformers
 
     def load(self, expert: int) -> dict[int, Transformer]:
         """As `make_room_for`, and then loads the expert's blocks."""
         transformers = self.make_room_for(expert)
-        self._place_blocks(transformers[expert], expert)
+        self._place_blocks(transformers[expert], expert, self._monitor)
         return transformers
+
+    @contextmanager
+    def loading_ahead(self) -> Iterator[None]:
+        """Loads blocks on a thread for as long as the `with` block lasts. Those that are left load when needed."""
+        transformers = self.make_room_for(self._phases[0].expert)
+        stop = Event()
+
+        def load() -> None:
+            with suppress(Cancelled):
+                for expert, transformer in transformers.items():
+                    self._place_blocks(transformer, expert, Monitor(is_cancelled=stop.is_set))
+
+        with Background("loader") as loader:
+            loader.submit(load)
+            try:
+                yield
+            finally:
+                stop.set()
 
     def denoise(self, phase: Phase, denoiser: Denoising, on_ready: OnReady, on_step: OnStep) -> None:
         """Takes the phase's remaining steps."""
@@ -81,6 +106,7 @@ class Transformers:
         transformer = transformers[phase.expert]
         upcoming_files = self._files_to_read_ahead(phase, transformers)
         with (
+            self._monitor.timed("setup"),
             self._budget.enforced(),
             self._running(transformer, phase) as model,
             reading_ahead(upcoming_files, plan.spare_ram()),
@@ -90,15 +116,15 @@ class Transformers:
             with self._monitor.timed("denoise"):
                 denoiser.run(model, execution, phase.steps, on_step)
 
-    def _place_blocks(self, transformer: Transformer, expert: int) -> None:
+    def _place_blocks(self, transformer: Transformer, expert: int, monitor: Monitor) -> None:
         """Puts each block where the plan wants it: on the device, in RAM, or in its file."""
         plan = self._budget.plan
         if plan.machine.offload == "mmgp":
             return
         self._models.placed.add(transformer)  # before loading, since a failed load may still hold memory
         share = plan.share(expert)
-        with self._monitor.timed("load"), self._budget.enforced():
-            transformer.store.arrange(share.resident, share.pinned, self._monitor, share.pageable)
+        with monitor.timed("load"), self._budget.enforced():
+            transformer.store.arrange(share.resident, share.pinned, monitor, share.pageable)
 
     def _files_to_read_ahead(self, phase: Phase, transformers: dict[int, Transformer]) -> list[Path]:
         """The files of a later expert that is not loaded yet."""

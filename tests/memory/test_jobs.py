@@ -113,7 +113,7 @@ def test_a_failed_decode_is_rerun_without_denoising(runner, job, spy, monkeypatc
 
 def test_models_stay_loaded_and_prompts_encoded_across_seeds_and_attention_modes(runner, job, spy):
     runner.generate(job.model_copy(update={"attention": "int8"}))
-    loads, encodings = spy(BlockSource, "load"), spy(TextEncoder, "encode")
+    loads, encodings = spy(BlockSource, "load"), spy(TextEncoder, "encode_all")
     for attention in ("sdpa", "int8"):
         assert runner.generate(job.model_copy(update={"seed": 4, "attention": attention})).attention == attention
     assert loads == encodings == []

@@ -7,6 +7,7 @@ import os
 import random
 import signal
 import sys
+import threading
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
@@ -35,6 +36,7 @@ KILLED_IN = tuple(
         *("reelwright/output", "reelwright/queue", "reelwright/runner.py", "reelwright/cli/jobs.py"),
         *("reelwright/cli/batch_run.py", "reelwright/batch/history.py"),
         *("reelwright/batch/seeds.py", "shared/files.py", "shared/owned_folders.py", "shared/media/video.py"),
+        "shared/background.py",
     ]
 )
 PATIENCE = 60  # seconds
@@ -85,7 +87,8 @@ class Worker:
             assert entry.error == "The worker died." or "stopped twice" in entry.error
         self.queue.retry_failed()
         while entry := self.lease.claim():
-            worker.run(entry)
+            worker.start(entry)
+        worker.wait()
 
     def after_a_kill(self, dice):
         if dice.random() < 0.5:  # otherwise the whole app was killed
@@ -113,10 +116,12 @@ def traced(run, on_line):
 
     earlier = sys.gettrace()
     sys.settrace(trace)
+    threading.settrace(trace)  # videos are written, saved and reported on other threads
     try:
         run()
     finally:
         sys.settrace(earlier)
+        threading.settrace(earlier)
 
 
 def was_killed(run, line, passes):

@@ -28,15 +28,15 @@ TINY_TRANSFORMER = {
     "time_embed_hidden_dim": 48,
     "time_embed_dim": 16,
 }
+# A single file has no config. So what shapes do not show, such as a head's width, is as in the published parts.
 TINY_VAE = {
-    "block_out_channels": (8, 8, 8, 8),
+    "block_out_channels": (32, 32, 32, 64),
     "layers_per_block": 1,
     "spatial_downsample_factors": (2, 2, 2, 2),
     "temporal_downsample_factors": (1, 2, 2, 1),
-    "norm_num_groups": 4,
-    "decoder_num_layers": 1,
+    "decoder_num_layers": 2,
     "decoder_num_attention_heads": 2,
-    "decoder_attention_head_dim": 8,
+    "decoder_ffn_mult": 1,
 }
 TINY_AUDIO_VAE = {
     "encoder_dim": 2,
@@ -52,17 +52,17 @@ TINY_TEXT = {
     "num_hidden_layers": 51,  # diffusers needs one more than the 50 that run
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
-    "head_dim": 16,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [4, 2, 2]},
+    "head_dim": 128,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]},
 }
 TINY_VISION = {
-    "depth": 3,
-    "hidden_size": 16,
+    "depth": 25,
+    "hidden_size": 64,
     "intermediate_size": 16,
-    "num_heads": 2,
+    "num_heads": 16,
     "out_hidden_size": 32,
     "num_position_embeddings": 16,
-    "deepstack_visual_indexes": [0, 1, 2],
+    "deepstack_visual_indexes": [8, 16, 24],
 }
 _MARKERS = {  # the config's key for each of the tokens that stand around or for an image
     "vision_start_token_id": "<|vision_start|>",
@@ -74,7 +74,7 @@ _SPARE_TOKENS = 12  # the real embedding has more rows than its tokenizer has to
 
 
 def write_tiny_h3(folder: Path, **changes: Any) -> None:
-    """A whole model of a million parameters. `changes` go to the transformer's config."""
+    """A whole model of a few million parameters. `changes` go to the transformer's config."""
     with torch.device("meta"):
         transformer = MiniMaxH3Transformer3DModel(**TINY_TRANSFORMER | changes)
     write_transformer(folder / "transformer", transformer, torch.float32)
@@ -85,9 +85,10 @@ def write_tiny_h3(folder: Path, **changes: Any) -> None:
     write_index(folder)
 
 
-def byte_tokenizer() -> Any:
-    """Qwen's tokenizer with one token for each byte, and the markers of an image."""
-    vocabulary = {symbol: index for index, symbol in enumerate(sorted(ByteLevel.alphabet()))}
+def byte_tokenizer(unused: int = 0) -> Any:
+    """Qwen's tokenizer with one token for each byte, that many unused ones, and the markers of an image."""
+    symbols = [*sorted(ByteLevel.alphabet()), *(f"unused{number}" for number in range(unused))]
+    vocabulary = {symbol: index for index, symbol in enumerate(symbols)}
     return Qwen2TokenizerFast(vocab=vocabulary, merges=[], extra_special_tokens=list(_MARKERS.values()))
 
 

@@ -14,6 +14,7 @@ from transformers import Qwen2VLImageProcessorPil, Qwen3VLConfig, Qwen3VLModel
 
 from models.h3.text_config import (
     EMBEDDING,
+    FIRST_EXTRA_ID,
     IMAGE_PATCH,
     LAYERS,
     MERGE,
@@ -34,7 +35,6 @@ from shared.weights.stored import StoredWeight
 EXTRA_TOKENS = (
     "<d>", "</d>", "<|cutoff|>", "<|lyrics_start|>", "<|lyrics_end|>", "<|caption_start|>", "<|caption_end|>",
 )  # fmt: skip
-FIRST_EXTRA_ID = 151669
 IMAGE_START, IMAGE_PAD, IMAGE_END = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
 _MARKERS = IMAGE_START, IMAGE_PAD, IMAGE_END, "<|video_pad|>"
 _PADDING = "<|endoftext|>"

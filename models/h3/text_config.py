@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 LAYERS = 50  # H3 takes the hidden state after this many, with no final norm
 MOST_PROMPT_TOKENS = 4096
+FIRST_EXTRA_ID = 151669  # of the tokens that H3 adds to Qwen3's
 IMAGE_PATCH = 16  # pixels along each side
 MERGE = 2  # patches along each side of an image's token
 EMBEDDING = "language_model.embed_tokens.weight"

@@ -72,17 +72,18 @@ def read_shapes(path: Path, skip_extras: bool = False) -> Shapes:
 
 
 @remembered
-def packed_block_bytes(path: Path, linear_bytes: int) -> int | None:
+def packed_block_bytes(path: Path, linear_bytes: int, without: str = "") -> int | None:
     """The bytes of the largest block in memory, or None if the checkpoint has no packed weights.
 
     Packed matrices stay packed. The other matrices take `linear_bytes` for each value.
+    Tensors with `without` in their names are not counted.
     """
     header = read_header(path)
     sizes = Counter[str]()  # by block
     has_packed = False
     for name, part in find_parts(path, header).items():
         block = re.match(r"(.*\.)?(vace_)?blocks\.\d+\.", name)
-        if not block:
+        if not block or (without and without in name):
             continue
         shape = part.entry.shape
         if len(shape) != 2 or not name.endswith(".weight"):

@@ -29,12 +29,16 @@ class WeightReader:
 
 
 @contextmanager
-def loaded(model: nn.Module, reader: WeightReader, prefix: str) -> Iterator[None]:
-    """Gives a model on the meta device its weights for a while, each in the dtype that it has there."""
+def loaded(model: nn.Module, reader: WeightReader, prefix: str, skip: str | None = None) -> Iterator[None]:
+    """Gives a model on the meta device its weights for a while, each in the dtype that it has there.
+
+    `prefix` is the model's name in the checkpoint. Modules whose names start with `skip` stay empty.
+    """
     with ExitStack() as stack:
         for name, module in model.named_modules(prefix=prefix):
-            stack.callback(_unload, module)
-            _load(module, reader=reader, name=name)
+            if not (skip and name.startswith(skip)):
+                stack.callback(_unload, module)
+                _load(module, reader=reader, name=name)
         yield
 
 

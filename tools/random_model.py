@@ -27,6 +27,7 @@ VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "i2v-experts": ({"in_channels": 36}, {"_class_name": "WanImageToVideoPipeline", "boundary_ratio": 0.9}),
     "ti2v": ({"in_channels": 48, "out_channels": 48}, {"expand_timesteps": True}),
     "vace": ({"vace_layers": [0, 1]}, {"_class_name": "WanVACEPipeline"}),
+    "vace-experts": ({"vace_layers": [0, 1]}, {"_class_name": "WanVACEPipeline", "boundary_ratio": 0.875}),
 }
 
 

@@ -57,7 +57,7 @@ class WanSpec:
             needs_last_frame=bool(config.image_positions),
             can_continue=self.conditioning != "text",
             has_control=self.conditioning == "vace",
-            may_be_expert=not config.image_dim and not config.vace_layers,
+            may_be_expert=not config.image_dim,
             layers=config.layers,
             heads=config.heads,
             head_width=config.dim // config.heads,

@@ -14,12 +14,12 @@ from shared.weights.hub import HubSource
 # For each 8-bit precision, the file formats that suit it, the best first. Every other precision wants "full".
 # An fp8 file converts to int8, and is half the download. Plain int8 runs unrotated, so outliers hurt it most.
 _PREFERRED_ON_DISK: dict[str | None, list[str]] = {
-    "fp8": ["fp8", "full"],
-    "int8": ["rotated int8", "full", "fp8", "int8"],
+    "fp8": ["fp8", "full", "gguf q8"],
+    "int8": ["rotated int8", "full", "fp8", "int8", "gguf q8"],
 }
 _PREFERRED_DOWNLOADS: dict[str | None, list[str]] = {
-    "fp8": ["fp8", "full"],
-    "int8": ["rotated int8", "int8", "fp8", "full"],
+    "fp8": ["fp8", "gguf q8", "full"],
+    "int8": ["rotated int8", "int8", "fp8", "gguf q8", "full"],
 }
 
 

@@ -39,7 +39,7 @@ class Definition(Schema):
     transformer: Config | None = None  # the dimensions, so that a job can be planned before the download
     sources: dict[str, Sources]  # for each part, where its weights can come from, the best first
     caches: str | None = None  # the file in `defaults/caches` that holds its step caches' constants
-    hint: str | None = None  # a word in a file's name that tells this model from others of the same shape
+    hint: str | None = None  # the words in a file's name that tell this model from others of the same shape
     notice: str | None = None  # shown with every job, and recorded in its video
     vocabulary: tuple[str, ...] | None = None  # the only words that it knows; set for the demo
 

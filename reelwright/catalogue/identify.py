@@ -167,7 +167,7 @@ def _closest_bundled(family: str, spec: Spec, path: Path, is_expert: bool) -> tu
         """A sort key for how well a bundled model matches, with the most important criterion first."""
         bundled = spec_of(definition)
         has_same_shape = bundled.config == spec.config
-        has_hint = bool(definition.hint and definition.hint in path.name.lower())
+        has_hint = bool(definition.hint and all(word in path.name.lower() for word in definition.hint.split()))
         is_demo = definition.transformer is None
         # The demo matches only an identical config, and a model with a hint only a name that contains it.
         is_eligible = has_same_shape if is_demo else has_hint or not definition.hint

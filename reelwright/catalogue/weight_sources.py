@@ -22,7 +22,8 @@ class WeightSource(Schema):
     path: str | None = Field(default=None, min_length=1, max_length=4096)
     name: str | None = None  # a glob pattern, for the user's model folders
     words: tuple[str, ...] = ()  # what every published name of it says, in whatever format the file is stored
-    stored: Literal["full", "fp8", "int8", "rotated int8", "nvfp4", "gguf"] = "full"  # full: 16 bits or more
+    # "full" is 16 bits or more. "gguf q8" is GGUF's Q8_0, which serves as an 8-bit download.
+    stored: Literal["full", "fp8", "int8", "rotated int8", "nvfp4", "gguf", "gguf q8"] = "full"
     bytes: int = Field(default=0, ge=0)  # approximate, so that a download's size can be stated offline
     revision: str | None = None
     files: tuple[str, ...] = ()  # glob patterns, for a folder in which only some are needed

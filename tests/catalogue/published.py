@@ -30,6 +30,8 @@ NEW_VAE_KEYS = ("scale_factor", "patch_size", "in_channels", "out_channels", "is
 def publish(server, id, tiny_wan, precision):
     real = find_model(id).for_precision(precision)
     sizes = {"dim": 64, "heads": 2, "ffn_dim": 96, "layers": 2, "text_dim": 32}
+    if real.locations["transformer"].suffix == ".gguf":  # such a file does not state its heads
+        sizes |= {"dim": 128, "heads": 1}
     sizes |= {"image_dim": real.spec.config.image_dim and 32, "vace_layers": real.spec.config.vace_layers[:1]}
     config = replace(real.spec.config, **sizes, sla_width=real.spec.config.sla_width and 32)
     finetunes_folder().mkdir(parents=True)
@@ -38,7 +40,7 @@ def publish(server, id, tiny_wan, precision):
     for source in real.missing_sources():
         part = next(part for path, part in parts.items() if path and path.match(f"{source.repo}/{source.path}"))
         files = server.repos.setdefault(source.repo, {"transformer_2/unwanted.safetensors": b"fp32"})
-        if source.path.endswith(".safetensors"):
+        if source.path.endswith((".safetensors", ".gguf")):
             files[source.path] = _single_file(part, source.path, config)
         elif source.path.endswith(".pth"):
             torch.save(random_state(config), "transformer")
@@ -59,7 +61,8 @@ def _single_file(part, name, config):
         model = CLIPVisionModelWithProjection(CLIPVisionConfig(patch_size=14, **TINY_CLIP))
         shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         return save(_random(shapes) | {"vision_model.embeddings.position_ids": torch.arange(257)[None]})
-    layout = "scaled-older" if "fp8_scaled" in name else "plain-e4m3" if "fp8" in name else "comfy"
+    layouts = {"fp8_scaled": "scaled-older", "fp8": "plain-e4m3", ".gguf": "gguf"}
+    layout = next((layout for word, layout in layouts.items() if word in name), "comfy")
     WRITERS[layout](Path("transformer"), random_weights(config))
     return Path("transformer").read_bytes()
 

@@ -23,10 +23,19 @@ OFFICIAL = {
     "wan2.1-i2v-14b-720p": ("1280x720", 81, 16, 16, 40, 5, 5, None, None, 46.0, 29.6),
     "wan2.1-flf2v-14b": ("1280x720", 81, 16, 16, 50, 16, 5, None, None, 46.0, 29.6),
     "wan2.1-vace-1.3b": ("832x480", 81, 16, 16, 50, 16, 5, None, None, 16.2, 16.2),
-    "wan2.1-vace-14b": ("1280x720", 81, 16, 16, 50, 16, 5, None, None, 46.6, 46.6),
+    "wan2.1-vace-14b": ("1280x720", 81, 16, 16, 50, 16, 5, None, None, 46.6, 30.6),
     "wan2.2-ti2v-5b": ("1280x704", 121, 24, 32, 50, 5, 5, None, None, 22.8, 22.8),
     "wan2.2-t2v-a14b": ("1280x720", 81, 16, 16, 40, 12, 4, 3, 875, 69.1, 40.5),
     "wan2.2-i2v-a14b": ("1280x720", 81, 16, 16, 40, 5, 3.5, None, 900, 69.1, 40.5),
+    "wan2.1-fun-inp-14b": ("832x480", 81, 16, 16, 50, 3, 6, None, None, 46.0, 46.0),
+    "wan2.2-fun-inp-a14b": ("832x480", 81, 16, 16, 50, 5, 6, None, 900, 69.1, 40.5),
+    "wan2.2-fun-vace-a14b": ("832x480", 81, 16, 16, 50, 12, 5, None, 875, 81.3, 46.6),
+}
+# The Fun models have the tensors of the models that they were trained from.
+TRAINED_FROM = {
+    "wan2.1-fun-inp-14b": "wan2.1-i2v-14b-480p",
+    "wan2.2-fun-inp-a14b": "wan2.2-i2v-a14b",
+    "wan2.2-fun-vace-a14b": "wan2.1-vace-14b",
 }
 
 
@@ -68,21 +77,23 @@ def for_job(precision_chosen, folders, **options):
 def test_a_definition_has_the_shapes_of_its_manifests_and_the_official_defaults(id):
     model = find_model(id)
     for naming in ("original", "diffusers"):
-        assert TransformerConfig.from_shapes(published(id, naming)) == model.spec.config
+        assert TransformerConfig.from_shapes(published(TRAINED_FROM.get(id, id), naming)) == model.spec.config
     job, sizes = model.definition.defaults, [model.for_precision(kind).download_bytes() for kind in ("bf16", "fp8")]
     assert OFFICIAL[id] == (
         *(job.size, job.frames, model.fps, model.definition.size_multiple),
         *(job.steps, job.shift, job.guidance, job.guidance_low, job.boundary),
         *(round(size / 1e9, 1) for size in sizes),
     )
-    prefix = "镜头切换，镜头晃动，" if "flf2v" in id else "镜头晃动，" if "2.1-i2v" in id else ""  # noqa: RUF001
+    base = TRAINED_FROM.get(id, id)
+    prefix = "镜头切换，镜头晃动，" if "flf2v" in id else "镜头晃动，" if "2.1-i2v" in base else ""  # noqa: RUF001
     assert job.negative_prompt.startswith(prefix + "色调艳丽")
 
 
 def test_every_manifest_has_a_definition_and_all_share_their_encoders():
     names = {path.name.removesuffix(".original.json.gz") for path in DATA.glob("manifests/wan*b*.original.json.gz")}
     distilled = {id for id in bundled_files() if "fastwan" in id or "turbowan" in id}
-    assert names == OFFICIAL.keys() == bundled_files().keys() - {"demo", *distilled}
+    assert names | TRAINED_FROM.keys() == OFFICIAL.keys()
+    assert OFFICIAL.keys() == bundled_files().keys() - {"demo", "wan2.1-fun-inp-1.3b", *distilled}
     files = [find_model(id).locations for id in bundled_files() if id != "demo"]
     counts = [len({one[part] for one in files}) for part in ("text_encoder", "tokenizer", "vae")]
     assert counts == [1, 1, 2]
@@ -94,6 +105,8 @@ def test_every_manifest_has_a_definition_and_all_share_their_encoders():
         *((id, id, "tuned") for id in ("wan2.1-t2v-1.3b", "wan2.1-t2v-14b", "wan2.1-flf2v-14b", "wan2.1-vace-14b")),
         ("wan2.1-i2v-14b-480p", "wan2.1-i2v-14b-480p", "tuned"),
         ("wan2.1-i2v-14b-720p", "wan2.1-i2v-14b-480p", "tuned_720P"),
+        ("wan2.1-fun-inp-14b", "wan2.1-i2v-14b-480p", "Wan2.1-Fun-InP-14B_fp8_e4m3fn"),
+        ("wan2.1-i2v-14b-480p", "wan2.1-i2v-14b-480p", "funny_cats"),
         ("wan2.2-ti2v-5b", "wan2.2-ti2v-5b", "tuned_720p"),
         ("wan2.2-fastwan-5b", "wan2.2-ti2v-5b", "FastWan2.2"),
         ("wan2.1-t2v-14b", "wan2.1-t2v-14b", "high_detail"),
@@ -236,7 +249,7 @@ def test_the_download_is_the_smallest_that_serves_the_precision():
 def test_only_organisations_are_downloaded_from():
     sources = [part for definition in read_definitions().values() for part in definition.sources.values()]
     owners = {candidate.repo.split("/")[0] for part in sources for candidate in part if candidate.repo}
-    assert owners == {"Wan-AI", "Comfy-Org", "FastVideo", "TurboDiffusion"}
+    assert owners == {"Wan-AI", "alibaba-pai", "Comfy-Org", "FastVideo", "QuantStack", "TurboDiffusion"}
 
 
 @pytest.mark.parametrize("task", ["i2v", "t2v"])

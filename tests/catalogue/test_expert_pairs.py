@@ -6,6 +6,7 @@ from math import prod
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from reelwright import Job, UserError
 from reelwright.catalogue.model import find_model
@@ -111,6 +112,28 @@ def test_model_low_names_a_file_a_model_or_none():
         assert rerun(job) == (job, expected)
 
 
+@pytest.mark.parametrize(
+    ("name", "shapes", "taken_for"),
+    [
+        ("Wan2_2_Fun_VACE_A14B_{}_mbf16", "wan2.1-vace-14b", "wan2.2-fun-vace-a14b"),
+        ("Wan2.2-VACE-Fun-A14B-{}-noise", "wan2.1-vace-14b", "wan2.2-fun-vace-a14b"),
+        ("wan2.2_fun_inpaint_{}_noise_14B_bf16", I2V_A14B, "wan2.2-fun-inp-a14b"),
+        ("funfair_{}_noise", I2V_A14B, I2V_A14B),
+    ],
+)
+def test_the_experts_of_a_fun_model_are_paired_and_get_its_defaults(name, shapes, taken_for):
+    files = tuple(checkpoint(name.format(level), shapes) for level in ("HIGH", "LOW"))
+    job, experts, _ = resolved(files[0], **({"image": picture()} if shapes == I2V_A14B else {}))
+    defaults = find_model(taken_for).definition.defaults
+    assert experts == files
+    assert (job.steps, job.guidance, job.boundary) == (defaults.steps, defaults.guidance, defaults.boundary)
+
+
+def picture():
+    Image.new("RGB", (64, 64)).save("start.png")
+    return "start.png"
+
+
 def test_none_wins_over_a_partner():
     high, low = checkpoint("mix_high_noise"), checkpoint("mix_low_noise")
     assert [resolved(file, "none")[1] for file in (high, low)] == [(high, None), (low, None)]
@@ -130,7 +153,7 @@ def test_none_wins_over_a_partner():
         ("wan2.1-t2v-14b", ("a_low", A14B), "one expert"),
         (("a", "wan2.1-t2v-1.3b"), ("b", "wan2.1-t2v-1.3b"), "one expert"),
         (("a", "wan2.1-vace-1.3b"), A14B, "one expert"),
-        (("a_high_noise", "wan2.1-vace-1.3b"), None, "cannot be paired.*none"),
+        (("a_high_noise", "wan2.1-i2v-14b-480p"), None, "cannot be paired.*none"),
     ],
 )
 def test_a_pair_that_cannot_run_is_refused(model, low, message):

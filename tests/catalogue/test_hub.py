@@ -98,7 +98,7 @@ def first_runs():
     for id, file in bundled_files().items():
         for candidate in read_definition(file).sources["transformer"]:
             if candidate.repo:
-                yield id, "fp8" if candidate.stored == "fp8" else "fp32"
+                yield id, "fp8" if candidate.stored in ("fp8", "gguf q8") else "fp32"
 
 
 @pytest.mark.parametrize(("id", "precision"), list(first_runs()))
@@ -112,7 +112,7 @@ def test_the_first_run_of_each_model_from_files_laid_out_as_published(cli, serve
     assert (status, line["error"]) == (0, None)
     frames = read_pngs(line["output"])
     assert (frames.shape, len(np.unique(frames)) > 20) == ((5, 32, 32, 3), True)
-    assert any("fp8" in name for name in server.fetched()) == (precision == "fp8")
+    assert any("fp8" in name or "Q8_0" in name for name in server.fetched()) == (precision == "fp8")
 
 
 def test_an_unreachable_hub_points_to_a_folder_or_the_demo(cli):

@@ -327,9 +327,10 @@ def test_the_listing_says_what_each_file_is_and_why_others_were_passed_over():
     text = listing("--model-folder", "typo").stdout
     for expected in (
         r"14.\d GB +fp8 +wan2\S+: 14B image-to-video transformer, low noise. Used by wan2.2-i2v-a14b",
-        r"ink.safetensors: LoRA for 1.3B models. Suits wan2.1-t2v-1.3b, wan2.1-turbowan-1.3b, wan2.1-vace-1.3b\n",
-        r"wink_high_noise.* LoRA for 14B models, high noise. "
-        r"Suits wan2.2-i2v-a14b, wan2.2-t2v-a14b, wan2.2-turbowan-i2v-a14b\n",
+        r"ink.safetensors: LoRA for 1.3B models. "
+        r"Suits wan2.1-fun-inp-1.3b, wan2.1-t2v-1.3b, wan2.1-turbowan-1.3b, wan2.1-vace-1.3b\n",
+        r"wink_high_noise.* LoRA for 14B models, high noise. Suits wan2.2-fun-inp-a14b, wan2.2-fun-vace-a14b, "
+        r"wan2.2-i2v-a14b, wan2.2-t2v-a14b, wan2.2-turbowan-i2v-a14b\n",
         r'flux.safetensors": It is no part of a model',
         r't5xxl_fp16.safetensors": It is no part of a model',
         r'fun.safetensors" takes 48 channels',

@@ -123,6 +123,13 @@ def test_vace_with_a_video_a_mask_and_references(ours, theirs, saved, clip):
     assert_other(ours("vace", **inputs, control_mask=saved(255 - masks)), expected)
 
 
+def test_vace_with_two_experts_that_each_have_their_own_control_blocks(ours, theirs, saved, clip):
+    expected = theirs(WanVACEPipeline, "vace-experts", video=pictures(clip[:9]), guidance_scale_2=2)
+    inputs = {"control_video": saved(clip[:9]), "guidance_low": 2}
+    assert_same(ours("vace-experts", **inputs), expected)
+    assert_other(ours("vace-experts", **inputs, boundary=0), expected)
+
+
 def test_vace_from_text_alone(ours, theirs):
     assert_same(ours("vace"), theirs(WanVACEPipeline, "vace"))
 

@@ -279,11 +279,13 @@ class Runner:
             spare_ram = self.machine.budget.ram - PROCESS_RAM
             with monitor.timed("import"), reading_ahead(weight_files(first_expert), spare_ram):
                 import_pipeline()
+        from reelwright.control.stage import with_control_ready
         from reelwright.render.model_cache import ModelCache
         from reelwright.render.pipeline import render
 
         if self._models is None:
             self._models = ModelCache(self.machine.device)
+        job = with_control_ready(job, self.settings, self.machine.device, monitor, self.evict_blocks)
         return render(job, task.model, files, task.plans[index], self._models, monitor, sink, later_prompts)
 
 

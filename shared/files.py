@@ -1,10 +1,11 @@
 """File helpers: noticing changes, testing paths that users type, and atomic writes."""
 
+import hashlib
 import os
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,6 +18,15 @@ def stamp(path: Path) -> list[tuple[str, int, int]]:
     """
     files = sorted(path.iterdir()) if path.is_dir() else [path]
     return [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()]
+
+
+def digest(path: Path) -> str:
+    """A hash of a file's contents, or of those of a folder's files in order."""
+    digests = []
+    for name, _, _ in stamp(path):
+        with Path(name).open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return ",".join(digests)
 
 
 def is_file(path: str | Path) -> bool:
@@ -65,6 +75,30 @@ def remove(path: Path) -> None:
             shutil.rmtree(path)
         else:
             path.unlink()
+
+
+def trim_folder(folder: Path, cap: int, in_use: Collection[Path]) -> None:
+    """Deletes the entries that changed longest ago, until the folder holds at most `cap` bytes or only `in_use`."""
+    entries = sorted(folder.glob("*"), key=last_change)
+    sizes = [_size(entry) for entry in entries]
+    excess = sum(sizes) - cap
+    for entry, size in zip(entries, sizes, strict=True):
+        if excess > 0 and entry not in in_use:
+            remove(entry)
+            excess -= size
+
+
+def _size(entry: Path) -> int:
+    with suppress(OSError):  # another process has just deleted it
+        return sum(size for _, size, _ in stamp(entry))
+    return 0
+
+
+def last_change(path: Path) -> int:
+    """When a file or a folder was last changed, in nanoseconds, or 0 if it is gone."""
+    with suppress(OSError):
+        return path.stat().st_mtime_ns
+    return 0
 
 
 def days_unchanged(path: Path) -> float:

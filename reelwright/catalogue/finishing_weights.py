@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from reelwright.catalogue.control_weights import extractor_downloads
 from reelwright.catalogue.local_files import scan
 from reelwright.job.options import Job
 from reelwright.job.schema import suggest
@@ -63,13 +64,13 @@ def find_upscaler(name: str, settings: Settings) -> Network[UpscalerLayout]:
 
 
 def downloads_for(job: Job, settings: Settings) -> list[HubSource]:
-    """The downloads that the job's finishing may use, fetched or not. The user's own files spare them."""
+    """The downloads that the job's extraction and finishing may use, fetched or not, less the user's own files."""
     sources = []
     if job.output_fps and job.interpolator != "ffmpeg":
         sources.append(find_rife(job.interpolator or "auto", settings).source)
     if job.output_size and job.upscaler and job.upscaler != "lanczos":
         sources.append(find_upscaler(job.upscaler, settings).source)
-    return [source for source in sources if source]
+    return [*extractor_downloads(job, settings), *filter(None, sources)]
 
 
 def listed_interpolators(settings: Settings) -> list[Path]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from models.family import Family, Files, Spec
 from models.registry import FAMILIES
 from reelwright.catalogue.choice import Chooser, Chosen
+from reelwright.catalogue.control_weights import download_extractors
 from reelwright.catalogue.definition import Definition, definition_files, read_definition
 from reelwright.catalogue.expert_pair import ALONE
 from reelwright.catalogue.identify import identify_path, with_low_expert
@@ -43,6 +44,7 @@ class Model:
     precision: str | None = None
     accepts_quantised: bool = True  # use a quantised file on disk, rather than download a more precise one
     loras: tuple[HubSource, ...] = ()  # the job's LoRAs that come from the hub
+    extractors: tuple[HubSource, ...] = ()  # the networks that prepare its control video and references, likewise
 
     @property
     def family(self) -> Family:
@@ -65,7 +67,7 @@ class Model:
     def identity(self) -> tuple[object, ...]:
         """Everything that decides which files it uses, as a cache key."""
         places = self.folders, self.downloads
-        return self.id, self.low, *places, self.precision, self.accepts_quantised, self._unused_parts
+        return self.id, self.low, *places, self.precision, self.accepts_quantised, self._unused_parts, self.extractors
 
     def require_licence(self) -> None:
         """Raises `UserError` if the model has a licence that the user must accept, and has not."""
@@ -76,8 +78,8 @@ class Model:
         return replace(self, precision=precision)
 
     def missing_sources(self) -> list[HubSource]:
-        """The parts and LoRAs that are still to be downloaded."""
-        sources = [*(chosen.source for chosen in self._chosen.values()), *self.loras]
+        """The parts, LoRAs and extractors that are still to be downloaded."""
+        sources = [*(chosen.source for chosen in self._chosen.values()), *self.loras, *self.extractors]
         return [source for source in dict.fromkeys(sources) if source and not source.is_on_disk(self.downloads)]
 
     def download_bytes(self) -> int:
@@ -90,6 +92,8 @@ class Model:
             notices.insert(0, f'{self.id} needs a download of about {readable_size(size)} into "{self.downloads}".')
             if warning := room_warning(self.missing_sources(), self.downloads):
                 notices.insert(1, warning)
+            if repos := dict.fromkeys(each.repo for each in self.extractors if not each.is_on_disk(self.downloads)):
+                notices.insert(1, f"That counts {' and '.join(repos)}, to prepare the job's inputs.")
             notices += self._library.problems
         return " ".join(notices) or None
 
@@ -100,7 +104,10 @@ class Model:
             monitor.notice(notice)
         if missing := self.missing_sources():
             with monitor.timed("download"):
-                _download(missing, self.downloads, monitor)
+                if extractors := [source for source in missing if source in self.extractors]:
+                    download_extractors(extractors, self.downloads, monitor)
+                if others := self.missing_sources():
+                    _download(others, self.downloads, monitor)
         for part, chosen in self._chosen.items():
             check_or_repair(partial(self.spec.check_part, part, chosen.path), chosen.source, self.downloads, monitor)
         for lora in self.loras:

@@ -14,10 +14,13 @@ from reelwright.job.paths import File
 from reelwright.job.schema import Schema, listed
 from reelwright.job.values import (
     AUDIO_NAMES,
+    BACKGROUNDS,
     CACHES,
+    CONTROLS,
     DRAWN_SEED,
     INTERPOLATORS,
     MAX_FRAMES,
+    MAX_MASK_GROWTH,
     MAX_NAME,
     MAX_OUTPUT_FPS,
     MAX_REPEAT,
@@ -31,7 +34,9 @@ from reelwright.job.values import (
     UPSCALERS,
     Attention,
     Audio,
+    Backgrounds,
     Cache,
+    Control,
     Files,
     Format,
     Guidance,
@@ -61,6 +66,13 @@ LENGTHS = ("frames", "seconds")
 PROMPTS = ("prompt", "negative_prompt", "window_prompts", "driving_prompt")
 GUIDANCES = ("guidance", "guidance_low")  # each is a number, or a list that is spread over the steps
 
+# The keys that act before sampling, and the input that each prepares.
+PREPARES = {
+    "control": "control_video",
+    "invert_mask": "control_mask",
+    "grow_mask": "control_mask",
+    "remove_background": "reference_images",
+}
 # The keys that act after sampling. Saved latents and shots do not depend on them.
 FINISHING = ("output_fps", "interpolator", "output_size", "upscaler", "audio", "metadata")
 # The keys that are used up when a job is resolved.
@@ -153,11 +165,21 @@ class Job(Schema):
         "Shots, made in order into one file. Each is a prompt, or a job's keys as JSON."
     )
     control_video: File | None = Field(default=None, description="VACE: a video of poses, depth, edges or footage.")
+    control: Control | None = _omitted_if_unset(f"VACE: what to extract from control_video: {', '.join(CONTROLS)}.")
     control_mask: ImageFile | None = Field(
         default=None, description="VACE: a video or an image, white where the control video is made anew."
     )
+    invert_mask: bool | None = _omitted_if_unset("VACE: make anew what is black in the mask, and keep what is white.")
+    grow_mask: int | None = _omitted_if_unset(
+        "VACE: pixels by which the part that is made anew grows, or below 0 shrinks.",
+        ge=-MAX_MASK_GROWTH,
+        le=MAX_MASK_GROWTH,
+    )
     control_scale: float | None = Field(default=None, ge=0, le=10, description="VACE: how hard the control steers.")
     reference_images: Files | None = Field(default=None, description="VACE: images of people or things to show.")
+    remove_background: Backgrounds | None = _omitted_if_unset(
+        f"VACE: which reference images lose their background: {', '.join(BACKGROUNDS)}."
+    )
     driving_video: File | None = _omitted_if_unset(
         "Animate 2: a video of the movement that the image's character makes."
     )
@@ -351,6 +373,12 @@ class ResolvedJob(Job):
     @property
     def delivered_size(self) -> tuple[int, int]:
         return sides_of(self.output_size or self.size)
+
+    @property
+    def cut_out_references(self) -> range:
+        """The indices of the reference images that lose their background."""
+        count = len(self.reference_images)
+        return range({"all": 0, "all-but-first": 1}.get(str(self.remove_background), count), count)
 
     @property
     def window_starts(self) -> range:

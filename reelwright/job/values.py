@@ -15,6 +15,7 @@ MAX_PIXELS = 3840 * 2160
 MAX_FRAMES = 10_001
 MAX_WINDOW = 1025
 MAX_LORAS = 32
+MAX_MASK_GROWTH = 256
 MAX_OUTPUT_FPS = 240
 MAX_PRESETS = 16
 MAX_REFERENCES = 8
@@ -34,10 +35,13 @@ FORMATS = ["mp4", "png"]
 EXPERTS = ["high", "low"]
 
 SOURCE = "source"  # as `seconds` or `audio`: that of an input video
-AUDIO_NAMES = [SOURCE, "none"]
+NONE = "none"
+AUDIO_NAMES = [SOURCE, NONE]
 INTERPOLATORS = ["auto", "rife", "ffmpeg"]
 UPSCALERS = ["lanczos", "esrgan"]
 METADATA = ["full", "no-paths", "none"]
+CONTROLS = [NONE, "pose", "depth", "edges", "grey", "inpaint"]
+BACKGROUNDS = [NONE, "all", "all-but-first"]  # which reference images lose theirs
 
 
 def _size(text: str) -> str:
@@ -124,6 +128,10 @@ def _seconds(value: Any) -> float | str:
     return seconds
 
 
+def _control(value: str) -> str:
+    return "grey" if value.lower() == "gray" else one_of(value, CONTROLS)
+
+
 def _name_or_file(names: list[str]) -> AfterValidator:
     """A validator that puts these names in lower case, and leaves any other text as it is."""
     return AfterValidator(lambda value: value.lower() if value.lower() in names else value)
@@ -147,6 +155,8 @@ Audio = Annotated[File, _name_or_file(AUDIO_NAMES)]
 Interpolator = Annotated[File, _name_or_file(INTERPOLATORS)]
 Upscaler = Annotated[File, _name_or_file(UPSCALERS)]
 Metadata = Annotated[str, AfterValidator(lambda value: one_of(value, METADATA))]
+Control = Annotated[str, AfterValidator(_control)]
+Backgrounds = Annotated[str, AfterValidator(lambda value: one_of(value, BACKGROUNDS))]
 Files = Annotated[tuple[ImageFile, ...], Field(max_length=MAX_REFERENCES), BeforeValidator(listed_images)]
 Prompts = Annotated[tuple[Annotated[Text, Field(min_length=1)], ...], Field(max_length=1000), BeforeValidator(listed)]
 Layers = Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(max_length=100), BeforeValidator(_numbers)]

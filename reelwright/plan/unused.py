@@ -14,11 +14,14 @@ from reelwright.catalogue.model import Model
 from reelwright.job.files import asked_for, layers_of
 from reelwright.job.options import COMMON_TO_SHOTS, Job, ResolvedJob
 from reelwright.job.shots import requests_of, unpacked
+from reelwright.job.values import NONE
 from reelwright.job.wildcards import first_wildcard, prompts_in
 from reelwright.plan.approximations import step_cache_of, wants_step_cache
 from reelwright.plan.backends import is_few_step, sparse_mode
 from reelwright.plan.schedule import levels_of, phases_of, windows_of
 from shared.sampling.phases import Phase, Step
+
+_UNPREPARED = {"control": NONE, "invert_mask": False, "grow_mask": 0, "remove_background": NONE}
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Run:
         if not self.model.spec.traits.has_windows:
             window = max(window, self.job.frames)
         neutral = ResolvedJob.model_construct(fps=self.model.fps, window=window)
-        return neutral.given() | defaults.given()
+        return neutral.given() | _UNPREPARED | defaults.given()
 
     @cached_property
     def windows(self) -> int:
@@ -133,6 +136,7 @@ _NO_JOIN = Rule(lambda run: run.windows == 1 and not run.job.continue_from, "{jo
 _CONTROL_IS_OFF = Rule(
     lambda run: run.model.spec.traits.has_control and run.job.control_scale == 0, "control_scale is 0"
 )
+_NO_MASK = Rule(lambda run: not run.job.control_mask, "there is no control_mask")
 _DENSE = Rule(lambda run: not sparse_mode(run.job), "attention is dense")
 _TRAINED = Rule(lambda run: run.model.spec.traits.trained_attention, "{run.model.id} is sparse throughout")
 
@@ -183,9 +187,16 @@ RULES: dict[str, list[Rule]] = {
     "keep_source": [],
     "shots": [],
     "control_video": [_CONTROL_IS_OFF],
+    "control": [Rule(lambda run: not run.job.control_video, "there is no control_video"), _CONTROL_IS_OFF],
     "control_mask": [_CONTROL_IS_OFF],
+    "invert_mask": [_NO_MASK, _CONTROL_IS_OFF],
+    "grow_mask": [_NO_MASK, _CONTROL_IS_OFF],
     "control_scale": [Rule(lambda run: not run.model.spec.traits.has_control, "the model is not VACE")],
     "reference_images": [_CONTROL_IS_OFF._replace(verdict=IN_PART)],
+    "remove_background": [
+        Rule(lambda run: not run.job.reference_images, "there are no reference_images"),
+        Rule(lambda run: not run.job.cut_out_references, "there is only one reference image"),
+    ],
     "driving_video": [],
     "driving_prompt": [Rule(lambda run: not run.job.driving_video, "there is no driving_video")],
     "loras": [Rule(lambda run: run.idle_loras, "no step that runs takes {run.idle_loras}", IN_PART)],

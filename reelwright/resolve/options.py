@@ -13,9 +13,10 @@ from reelwright.catalogue.model import DEMO, STANDARD, Model, default_model
 from reelwright.job.files import asked_for
 from reelwright.job.options import EXPANDED, Job, ResolvedJob, layered
 from reelwright.job.settings import Settings
-from reelwright.job.shots import SHOT_BEFORE, Request, first_kept, requests_of
+from reelwright.job.shots import SHOT_BEFORE, Request, first_kept, requests_of, unpacked
 from reelwright.job.values import DRAWN_SEED, MAX_FRAMES, MAX_LORAS, MAX_PIXELS, MAX_SIDE, MAX_WINDOW
 from reelwright.job.wildcards import first_wildcard, with_wildcards_drawn
+from reelwright.resolve.control import downloads_of_shots, with_control_checked
 from reelwright.resolve.extension import delivered_like_source, with_source_record
 from reelwright.resolve.few_steps import few_step_notices
 from reelwright.resolve.length import frames_for
@@ -29,7 +30,7 @@ from shared.errors import UserError
 from shared.files import is_dir
 from shared.folders import user_path
 
-_COMMON_DEFAULTS = {
+COMMON_DEFAULTS = {
     "negative_prompt": "",
     "sampler": "unipc",
     "attention": "auto",
@@ -37,7 +38,7 @@ _COMMON_DEFAULTS = {
     "quality": "fast",
     "format": "mp4",
 }
-_DEFAULT_STRENGTH = 0.7
+DEFAULT_STRENGTH = 0.7
 _FRAME_LIMITS = {"frames": MAX_FRAMES, "window": MAX_WINDOW, "overlap": MAX_WINDOW}
 _NOT_FROM_A_DEFINITION = ("model", "model_low", "preset", "prompt", "shots", "keep_source", *EXPANDED)
 
@@ -100,6 +101,8 @@ def _resolve_job(
     ]
     accepts_quantised = resolved.precision in ("auto", "fp8", "int8") and resolved.quality != "exact"
     model = replace(model, attention=resolved.attention, accepts_quantised=accepts_quantised, loras=hub_loras)
+    shots = [take.job for take in unpacked(resolved, model.definition.frame_counts)]
+    model = replace(model, extractors=downloads_of_shots(shots, settings))
     return resolved, model, [notice for notice in notices if notice]
 
 
@@ -140,7 +143,7 @@ def _resolve_request(model: Model, settings: Settings, request: Request, fixed: 
 
     loras, hub_loras, lora_notices = resolve_loras([definition.defaults.loras or (), *request.loras], model, settings)
     changes = _dependent_options(snapped, model) | {"attention": _attention(snapped, model), "loras": tuple(loras)}
-    resolved = snapped.model_copy(update=changes)
+    resolved = with_control_checked(snapped.model_copy(update=changes), settings)
     _check_limits(resolved, model)
 
     notices = [
@@ -164,7 +167,7 @@ def draws_seed(job: Job, model: Model) -> bool:
 
 def _with_defaults(asked: dict[str, Any], model: Model, settings: Settings) -> dict[str, Any]:
     """The options of the preset and the job, with the gaps filled from the settings and the model."""
-    defaults = _COMMON_DEFAULTS | {"fps": model.fps} | model.definition.defaults.given()
+    defaults = COMMON_DEFAULTS | {"fps": model.fps} | model.definition.defaults.given()
     values = layered(defaults | settings.job_defaults(), asked)
     negative_prompt = values["negative_prompt"] or defaults["negative_prompt"]
     return values | {
@@ -195,7 +198,7 @@ def _dependent_options(job: ResolvedJob, model: Model) -> dict[str, Any]:
     """The options that depend on the model or on other options. One that does not apply becomes None."""
     options: dict[str, Any] = {"strength": None, "guidance_low": None, "boundary": None}
     if job.video:
-        options["strength"] = job.strength or _DEFAULT_STRENGTH
+        options["strength"] = job.strength or DEFAULT_STRENGTH
     if model.definition.has_two_experts:
         options["guidance_low"] = job.guidance if job.guidance_low is None else job.guidance_low
         options["boundary"] = job.boundary

@@ -7,13 +7,11 @@ from fractions import Fraction
 from pathlib import Path
 
 from reelwright.job.options import ResolvedJob
-from reelwright.job.values import SOURCE
+from reelwright.job.values import NONE, SOURCE
 from shared.errors import UserError
 from shared.media.sound_track import MADE, Segment, Track, is_made, is_silent
 from shared.media.timeline import Timeline
 from shared.memo import remembered
-
-NONE = "none"
 
 
 def own_sound(job: ResolvedJob, first: int = 0) -> list[Segment]:

@@ -17,12 +17,13 @@ cfg_zero_star cfg_zero_steps skip_layers skip_span riflex window overlap window_
 precision quality density radial_decay dense_steps dense_layers cache cache_threshold format name model_low
 seconds keep_source shots output_fps interpolator output_size upscaler audio metadata
 repeat wildcards wildcard_folder svi driving_video driving_prompt
+control invert_mask grow_mask remove_background
 """
 MACHINE = "device output-dir download-dir model-folder model-folders vram ram offload profile graphs json"
 LICENCE = "accept-licence accept-licences"
 MACHINE += f" {LICENCE}"
 ALIASES = "lora lora-high lora-low reference-image window-prompt no-cfg-zero-star no-riflex shot no-keep-source no-svi"
-RUNNING = f"{JOB_KEYS.replace('_', '-')} {ALIASES} no-wildcards {MACHINE} dry-run parallel"
+RUNNING = f"{JOB_KEYS.replace('_', '-')} {ALIASES} no-wildcards no-invert-mask {MACHINE} dry-run parallel"
 SERVING = "listen server-name server-port share password open-browser process gpu attention precision dry-run"
 FLAGS = {
     "": f"{SERVING} {MACHINE} version",

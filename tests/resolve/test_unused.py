@@ -8,7 +8,7 @@ import pytest
 from reelwright import Job
 from reelwright.catalogue.definition import bundled_files
 from reelwright.catalogue.model import find_model
-from reelwright.job.options import INPUTS
+from reelwright.job.options import INPUTS, PREPARES
 from reelwright.job.settings import CardSettings
 from reelwright.plan.approximations import approximations_of
 from reelwright.plan.backends import choose
@@ -46,7 +46,7 @@ def work_of(job, model, backends, approximations):
         (job.size, job.seed, job.nag_scale, job.fps, job.format, job.name, windows, levels_of(job)),
         [(phase.loras, step.index, step.guidance, step.zero) for phase, step in steps],
         [step.skip_layers for _, step in steps if step.passes == 2],
-        [getattr(job, key) for key in INPUTS],
+        [getattr(job, key) for key in (*INPUTS, *PREPARES)],
         (backends.attention, backends.precision, approximations.describe()),
         (is_guided or job.nag_scale != 1) and job.negative_prompt,
         is_guided and job.cfg_zero_star,
@@ -76,7 +76,9 @@ def acting_in(model):
     base = {"model": model, "prompt": "a cat", "seed": 7, "size": "64x32"} | needed_inputs(traits)
     situations = list(SITUATIONS.values())
     if traits.has_control:
-        situations.append({"control_video": "first.mp4"})
+        situations.append(
+            {"control_video": "first.mp4", "control_mask": "first.png", "reference_images": ["first.png"]}
+        )
     if find_model(model).spec.anchored():
         situations.append({"loras": ["style.safetensors"]})  # svi is refused in a job with no LoRA at all
     if traits.can_continue and not traits.needs_first_frame:

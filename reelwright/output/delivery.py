@@ -46,6 +46,14 @@ def deliver_draft(draft: Draft, wanted: Path) -> Path:
         raise UserError(_not_saved(wanted, error, kept)) from error
 
 
+def move_to_a_free_name(path: Path, wanted: Path) -> Path:
+    """Renames a clip within its disk, and returns its new path. Like `deliver`, it replaces nothing."""
+    with new_draft() as draft:
+        name = next(name for name in _numbered_names(path, wanted) if _take_name(path, name, draft))
+    path.unlink(missing_ok=True)  # it is still there if the name was taken by a hard link
+    return name
+
+
 def _not_saved(wanted: Path, error: OSError, kept: Path) -> str:
     return f'The video cannot be saved in "{wanted.parent}": {error.strerror or error}. It is kept at "{kept}".'
 

@@ -7,6 +7,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, Json, ValidationError
 
+from shared.errors import UserError
+
 Status = Literal["waiting", "running", "done", "failed", "cancelled"]
 
 # What stands in for a column of JSON that is damaged.
@@ -106,6 +108,16 @@ class QueueEntry(BaseModel):
         if self.source:
             return f'Finish "{Path(self.source).name}"'
         return first_prompt(self.job)
+
+    def saved_video(self) -> str:
+        """The path at which its video was saved. Raises `UserError` with the reason if it has none."""
+        if self.output:
+            return self.output
+        if self.status == "failed":
+            raise UserError(f"Job {self.id} failed, so it has no video. {self.error}")
+        if self.status == "cancelled" or self.cancelling:
+            raise UserError(f"Job {self.id} is cancelled, so it will have no video. Submit it again to get one.")
+        raise UserError(f"Job {self.id} is {self.status}, so it has no video yet. Ask for its status until it is done.")
 
     @property
     def all_notices(self) -> list[str]:

@@ -1,23 +1,31 @@
-"""The four endpoints that programs may call. docs/ui.md describes them."""
+"""The four endpoints that programs may call. docs/gallery.md describes them."""
 
+import secrets
+from collections import defaultdict
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 import gradio as gr
 
-from reelwright.job.options import INPUTS, Job
+from reelwright.job.documents import check_count
+from reelwright.job.options import INPUTS, Job, beneath
+from reelwright.job.sweeps import combinations, job_keys, size_of, sweep_of, with_strengths
+from reelwright.resolve.options import draws_seed
 from reelwright.ui.app_state import AppState
 from reelwright.ui.files import is_within, served, served_folder
 from shared.errors import UserError
+from shared.memo import remembering
 
 
 def build(app: AppState) -> None:
     """Registers the endpoints on the page that is being built."""
 
-    def submit(job: dict) -> int:
-        """Checks and queues a job, and returns its id."""
-        return app.submit(Job.parse(_with_paths(job)))
+    def submit(job: dict) -> int | list[int]:
+        """Checks and queues a job, and returns its id. With `sweep` or `repeat`, it returns a list of ids."""
+        with remembering():
+            ids = app.submit_all(jobs_of(app, job))
+        return ids if job.keys() & {"sweep", "repeat"} else ids[0]
 
     def status(id: int) -> dict:
         """Where a job stands."""
@@ -37,13 +45,33 @@ def build(app: AppState) -> None:
 
     def fetch(id: int) -> gr.FileData:
         """A finished job's video, or a zip of its frames."""
-        entry = app.queue.get(_id(id))
-        if not entry.output:
-            raise UserError(f"Job {id} is {entry.status}, so it has no video. Ask for its status until it is done.")
-        return gr.FileData(path=served(entry.output)).model_dump()
+        return gr.FileData(path=served(app.queue.get(_id(id)).saved_video())).model_dump()
 
     for endpoint in (submit, status, cancel, fetch):
         gr.api(_explained(endpoint), api_name=endpoint.__name__, concurrency_limit=None)
+
+
+def jobs_of(app: AppState, entry: Any) -> list[Job]:
+    """An entry's job, or those of its `sweep`. As in a batch, these share a seed that is drawn."""
+    if not isinstance(entry, dict) or "sweep" not in entry:
+        return [Job.parse(_with_paths(entry))]
+    sweep = sweep_of(entry, Job())
+    unswept = {key: value for key, value in entry.items() if key != "sweep"}
+    check_count(size_of(sweep))
+    drawn: dict[int, int] = defaultdict(lambda: secrets.randbelow(2**32))  # a seed for each repetition
+    jobs: list[Job] = []
+    for combination in combinations(sweep):
+        values = job_keys(combination)
+        job = Job.parse(_with_paths(beneath(unswept, values) | values))
+        repeats = app.repeats_of(job)  # this checks the job's paths, before its presets are read
+        if len(repeats) > 1 and len(sweep.get("seed", ())) > 1:
+            raise UserError("repeat and a sweep of seed both choose the seeds. Remove one.")
+        for number, each in enumerate(repeats):
+            if "seed" not in sweep and draws_seed(each, app.prepare(each).model):
+                each = each.model_copy(update={"seed": drawn[number]})
+            jobs.append(with_strengths(each, combination))
+        check_count(len(jobs))
+    return jobs
 
 
 def _id(value: Any) -> int:

@@ -8,6 +8,7 @@ import webbrowser
 from gradio import processing_utils
 
 from reelwright.job.settings import Settings
+from reelwright.ui import routes
 from reelwright.ui.access import Access
 from reelwright.ui.app_state import AppState
 from reelwright.ui.files import remove_leftovers, served_folder
@@ -57,6 +58,7 @@ def serve(
             )
     except OSError as error:
         raise UserError(f"{host}:{port} is in use or not allowed. Choose another port with --server-port.") from error
+    page.app.include_router(routes.router(app), include_in_schema=False)  # only now, since launching makes a new app
     urls = [url for url in (page.local_url, page.share_url) if url]
     print(f"Reelwright is at {' and '.join(urls)}", flush=True)
     if share and not page.share_url:

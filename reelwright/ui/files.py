@@ -1,20 +1,28 @@
-"""The only folder that the page serves. It holds uploads, and copies of the results that were asked for."""
+"""The only folder that the page serves by path. It holds uploads, and copies of the results that were asked for."""
 
+import hashlib
+import os
 import re
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import mkdtemp
 
 from gradio.processing_utils import save_file_to_cache
 
+from reelwright.output import read_record, recorded_job
 from shared.errors import UserError
+from shared.files import exists
 from shared.folders import data_folder
+from shared.media.inputs import VideoReader, media_size
+from shared.media.rate import exact_rate
+from shared.media.video import write_mp4
 
 KEEP_SECONDS = 24 * 3600
+_USUAL_FPS = 16  # for a folder of frames whose record states no rate
 
 
 def served_folder() -> Path:
@@ -59,6 +67,30 @@ def served(path: str | Path) -> str:
         raise UserError(f'"{Path(path).name}" cannot be shown ({error.strerror}). Was it moved or deleted?') from error
 
 
+def playable(path: Path) -> Path:
+    """A result as a file that a browser can play: a video itself, or an mp4 that is made once of a folder of frames."""
+    if not path.is_dir():
+        return path
+    try:
+        key = hashlib.blake2b(os.fsencode(f"{path.stat().st_mtime_ns} {path}"), digest_size=16).hexdigest()
+        preview = served_folder() / key / "preview.mp4"
+        if not preview.exists():
+            width, height = (max(side - side % 2, 2) for side in media_size(path))  # H.264 needs even sides
+            fps = exact_rate(_rate_of_frames(path))
+            with closing(VideoReader(path, float(fps), (width, height)).frames()) as frames:
+                write_mp4(preview, frames, (width, height), fps, "")
+    except OSError as error:
+        raise UserError(f'"{path.name}" cannot be played ({error.strerror}). Check the free space.') from error
+    return preview
+
+
+def _rate_of_frames(folder: Path) -> float:
+    with suppress(UserError):
+        job = recorded_job(read_record(folder) or {})
+        return job.output_fps or job.fps or _USUAL_FPS
+    return _USUAL_FPS
+
+
 @dataclass(frozen=True)
 class Playable:
     """A video player's value for `events.follow`. It is lazy, so the file is copied only when it changes."""
@@ -66,4 +98,4 @@ class Playable:
     path: str | Path | None
 
     def __call__(self) -> str | None:
-        return served(self.path) if self.path and Path(self.path).is_file() else None
+        return served(playable(Path(self.path))) if self.path and exists(self.path) else None

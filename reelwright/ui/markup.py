@@ -18,8 +18,8 @@ def tag(selector: str, *children: str | None, **attributes: object) -> Markup:
     if classes:
         attributes["class"] = " ".join(classes)
     pairs = join(Markup(' {}="{}"').format(key.replace("_", "-"), str(value)) for key, value in attributes.items())
-    if name == "img":
-        return Markup("<img{}>").format(pairs)
+    if name in ("img", "input"):
+        return Markup("<{}{}>").format(name, pairs)
     return Markup("<{name}{pairs}>{content}</{name}>").format(name=name, pairs=pairs, content=join(children))
 
 
@@ -68,7 +68,9 @@ def duration(seconds: float) -> str:
 def facts(job: dict[str, object]) -> str:
     """A job's main options on one line."""
     forms = {"model": "{}", "size": "{}", "frames": "{} frames", "steps": "{} steps", "seed": "seed {}"}
-    return " · ".join(form.format(job[key]) for key, form in forms.items() if job.get(key) is not None)
+    forms |= {"output_size": "delivered at {}", "output_fps": "{} fps"}
+    values = {key: f"{value:g}" if isinstance(value, float) else value for key, value in job.items()}
+    return " · ".join(form.format(values[key]) for key, form in forms.items() if values.get(key) is not None)
 
 
 def progress_bar(entry: QueueEntry) -> Markup:
@@ -81,22 +83,24 @@ def progress_bar(entry: QueueEntry) -> Markup:
     return tag("div.rw-progress", tag("span", text), tag("progress", value=progress.done, max=progress.total))
 
 
-def job_card(entry: QueueEntry, *buttons: Markup) -> Markup:
-    """A queued job's status, prompt, options and progress, with the given buttons."""
-    details = f"Job {entry.id} · "
+def job_card(entry: QueueEntry, *buttons: Markup, notices: Sequence[str] = ()) -> Markup:
+    """A queued job's status, prompt, options and progress, with the given buttons and notices."""
+    details = [f"Job {entry.id}"]
     if entry.variants:
-        details += "".join(f"Compares {key}: {', '.join(values)} · " for key, values in entry.variants.sweep.items())
-    details += facts(entry.job)
+        details += [f"Compares {key}: {', '.join(values)}" for key, values in entry.variants.sweep.items()]
+    details.append(facts(entry.job))
     if entry.status == "done" and entry.made:
         if entry.made.attention:
-            details += f" · attention {entry.made.attention}"
-        details += f" · took {duration(entry.made.seconds)}"
+            details.append(f"attention {entry.made.attention}")
+        details.append(f"took {duration(entry.made.seconds)}")
     text = tag(
         "div.rw-text",
         tag("p.rw-prompt", entry.title),
-        tag("p.rw-note", details),
+        tag("p.rw-note", " · ".join(filter(None, details))),
         progress_bar(entry) if entry.status == "running" else None,
         error(entry.error) if entry.status == "failed" else None,
+        notes(notices),
     )
-    badge = tag(f"span.rw-badge.rw-{entry.status}", entry.status)
+    status = "held" if entry.is_held else entry.status
+    badge = tag(f"span.rw-badge.rw-{status}", status)
     return tag("div.rw-job", badge, text, tag("div.rw-actions", *buttons), data_job=entry.id)

@@ -27,10 +27,10 @@ def build_page(app: AppState) -> gr.Blocks:
             form = generate.build(app, shell.load, shell.ticks)
 
         with shell.tab["queue"]:
-            queue.build(app, form, shell.tabs, shell.ticks)
+            queue.build(shell, form)
 
         with shell.tab["gallery"]:
-            gallery.build(app, form, shell.tabs, shell.opened("gallery"))
+            gallery.build(shell, form)
 
         with shell.tab["compare"]:
             compare.build(app, form, shell.opened("compare"), shell.ticks)

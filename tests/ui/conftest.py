@@ -10,8 +10,11 @@ from served import App
 
 from reelwright import Job
 from reelwright.job.settings import Settings
+from reelwright.queue.lease import Lease
 from reelwright.queue.store import Queue
+from reelwright.queue.worker import QueueWorker
 from reelwright.runner import Runner
+from tests.fake_renderer import FakeRenderer
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +32,22 @@ def queue(home):
 def resolved(home):
     runner, small = Runner(Settings(device="cpu")), {"model": "demo", "size": "32x32", "frames": 5, "steps": 2}
     return lambda prompt, **options: runner.prepare(Job.parse(small | options | {"prompt": prompt})).job
+
+
+@pytest.fixture
+def work(queue, monkeypatch):
+    """Does what a worker that starts does, in this process, until no job waits."""
+
+    def work():
+        lease = Lease(queue)
+        worker = QueueWorker(lease, Settings(device="cpu"))
+        worker.recover()
+        while entry := lease.claim():
+            worker.run(entry)
+
+    FakeRenderer().install(monkeypatch.setitem)
+    monkeypatch.setattr(Runner, "_run_trials", lambda self, task, monitor: task)
+    return work
 
 
 @pytest.fixture

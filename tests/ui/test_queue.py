@@ -20,10 +20,7 @@ from reelwright.queue.lease import Lease
 from reelwright.queue.store import HOLD_SECONDS, Queue
 from reelwright.queue.supervisor import Supervisor
 from reelwright.queue.watch import watched
-from reelwright.queue.worker import QueueWorker
-from reelwright.runner import Runner
 from shared.measurements import measurements_file
-from tests.fake_renderer import FakeRenderer
 
 
 def working(queue):
@@ -36,22 +33,6 @@ def drained(queue):
 
 def waiting(queue):
     return [entry.job["prompt"] for entry in queue.entries("waiting")]
-
-
-@pytest.fixture
-def work(queue, monkeypatch):
-    """Does what a worker that starts does, in this process, until no job waits."""
-
-    def work():
-        lease = Lease(queue)
-        worker = QueueWorker(lease, Settings(device="cpu"))
-        worker.recover()
-        while entry := lease.claim():
-            worker.run(entry)
-
-    FakeRenderer().install(monkeypatch.setitem)
-    monkeypatch.setattr(Runner, "_run_trials", lambda self, task, monitor: task)
-    return work
 
 
 def test_jobs_are_moved_edited_cancelled_retried_and_paused(queue, resolved):

@@ -24,8 +24,8 @@ from reelwright.catalogue.local_files import loras_folder
 from reelwright.job.settings import Settings
 from reelwright.output import read_job
 from reelwright.ui import app as ui
+from reelwright.ui import routes
 from reelwright.ui.app_state import AppState
-from reelwright.ui.clips import ClipIndex
 from reelwright.ui.files import served_folder
 from reelwright.ui.presets import save_preset
 from reelwright.ui.restore import permitted, read_dropped
@@ -138,6 +138,22 @@ def test_the_api_submits_reports_cancels_and_fetches(client):
         client.predict({"stpes": 3}, api_name="/submit")
 
 
+def test_the_api_takes_a_sweep(client):
+    ids = client.predict(SMALL | {"sweep": {"steps": [1, 2]}}, api_name="/submit")
+    assert [client.predict(id, api_name="/status")["job"]["steps"] for id in ids] == [1, 2]
+
+
+def test_each_of_the_pages_own_routes_needs_the_login(app, client, shared):
+    described = FastAPI()
+    described.include_router(routes.router(shared))
+    own = [(method, path) for path, methods in described.openapi()["paths"].items() for method in methods]
+    assert {("get", "/gallery/video/{id}"), ("post", "/queue/act")} < set(own)
+    with httpx.Client(base_url=app.url) as visitor:
+        assert {visitor.request(method, path, json={}).status_code for method, path in own} == {401}
+        visitor.cookies = client.cookies
+        assert visitor.get("queue/view").is_success
+
+
 def test_only_results_and_uploads_are_served_and_only_after_logging_in(app, client):
     app.outputs.mkdir(exist_ok=True)
     private = [app.home / "marker.png", app.outputs / "private.png", app.home.parent / "beside.png"]
@@ -176,8 +192,6 @@ def test_a_shared_page_takes_listed_loras_but_no_repo_folder_or_outside_name(sha
             shared.change_settings(**{key: "elsewhere"})
     with pytest.raises(UserError, match="needs a name"):
         save_preset("../settings", Job())
-    with pytest.raises(UserError, match="no longer in the output folder"):
-        ClipIndex().find(shared.outputs, "../other.mp4")
 
 
 def test_a_dropped_file_learns_nothing_of_the_servers_files(shared, tmp_path):

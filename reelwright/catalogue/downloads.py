@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from reelwright.catalogue.definition import Definition, definition_files, read_definition
+from reelwright.catalogue.finishing_weights import ESRGAN, RIFE
 from reelwright.catalogue.model import Model, find_model
 from reelwright.catalogue.weight_sources import hub_source_of
 from reelwright.job.files import preset_files, read_preset
@@ -17,6 +18,8 @@ from shared.files import exists
 from shared.folders import default_downloads
 from shared.monitor import Monitor
 from shared.weights.hub import HubSource, remove, total_size
+
+_NETWORKS = {"rife": RIFE, "esrgan": ESRGAN}
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ def remove_downloads(names: Sequence[str], settings: Settings, monitor: Monitor,
     Only files that a download's receipt names are deleted, so the user's own are never touched.
     """
     root = settings.downloads
-    sources = list(dict.fromkeys(source for name in names for source in _sources_of(name)))
+    sources = list(dict.fromkeys(source for name in names for source in sources_of(name)))
     needed_by = _needed_by_other_models({name.lower() for name in names}, settings)
     removed = [source for source in sources if source not in needed_by]
     files = sorted(_downloaded_files(removed, root) - _downloaded_files(needed_by, root))
@@ -76,6 +79,13 @@ def remove_downloads(names: Sequence[str], settings: Settings, monitor: Monitor,
     return removal
 
 
+def removable_bytes(name: str, settings: Settings) -> int:
+    """What removing this model's or preset's downloads would free."""
+    if not _downloaded_files(sources_of(name), settings.downloads):  # quicker to tell than who else needs them
+        return 0
+    return remove_downloads([name], settings, Monitor(), dry_run=True).bytes
+
+
 def folder_change_notice(old: Path, new: Path) -> str | None:
     """Says what becomes of the downloads in the old folder when the setting changes. None if there are none."""
     if old == new or not any(old.glob("*/*/.receipts/*.json")):
@@ -85,14 +95,16 @@ def folder_change_notice(old: Path, new: Path) -> str | None:
     return f'Move the contents of "{old}" into "{new}", or those models will be downloaded again.'
 
 
-def _sources_of(name: str) -> list[HubSource]:
-    """The hub sources of the model with this id, or the LoRAs of the preset with this name."""
+def sources_of(name: str) -> list[HubSource]:
+    """The hub sources of the model or the helper network with this id, or the LoRAs of the preset with this name."""
     models = definition_files()
     presets = preset_files()
     if name.lower() in models:
         return hub_sources(read_definition(models[name.lower()]))
     if name.lower() in presets:
         return _lora_sources(read_preset(name)[0])
+    if name.lower() in _NETWORKS:
+        return [_NETWORKS[name.lower()]]
     raise UserError(
         f'"{name}" is not the id of a model or a preset, and only their downloads can be removed. '
         f"{suggest(name, [*models, *presets])}"

@@ -6,13 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from reelwright.catalogue.model import DEMO
-from reelwright.compare import prepare_comparison
 from reelwright.job.lora import Lora
 from reelwright.job.options import Job
 from reelwright.job.settings import Settings, save_settings
-from reelwright.job.sweeps import is_strength, repeated
+from reelwright.job.sweeps import repeated
 from reelwright.output import check_writable
-from reelwright.queue.entry import Variants
 from reelwright.queue.store import Queue
 from reelwright.queue.supervisor import Supervisor
 from reelwright.runner import Runner
@@ -24,12 +22,6 @@ from shared.folders import user_path
 from shared.memo import remembering
 
 FOLDER_SETTINGS = ("output_dir", "model_folders", "download_dir")
-# The queue holds a resolved job, in which only the keys can vary that name no file and set no other key's default.
-COMPARABLE = (
-    *("attention", "precision", "quality", "cache", "cache_threshold", "density", "seed", "prompt", "negative_prompt"),
-    *("size", "steps", "sampler", "shift", "guidance", "guidance_low", "boundary", "nag_scale", "cfg_zero_star"),
-    *("strength", "control_scale"),
-)
 
 
 class AppState:
@@ -64,10 +56,8 @@ class AppState:
             return f"Jobs cannot run with these settings. {error}"
         return None
 
-    def submit(self, job: Job, variants: Variants | None = None) -> int:
-        """Queues a job, as often as it is repeated, or with `variants` a comparison. Returns the first one's id."""
-        if variants:
-            return self._submit_comparison(job, variants)
+    def submit(self, job: Job) -> int:
+        """Queues a job, as often as it is repeated. Returns the first one's id."""
         return self.submit_all([job])[0]
 
     def submit_all(self, jobs: Sequence[Job]) -> list[int]:
@@ -80,21 +70,10 @@ class AppState:
         self.path_policy.check(job, self.settings)  # first, since the job's presets are read
         return repeated(job)
 
-    def _submit_comparison(self, job: Job, variants: Variants) -> int:
-        if key := next((key for key in variants.sweep if key not in COMPARABLE and not is_strength(key)), None):
-            raise UserError(
-                f"The page cannot compare {key}. Use the compare command, or choose from: {', '.join(COMPARABLE)}, "
-                "and loras.NAME for a LoRA's strength."
-            )
-        task = self.prepare(job)
-        resolved = self_contained(task)
-        if "guidance" in variants.sweep and job.guidance_low is None:  # both experts are to follow it
-            resolved = resolved.model_copy(update={"guidance_low": None})
-        prepare_comparison(self.runner, resolved, variants.sweep)
-        return self.queue.add(resolved, task.notices, variants)
-
     def edit(self, id: int, job: Job) -> None:
         """Replaces a job in the queue."""
+        if self.queue.get(id).variants:
+            raise UserError(f"Job {id} is a comparison, which cannot be edited. Run another from the Compare tab.")
         task = self.prepare(job)
         self.queue.edit(id, self_contained(task), task.notices)
 

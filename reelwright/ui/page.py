@@ -7,7 +7,7 @@ from reelwright.ui.app_state import AppState
 from reelwright.ui.files import KEEP_SECONDS
 from reelwright.ui.markup import tag
 from reelwright.ui.shell import Shell
-from reelwright.ui.tabs import compare, gallery, generate, queue, settings
+from reelwright.ui.tabs import compare, gallery, generate, models, queue, settings
 
 
 def build_page(app: AppState) -> gr.Blocks:
@@ -33,10 +33,13 @@ def build_page(app: AppState) -> gr.Blocks:
             gallery.build(shell, form)
 
         with shell.tab["compare"]:
-            compare.build(app, form, shell.opened("compare"), shell.ticks)
+            compare.build(shell, form)
+
+        with shell.tab["models"]:
+            models.build(shell, form)
 
         with shell.tab["settings"]:
-            settings.build(app, shell.opened("settings"))
+            settings.build(shell)
 
         restore.connect(app, opener, form, shell.tabs)
         uploads.connect(form, page.load)

@@ -1,90 +1,197 @@
-"""The Compare tab: the form's job under each value of one or two keys."""
+"""The Compare tab: the form's job under each value of one or two keys, and the history of comparisons."""
 
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
+from markupsafe import Markup
 
-from reelwright.compare import KEYS_WITH_AN_EXACT_VALUE as KEYS
-from reelwright.doctor import read_report
-from reelwright.job.options import Job
-from reelwright.job.sweeps import parse_sweeps
-from reelwright.job.values import PRECISIONS
-from reelwright.queue.entry import Variants
+from reelwright.compare import KEYS_WITH_AN_EXACT_VALUE
+from reelwright.job.options import PROMPTS, Job
+from reelwright.queue.comparisons import Record, adopt, forget_record, read_records, record_name, record_names
+from reelwright.queue.store import Queue
 from reelwright.ui import markup
 from reelwright.ui.app_state import AppState
+from reelwright.ui.comparing import key_choices, read_sweep, submit_comparison, value_choices
 from reelwright.ui.events import follow, on, panel, toast, video_player
-from reelwright.ui.fields import as_text
 from reelwright.ui.files import Playable
-from reelwright.ui.form import Form, Updates
-from reelwright.ui.markup import tag
+from reelwright.ui.form import Form
+from reelwright.ui.markup import button, join, tag
+from reelwright.ui.question import question, question_panel
+from reelwright.ui.shell import Shell
 from shared.errors import UserError
 
+GUIDE = (
+    "Speed and Memory are against the first run: a speed of 2.00x takes half its time to denoise.",
+    "PSNR says how close a video is to the first run's, before compression. It does not say which is better.",
+    "As a rule of thumb: above 40 dB they look the same, from 30 to 40 fine details differ, from 20 to 30 textures "
+    "and small movements do, and below 20 it is another video. It is blank if sizes or lengths differ.",
+)
+_NOTHING = ("Nothing else", "")
 
-def build(app: AppState, form: Form, opened: Any, ticks: list[Any]) -> None:
-    """Lays out the tab. `opened` is the event of selecting it, and `ticks` are those that refresh it."""
+
+@dataclass(frozen=True)
+class _Axis:
+    """The controls for one key and its values."""
+
+    key: Any
+    ticked: Any
+    typed: Any
+
+
+def build(shell: Shell, form: Form) -> None:
+    """Lays out the tab."""
+    app = shell.app
+    adopt(app.queue.comparisons())
     with gr.Row():
-        with gr.Column(min_width=340):
+        with gr.Column(scale=2, min_width=300):
             subject = panel()
-            key = gr.Radio([(key.capitalize(), key) for key in KEYS], value=KEYS[0], label="Vary")
-            picks = gr.CheckboxGroup(_choices(app, KEYS[0]), label="Try", info="The exact one always runs too.")
-            typed = gr.Textbox(label="Other keys", info="One on a line, like steps=4,8 or loras.1=0.5,1.", lines=2)
+            axes = [_axis(app, "Vary", "attention"), _axis(app, "Also vary", "")]
             start = gr.Button("Run the comparison", variant="primary")
-        with gr.Column(scale=2, min_width=480):
-            player = video_player("sheet", 320)
-            result = panel(elem_id="comparison")
+        with gr.Column(scale=3, min_width=340):
+            _results(shell)
+    controls = {control for axis in axes for control in (axis.key, axis.ticked, axis.typed)}
+    submitted: dict[str, int] = {}  # the id of each comparison, by what was asked
 
-    def describe(values: Updates) -> str:
+    def describe(values: dict[Any, Any]) -> dict[Any, Any]:
         try:
-            job = form.read(values)
+            job = form.read(values).model_copy(update={"repeat": 1})
             facts = markup.facts(app.prepare(job).job.given() | {"seed": job.seed})
-            body = markup.join([tag("p.rw-prompt", job.prompt), markup.notes([facts])])
+            body = join([tag("p.rw-prompt", job.prompt), markup.notes([facts])])
         except UserError as error:
-            body = markup.error(str(error))
-        return tag("div.rw-card", markup.notes(["The job on the Generate tab, with one seed for all runs:"]), body)
+            job, body = Job(), markup.error(str(error))
+        keys = key_choices(job)
+        return {
+            subject: tag(
+                "div.rw-card", markup.notes(["The job on the Generate tab, with one seed for all runs:"]), body
+            ),
+            axes[0].key: gr.update(choices=keys),
+            axes[1].key: gr.update(choices=[_NOTHING, *keys]),
+        }
 
-    def submit(values: Updates) -> None:
-        id = app.submit(form.read(values), _variants(values[key], values[picks], values[typed]))
-        toast(f"The comparison is job {id} in the queue.")
+    def submit(values: dict[Any, Any]) -> None:
+        job = form.read(values)
+        sweep = read_sweep([(values[axis.key], values[axis.ticked], values[axis.typed]) for axis in axes])
+        asked = repr((job, sweep))
+        if submitted.get(asked) in [entry.id for entry in app.queue.comparisons() if entry.is_active]:
+            toast(f"That comparison is in the queue already, as job {submitted[asked]}.")
+            return
+        submitted[asked] = submit_comparison(app, job, sweep)
+        toast(f"The comparison is job {submitted[asked]} in the queue.")
+
+    on(shell.opened("compare"), describe, form.inputs, [subject, axes[0].key, axes[1].key])
+    on(start.click, submit, {*form.inputs, *controls}, concurrency_limit=1)
+
+
+def _axis(app: AppState, label: str, key: str) -> _Axis:
+    def ticked(key: str) -> dict[str, Any]:
+        choices = value_choices(app, key)
+        info = "The exact one always runs too." if key in KEYS_WITH_AN_EXACT_VALUE else ""
+        return {"choices": choices, "value": [], "visible": bool(choices), "info": info}
+
+    def typed(key: str) -> dict[str, Any]:
+        is_typed = bool(key) and (key == "model" or not value_choices(app, key))  # a checkpoint's name is typed
+        hint = "One on each line" if key in PROMPTS else "With commas between them, or one on each line"
+        about = Job.model_fields[key].description if key in Job.model_fields else ""
+        return {"value": "", "visible": is_typed, "placeholder": hint, "info": about}
+
+    with gr.Group():
+        axis = _Axis(
+            gr.Dropdown([*([] if key else [_NOTHING]), *key_choices(Job())], value=key, label=label),
+            gr.CheckboxGroup(label="Values to try", **ticked(key)),
+            gr.Textbox(label="Values", lines=2, **typed(key)),
+        )
+    on(
+        axis.key.change,
+        lambda key: [gr.update(**ticked(key)), gr.update(**typed(key))],
+        axis.key,
+        [axis.ticked, axis.typed],
+    )
+    return axis
+
+
+def _results(shell: Shell) -> None:
+    """Lays out the comparisons in the queue, the one that is shown, and the history."""
+    queue = shell.app.queue
+    active = panel(elem_id="comparing", elem_classes="rw-optional")
+    player = video_player("sheet", 320)
+    result = panel(elem_id="comparison")
+    history = panel(elem_id="history", elem_classes="rw-optional")
+    asking = question_panel()
+    known = gr.State(None)  # the names of the records that this browser tab has listed
+    outputs = [player, result, history]
+
+    def show(name: str | None = None) -> dict[Any, Any]:
+        """Shows that record, or else the newest."""
+        records, unreadable = read_records()
+        name = name if name in records else next(iter(records), None)
+        record = records.get(name or "")
+        video = Playable(record.video if record else None)()
+        return {
+            player: gr.update(value=video, visible=bool(video)),
+            result: _result(record),
+            history: _history(records, name, unreadable),
+        }
+
+    def show_news(listed: list[str] | None) -> Any:
+        names = record_names()
+        return gr.skip() if names == listed else {known: names} | show()
+
+    def act(event: gr.EventData) -> dict[Any, Any]:
+        name = str(event.id)
+        if event.action == "show":
+            return show(name)
+        if event.action == "ask-forget":
+            text = tag("p", "Its figures are deleted. Its videos stay in the output folder.")
+            return {asking: question("Forget this comparison?", text, button("Forget", "forget", name))}
+        if event.action == "forget":
+            _forget(queue, name)
+        return {asking: ""}
 
     def cancel(event: gr.EventData) -> None:
-        app.queue.cancel(int(event.id))
+        queue.cancel(int(event.id))
 
-    on(opened, describe, form.inputs, subject)
-    on(key.input, lambda key: gr.update(choices=_choices(app, key), value=[]), key, picks)
-    on(start.click, submit, {*form.inputs, key, picks, typed})
-    on(result.click, cancel)
-    follow(ticks, lambda: _view(app), [player, player, result])
-
-
-def _variants(key: str, picks: list[str], typed: str) -> Variants:
-    """What to compare: the ticked values of `key`, and the keys that are typed."""
-    lines = [f"{key}={','.join(picks)}"] if picks else []
-    sweep = parse_sweeps(lines + [line for line in typed.splitlines() if line.strip()], Job())
-    if len(sweep) not in (1, 2):
-        raise UserError("Compare one key or two. Tick at least one value, or type a line like steps=4,8.")
-    texts = {key: [as_text(key, value) for value in values] for key, values in sweep.items()}
-    first = next(iter(texts))
-    return Variants(key=first, values=texts.pop(first), others=texts)
+    ticks = [shell.opened("compare"), shell.ticks_of("compare")]
+    on(ticks, show_news, known, [known, *outputs], queue=False, trigger_mode="once")
+    on([history.click, asking.click], act, None, [*outputs, asking])
+    on(active.click, cancel)
+    follow(ticks, lambda: [_active(queue)], [active])
 
 
-def _choices(app: AppState, key: str) -> list[str]:
-    """The values of `key` that are worth trying on this machine."""
-    if key == "precision":
-        return [precision for precision in PRECISIONS if precision != "auto"]
-    return [row.name for row in read_report(app.runner.machine).attention if row.status in ("usable", "not measured")]
+def _forget(queue: Queue, name: str) -> None:
+    """Deletes a record, and its finished entry, from which the next start would bring it back."""
+    for entry in queue.comparisons():
+        if entry.status == "done" and record_name(entry) == name:
+            queue.remove(entry.id)
+    forget_record(name)
 
 
-def _view(app: AppState) -> list[Any]:
-    """The latest comparison: whether the player shows, its video, and the panel's HTML."""
-    entry = app.queue.last_comparison()
-    if not entry:
-        body = markup.empty("No comparison yet", "Videos play here side by side, with time, memory and PSNR.")
-    elif entry.status == "done" and entry.made:
-        hint = "PSNR is against the first run, before compression. Higher is closer."
-        parts = markup.table(entry.made.table), markup.notes([hint, *entry.all_notices]), markup.job_card(entry)
-        body = markup.join(parts)
-    else:
-        buttons = [markup.button("Cancel", "cancel", entry.id)] if entry.is_active else []
-        body = markup.job_card(entry, *buttons)
-    output = entry.output if entry else None
-    return [gr.update(visible=bool(output)), Playable(output), body]
+def _active(queue: Queue) -> Markup:
+    """The comparisons that wait or run, and the last one if it failed."""
+    entries = queue.comparisons()
+    cards = [markup.job_card(entry, button("Cancel", "cancel", entry.id)) for entry in entries if entry.is_active]
+    failed = [markup.job_card(entry) for entry in entries[:1] if entry.status == "failed"]
+    return join([*reversed(cards), *failed])
+
+
+def _result(record: Record | None) -> Markup:
+    if not record:
+        return markup.empty("No comparison yet", "Videos play here side by side, with their time, memory and PSNR.")
+    missing = [] if Path(record.video).exists() else ["Its video has been moved or deleted."]
+    return join([markup.table(record.table), markup.notes([*missing, *record.notices, *GUIDE])])
+
+
+def _history(records: dict[str, Record], shown: str | None, unreadable: list[Path]) -> Markup:
+    def row(name: str, record: Record) -> Markup:
+        varied = " · ".join(f"{key}: {', '.join(values)}" for key, values in record.sweep.items())
+        when = f"{datetime.fromtimestamp(record.time):%d %b %Y, %H:%M}"
+        about = f"{when} · {record.job.get('prompt', '')}"
+        text = tag("div.rw-text", tag("p", varied), tag("p.rw-note.rw-prompt", about))
+        buttons = button("Show", "show", name), button("Forget", "ask-forget", name)
+        return tag("div.rw-job", text, tag("div.rw-actions", *buttons), aria_current=str(name == shown).lower())
+
+    problems = [f'"{path.name}" is damaged, or from a newer Reelwright, so it is not listed.' for path in unreadable]
+    rows = [row(name, record) for name, record in records.items()]
+    return join([tag("h2.rw-heading", "History"), *rows, markup.notes(problems)])

@@ -1,0 +1,100 @@
+"""What the Compare tab can vary, and the queueing of a comparison."""
+
+import json
+from collections.abc import Sequence
+from pathlib import PureWindowsPath
+
+from reelwright.catalogue.definition import definition_files
+from reelwright.compare import MAX_RUNS, prepare_comparison, values_to_run
+from reelwright.doctor import read_report
+from reelwright.job.files import layered_loras, preset_files
+from reelwright.job.options import PROMPTS, Job
+from reelwright.job.sweeps import Sweep, combinations, parse_sweeps, size_of, with_keys
+from reelwright.job.values import CACHES, PRECISIONS, QUALITIES, SAMPLERS
+from reelwright.queue.comparisons import as_entry
+from reelwright.task import Task
+from reelwright.ui.app_state import AppState, self_contained
+from reelwright.ui.fields import label
+from reelwright.ui.files import naming_uploads
+from shared.errors import UserError
+from shared.memo import remembering
+
+_USUAL_KEYS = ("attention", "precision", "quality", "steps", "guidance", "sampler", "seed", "prompt", "model", "preset")
+
+
+def key_choices(job: Job) -> list[tuple[str, str]]:
+    """Each key that can be varied, after its label: the usual ones, the strength of each LoRA, and the rest."""
+    paths = dict.fromkeys(lora.path for lora in layered_loras(job))
+    strengths = [
+        (f"Strength of LoRA {number}: {PureWindowsPath(path).stem}", f"loras.{number}")
+        for number, path in enumerate(paths, start=1)
+    ]
+    rest = sorted((label(key), key) for key in Job.model_fields if key not in (*_USUAL_KEYS, "repeat"))
+    return [*((label(key), key) for key in _USUAL_KEYS), *strengths, *rest]
+
+
+def value_choices(app: AppState, key: str) -> list[str]:
+    """The values of `key` that can be ticked. For most keys they are typed, and there are none."""
+    if key == "attention":
+        rows = read_report(app.runner.machine).attention
+        return [row.name for row in rows if row.status in ("usable", "not measured")]
+    if key in Job.model_fields and Job.model_fields[key].annotation == bool | None:
+        return ["off", "on"]
+    lists = {
+        "precision": [precision for precision in PRECISIONS if precision != "auto"],
+        "quality": QUALITIES,
+        "sampler": SAMPLERS,
+        "cache": CACHES,
+        "model": list(definition_files()),
+        "preset": list(preset_files()),
+    }
+    return list(lists.get(key, ()))
+
+
+def read_sweep(axes: Sequence[tuple[str, Sequence[str], str]]) -> Sweep:
+    """The sweep of the tab's controls. Each axis is a key, or "" for none, its ticked values, and its typed ones."""
+    sweep: Sweep = {}
+    for key, ticked, typed in axes:
+        if key in sweep:
+            raise UserError(f"{label(key)} is chosen twice. Choose another second option, or none.")
+        if key:
+            sweep[key] = [*ticked, *_typed_values(key, typed)]
+            if not sweep[key]:
+                raise UserError(f"{label(key)} has no values to try. Tick or type at least one.")
+    if not sweep:
+        raise UserError("Choose an option under Vary.")
+    if size_of(sweep) > MAX_RUNS:
+        raise UserError(f"That is {size_of(sweep):,} runs, and a comparison holds {MAX_RUNS}. Try fewer values.")
+    return sweep
+
+
+def _typed_values(key: str, typed: str) -> list[object]:
+    """Values on lines of their own, or on one line with commas. A prompt's commas are its own."""
+    lines = [line.strip() for line in typed.splitlines() if line.strip()]
+    if not lines:
+        return []
+    listed = json.dumps(lines) if len(lines) > 1 or key in PROMPTS else lines[0]
+    try:
+        [values] = parse_sweeps([f"{key}={listed}"], Job()).values()
+    except UserError as error:
+        raise UserError(str(error).removeprefix("sweep: ")) from error
+    return values
+
+
+def submit_comparison(app: AppState, job: Job, sweep: Sweep) -> int:
+    """Resolves each run as a job of its own, so that a model or a preset brings its own defaults, and queues all."""
+    job = job.model_copy(update={"repeat": 1})
+    for each in (job, *(with_keys(job, combination) for combination in combinations(sweep))):
+        app.path_policy.check(each, app.settings)
+    with remembering(), naming_uploads():
+        grid = prepare_comparison(app.runner, job, sweep)
+        tasks = [run for run in grid.runs.values() if isinstance(run, Task)]
+        runs = {
+            name: self_contained(run) if isinstance(run, Task) else str(run.error) for name, run in grid.runs.items()
+        }
+        if not tasks:
+            raise UserError(" ".join(f"{name}: {error}" for name, error in runs.items()))
+        first, variants = as_entry(values_to_run(app.runner, job, sweep), runs)
+        notices = [notice for task in tasks for notice in (*task.notices, *task.download_notices())]
+    refusals = [f"{name} will not run: {run}" for name, run in runs.items() if isinstance(run, str)]
+    return app.queue.add(first, list(dict.fromkeys([*refusals, *notices])), variants)

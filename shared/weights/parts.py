@@ -25,14 +25,14 @@ class Cut(NamedTuple):
     """One of several matrices of equal shape whose rows a file stores in one tensor."""
 
     number: int
-    count: int
+    parts: int
     run: int | None = None  # the matrices take turns after this many rows; None if each is stored whole
 
     def shape(self, fused: tuple[int, ...]) -> tuple[int, ...]:
         """Its shape. If the fused one cannot be cut evenly, that is returned, and then fails a check of shapes."""
-        if not fused or fused[0] % (self.count * (self.run or 1)):
+        if not fused or fused[0] % (self.parts * (self.run or 1)):
             return fused
-        shape = fused[0] // self.count, *fused[1:]
+        shape = fused[0] // self.parts, *fused[1:]
         return PaddedShape.of(shape, fused.padding) if isinstance(fused, PaddedShape) else shape
 
 

@@ -47,7 +47,7 @@ def _cut_weight(tensors: Mapping[str, Tensor], name: str, cut: Cut) -> dict[str,
         scales = stored.group_scales
         found["group_scales"] = _cut_tiles(scales, rows, cut) if is_tiled else cut_rows(scales, cut)
     for packing in found.keys() & COMFY_PACKINGS:
-        found[packing] = marker(0, rows // cut.count, inputs)
+        found[packing] = marker(0, rows // cut.parts, inputs)
     return found
 
 
@@ -57,13 +57,13 @@ def _by_leaf(tensors: Mapping[str, Tensor], name: str) -> dict[str, Tensor]:
 
 def _runs(tensor: Tensor, cut: Cut) -> Tensor:
     """A view of the cut's rows, as [runs, rows in a run, ...]."""
-    run = cut.run or len(tensor) // cut.count
-    return tensor.unflatten(0, (-1, cut.count, run))[:, cut.number]
+    run = cut.run or len(tensor) // cut.parts
+    return tensor.unflatten(0, (-1, cut.parts, run))[:, cut.number]
 
 
 def _cut_tiles(scales: Tensor, rows: int, cut: Cut) -> Tensor:
     """The cut's share of scales that are stored in tiles."""
-    if (cut.run or rows // cut.count) % _TILE_ROWS == 0:
+    if (cut.run or rows // cut.parts) % _TILE_ROWS == 0:
         return cut_rows(scales, cut)
     taken = cut_rows(torch.arange(rows), cut)
     groups = scales.shape[1]

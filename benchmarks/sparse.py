@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.timing import report, seconds
-from shared.attention.modes import SPARSE
+from shared.attention.modes import REFUSED, SPARSE
 from shared.attention.router import Attention
 from shared.attention.sparse.method import Method, load_method
 from shared.attention.sparse.sparsity import Sparsity, slots
@@ -30,7 +30,7 @@ def main() -> None:
     tensors = torch.randn(4, 1, slots("vsa", GRID), HEADS, 128, device=device, dtype=torch.bfloat16)
     dense = seconds(partial(attend, Attention("int8"), *tensors[:3, :, :tokens]), REPEATS)
     report(f"int8, {tokens} tokens", card=torch.cuda.get_device_name(), ms=dense * 1e3)
-    for mode in SPARSE:
+    for mode in (mode for mode in SPARSE if mode not in REFUSED):
         method = load_method(Sparsity(mode, DENSITY, DECAY), GRID, device)
         taken = seconds(partial(attend, method, *(tensors if mode == "vsa" else tensors[:3, :, :tokens])), REPEATS)
         computed, blocks = method.tally.tolist()

@@ -10,6 +10,8 @@ from models.h3.names import module_pieces
 from models.h3.text_config import FIRST_EXTRA_ID, is_text_encoder, read_text_config
 from models.h3.transformer_files import holds_transformer, read_config, read_time_path, refuse_other_kinds
 from models.h3.vae_config import is_audio_vae, is_video_vae, read_audio_config, read_video_config
+from models.h3.veda_files import PART as PREDICTOR
+from models.h3.veda_files import PredictorSize, is_predictor, read_plans
 from shared.errors import UserError
 from shared.weights.containers import Header, reading
 from shared.weights.header import read_header
@@ -31,6 +33,7 @@ def variant_for(part: str, config: TransformerConfig) -> str:
         "text_encoder": config.text_dim,
         "vae": config.video_channels,
         "audio_vae": config.audio_channels,
+        PREDICTOR: tuple(PredictorSize.of(config)),
         LORA: config.dim,
     }
     return _TOKENIZER.variant if part == "tokenizer" else _variant(variants.get(part, part))
@@ -44,6 +47,10 @@ def read_contents(path: Path) -> tuple[Contents, ...]:
     names = header.entries
     if any(map(_ADAPTER_KEY.search, names)):
         return _lora(path, header)
+    if is_predictor(header):
+        variant = _variant(tuple(read_plans(path)[0]))
+        storage = Storage("full", header.entries["layers.0.proj_q"].type)  # no more exact file is published
+        return (Contents(PREDICTOR, variant, "Veda predictor for MiniMax H3", storage),)
 
     def holding(part: str, variant: object, title: str) -> tuple[Contents, ...]:
         storage = storage_of(find_tensors(path, header, skip_extras=part == "text_encoder").values())
@@ -90,6 +97,8 @@ def check_part(part: str, path: Path, config: TransformerConfig) -> None:
         _require(part, path, read_video_config(path).channels, config.video_channels)
     elif part == "audio_vae":
         _require(part, path, read_audio_config(path).channels, config.audio_channels)
+    elif part == PREDICTOR and read_plans(path)[0] != PredictorSize.of(config):
+        raise UserError(f'{part} "{path}" was trained for a transformer of another size. Use the file made for it.')
     elif part == "transformer" and read_config(path) != config:
         raise UserError(f'{part} "{path}" has other shapes than the rest of the model. Use the file made for it.')
 

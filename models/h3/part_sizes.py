@@ -1,6 +1,6 @@
-"""The device memory that H3's text encoder and VAEs take at their peaks, from shapes alone. Needs no torch.
+"""The device memory that H3's text encoder, its VAEs and veda take at their peaks, from shapes alone. Needs no torch.
 
-The sums follow `text.py`, `vae.py` and `vae_audio.py`. A part that is not there yet counts as the published one.
+The sums follow `text.py`, `vae.py`, `vae_audio.py` and `sparse.py`. A missing part counts as the published one.
 """
 
 from collections.abc import Callable
@@ -19,6 +19,10 @@ from models.h3.vae_config import (
     read_audio_config,
     read_video_config,
 )
+from models.h3.veda_files import HEADS_AT_ONCE, nearest_plan, read_plans
+from models.h3.veda_files import PART as PREDICTOR
+from shared.attention.sparse.sparsity import TILE as VEDA_TILE
+from shared.attention.sparse.sparsity import Grid, tiled_slots
 from shared.errors import UserError
 from shared.memory.plan import MIB
 from shared.weights.header import Shapes
@@ -58,6 +62,28 @@ def vae_peak_bytes(
     # From its second level on, the audio decoder has 25 / 4 values for each latent and channel of its first.
     sound = _FP32 * (_values(audio.shapes()) + _SOUND_COPIES * _LONGEST_SOUND * audio.dim * 25 // 4)
     return max(encoding, sound, _decoding_bytes(video, height, width, vae_bytes, strips))
+
+
+def predictor_bytes(files: Files, config: TransformerConfig) -> int:
+    """Veda's predictor, which stays on the device while a clip is denoised."""
+    path = files.get(PREDICTOR)
+    in_fp8 = config.layers * 2 * config.heads * 3 * config.head_width**2
+    return path.stat().st_size if path and path.is_file() else in_fp8
+
+
+def veda_working_bytes(files: Files, config: TransformerConfig, grid: Grid, rows: int, compute_bytes: int) -> int:
+    """What veda takes in a block besides K and V: all of Q, and one group of heads in the order of its tiles."""
+    path = files.get(PREDICTOR)
+    plans = _read(lambda file: read_plans(file)[1], path, ()) if path else ()
+    shapes = {tile for layer in nearest_plan(plans, grid).tiles for tile in layer} if plans else set()
+    padded = max((tiled_slots(grid, tile) for tile in shapes), default=prod(grid) * 3 // 2)
+    slots = rows - prod(grid) + padded + VEDA_TILE
+    heads = min(config.heads, HEADS_AT_ONCE)
+    # At most two 16-bit copies, three 8-bit ones, and the statistics of the tiles.
+    copies = slots * heads * config.head_width * (2 * compute_bytes + 4)
+    choice = 6 * heads * (2 * slots // VEDA_TILE) ** 2
+    matrices = 4 * _FP32 * config.heads * 3 * config.head_width**2
+    return rows * config.attention_dim * compute_bytes + copies + choice + matrices
 
 
 def tiles_at_once(tiles: int, strips: int) -> int:

@@ -20,7 +20,7 @@ def resolved(device="cpu", settings=None, **options):
     [
         ({"promt": "x"}, 'Did you mean "prompt"'),
         ({"sampler": "eular"}, 'Did you mean "euler"'),
-        ({"attention": "Veda"}, '"veda" is not offered: .*predictor'),
+        ({"attention": "Chipmunk"}, '"chipmunk" is not offered: .*kernel'),
         ({"guidance": float("nan")}, "guidance.*finite"),
         ({"shift": "inf"}, "shift.*finite"),
         ({"steps": 0}, "steps.*1"),

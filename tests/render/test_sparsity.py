@@ -25,6 +25,7 @@ from tests.measures import psnr, read_pngs, relative_error
 from tests.sparse import formulas
 
 GRID = 3, 9, 13
+FOR_WAN = [mode for mode in SPARSE if mode not in REFUSED]
 SIZE = {"size": "208x144", "frames": 9}
 
 
@@ -81,7 +82,7 @@ def method(mode, **options):
     return load_method(Sparsity(mode, **options), GRID, torch.device("cpu"))
 
 
-@pytest.mark.parametrize("mode", SPARSE)
+@pytest.mark.parametrize("mode", FOR_WAN)
 def test_a_methods_order_of_tokens_changes_nothing_else(variant, mode):
     model, sparse = WanTransformer.from_state_dict(weights_of(variant("vace")), heads=2), method(mode)
     real = slice(None) if sparse.real is None else sparse.real
@@ -145,7 +146,7 @@ def test_a_restyle_warms_up_from_its_own_first_step(runner, sparse_job, spy, sav
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("mode", SPARSE)
+@pytest.mark.parametrize("mode", FOR_WAN)
 @pytest.mark.slow
 def test_streamed_and_recorded_equal_eager(sparse_job, tmp_path, monkeypatch, mode, device):
     monkeypatch.setattr("reelwright.runner.measure_missing", lambda *given: None)  # a trial takes many seconds
@@ -161,7 +162,7 @@ def test_streamed_and_recorded_equal_eager(sparse_job, tmp_path, monkeypatch, mo
     assert results[0].density == results[1].density > 0
 
 
-@pytest.mark.parametrize("mode", SPARSE)
+@pytest.mark.parametrize("mode", FOR_WAN)
 def test_frames_of_960_tokens_are_no_whole_blocks_and_run(mode):
     """384 x 640 at 81 frames."""
     grid = 21, 24, 40

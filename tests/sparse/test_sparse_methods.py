@@ -12,6 +12,7 @@ from tests.measures import relative_error
 from tests.sparse import formulas
 
 CPU, DENSITY = torch.device("cpu"), 0.3
+FOR_WAN = [mode for mode in SPARSE if mode not in REFUSED]  # tests/h3 has the others
 
 
 def inputs(grid):
@@ -31,7 +32,7 @@ def attended(method, tensors, chunk=None):
 
 
 @pytest.mark.parametrize("grid", [(7, 9, 13), (8, 8, 12), (1, 1, 1), (3, 3, 5)])
-@pytest.mark.parametrize("mode", SPARSE)
+@pytest.mark.parametrize("mode", FOR_WAN)
 def test_a_method_follows_its_formula_whole_and_in_chunks(mode, grid):
     tensors, method = inputs(grid), load_method(Sparsity(mode, DENSITY), grid, CPU)
     q, k, v, gate = tensors[:, 0].transpose(1, 2).double()
@@ -74,14 +75,14 @@ def test_a_call_without_a_grid_is_dense_and_says_so(mode, options):
     assert told == [f'Attention "{mode}" cannot take a call without a token grid, so "sdpa" ran.']
 
 
-@pytest.mark.parametrize("mode", REFUSED)
+@pytest.mark.parametrize("mode", [mode for mode in REFUSED if mode not in SPARSE])
 def test_a_mode_that_is_not_offered_says_why(mode):
     with pytest.raises(UserError, match=REFUSED[mode]):
         pay_attention(*torch.randn(3, 1, 4, 1, 8), mode=mode)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("mode", SPARSE)
+@pytest.mark.parametrize("mode", FOR_WAN)
 def test_a_method_on_the_card_matches_its_twin(mode):
     grid = 7, 18, 26
     method = load_method(Sparsity(mode, DENSITY), grid, torch.device("cuda"))

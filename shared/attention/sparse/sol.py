@@ -3,7 +3,7 @@
 Key blocks that score above a threshold are computed in full. The others are represented by their mean K and V.
 """
 
-from math import inf
+from math import ceil, inf, prod
 from statistics import NormalDist
 
 import torch
@@ -22,7 +22,7 @@ class Sol(Method):
         # The threshold, in standard deviations: normally distributed scores pass it at the wanted density.
         self._tau = -NormalDist().inv_cdf(sparsity.density) if sparsity.density < 1 else -inf
 
-    def arrange(self, grid: Grid) -> Tensor:
+    def arrange(self, grid: Grid) -> Tensor | None:
         """Orders the tokens along a Morton curve, so that a block is compact in space and time."""
         frame, row, column = torch.meshgrid(*map(torch.arange, grid), indexing="ij")
         code = torch.zeros(grid, dtype=torch.int64)
@@ -43,6 +43,25 @@ class Sol(Method):
             chosen = q_means / deviation @ centred.mT > self._tau
             for neighbour in (-1, 0, 1):
                 chosen.diagonal(offset // BLOCK + neighbour, 2, 3).fill_(True)
+            self._add_exact_blocks(chosen, offset // BLOCK)
             return self.attend_chosen(q, keys, chosen)
 
         return attend
+
+    def _add_exact_blocks(self, chosen: Tensor, first: int) -> None:
+        """Marks any further pairs of blocks that are never approximated. The queries start at block `first`."""
+
+
+class SolInOrder(Sol):
+    """Sol for a sequence that keeps its order. The tokens before the video's are exact, as queries and as keys."""
+
+    def __init__(self, sparsity: Sparsity, grid: Grid, device: torch.device, leading: int) -> None:
+        super().__init__(sparsity, (1, 1, leading + prod(grid)), device)
+        self._exact_blocks = ceil(leading / BLOCK)
+
+    def arrange(self, grid: Grid) -> None:
+        return None
+
+    def _add_exact_blocks(self, chosen: Tensor, first: int) -> None:
+        chosen[..., : self._exact_blocks] = True
+        chosen[:, :, : max(self._exact_blocks - first, 0)] = True

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from reelwright.queue.entry import QueueEntry
 
 
 def join(parts: Iterable[str | None]) -> Markup:
     """Joins the parts, escaping those that are plain text and skipping None."""
-    return Markup().join(part for part in parts if part)
+    return Markup("".join([escape(part) for part in parts if part]))
 
 
 def tag(selector: str, *children: str | None, **attributes: object) -> Markup:
@@ -17,10 +17,10 @@ def tag(selector: str, *children: str | None, **attributes: object) -> Markup:
     name, *classes = selector.split(".")
     if classes:
         attributes["class"] = " ".join(classes)
-    pairs = join(Markup(' {}="{}"').format(key.replace("_", "-"), str(value)) for key, value in attributes.items())
+    pairs = "".join(f' {key.replace("_", "-")}="{escape(str(value))}"' for key, value in attributes.items())
     if name in ("img", "input"):
-        return Markup("<{}{}>").format(name, pairs)
-    return Markup("<{name}{pairs}>{content}</{name}>").format(name=name, pairs=pairs, content=join(children))
+        return Markup(f"<{name}{pairs}>")
+    return Markup(f"<{name}{pairs}>{join(children)}</{name}>")
 
 
 def button(label: str, action: str, id: object, hint: str = "") -> Markup:
@@ -83,8 +83,8 @@ def progress_bar(entry: QueueEntry) -> Markup:
     return tag("div.rw-progress", tag("span", text), tag("progress", value=progress.done, max=progress.total))
 
 
-def job_card(entry: QueueEntry, *buttons: Markup, notices: Sequence[str] = ()) -> Markup:
-    """A queued job's status, prompt, options and progress, with the given buttons and notices."""
+def job_card(entry: QueueEntry, *buttons: Markup, remarks: Markup | None = None) -> Markup:
+    """A queued job's status, prompt, options and progress, with the given buttons and remarks."""
     details = [f"Job {entry.id}"]
     if entry.variants:
         details += [f"Compares {key}: {', '.join(values)}" for key, values in entry.variants.sweep.items()]
@@ -99,7 +99,7 @@ def job_card(entry: QueueEntry, *buttons: Markup, notices: Sequence[str] = ()) -
         tag("p.rw-note", " · ".join(filter(None, details))),
         progress_bar(entry) if entry.status == "running" else None,
         error(entry.error) if entry.status == "failed" else None,
-        notes(notices),
+        remarks,
     )
     status = "held" if entry.is_held else entry.status
     badge = tag(f"span.rw-badge.rw-{status}", status)

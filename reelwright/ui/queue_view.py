@@ -55,18 +55,27 @@ def _bar(counts: dict[str, int], is_paused: bool) -> Markup:
 
 
 def _row(entry: QueueEntry) -> Markup:
-    notes = entry.all_notices
+    state = []
     offered = list(_BUTTONS[entry.status])
     if _EDIT in offered and (entry.variants or entry.source or entry.is_damaged):  # the form cannot show these
         offered.remove(_EDIT)
     if entry.is_held:
         offered.insert(0, ("Release", "release", ""))
-        notes.insert(0, "It does not start while it is being edited, for an hour at most.")
+        state.append("It does not start while it is being edited.")
     buttons = [button(label, action, entry.id, hint) for label, action, hint in offered]
     if entry.output and exists(entry.output):
         download = tag("a.rw-button", "Download", href=f"queue/file/{entry.id}", download="", data_action="download")
         buttons = [button("Play", "play", entry.id), download, *buttons]
-        notes.insert(0, f"Saved as {Path(entry.output).name}")
+        state.append(f"Saved as {Path(entry.output).name}")
     elif entry.output:
-        notes.insert(0, f'"{Path(entry.output).name}" is no longer where it was saved.')
-    return markup.job_card(entry, *buttons, notices=notes)
+        state.append(f'"{Path(entry.output).name}" is no longer where it was saved.')
+    return markup.job_card(entry, *buttons, remarks=markup.notes(state) + _notices(entry))
+
+
+def _notices(entry: QueueEntry) -> Markup:
+    """A job's notices. They are folded until it has started, since a night's jobs tend to have the same ones."""
+    notices = entry.all_notices
+    if not notices or entry.status != "waiting" or entry.run_notices:
+        return markup.notes(notices)
+    count = "1 notice" if len(notices) == 1 else f"{len(notices)} notices"
+    return tag("details", tag("summary.rw-note", count), markup.notes(notices))

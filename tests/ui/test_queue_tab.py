@@ -72,14 +72,14 @@ def test_a_finished_row_plays_and_downloads_its_video_or_its_frames(page, work):
 
 def test_a_row_shows_its_notices_and_that_it_was_interrupted(page, work):
     id = submit(page, "a", strength=0.5)
-    [from_the_plan] = [notice for notice in page.app.queue.get(id).notices if "strength" in notice]
+    assert re.search("<details>.*has no effect", page.rows()[id])
     (killed := Lease(page.app.queue)).claim()
     killed.report(Progress(stage="denoise", done=1, total=2))
     assert "Denoise: 1 of 2" in page.rows()[id]
     work()
     row = Markup(page.rows()[id]).unescape()
-    assert ">done<" in row and "It was interrupted at 1 of 2 (denoise)." in row and "has no effect" in from_the_plan
-    assert "has no effect" in row
+    assert ">done<" in row and "It was interrupted at 1 of 2 (denoise)." in row
+    assert "has no effect" in row and "<details>" not in row
 
 
 def test_a_long_queue_is_counted_whole_and_listed_in_part(page, monkeypatch):

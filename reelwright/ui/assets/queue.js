@@ -2,6 +2,7 @@
 
 const POLL_MS = 1000;
 const rows = new Map();  // by job id
+let shown = new Map();  // each row's HTML. A row whose HTML is the same is left alone, so it stays unfolded
 const player = part('player');
 let digest = '';
 let refusal = '';  // of the last action
@@ -17,11 +18,12 @@ function update(node, next) {
 
 function showRows(listed) {
     const hadFocus = part('rows').contains(document.activeElement);
-    const ids = new Set(listed.map(([id]) => id));
-    for (const id of rows.keys()) if (!ids.has(id)) rows.delete(id);
-    for (const [id, html] of listed) {
-        if (rows.has(id)) update(rows.get(id), fromHtml(html));
-        else rows.set(id, Object.assign(fromHtml(html), {tabIndex: -1}));
+    const before = shown;
+    shown = new Map(listed);
+    for (const id of rows.keys()) if (!shown.has(id)) rows.delete(id);
+    for (const [id, html] of shown) {
+        if (!rows.has(id)) rows.set(id, Object.assign(fromHtml(html), {tabIndex: -1}));
+        else if (html !== before.get(id)) update(rows.get(id), fromHtml(html));
     }
     arrange(part('rows'), listed.map(([id]) => rows.get(id)));
     if (hadFocus && !part('rows').contains(document.activeElement)) part('rows').focus({preventScroll: true});

@@ -10,6 +10,7 @@ import zipfile
 from pathlib import Path
 
 import av
+import numpy as np
 import pytest
 from browsing import HTML
 from markupsafe import Markup
@@ -19,6 +20,7 @@ from videos import add_many, add_video
 
 from reelwright.ui.gallery import index, verdicts
 from reelwright.ui.gallery.cache import ClipCache
+from shared.media.video import write_mp4
 
 STORED = Path(__file__).parents[1] / "data" / "stored"
 
@@ -86,7 +88,15 @@ def test_every_setting_and_the_file_are_shown_as_text(page):
     video = add_video(page.outputs / "it's & more.mp4", prompt, loras=loras, seed=2**64 - 1, shots=[{"prompt": HTML}])
     [id] = page.ids()
     details = page.get(f"/gallery/details/{id}").json()
-    for text in (prompt, str(video), "/loras/wink.safetensors", "1, 0.5", "high", str(2**64 - 1), f"1. {HTML}"):
+    for text in (
+        prompt,
+        str(video),
+        "/loras/wink.safetensors",
+        "· Strength: 1, 0.5",
+        "high",
+        str(2**64 - 1),
+        f"1. {HTML}",
+    ):
         assert text in Markup(details).unescape()
     assert "<img src=x" not in details + page.post("/gallery/tiles", ids=[id])[id]
     assert page.get(f"/gallery/file/{id}").content == video.read_bytes()
@@ -112,6 +122,25 @@ def test_odd_files_and_edited_records_do_not_stop_the_gallery(page):
         assert all(page.get(f"/gallery/{route}/{id}").content for route in ("details", "thumbnail", "file"))
     page.post("/gallery/judge", verdicts=dict.fromkeys(ids, "kept"))
     assert page.view()["counts"] == {"kept": listed}
+
+
+@pytest.mark.parametrize(("rotation", "trimmed"), [(0, 0), (90, 0), (0, 2)])
+def test_a_thumbnail_is_the_first_frame_as_a_player_shows_it(page, rotation, trimmed):
+    pictures = [np.full((480, 832, 3), (200, 40 * number, 30), np.uint8) for number in range(5)]
+    for picture in pictures:
+        picture[:240, :416] = 0
+    write_mp4(Path("plain.mp4"), pictures, (832, 480), 16, "")
+    page.outputs.mkdir()
+    with av.open("plain.mp4") as plain, av.open(str(page.outputs / "a.mp4"), "w") as edited:
+        stream = edited.add_stream_from_template(plain.streams.video[0])
+        stream.set_display_rotation(rotation)
+        for packet in filter(lambda packet: packet.size, plain.demux()):
+            packet.pts, packet.dts = (time - trimmed * packet.duration for time in (packet.pts, packet.dts))
+            packet.stream = stream
+            edited.mux(packet)
+    thumbnail = Image.open(io.BytesIO(page.get(f"/gallery/thumbnail/{page.ids()[0]}").content))
+    expected = Image.fromarray(pictures[trimmed]).resize((400, 231)).rotate(rotation, expand=True)
+    assert np.abs(np.asarray(thumbnail, float) - np.asarray(expected)).mean() < 3
 
 
 def test_a_folder_of_frames_plays_at_its_rate_and_downloads_as_a_zip(page):

@@ -1,25 +1,19 @@
 """One video of the gallery, and its settings as text."""
 
 import hashlib
-import io
 import json
 import unicodedata
-from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import av
-from PIL import Image
 
 from reelwright.job.options import PROMPTS
 from reelwright.output import read_record
 from reelwright.queue.entry import first_prompt
 from reelwright.ui.gallery.folder import File
-from shared.media.sources import open_source
 from shared.media.video import read_comment
-
-THUMBNAIL_SIDE = 400
 
 
 @dataclass(frozen=True)
@@ -85,16 +79,6 @@ def record_of(file: File) -> dict[str, Any] | None:
     except av.FFmpegError:
         return None
     return {}
-
-
-def make_thumbnail(clip: Clip) -> bytes:
-    """The first frame as a small JPEG."""
-    with closing(open_source(clip.file.path).pictures([0])) as pictures:
-        picture = next(pictures)
-    picture.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.BILINEAR)
-    jpeg = io.BytesIO()
-    picture.save(jpeg, "JPEG", quality=80)
-    return jpeg.getvalue()
 
 
 def words_of(value: Any, key: str = "") -> list[str]:

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from reelwright.ui.gallery.cache import ClipCache
-from reelwright.ui.gallery.clip import Clip, make_thumbnail, record_of
+from reelwright.ui.gallery.clip import Clip, record_of
 from reelwright.ui.gallery.folder import File, scan
+from reelwright.ui.gallery.thumbnail import make_thumbnail
 from shared.files import is_dir
 
 READING_SECONDS = 0.25  # that one listing may spend on new files. The next listing reads on
@@ -78,7 +79,7 @@ class ClipIndex:
 
     def thumbnail(self, clip: Clip) -> bytes:
         if not (jpeg := self._cache.thumbnail(clip.id)):
-            jpeg = make_thumbnail(clip)
+            jpeg = make_thumbnail(clip.file.path)
             self._cache.add_thumbnail(clip.id, jpeg)
         return jpeg
 

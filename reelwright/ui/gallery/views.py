@@ -4,13 +4,13 @@ import time
 from typing import Any
 
 from markupsafe import Markup
+from rich import filesize
 
 from reelwright.job.options import PROMPTS
 from reelwright.ui import markup
 from reelwright.ui.fields import label
 from reelwright.ui.gallery.clip import Clip, dicts_in, file_name
 from reelwright.ui.markup import join, tag
-from shared.weights.hub import readable_size
 
 _LONGEST_CAPTION = 300
 # The settings that people look for first. The others follow in the record's order.
@@ -39,7 +39,7 @@ def tile(clip: Clip) -> Markup:
 def details(clip: Clip, shows_folders: bool) -> Markup:
     """A clip's whole prompt, its file, and every setting in its record."""
     is_folder = clip.file.path.is_dir()
-    size = "a folder of frames" if is_folder else readable_size(clip.file.size)
+    size = "a folder of frames" if is_folder else filesize.decimal(clip.file.size)
     made = time.strftime("%Y-%m-%d %H:%M", time.localtime(max(clip.file.written, 0) / 1e9))
     file = [clip.file.location if shows_folders else clip.name, f"{size}, {made}"]
 
@@ -78,7 +78,8 @@ def _text(key: str, value: Any, shows_folders: bool) -> str:
         case list():
             return ", ".join(_text(key, item, shows_folders) for item in value)
         case dict():  # a LoRA or a shot, whose file or prompt needs no label
+            label_of = label if key == "shots" else str.capitalize  # a LoRA's strength is not the job's
             texts = {key: _text(key, item, shows_folders) for key, item in value.items() if item is not None}
-            named = (text if key in ("path", "prompt") else f"{label(key)}: {text}" for key, text in texts.items())
+            named = (text if key in ("path", "prompt") else f"{label_of(key)}: {text}" for key, text in texts.items())
             return " · ".join(named)
     return str(value).removesuffix(".0")

@@ -1,5 +1,7 @@
 """The commands. Each imports what it needs when it runs, which keeps `--help` quick."""
 
+import atexit
+import gc
 import io
 import sys
 from pathlib import Path
@@ -237,6 +239,7 @@ commands.add_command(bench)
 
 def main() -> None:
     """The entry point of `wgp.py` and of the `reelwright` command."""
+    atexit.register(gc.freeze)  # or Python would spend seconds on collecting torch's and diffusers' objects as it exits
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a legacy code page cannot encode every prompt
     with full_disk_explained():

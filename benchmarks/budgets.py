@@ -14,7 +14,6 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -23,8 +22,10 @@ import pynvml
 import torch
 
 from benchmarks.timing import report, seconds
+from models.wan.runtime import import_libraries
 from reelwright import Job
 from reelwright.job.settings import Settings
+from reelwright.render.imports import import_pipeline
 from reelwright.runner import Runner
 from shared.folders import data_folder
 from shared.memory.plan import GIB
@@ -126,8 +127,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("cases", nargs="*", default=[*CASES, PEER])
     arguments = parser.parse_args()
-    for module in ("reelwright.render.pipeline", "models.wan.runtime"):
-        import_module(module)  # once, for all the forked processes
+    import_pipeline()
+    import_libraries()  # once, for all the forked processes
     failed = []
     for case in arguments.cases:
         work = partial(run_peer, arguments.folder) if case == PEER else partial(run_job, arguments.folder, case)

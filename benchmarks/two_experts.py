@@ -9,12 +9,12 @@ and the LoRAs take up to 31 GB beside it while this runs. Linux only. Nothing el
 import argparse
 import json
 import multiprocessing
-import shutil
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from importlib import import_module
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +26,11 @@ from safetensors.torch import save_file
 from benchmarks.budgets import evict, watching_memory
 from benchmarks.timing import report
 from models.wan.config import TransformerConfig
+from models.wan.runtime import import_libraries
 from reelwright import Job
 from reelwright.job.settings import Settings
 from reelwright.plan.describe import describe
+from reelwright.render.imports import import_pipeline
 from reelwright.runner import Runner
 from shared.memory import system
 from shared.memory.pinning import pinned_memory
@@ -59,8 +61,9 @@ CASES = {
 
 
 def write_files(work: Path, encoders: Path, files: str, config: TransformerConfig, device: str) -> None:
-    save_file(WRITERS[files](config.shapes(), device), work / "high.safetensors")
-    shutil.copy(work / "high.safetensors", work / "low.safetensors")  # a link would share its cached pages
+    write_expert = partial(save_file, WRITERS[files](config.shapes(), device))
+    with ThreadPoolExecutor() as threads:  # two files, since a link would share its cached pages
+        list(threads.map(write_expert, [work / "high.safetensors", work / "low.safetensors"]))
     for expert in ("high", "low"):
         save_file(random_lora(config.shapes(), RANK, device), work / f"lora_{expert}_noise.safetensors")
     Image.radial_gradient("L").resize((832, 480)).save(work / "start.png")
@@ -134,8 +137,8 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
     arguments = parser.parse_args()
     folder = arguments.folder.absolute()
-    for module in ("reelwright.render.pipeline", "models.wan.runtime"):
-        import_module(module)  # once, for all the forked processes
+    import_pipeline()  # once, for all the forked processes
+    import_libraries()
     for files in dict.fromkeys(CASES[name].files for name in arguments.cases):
         with tempfile.TemporaryDirectory(dir=folder.parent) as work:
             in_a_process(write_files, Path(work), folder, files, CONFIG, "cuda")

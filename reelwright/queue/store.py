@@ -145,10 +145,6 @@ class Queue:
         query = f"SELECT * FROM entries WHERE status IN ({marks}) ORDER BY position {order} LIMIT ?"
         return [QueueEntry.from_row(row) for row in self._read(query, *statuses, limit)]
 
-    def last_comparison(self) -> QueueEntry | None:
-        rows = self._read("SELECT * FROM entries WHERE variants IS NOT NULL ORDER BY id DESC LIMIT 1")
-        return QueueEntry.from_row(rows[0]) if rows else None
-
     def comparisons(self) -> list[QueueEntry]:
         """The entries that are comparisons, newest first."""
         rows = self._read("SELECT * FROM entries WHERE variants IS NOT NULL ORDER BY id DESC")

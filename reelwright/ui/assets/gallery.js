@@ -122,7 +122,8 @@ const actions = {
 /** What a key does where the focus is, or undefined. */
 function actionOfKey(event) {
     const key = event.key.length === 1 ? event.key.toLowerCase() : event.key;
-    if (finisher.open || event.altKey || event.target.matches('select, textarea, input:not([type=checkbox])')) return;
+    const isElsewhere = event.target.closest('select, textarea, input:not([type=checkbox]), dialog:not(.rwg-viewer)');
+    if (isElsewhere || finisher.open || event.altKey) return;
     if (event.ctrlKey || event.metaKey) return {z: actions.undo, a: viewer.open ? undefined : actions.selectAll}[key];
     const anywhere = {z: actions.undo};
     const onVideos = {k: actions.keep, x: actions.reject, Delete: actions.delete, Backspace: actions.delete};

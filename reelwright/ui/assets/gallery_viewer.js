@@ -95,6 +95,7 @@ function connectDialogs() {
         const isOutside = event.x < left || event.x > right || event.y < top || event.y > bottom;
         if (event.target === viewer && isOutside && event.detail === 1) closeViewer();
     });
+    screen.addEventListener('error', () => say('The browser cannot play this video. Try Download.', {isError: true}));
     finishForm.addEventListener('submit', submitFinishing);
     finishForm.elements.audio.addEventListener('change', (event) => {
         part('track').hidden = event.target.value !== 'track';

@@ -38,12 +38,21 @@ _PAGE = Markup("""<!doctype html>
 <style>
 :root {{ color-scheme: light dark; font: 15px/1.4 system-ui, sans-serif; }}
 body {{ margin: 1.5rem; overflow-wrap: anywhere; }}
-main {{ display: grid; gap: 1.5rem; grid-template-columns: repeat(auto-fill, minmax(min(320px, 100%), 1fr)); }}
-video, img {{ width: 100%; height: 240px; object-fit: contain; background: #000; border-radius: 6px; }}
+h1 {{ margin: 0; font-size: 1.5rem; }}
+h2 {{ margin: 1.5rem 0 0.5rem; font-size: 1.1rem; }}
+main {{ display: grid; gap: 1rem; grid-template-columns: repeat(auto-fill, minmax(min(320px, 100%), 1fr)); }}
+main {{ margin-top: 0.75rem; }}
+article {{ padding: 0.6rem; border: 1px solid #8884; border-radius: 10px; background: #8881; }}
+video, img {{ display: block; width: 100%; height: 240px; object-fit: contain; background: #000; border-radius: 6px; }}
 p {{ margin: 0.3rem 0; white-space: pre-wrap; }}
+a {{ display: block; overflow: hidden; color: inherit; text-overflow: ellipsis; white-space: nowrap; }}
 .note, details {{ font-size: 0.85rem; opacity: 0.8; }}
 .varies {{ font-weight: 600; }}
-li {{ margin-bottom: 0.5rem; }}
+.prompt {{ max-height: 7em; overflow-y: auto; }}
+summary {{ cursor: pointer; }}
+ul {{ max-height: 40vh; margin: 0; padding: 0; overflow-y: auto; list-style: none; }}
+li {{ margin-bottom: 0.4rem; padding: 0.1rem 0.7rem; border-left: 3px solid #d44; background: #dd44441a; }}
+table {{ display: block; max-height: 16em; overflow-y: auto; }}
 th {{ padding-right: 0.7rem; text-align: left; vertical-align: top; white-space: nowrap; }}
 </style>
 </head>
@@ -87,7 +96,8 @@ def _failure(entry: BatchItem, result: Result, shows_error: bool) -> Markup:
     job = result.job or entry.job
     error = f"{entry.label}: {result.error}" if result.job else result.error
     prompt = job.prompt if isinstance(job, Job) else None
-    lines = [_line(error), _line(in_words(labels_of(entry.varies)), "varies"), _line(prompt, "note")]
+    which = ": ".join(filter(None, [in_words(labels_of(entry.varies)), prompt]))
+    lines = [_line(error), _line(which, "note prompt")]
     return Markup("<li>{}</li>").format(_join(lines))
 
 
@@ -100,8 +110,8 @@ def _card(entry: BatchItem, result: Result, folder: Path, has_poster: bool) -> M
         if "total" in result.seconds:
             facts += f", took {clock_time(result.seconds['total'])}"
         notices = result.notices if result.job.metadata != "no-paths" else []
-        parts += [_line(in_words(labels_of(entry.varies)), "varies"), _line(settings["prompt"]), _line(facts, "note")]
-        parts.append(_details(settings, notices))
+        parts += [_line(in_words(labels_of(entry.varies)), "varies"), _line(settings["prompt"], "prompt")]
+        parts += [_line(facts, "note"), _details(settings, notices)]
     return Markup("<article>{}</article>").format(_join(parts))
 
 
@@ -115,7 +125,7 @@ def _player(video: Path, job: ResolvedJob, folder: Path, has_poster: bool) -> Ma
         picture = Markup('<img src="{}" alt="The first frame">').format(poster)
     else:
         picture = Markup('<video src="{}" poster="{}" controls loop preload="none"></video>').format(link, poster)
-    return picture + Markup('<p class="note"><a href="{}">{}</a></p>').format(link, video.name)
+    return picture + Markup('<p class="note"><a href="{0}" title="{1}">{1}</a></p>').format(link, video.name)
 
 
 def _poster(video: Path, job: ResolvedJob) -> str:

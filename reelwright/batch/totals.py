@@ -50,7 +50,8 @@ class TimeLeft:
         """Takes a job off what is left. `stages` are its seconds by stage, or None if it failed."""
         work = self._work.pop(entry, None)
         if work and stages:
-            self._done.append((work, stages["total"] - stages.get("download", 0) - stages.get("trials", 0)))
+            once_only = sum(stages.get(stage, 0) for stage in ("download", "trials", "import", "check"))
+            self._done.append((work, stages["total"] - once_only))
 
 
 def _work(task: Task) -> float:

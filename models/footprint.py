@@ -1,10 +1,12 @@
 """What a model family tells the planner about one job: the bytes and operations that it takes. Imports no torch."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from shared.attention.sparse.sparsity import Grid
+from shared.memory.driving_cache import DrivingCache
 from shared.parallel.layout import Layout
 
 
@@ -64,6 +66,21 @@ class Footprint(RunOptions, ABC):
     It satisfies `shared.memory.plan.Needs`. The methods named `to_...` give peak bytes on the device, besides blocks.
     """
 
+    driving_cache = DrivingCache()  # only a model with a driving video has a choice
+
+    def alternatives(self) -> Sequence[Self]:
+        """The same job with each choice of `driving_cache`, the fastest first."""
+        return [self]
+
+    @property
+    def host_bytes(self) -> int:
+        """The RAM that the job holds besides blocks and input frames."""
+        return 0
+
+    def details(self) -> list[str]:
+        """The lines that the family adds to the description of a plan."""
+        return []
+
     @abstractmethod
     def resized(self, window: WindowSize) -> Self:
         """The same job with another size of window."""
@@ -76,11 +93,6 @@ class Footprint(RunOptions, ABC):
     @abstractmethod
     def grid(self) -> Grid:
         """The window's tokens along frames, rows and columns."""
-
-    @property
-    @abstractmethod
-    def frame_stride(self) -> int:
-        """How many frames one latent frame stands for."""
 
     @property
     @abstractmethod

@@ -28,6 +28,15 @@ OnProgress = Callable[[int, int], None]  # gets how much is done, and the total
 
 
 @dataclass(frozen=True)
+class DrivingVideo:
+    """One window of a video whose movement the clip follows."""
+
+    frames: np.ndarray  # uint8, in a size of its own. Those beyond the window's are padding
+    full_window: int  # how many frames the job's longest window may have
+    area: int  # the pixels from which the sizes of both videos were rounded down
+
+
+@dataclass(frozen=True)
 class WindowInputs:
     """The images and videos that one window is given.
 
@@ -47,6 +56,7 @@ class WindowInputs:
     control_mask: np.ndarray | None = None  # if it ends early, its last frame is repeated
     control_scale: float = 1.0
     references: Sequence[Image] = ()
+    driving: DrivingVideo | None = None
 
 
 @dataclass(frozen=True)
@@ -152,7 +162,8 @@ class Runtime(Protocol):
     ) -> Denoising:
         """Encodes a window's inputs and draws its noise.
 
-        `texts` holds the prompt's embeddings and, if the job needs them, the negative prompt's.
+        `texts` holds the prompt's embeddings and, if the job needs them, the negative prompt's and the driving
+        prompt's.
         """
 
     def fast_path_error(self, fast: Any, execution: Execution, exact: Any, text: Tensor) -> float:

@@ -9,6 +9,7 @@ from torch import Tensor
 from shared.attention.router import Attention
 from shared.attention.sparse.method import Method
 from shared.kernels.plain import Encoding, Kernels, Rows
+from shared.memory.driving_cache import DrivingCache
 from shared.memory.graphs import Eager
 from shared.parallel.portion import Portion
 
@@ -26,6 +27,7 @@ class Execution:
     sparse: Method | None = None  # sparse self-attention, after its dense layers; it may reorder the tokens
     portion: Portion = field(default_factory=Portion)  # the tokens and samples that this process computes
     contexts: dict[tuple[int, int], Tensor] | None = None  # cross-attention's K and V, cached by block and sample
+    driving_cache: DrivingCache = field(default_factory=DrivingCache)
 
 
 class Norm(NamedTuple):

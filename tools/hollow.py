@@ -14,11 +14,13 @@ Shapes = Mapping[str, Sequence[int]]
 _ROTATED = {"format": "int8_tensorwise", "convrot": True}
 
 
-def write_hollow(path: Path, shapes: Shapes, stored: str = "F16") -> Path:
+def write_hollow(path: Path, shapes: Shapes, stored: str = "F16", metadata: Mapping[str, str] | None = None) -> Path:
     """Writes the large matrices as `stored`: a safetensors type, "rotated I8", or for a .gguf path a GGUF type."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    write = _write_gguf if path.suffix == ".gguf" else _write_safetensors
-    write(path, shapes, stored)
+    if path.suffix == ".gguf":
+        _write_gguf(path, shapes, stored)
+    else:
+        _write_safetensors(path, shapes, stored, dict(metadata or {}))
     return path
 
 
@@ -26,7 +28,7 @@ def _is_quantised(name: str, shape: Sequence[int]) -> bool:
     return len(shape) == 2 and "block" in name and min(shape) >= 256
 
 
-def _write_safetensors(path: Path, shapes: Shapes, stored: str) -> None:
+def _write_safetensors(path: Path, shapes: Shapes, stored: str, metadata: dict[str, str]) -> None:
     kind = stored.removeprefix("rotated ")
     is_narrow = ITEM_BYTES[kind] == 1
     tensors: dict[str, tuple[str, Sequence[int]]] = {}
@@ -40,9 +42,9 @@ def _write_safetensors(path: Path, shapes: Shapes, stored: str) -> None:
         if stored != kind:
             markers[name.removesuffix(".weight")] = _ROTATED
 
-    header: dict[str, object] = {}
     if markers:
-        header["__metadata__"] = {"_quantization_metadata": json.dumps({"layers": markers})}
+        metadata["_quantization_metadata"] = json.dumps({"layers": markers})
+    header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
     end = 0
     for name, (dtype, shape) in tensors.items():
         start, end = end, end + ITEM_BYTES[dtype] * prod(shape)

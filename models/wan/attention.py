@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from models.wan.animate.attention import prepare_driven
 from models.wan.config import TEXT_ROWS
 from models.wan.state import Pass, context_shape
 from shared.attention.backend import Fusing
@@ -51,7 +52,7 @@ class SelfAttention(Projections):
         projection = within(weights, "proj_l")  # likewise for sla
         self.proj_l = Affine(projection) if projection else None
 
-    def prepare(self, chunks: list[Chunk], norm: Norm, rope: Tensor, run: Execution) -> VideoKeys:
+    def prepare(self, chunks: list[Chunk], norm: Norm, state: Pass, run: Execution) -> VideoKeys:
         """Computes K and V chunk by chunk, and hands them to the backend."""
         if len(chunks) == 1:
             # The queries need the same norm. Caching it for several chunks would undo their saving of memory.
@@ -61,13 +62,20 @@ class SelfAttention(Projections):
         k = first.new_empty(shape, dtype=self.k.gives)
         v = first.new_empty(shape, dtype=self.k.gives)
         for chunk in chunks:
-            normed = chunk.norm(norm)
-            self.k(normed, run.kernels, out=k[chunk.rows])
-            run.kernels.rms_rope(k[chunk.rows], self.norm_k.weight, rope[chunk.rows])
-            self.v(normed, run.kernels, out=v[chunk.rows])
-            del normed
+            self._project(chunk.norm(norm), state.rope[chunk.rows], run.kernels, k[chunk.rows], v[chunk.rows])
+        k, v = self.split_heads(k), self.split_heads(v)
+        if state.driving:
+            project = partial(self._project, kernels=run.kernels)
+            return VideoKeys(prepare_driven(k, v, state.driving, project, run.attention), state.rope)
         attention = run.sparse or run.attention
-        return VideoKeys(attention.prepare(self.split_heads(k), self.split_heads(v)), rope)
+        return VideoKeys(attention.prepare(k, v), state.rope)
+
+    def _project(
+        self, normed: Rows, rope: Tensor, kernels: Kernels, k: Tensor | None = None, v: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """K and V of some tokens, [tokens, dim]. They are written into `k` and `v`, if those are given."""
+        keys = kernels.rms_rope(self.k(normed, kernels, out=k), self.norm_k.weight, rope)
+        return keys, self.v(normed, kernels, out=v)
 
     def forward(self, normed: Rows, rows: slice, video: VideoKeys, run: Execution) -> Tensor:
         """The layer's output for one chunk, whose place among the tokens is `rows`."""

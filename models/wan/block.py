@@ -7,6 +7,7 @@ need every token, so everything else runs chunk by chunk.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from models.wan.attention import CrossAttention, SelfAttention
@@ -58,7 +59,7 @@ class Block(nn.Module):
     def _transform(self, stream: Tensor, state: Pass, run: Execution) -> None:
         self_norm, self_gate, cross_norm, ffn_norm, ffn_gate = self._modulate(state.time)
         chunks = chunks_of(stream, state.groups, run)
-        video = self.self_attn.prepare(chunks, self_norm, state.rope, run)  # K and V of every token
+        video = self.self_attn.prepare(chunks, self_norm, state, run)  # K and V of every token
         text = self.cross_attn.prepare(state, run.kernels)
         for x in chunks:
             x.add(self.self_attn(x.norm(self_norm), x.rows, video, run), self_gate)
@@ -73,7 +74,7 @@ class Block(nn.Module):
         """
         self_norm, self_gate, cross_norm, ffn_norm, ffn_gate = self._modulate(states[0].time)
         lanes = [chunks_of(state.x, state.groups, run) for state in states]
-        video = self.self_attn.prepare(lanes[0], self_norm, states[0].rope, run)
+        video = self.self_attn.prepare(lanes[0], self_norm, states[0], run)
         texts = [self.cross_attn.prepare(state, run.kernels) for state in states]
         for chunks in zip(*lanes, strict=True):  # the same tokens of each pass
             attended = self.self_attn(chunks[0].norm(self_norm), chunks[0].rows, video, run)
@@ -85,6 +86,14 @@ class Block(nn.Module):
                 x.add(self.cross_attn(x.norm(cross_norm), text, run.kernels))
                 x.add(self.ffn(x.norm(ffn_norm), run.kernels), ffn_gate)
                 x.flush()
+
+    def self_attention_input(self, state: Pass, run: Execution) -> Rows:
+        """The norm of all tokens, in the form in which self-attention's linears take it."""
+        self_norm = self._modulate(state.time).self_norm
+        parts = [chunk.norm(self_norm) for chunk in chunks_of(state.x, state.groups, run)]
+        as_bytes = torch.cat([part.data.view(torch.uint8) for part in parts])  # not every device joins FP8 tensors
+        scales = [part.scale for part in parts if part.scale is not None]
+        return Rows(as_bytes.view(parts[0].data.dtype), torch.cat(scales) if scales else None, parts[0].rotation)
 
     def _modulate(self, time: Tensor) -> Modulation:
         assert self.norm3.bias is not None

@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from pathlib import Path
 
+from models.wan.animate.files import CONDITIONINGS as ANIMATE
+from models.wan.animate.files import has_animate_shapes
 from models.wan.config import TransformerConfig
 from models.wan.names import with_official_names
 from models.wan.text_config import TextConfig
@@ -19,7 +21,7 @@ def conditionings(config: TransformerConfig) -> list[str]:
     """The kinds of conditioning that a transformer's shapes allow, the likeliest first."""
     # An image-to-video model takes the noisy latents, a mask and the image's latents.
     if config.in_channels == 2 * config.out_channels + _MASK_CHANNELS and not config.vace_layers:
-        return ["image"]
+        return ["image", *ANIMATE] if has_animate_shapes(config) else ["image"]
     if config.in_channels != config.out_channels or config.image_dim:
         return []
     if config.vace_layers:

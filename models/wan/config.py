@@ -14,6 +14,7 @@ from shared.weights.parts import PaddedShape
 PATCH = 2  # latent pixels per token, along height and width
 TEXT_ROWS = 512  # a prompt's tokens are padded to this many
 HEAD_WIDTH = 128  # in every published model
+_FIRST_ANIMATE = ("pose_patch_embedding.", "motion_encoder.", "face_encoder.", "face_adapter.")  # its own modules
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,11 @@ class TransformerConfig:
         Raises `UserError` if a tensor is missing, left over or of the wrong shape.
         """
         named = with_true_shapes(with_official_names(shapes))
+        if any(name.startswith(_FIRST_ANIMATE) for name in named):
+            raise UserError(
+                "The checkpoint is the first Wan Animate, which Reelwright does not run. To move a character as the "
+                "person in a video does, use Animate 2: --model wan2.2-animate2-14b-distilled."
+            )
         found = {name: shape if isinstance(shape, PaddedShape) else tuple(shape) for name, shape in named.items()}
         # GGUF drops a table's leading axis of one.
         for name, shape in found.items():

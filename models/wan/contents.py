@@ -6,6 +6,7 @@ from math import prod
 from pathlib import Path
 
 from models.family import LORA, Contents
+from models.wan.animate import files as animate
 from models.wan.checks import clip_width, require_conditionings
 from models.wan.config import TransformerConfig
 from models.wan.text_config import TextConfig, with_transformers_names
@@ -27,17 +28,17 @@ _TRANSFORMER_KEY = re.compile(r"time_projection\.1\.|vace_patch_embedding|condit
 _ADAPTER_KEY = re.compile(r"\.(lora[._]|lokr_|hada_|diff(_[bm])?$)")
 # A layer of a block whose inputs have the transformer's width. Other families have `transformer_blocks` and the like.
 _BLOCK_LAYER = re.compile(
-    r"(^|\.|unet_+|lycoris_|lora_transformer_|vace_)blocks[._]\d+[._]"
-    r"((self_attn|cross_attn)[._][qkvo]|attn[12][._]to_[qkv]|ffn[._](0|net[._]0[._]proj))(?=\.)"
+    r"(^|\.|unet_+|lycoris_|lora_transformer_|vace_)blocks[._]\d+[._](block[._])?"
+    r"((self_attn|cross_attn)[._](to_)?[qkvo]|attn[12][._]to_[qkv]|ffn[._](0|net[._]0[._]proj))(?=\.)"
 )
 # The tensors of an adapter whose last axes, multiplied, are its layer's inputs.
 _INPUT_FACTOR = re.compile(r"\.(lora[._](A|down)\b.*|hada_w1_b|lokr_w[12](_b)?)")
 
 
-def variant_for(part: str, config: TransformerConfig) -> str:
+def variant_for(part: str, config: TransformerConfig, conditioning: str) -> str:
     """The `Contents.variant` of the files that can serve as that part beside a transformer of this config."""
     if part.startswith("transformer"):
-        return _transformer_variant(config)
+        return _transformer_variant(config, conditioning if conditioning in animate.CONDITIONINGS else None)
     variants = {
         "text_encoder": config.text_dim,
         "tokenizer": _TOKENIZER.variant,
@@ -80,13 +81,19 @@ def _transformer(path: Path, header: Header) -> Contents:
         "first_frame": "text- and image-to-video",
         "vace": "VACE",
     }
-    title = f"{_size(config.dim)} {tasks[require_conditionings(path, config)[0]]} transformer"
-    return Contents("transformer", _transformer_variant(config), title, storage)
+    task = tasks[require_conditionings(path, config)[0]]
+    animate_kind = animate.animate_kind(path, config, header)
+    title = f"{_size(config.dim)} {animate.TITLES[animate_kind] if animate_kind else task} transformer"
+    return Contents("transformer", _transformer_variant(config, animate_kind), title, storage)
 
 
-def _transformer_variant(config: TransformerConfig) -> str:
-    """The dimensions that shapes show. They show neither the heads, nor which blocks have a control block."""
-    return repr(astuple(replace(config, heads=1, vace_layers=tuple(range(len(config.vace_layers))))))
+def _transformer_variant(config: TransformerConfig, animate_kind: str | None) -> str:
+    """The dimensions that shapes show, and which Animate 2 it is, if any.
+
+    Shapes show neither the heads, nor which blocks have a control block.
+    """
+    shown = replace(config, heads=1, vace_layers=tuple(range(len(config.vace_layers))))
+    return repr(astuple(shown)) + (animate_kind or "")
 
 
 def _is_umt5(header: Header) -> bool:

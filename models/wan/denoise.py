@@ -1,6 +1,7 @@
 """The denoising loop of every Wan variant. It can stop after any step, and resume under another plan or process."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from itertools import groupby
 from math import prod
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from models.runtime import Sampling
+from models.wan.animate.stream import DrivingStream, in_whole_frames
 from models.wan.conditioning.base import Conditioning
 from models.wan.state import Adjustments
 from models.wan.tokens import grid_of
@@ -26,6 +28,8 @@ from shared.sampling.solver import Solver
 class Denoiser:
     """One window's noisy latents, and the loop that denoises them. See `models.runtime.Denoising`."""
 
+    sound_latents = None  # Wan makes no sound
+
     def __init__(
         self,
         shape: tuple[int, int, int, int],
@@ -36,8 +40,8 @@ class Denoiser:
     ) -> None:
         """Draws the noise for latents of `shape`, [C, F, H, W].
 
-        `texts` holds the prompt's embeddings and, if the job needs them, the negative prompt's. `source` is the latents
-        of a video to restyle, which are mixed with the noise.
+        `texts` holds the prompt's embeddings and, if the job needs them, the negative prompt's and the driving
+        prompt's. `source` is the latents of a video to restyle, which are mixed with the noise.
         """
         self.step = sampling.first_step  # the next one to take
         self.skipped: set[int] = set()  # the steps that a step cache skipped
@@ -49,12 +53,13 @@ class Denoiser:
         self._rewind: dict[str, Tensor] | None = None  # see `state`
 
         channels, frames, height, width = shape
-        self._frames = frames
         prefix = conditioning.prefix
         if prefix is None:
             prefix = torch.empty(1, channels, 0, height, width)
+        self._video = slice(prefix.shape[2], prefix.shape[2] + frames)  # the video's own among the latent frames
+        all_frames = self._video.stop + conditioning.padding
         generator = torch.Generator().manual_seed(sampling.seed)
-        start = torch.randn(1, channels, prefix.shape[2] + frames, height, width, generator=generator, device="cpu")
+        start = torch.randn(1, channels, all_frames, height, width, generator=generator, device="cpu")
         if source is not None:
             sigma = sampling.levels.sigmas[sampling.first_step]
             start = torch.cat((prefix, source[None]), 2).lerp(start, sigma)
@@ -65,8 +70,8 @@ class Denoiser:
 
     @property
     def latents(self) -> Tensor:
-        """The video's latents [C, F, H, W], without the conditioning's prefix."""
-        return self._latents[0, :, -self._frames :].cpu().contiguous()
+        """The video's latents [C, F, H, W], without the conditioning's prefix and padding."""
+        return self._latents[0, :, self._video].cpu().contiguous()
 
     @property
     def tokens(self) -> int:
@@ -99,9 +104,10 @@ class Denoiser:
             self.restore(self._rewind)
         grid = grid_of(self._latents)
         predictor = _Predictor(model, execution, self._texts, self._conditioning, self._sampling, grid, steps)
-        for step in steps:
-            if step.index >= self.step:
-                self._take_step(step, predictor, on_step)
+        with closing(predictor):
+            for step in steps:
+                if step.index >= self.step:
+                    self._take_step(step, predictor, on_step)
         if predictor.sparse_method:
             computed, total = predictor.sparse_method.tally.tolist()
             self.tally = [self.tally[0] + computed, self.tally[1] + total]
@@ -129,7 +135,7 @@ class Denoiser:
         self.step = step.index + 1
 
         estimate = self._conditioning.constrain(x - levels.sigmas[step.index] * velocity)
-        on_step(estimate[0, :, -self._frames :])
+        on_step(estimate[0, :, self._video])
 
 
 class _Predictor:
@@ -149,6 +155,11 @@ class _Predictor:
         self.execution = execution
         self._conditioning = conditioning
         self._sampling = sampling
+        self._driving: DrivingStream | None = None
+        if conditioning.driving:
+            *texts, driving_text = texts
+            self._driving = DrivingStream(model, conditioning.driving, driving_text, grid, execution, sampling.riflex)
+            self.execution = in_whole_frames(execution, grid)
         # Each step's timestep, and last the timestep 0 of frames that are already clean.
         self._times = model.embed_time(torch.tensor([*sampling.levels.timesteps, 0], dtype=torch.float32))
         self._text = model.embed_text(pad_sequence(texts, batch_first=True))
@@ -161,6 +172,10 @@ class _Predictor:
             self.to_skip = execution.portion.agreed(steps_to_skip(sampling.cache, steps, self._times[:-1]))
         self._observer = sampling.cache.observer if sampling.cache else None
         self._residuals: list[Tensor] = []  # what the blocks added in the last computed step, for each pass
+
+    def close(self) -> None:
+        if self._driving:
+            self._driving.close()
 
     def skips(self, step: Step) -> bool:
         """Whether the step cache stands in for the blocks at this step."""
@@ -201,6 +216,7 @@ class _Predictor:
             self._conditioning.control_scale,
             Adjustments(sampling.riflex, self._nag_text, sampling.nag_scale, step.skip_layers),
             self._residuals.append if keeps_residuals else None,
+            self._driving.advance if self._driving else None,
         )
 
 

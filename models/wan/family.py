@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Self
 from models.family import Contents, Files, LoraInfo, Match, SparseDefaults, Traits
 from models.footprint import RunOptions, WindowSize
 from models.svi_names import is_svi
+from models.wan.animate import files as animate
+from models.wan.animate.footprint import AnimateFootprint
 from models.wan.checks import check_definition, check_part, require_conditionings
 from models.wan.config import PATCH, TransformerConfig
 from models.wan.contents import read_contents, variant_for
@@ -36,6 +38,7 @@ _INPUTS = {
     "image": ("image", "end_image", "video", "continue_from"),
     "first_frame": ("image", "video", "continue_from"),
     "vace": ("image", "end_image", "video", "continue_from", "control_video", "control_mask", "reference_images"),
+    **dict.fromkeys(animate.CONDITIONINGS, ("image", "driving_video")),
 }
 _SVI = "svi"  # a job's choice for a model whose own conditioning is "image"
 
@@ -48,12 +51,16 @@ class WanSpec:
     conditioning: str
 
     @property
+    def _is_animate(self) -> bool:
+        return self.conditioning in animate.CONDITIONINGS
+
+    @property
     def traits(self) -> Traits:
         config = self.config
         own_conditioning = "image" if self.conditioning == _SVI else self.conditioning
         return Traits(
             inputs=_INPUTS[own_conditioning],
-            needs_first_frame=own_conditioning == "image",
+            needs_first_frame=own_conditioning == "image" or self._is_animate,
             needs_last_frame=bool(config.image_positions),
             can_continue=self.conditioning != "text",
             has_control=self.conditioning == "vace",
@@ -63,6 +70,7 @@ class WanSpec:
             head_width=config.dim // config.heads,
             trained_attention=config.trained_sparsity.mode if config.trained_sparsity else None,
             riflex_from=_RIFLEX_FROM,
+            splits_among_ranks=not self._is_animate,
         )
 
     def multiples(self, vae: Path) -> tuple[int, int]:
@@ -86,11 +94,15 @@ class WanSpec:
 
     def check_part(self, part: str, path: Path) -> None:
         check_part(part, path, self.config)
+        if part == "transformer":
+            animate.check_kind(path, self.config, self.conditioning)
 
     def variant(self, part: str) -> str:
-        return variant_for(part, self.config)
+        return variant_for(part, self.config, self.conditioning)
 
     def inspect_lora(self, path: Path) -> LoraInfo:
+        if self._is_animate:
+            animate.check_lora_name(path)
         info = inspect_lora(path, self.config)
         if info.left_out and self.conditioning == _SVI and is_svi(path):
             raise UserError(
@@ -106,7 +118,8 @@ class WanSpec:
         return SparseDefaults(density, _DENSE_SHARE[mode], dense_layers=1 if self.config.layers > 1 else 0)
 
     def footprint(self, files: Files, window: WindowSize, options: RunOptions) -> WanFootprint:
-        return WanFootprint.of(self.config, files, window, options)
+        kind = AnimateFootprint if self._is_animate else WanFootprint
+        return kind.of(self.config, files, window, options)
 
     def runtime(self, files: Files) -> "Runtime":
         with attention_packages_hidden():
@@ -139,6 +152,7 @@ class Wan:
         index = _model_index(path)
         # Diffusers' `expand_timesteps` marks a model that takes its first frame as a clean latent.
         conditioning = "first_frame" if index.get("expand_timesteps") and "first_frame" in possible else possible[0]
+        conditioning = animate.require_known_kind(parts["transformer"], config) or conditioning
         ratio = index.get("boundary_ratio")
         boundary = round(ratio * 1000, 6) if isinstance(ratio, int | float) else None
         return Match(WanSpec(config, conditioning), parts, boundary)

@@ -70,10 +70,6 @@ class WanFootprint(Footprint):
         _, frames, rows, columns = self.latent
         return frames, rows // PATCH, columns // PATCH
 
-    @property
-    def frame_stride(self) -> int:
-        return self.vae.time_stride
-
     @cached_property
     def all_tokens(self) -> int:
         """The tokens of all ranks together."""

@@ -24,6 +24,7 @@ _FROM_DIFFUSERS = [
         r"^scale_shift_table": "head.modulation",
         r"^proj_out": "head.head",
         r"\.scale_shift_table": ".modulation",
+        r"(?<=\d)\.block\.": ".",  # Animate 2's official files
         r"\.attn1\.": ".self_attn.",
         r"(?<=\d)\.to_gate_compress": ".self_attn.to_gate_compress",
         r"\.attn_op\.local_attn\.proj_l": ".proj_l",  # TurboDiffusion's

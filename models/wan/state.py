@@ -4,9 +4,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from models.wan.animate.attention import DrivingKeys
+
 
 class Pass(NamedTuple):
-    """The blocks' inputs for one sample (one CFG pass). It holds only tensors, so that a CUDA graph can replay it."""
+    """The blocks' inputs for one sample (one CFG pass).
+
+    But for `driving`, it holds only tensors, so that a CUDA graph can replay it.
+    """
 
     x: Tensor  # the residual stream: [tokens, dim], fp32, updated in place
     time: Tensor  # the modulation: [6, timesteps, dim]
@@ -18,6 +23,7 @@ class Pass(NamedTuple):
     control_gate: Tensor | None  # the strength of VACE's hints: [1, dim]
     nag_scale: Tensor | None = None  # a scalar
     context: Tensor | None = None  # the next block's cross-attention K and V, if those are cached
+    driving: DrivingKeys | None = None  # Animate 2: what the next block sees of the driving stream
 
 
 def context_shape(text: Tensor, image: Tensor | None) -> tuple[int, int, int]:

@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from models.wan.animate.attention import DrivingKeys
+from models.wan.animate.files import has_animate_shapes, has_own_names
 from models.wan.arguments import check_arguments
 from models.wan.block import Block, build_block
 from models.wan.config import TransformerConfig
@@ -26,6 +28,8 @@ from shared.execution import Execution, Norm, chunks_of
 from shared.kernels.plain import LARGEST, Encoding
 from shared.weights.linear import Dense, Weights, frozen, within
 
+Drive = Callable[[int, Block], DrivingKeys]  # takes Animate 2's driving stream through the block of that layer
+
 
 class _Inputs(NamedTuple):
     """The arguments of `predict` that `_embed` makes each sample's `Pass` from."""
@@ -37,6 +41,7 @@ class _Inputs(NamedTuple):
     control: Tensor | None
     control_scale: float
     adjustments: Adjustments
+    drive: Drive | None
 
 
 class WanTransformer(nn.Module):
@@ -76,6 +81,8 @@ class WanTransformer(nn.Module):
         It runs on the device and in the type of the blocks' matrices.
         """
         config = TransformerConfig.from_shapes({name: t.shape for name, t in tensors.items()}, heads, vace_layers)
+        if has_animate_shapes(config) and has_own_names(tensors):
+            raise UserError("The tensors are Animate 2's, which needs a driving video. Run it as a job, with Engine.")
         weights = with_official_names(tensors)
         dtype = weights["blocks.0.ffn.0.weight"].dtype
         if dtype.itemsize == 1 or dtype in LARGEST:
@@ -137,13 +144,14 @@ class WanTransformer(nn.Module):
         control_scale: float = 1.0,
         adjustments: Adjustments = Adjustments(),  # noqa: B008 (immutable)
         on_residual: Callable[[Tensor], None] | None = None,
+        drive: Drive | None = None,
     ) -> Tensor:
         """`forward` for time, text and image that are embedded already. `time` is [B, 1 or F, 7, dim].
 
         An input with a batch of 1 serves every sample. For a step cache, `on_residual` is called with what the blocks
         added to each sample that this process computes.
         """
-        inputs = _Inputs(latents, time, text, image, control, control_scale, adjustments)
+        inputs = _Inputs(latents, time, text, image, control, control_scale, adjustments, drive)
         batch = max(len(latents), len(text))
         tokens = Tokens(grid_of(latents), time.shape[1] > 1, run, self.device)
         head_width = self.config.dim // self.config.heads
@@ -181,6 +189,14 @@ class WanTransformer(nn.Module):
             velocities.append(self._run_head(x, _select(time, sample), tokens, run))
             del x
         return run.portion.join_samples(torch.stack(velocities), batch)
+
+    def embed_stream(
+        self, latents: Tensor, time: Tensor, text: Tensor, image: Tensor, rope: Tensor, run: Execution
+    ) -> Pass:
+        """One sample with a rotary table of its own, as it enters the first block. The caller runs it through them."""
+        inputs = _Inputs(latents[None], time[None], text[None], image[None], None, 1.0, Adjustments(), None)
+        tokens = Tokens(grid_of(inputs.latents), False, run, self.device)
+        return self._embed(inputs, 0, tokens, rope, replace(run, contexts=None))
 
     def _embed(self, inputs: _Inputs, sample: int, tokens: Tokens, rope: Tensor, run: Execution) -> Pass:
         """One sample as it enters the first block."""
@@ -230,6 +246,9 @@ class WanTransformer(nn.Module):
         for position, block in enumerate(self.blocks):
             block_run = dense_run if position < first_sparse else run
             lanes = [lane for lane, sample in enumerate(samples) if sample == 0 or position not in skipped]
+            if inputs.drive:
+                driving = inputs.drive(position, block)
+                states = [state._replace(driving=driving) for state in states]
             for lane in lanes:
                 _fill_context(block, states[lane], (position, samples[lane]), run)
             # A graph's key names all that its recording depends on: the block, the attention and the number of lanes.

@@ -27,7 +27,7 @@ MAX_TEXT = 10_000
 MAX_SEED = 2**64 - 1
 DRAWN_SEED = -1  # asks for a new seed, even where a layer beneath states one
 
-SAMPLERS = ["unipc", "euler", "euler-full", "dpm++", "fastwan", "rcm"]
+SAMPLERS = ["unipc", "euler", "euler-full", "dpm++", "lcm", "fastwan", "rcm"]
 PRECISIONS = ["auto", "fp32", "bf16", "fp16", "fp8", "int8"]
 QUALITIES = ["exact", "fast", "turbo"]
 CACHES = ["auto", "none", "teacache", "magcache"]

@@ -95,6 +95,7 @@ def choose(job: ResolvedJob, machine: Machine, measurements: Measurements) -> Ba
     native = _native_type(machine)
     compute = native if precision in MATMULS else precision
     subjects_in_use = [attention, sparse, FUSED if fused else None, MATMULS.get(precision)]
+    graph_fault = _fault_in_a_graph(trials, [subject for subject in subjects_in_use if subject])
     return Backends(
         attention=attention,
         precision=precision,
@@ -107,7 +108,7 @@ def choose(job: ResolvedJob, machine: Machine, measurements: Measurements) -> Ba
         attention_shape=fastest_shape(trials) if attention == "int8" else None,
         matmul_shape=fastest_matmul_shape(trials, precision),
         rival=rival,
-        unrecordable=_fault_in_a_graph(trials, [subject for subject in subjects_in_use if subject]),
+        unrecordable="they cannot record a driving video's stream" if job.driving_video else graph_fault,
     )
 
 
@@ -121,9 +122,10 @@ def _choose_attention(job: ResolvedJob, machine: Machine, trials: Trials, faults
         retry = "" if trials.obstacle(job.attention) else f" {RETRY}"
         raise UserError(cannot_run(job.attention, faults[job.attention]) + retry)
     dense = fastest(trials, exact) if _picks_dense_mode(job) else job.attention
-    if layout.ring and dense not in RING_MODES:
+    if (layout.ring or job.driving_video) and dense not in RING_MODES:
         fallback = "sdpa" if exact or "int8" in faults else "int8"
-        notices.append(f'Attention "{dense}" gives way to "{fallback}": a ring needs the log-sum-exp.')
+        cause = "a ring" if layout.ring else "a driving video"
+        notices.append(f'Attention "{dense}" gives way to "{fallback}": {cause} needs the log-sum-exp.')
         dense = fallback
 
     sparse = sparse_mode(job)
@@ -179,7 +181,7 @@ def sparse_mode(job: ResolvedJob) -> str | None:
     """The sparse mode that the job names, or that quality "turbo" adds."""
     if job.attention in SPARSE:
         return job.attention
-    if job.attention == "auto" and job.quality == "turbo" and not is_few_step(job):
+    if job.attention == "auto" and job.quality == "turbo" and not is_few_step(job) and not job.driving_video:
         pixels_in_a_window = job.width * job.height * min(job.frames, job.window)
         if pixels_in_a_window >= SPARSE_FROM:
             return TURBO_MODE

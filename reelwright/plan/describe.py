@@ -33,6 +33,7 @@ def describe(*shot_plans: Plan) -> Description:
         details.append(f"Ranks: {ranks}. The figures below are per GPU")
     details.append(f"Blocks: {_blocks(plan)}")
     details.append(_chunks_and_strips(plan))
+    details += plan.needs.details()
     return Description(tuple(details), memory=f"Memory: {_memory(plan)}", time=f"Time: {_time(plan, shot_plans)}")
 
 

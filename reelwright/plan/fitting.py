@@ -8,7 +8,7 @@ from reelwright.catalogue.model import Model
 from reelwright.job.options import ResolvedJob
 from reelwright.plan.machine import Machine
 from reelwright.plan.workload import resized
-from shared.memory.plan import GIB, Budget, MemoryPlan, fit
+from shared.memory.plan import FULL_SPEED_CHUNK, GIB, Budget, MemoryPlan, fit
 
 PLANNED_FOR_A_CPU = "This was planned for a CPU. To plan for a card, use --dry-run --card NAME, like rtx4070."
 
@@ -19,18 +19,30 @@ class Fitted(NamedTuple):
 
 
 def fit_job(needs: Footprint, machine: Machine, budget: Budget) -> Fitted | None:
-    """The fastest way to run within the budget, or None.
+    """The fastest way to run within the budget, or None."""
+    fits = (_fit_experts(alternative, machine, budget) for alternative in needs.alternatives())
+    return min(filter(None, fits), key=_slowness, default=None)
+
+
+def _slowness(fitted: Fitted) -> tuple[int, ...]:
+    """A sort key for the choices of a driving cache, with what costs the most time first."""
+    chunk_shortfall = max(FULL_SPEED_CHUNK // 2 - fitted.memory.chunk, 0)
+    return fitted.needs.driving_cache.recomputed, chunk_shortfall, fitted.memory.mapped
+
+
+def _fit_experts(needs: Footprint, machine: Machine, budget: Budget) -> Fitted | None:
+    """The fastest way to run with exactly these needs, or None.
 
     Two experts both stay loaded if `_worth_keeping_both`. Otherwise only one is loaded at a time.
     """
-    input_ram = needs.footage_bytes
-    input_vram = input_ram if budget.unified else 0
-    remaining = replace(budget, vram=budget.vram - input_vram, ram=budget.ram - input_ram)
+    held_ram = needs.footage_bytes + needs.host_bytes
+    held_vram = held_ram if budget.unified else 0
+    remaining = replace(budget, vram=budget.vram - held_vram, ram=budget.ram - held_ram)
     options = [needs] if needs.experts == 1 else [needs, replace(needs, experts=1)]
     for loaded in options:
         memory = fit(loaded, remaining, may_stream=machine.offload != "off")
         if memory and (loaded.experts == 1 or _worth_keeping_both(loaded, memory, machine)):
-            memory = replace(memory, vram=memory.vram + input_vram, ram=memory.ram + input_ram)
+            memory = replace(memory, vram=memory.vram + held_vram, ram=memory.ram + held_ram)
             if machine.offload == "mmgp":  # it loads a block's weights only inside its forward call
                 memory = replace(memory, keeps_text_keys=False)
             return Fitted(loaded, memory)

@@ -117,7 +117,7 @@ def make_plan(job: ResolvedJob, model: Model, machine: Machine, measurements: Me
     """Plans a job, or raises UserError if it cannot run. The result depends on the four arguments alone."""
     backends = choose(job, machine, measurements)
     if machine.offload == "mmgp":
-        _require_mmgp(machine, backends, measurements)
+        _require_mmgp(job, machine, backends, measurements)
     workload = workload_of(job, model, backends, machine)
     needs = workload.needs
     fitted = fit_job(needs, machine, machine.budget)
@@ -151,8 +151,10 @@ def _wants_graphs(workload: Workload, machine: Machine) -> bool:
     return is_nvidia and repays_recording and is_launch_bound
 
 
-def _require_mmgp(machine: Machine, backends: Backends, measurements: Measurements) -> None:
+def _require_mmgp(job: ResolvedJob, machine: Machine, backends: Backends, measurements: Measurements) -> None:
     """Raises UserError unless the mmgp package can do this job's offloading."""
+    if job.driving_video:
+        raise UserError('offload "mmgp" cannot run a driving video\'s stream. Use --offload auto.')
     if not machine.described and "mmgp" not in measurements.installed:
         raise UserError(f'offload "mmgp" needs that package. {how_to_install("mmgp")}, or use --offload auto.')
     if not machine.device.startswith("cuda") or BYTES[backends.precision] != 2:

@@ -10,6 +10,7 @@ from reelwright.catalogue.model import Model
 from reelwright.job.options import INPUTS, ResolvedJob
 from reelwright.plan.approximations import Approximations, approximations_of
 from reelwright.plan.backends import Backends
+from reelwright.plan.driving import denoised_frames
 from reelwright.plan.machine import Machine
 from reelwright.plan.parallel import layout_notices, layout_of
 from reelwright.plan.schedule import phases_of, windows_of
@@ -81,7 +82,7 @@ def workload_of(job: ResolvedJob, model: Model, backends: Backends, machine: Mac
         needs=needs,
         passes=sum(passes_by_step),
         phases=len(phases),
-        windows=sum(window.frames for window in windows) / windows[0].frames,
+        windows=sum(denoised_frames(job, window.frames) for window in windows) / _longest_window(job).frames,
         notices=tuple(notices),
         approximations=approximations,
         layout=layout,
@@ -109,14 +110,15 @@ def resized(needs: Footprint, job: ResolvedJob) -> Footprint:
 
 
 def _longest_window(job: ResolvedJob) -> WindowSize:
-    return WindowSize(min(job.frames, job.window), job.height, job.width, len(job.reference_images))
+    frames = denoised_frames(job, min(job.frames, job.window))
+    return WindowSize(frames, job.height, job.width, len(job.reference_images))
 
 
 def _footage_bytes(job: ResolvedJob) -> int:
     """The RAM for one window of the input videos, and for the frames that a window continues from."""
-    videos = len([path for path in (job.video, job.control_video, job.control_mask) if path])
+    videos = len([path for path in (job.video, job.control_video, job.control_mask, job.driving_video) if path])
     copies = videos + 1 if videos else 0  # a video is held twice while it is read
-    frames = copies * min(job.frames, job.window)
+    frames = copies * _longest_window(job).frames
     if job.continue_from or job.frames > job.window:
         frames += 6 * job.overlap  # twice in 8 bits, and once in fp32
         frames += job.overlap // 4 if job.svi else 0  # a motion latent takes less than one frame

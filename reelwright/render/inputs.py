@@ -10,6 +10,7 @@ from torch import Tensor
 from models.runtime import WindowInputs
 from reelwright.job.options import ResolvedJob
 from reelwright.plan.schedule import Window
+from reelwright.render.driving import DrivingReader
 from shared.media.inputs import VideoReader, load_image, load_video
 from shared.media.stills import NotAnImageError
 
@@ -33,6 +34,7 @@ class InputMedia:
             for key in ("video", "control_video", "control_mask")
             if (path := getattr(job, key))
         }
+        self._driving = DrivingReader(job, job.driving_video) if job.driving_video else None
 
     def continued_frames(self) -> list[np.ndarray]:
         """The last `overlap` frames of the clip that the job continues, if any. A shorter clip repeats its first."""
@@ -55,19 +57,22 @@ class InputMedia:
             lead=lead,
             lead_latents=lead_latents,
             anchor=self._anchor,
-            image=self._image if is_first else None,
+            image=self._image if is_first or self._driving else None,  # every window is shown the character
             end_image=self._end_image if is_last else None,
             control_video=self._read("control_video", window) if is_controlled else None,
             control_mask=self._read("control_mask", window),
             source_video=self._read("video", window),
             control_scale=job.control_scale,
             references=self._references,
+            driving=self._driving.read(window) if self._driving else None,
         )
 
     def close(self) -> None:
         """Closes the videos. Windows lets nobody move or delete a file that is open."""
         for video in self._videos.values():
             video.close()
+        if self._driving:
+            self._driving.close()
 
     def _first_picture(self, path: str) -> Image.Image:
         """An image, or the first frame of a video."""

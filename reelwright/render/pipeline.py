@@ -148,11 +148,14 @@ def render(
 
 
 def _prompts(job: ResolvedJob, window: Window, phases: Sequence[Phase]) -> list[str]:
-    """The window's prompt, and the negative prompt if CFG or NAG will use it."""
+    """The window's prompt, the negative prompt if CFG or NAG will use it, and the prompt of a driving video."""
+    prompts = [window.prompt]
     uses_cfg = any(step.passes > 1 for phase in phases for step in phase.steps)
     if uses_cfg or job.nag_scale != 1:
-        return [window.prompt, job.negative_prompt]
-    return [window.prompt]
+        prompts.append(job.negative_prompt)
+    if job.driving_video:
+        prompts.append(job.driving_prompt or "")
+    return prompts
 
 
 def _sampling(job: ResolvedJob, window: Window, first_step: int, plan: Plan) -> Sampling:

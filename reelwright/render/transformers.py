@@ -157,6 +157,7 @@ class Transformers:
             between_blocks=paced(transformer.store.link, self._monitor.check),
             portion=portion,
             contexts={} if memory.keeps_text_keys else None,
+            driving_cache=self._budget.plan.needs.driving_cache,
         )
 
     def _graphs(self, attention: Attention) -> Eager:

@@ -70,7 +70,7 @@ def implied_by_inputs(
             area = job.width * job.height
             if key == "continue_from":
                 area = min(area, width * height)  # a small clip is continued at its own size
-            changes["size"] = _shaped_like(width, height, area, model.definition.size_multiple)
+            changes["size"] = shaped_like(width, height, area, model.definition.size_multiple)
             notices.append(f"size is {changes['size']}, after the shape of {key} ({width}x{height}).")
         elif aspect_error((width, height), (job.width, job.height)) > ASPECT_TOLERANCE:
             advice = "All shots have one size." if is_later_shot else "Leave size out to follow it."
@@ -116,7 +116,7 @@ def examine(key: str, path: str, fps: int) -> Input:
         raise UserError(f"{key}: {error}") from error
 
 
-def _shaped_like(width: int, height: int, area: int, multiple: int) -> str:
+def shaped_like(width: int, height: int, area: int, multiple: int) -> str:
     """A size with this aspect ratio and about this area. Each side is rounded down, as in Wan's own code."""
     sides = isqrt(area * width // height), isqrt(area * height // width)
     return "x".join(str(max(min(side, MAX_SIDE) // multiple, 1) * multiple) for side in sides)

@@ -17,6 +17,7 @@ from reelwright.job.shots import SHOT_BEFORE, Request, first_kept, requests_of, 
 from reelwright.job.values import DRAWN_SEED, MAX_FRAMES, MAX_LORAS, MAX_PIXELS, MAX_SIDE, MAX_WINDOW
 from reelwright.job.wildcards import first_wildcard, with_wildcards_drawn
 from reelwright.resolve.control import downloads_of_shots, with_control_checked
+from reelwright.resolve.driving import check_driving, with_image_shape, without_bars
 from reelwright.resolve.extension import delivered_like_source, with_source_record
 from reelwright.resolve.few_steps import few_step_notices
 from reelwright.resolve.length import frames_for
@@ -128,7 +129,12 @@ def _resolve_request(model: Model, settings: Settings, request: Request, fixed: 
     if request.continues:
         wanted = wanted.model_copy(update={"continue_from": SHOT_BEFORE})
     check_options(wanted, model)
+    check_driving(wanted, model)
     check_inputs(wanted, model)
+    is_later_shot = "size" in fixed
+    shape_notices: list[str] = []
+    if wanted.driving_video and "size" in asked and not is_later_shot:
+        wanted, shape_notices = with_image_shape(wanted)
     length_notices: list[str] = []
     if seconds:
         frames, length_notices = frames_for(
@@ -136,7 +142,7 @@ def _resolve_request(model: Model, settings: Settings, request: Request, fixed: 
         )
         wanted = wanted.model_copy(update={"frames": frames})
         asked["frames"] = frames
-    implied, input_notices = implied_by_inputs(wanted, asked, model, is_later_shot="size" in fixed)
+    implied, input_notices = implied_by_inputs(wanted, asked, model, is_later_shot)
     wanted = wanted.model_copy(update=implied)
     wanted = wanted.model_copy(update={"window": values.get("window") or _default_window(wanted, model, bool(seconds))})
     snapped = _snapped(wanted, model)
@@ -145,12 +151,17 @@ def _resolve_request(model: Model, settings: Settings, request: Request, fixed: 
     changes = _dependent_options(snapped, model) | {"attention": _attention(snapped, model), "loras": tuple(loras)}
     resolved = with_control_checked(snapped.model_copy(update=changes), settings)
     _check_limits(resolved, model)
+    bar_notices: list[str] = []
+    if resolved.driving_video and not is_later_shot:  # all shots are delivered at the first one's size
+        resolved, bar_notices = without_bars(resolved)
 
     notices = [
         _vocabulary_notice(resolved, model),
         *length_notices,
         *check_length(resolved, model),
+        *shape_notices,
         *input_notices,
+        *bar_notices,
         *_snap_notices(wanted, snapped, definition),
         _strength_notice(resolved),
         *lora_notices,

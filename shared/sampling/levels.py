@@ -1,6 +1,6 @@
 """The noise level of each step of flow matching. It needs no torch, so a plan can know every timestep."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import tan
 
 from shared.errors import UserError
@@ -26,10 +26,13 @@ class Levels:
 
 
 def noise_levels(sampler: str, steps: int, shift: float) -> Levels:
-    """The schedule of a sampler: unipc, dpm++, euler, euler-full or renoise.
+    """The schedule of a sampler: unipc, dpm++, euler, euler-full, lcm or renoise.
 
     renoise is for distilled models. Each step predicts the clean latents, and adds fresh noise for the next level.
+    lcm takes the same steps, on euler's levels.
     """
+    if sampler == "lcm":
+        return replace(noise_levels("euler", steps, shift), sampler="renoise")
     if sampler == "renoise":
         timesteps = [_distilled_timestep(step / steps) for step in range(steps)]
         # Each timestep takes the nearest of the 1000 levels that the model was trained on.

@@ -93,7 +93,8 @@ def test_every_manifest_has_a_definition_and_all_share_their_encoders():
     names = {path.name.removesuffix(".original.json.gz") for path in DATA.glob("manifests/wan*b*.original.json.gz")}
     distilled = {id for id in bundled_files() if "fastwan" in id or "turbowan" in id}
     assert names | TRAINED_FROM.keys() == OFFICIAL.keys()
-    assert OFFICIAL.keys() == bundled_files().keys() - {"demo", "wan2.1-fun-inp-1.3b", *distilled}
+    animate = "wan2.2-animate2-14b", "wan2.2-animate2-14b-distilled"  # see tests/animate/test_files.py
+    assert OFFICIAL.keys() == bundled_files().keys() - {"demo", "wan2.1-fun-inp-1.3b", *distilled, *animate}
     files = [find_model(id).locations for id in bundled_files() if id != "demo"]
     counts = [len({one[part] for one in files}) for part in ("text_encoder", "tokenizer", "vae")]
     assert counts == [1, 1, 2]

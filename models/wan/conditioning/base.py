@@ -1,9 +1,20 @@
 """The base class of all conditioning, which by itself is text to video."""
 
+from typing import NamedTuple
+
 from torch import Tensor
 
 from models.runtime import MediaEncoders, WindowInputs
 from models.wan.config import TransformerConfig
+
+
+class DrivingInputs(NamedTuple):
+    """The inputs of Animate 2's second stream."""
+
+    latents: Tensor  # with their conditioning channels
+    clip: Tensor  # the CLIP tokens of its first frame
+    slots: tuple[int, int]  # the latent frames of a full window, and the tokens that the requested area holds
+    bias: float  # added to the logits of the keys of generated frame 1, in every block
 
 
 class Conditioning:
@@ -13,6 +24,8 @@ class Conditioning:
     control: Tensor | None = None  # the input of VACE's control blocks
     control_scale = 1.0
     prefix: Tensor | None = None  # latent frames that are denoised before the video's own, and then dropped
+    padding = 0  # how many latent frames are denoised after the video's own, and then dropped
+    driving: DrivingInputs | None = None
 
     def __init__(self, inputs: WindowInputs, encoders: MediaEncoders, config: TransformerConfig) -> None:
         """Encodes one window's inputs. Text to video has none."""

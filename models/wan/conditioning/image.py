@@ -15,20 +15,27 @@ class MaskedImages(Conditioning):
 
     def __init__(self, inputs: WindowInputs, encoders: MediaEncoders, config: TransformerConfig) -> None:
         given = given_frames(inputs, stretched)
-        grey = torch.zeros(inputs.height, inputs.width, 3)
-        latents = encoders.encode_video([given.get(frame, grey) for frame in range(inputs.frames)])
-        # The mask has one channel for each pixel frame of a latent frame. The first latent frame holds only pixel
-        # frame 0, which is repeated in all its channels.
-        time_stride = config.in_channels - 2 * len(latents)
-        pixel_frames = [0] * (time_stride - 1) + list(range(inputs.frames))
-        known = torch.tensor([float(frame in given) for frame in pixel_frames])
-        mask = known.view(-1, time_stride).T[:, :, None, None].expand(-1, -1, *latents.shape[2:])
-        self._channels = torch.cat((mask, latents))[None]
+        self._channels = masked_clip(given, inputs.frames, (inputs.height, inputs.width), encoders, config)[None]
         if config.image_dim:
             self.clip = encoders.encode_images(_for_clip(inputs, config)).flatten(0, 1)[None]
 
     def model_input(self, latents: Tensor) -> Tensor:
         return torch.cat((latents, self._channels.to(latents)), 1)
+
+
+def masked_clip(
+    given: dict[int, Tensor], frames: int, size: tuple[int, int], encoders: MediaEncoders, config: TransformerConfig
+) -> Tensor:
+    """The mask of the given frames, and the latents of a clip that is grey elsewhere. `size` is (height, width)."""
+    grey = torch.zeros(*size, 3)
+    latents = encoders.encode_video([given.get(frame, grey) for frame in range(frames)])
+    # The mask has one channel for each pixel frame of a latent frame. The first latent frame holds only pixel
+    # frame 0, which is repeated in all its channels.
+    time_stride = config.in_channels - 2 * len(latents)
+    pixel_frames = [0] * (time_stride - 1) + list(range(frames))
+    known = torch.tensor([float(frame in given) for frame in pixel_frames])
+    mask = known.view(-1, time_stride).T[:, :, None, None].expand(-1, -1, *latents.shape[2:])
+    return torch.cat((mask, latents))
 
 
 def _for_clip(inputs: WindowInputs, config: TransformerConfig) -> list[Image.Image]:

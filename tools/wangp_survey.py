@@ -18,6 +18,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from reelwright.batch.read import read_source
@@ -26,6 +27,7 @@ from reelwright.job.settings import Settings
 from reelwright.plan.schedule import phases_of
 from reelwright.runner import Runner
 from shared.errors import UserError
+from shared.media.video import write_mp4
 
 MANIFESTS = Path(__file__).parents[1] / "tests" / "data" / "manifests"
 # Our model for each of WanGP's stock definitions.
@@ -41,7 +43,14 @@ STOCK = {
     "ti2v_2_2": "wan2.2-ti2v-5b",
     "vace_1.3B": "wan2.1-vace-1.3b",
     "vace_14B": "wan2.1-vace-14b",
+    "vace_fun_14B_2_2": "wan2.2-fun-vace-a14b",
+    "fun_inp": "wan2.1-fun-inp-14b",
+    "fun_inp_1.3B": "wan2.1-fun-inp-1.3b",
+    "animate2": "wan2.2-animate2-14b",
+    "animate2_distilled": "wan2.2-animate2-14b-distilled",
 }
+# Whose manifest serves for a model that has none, and whose definitions name LoRAs.
+SHAPES_LIKE = {"wan2.2-fun-vace-a14b": "wan2.1-vace-14b"}
 PROFILES = {"wan": "t2v", "wan_1.3B": "t2v_1.3B", "wan_i2v": "i2v", "wan_2_2": "t2v_2_2", "wan_2_2_5B": "ti2v_2_2"}
 SAMPLERS = {"unipc": "unipc", "euler": "euler-full"}
 NOTICE_KEYS = {"sampler": "sample_solver"}  # WanGP's name for a compared value, by which a notice would call it
@@ -78,6 +87,8 @@ def survey(file: Path, root: Path, runner: Runner) -> tuple[str, str]:
     architecture = model.get("architecture") or PROFILES.get(file.parent.name)
     if architecture == "t2v_2_2" and not model and ("i2v" in file.name or "Inp" in file.name):
         architecture = "i2v_2_2"
+    if architecture == "vace_14B_2_2" and not model.get("modules"):
+        architecture = "vace_fun_14B_2_2"
     flags: Document = {} if stated.get("prompt") else {"prompt": "a harbour"}
     if not model:
         flags["model"] = STOCK.get(architecture, STOCK["t2v"])  # another family's profile must be refused even so
@@ -89,12 +100,16 @@ def survey(file: Path, root: Path, runner: Runner) -> tuple[str, str]:
         expected = stated_values(stated, own_weights(file, model, architecture, root))
         for lora in expected["loras"]:
             write_lora(root / "loras" / lora, STOCK[architecture])
-        if architecture.startswith(("i2v", "flf2v")):
+        if architecture.startswith(("i2v", "flf2v", "fun_inp", "animate2")):
             width, height = map(int, stated.get("resolution", "832x480").split("x"))
             Image.new("RGB", (width, height)).save(root / "start.png")
             flags["image"] = str(root / "start.png")
             if architecture.startswith("flf2v"):
                 flags["end_image"] = flags["image"]
+            if architecture == "animate2":
+                frames = np.zeros((81, 48, 80, 3), np.uint8)
+                write_mp4(root / "driving.mp4", frames, (80, 48), 24, comment="")
+                flags["driving_video"] = str(root / "driving.mp4")
     try:
         item = read_source(file, Job(**flags))[0]
         if isinstance(item.job, UserError):
@@ -193,7 +208,9 @@ def file_name(url: str) -> str:
 
 
 def shapes_of(model: str) -> dict[str, list[int]]:
-    manifest = json.loads(gzip.decompress((MANIFESTS / f"{model}.original.json.gz").read_bytes()))
+    manifest = json.loads(
+        gzip.decompress((MANIFESTS / f"{SHAPES_LIKE.get(model, model)}.original.json.gz").read_bytes())
+    )
     return dict(manifest["tensors"])
 
 

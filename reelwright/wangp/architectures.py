@@ -29,6 +29,16 @@ class Architecture:
         return "vace" in self.model
 
     @property
+    def is_driven(self) -> bool:
+        """Whether it takes a driving video."""
+        return "animate2" in self.model
+
+    @property
+    def conditioning(self) -> tuple[bool, ...]:
+        """What tells apart the model types that may have the same weights."""
+        return self.is_vace, self.is_svi, self.is_driven
+
+    @property
     def multipliers(self) -> list[str]:
         """Those of `loras`, which give each to its expert."""
         return ["1;0", "0;1"] if self.loras else []
@@ -51,6 +61,9 @@ _I2V_A14B_STEPS = _TWO_PHASES | {
     "guidance2_scale": 3.5,
     "flow_shift": 5,
 }
+_VACE_A14B_STEPS = _TWO_PHASES | {"switch_threshold": 875, "guidance_scale": 1, "guidance2_scale": 1, "flow_shift": 2}
+_ANIMATE = _I2V | {"video_prompt_type": "UV", "sliding_window_size": 81}
+_ANIMATE_STOCK = {"video_length": 65, "force_fps": "control"}
 
 ARCHITECTURES = {
     "t2v": Architecture("wan2.1-t2v-14b", "TVL", "wan", _T2V_14B),
@@ -98,17 +111,48 @@ ARCHITECTURES = {
     ),
     "vace_1.3B": Architecture("wan2.1-vace-1.3b", "TVL", "wan_1.3B", _T2V_1_3B, module="wan2.1_Vace_1_3B_module"),
     "vace_14B": Architecture("wan2.1-vace-14b", "TVL", "wan", _T2V_14B, module="wan2.1_Vace_14B_module"),
+    "vace_fun_14B_2_2": Architecture(
+        "wan2.2-fun-vace-a14b",
+        "TVL",
+        "wan",
+        ("Wan2_2_Fun_VACE_A14B_HIGH", "Wan2_2_Fun_VACE_A14B_LOW"),
+        {},
+        _VACE_A14B_STEPS,
+    ),
+    "fun_inp": Architecture("wan2.1-fun-inp-14b", "SEVL", "wan_i2v", ("wan2.1_Fun_InP_14B",), _I2V),
+    "fun_inp_1.3B": Architecture("wan2.1-fun-inp-1.3b", "SEVL", "wan_1.3B", ("wan2.1_Fun_InP_1.3B",), _I2V),
+    "animate2": Architecture(
+        "wan2.2-animate2-14b",
+        "S",
+        "wan_i2v",
+        ("wan2.2_animate2_14B",),
+        _ANIMATE,
+        _ANIMATE_STOCK | {"num_inference_steps": 40, "sample_solver": "dpm++", "guidance_scale": 3},
+        fps=24,
+    ),
+    "animate2_distilled": Architecture(
+        "wan2.2-animate2-14b-distilled",
+        "S",
+        "wan_i2v",
+        ("wan2.2_animate2_14B_distilled",),
+        _ANIMATE,
+        _ANIMATE_STOCK | {"num_inference_steps": 10, "sample_solver": "euler", "guidance_scale": 1},
+        fps=24,
+    ),
 }
 
 # The folders within WanGP's profiles/ that serve our models, and the model types that each serves.
 PROFILE_FOLDERS = {
     "wan": ("t2v", "vace_14B"),
-    "wan_1.3b": ("t2v_1.3B", "vace_1.3B"),
-    "wan_i2v": ("i2v", "i2v_720p", "flf2v_720p"),
-    "wan_2_2": ("t2v_2_2", "i2v_2_2"),
+    "wan_1.3b": ("t2v_1.3B", "vace_1.3B", "fun_inp_1.3B"),
+    "wan_i2v": ("i2v", "i2v_720p", "flf2v_720p", "fun_inp", "animate2"),
+    "wan_2_2": ("t2v_2_2", "i2v_2_2", "vace_fun_14B_2_2"),
     "wan_2_2_5b": ("ti2v_2_2",),
 }
-_PRECISIONS = ("_mbf16", "_quanto_mbf16_int8", "_quanto_mfp16_int8", "_mfp16", "")
+_PRECISIONS = (
+    *("_mbf16", "_quanto_mbf16_int8", "_quanto_mfp16_int8", "_mfp16", ""),
+    *("_bf16", "_quanto_int8", "_quanto_fp16_int8", "_int8_convrot"),
+)
 
 
 def architecture_named(name: str) -> str:
@@ -141,6 +185,7 @@ VARIANTS = {
     "vace_14B_sf": _distilled("vace_14B", 4, 3),
     "vace_14B_fusionix": _distilled("vace_14B", 10, 2),
     "vace_14B_cocktail": _distilled("vace_14B", 10, 2),
+    "vace_fun_14B_cocktail_2_2": _distilled("vace_fun_14B_2_2", 10, 2),
 }
 # The finetunes of WanGP for which we bundle an equivalent model.
 COUNTERPARTS = {"ti2v_2_2_fastwan": "wan2.2-fastwan-5b"}

@@ -117,7 +117,7 @@ def read_finetune(
 def stock_with(experts: list[list[str]], architecture: Architecture) -> Architecture | None:
     """The stock model whose files these are, given each expert's alternatives. None if any is a finetune's."""
     for stock in ARCHITECTURES.values():
-        is_alike = (stock.is_vace, stock.is_svi) == (architecture.is_vace, architecture.is_svi)
+        is_alike = stock.conditioning == architecture.conditioning
         if is_alike and stock.experts == len(experts) and all(map(_are_stock, experts, stock.weights)):
             return stock
     return None
@@ -127,7 +127,7 @@ def with_weights(
     choice: Choice, name: str, experts: list[list[str]], places: Places, key: str, report: ImportReport
 ) -> Choice:
     """The choice with a finetune's own files, given each expert's alternatives."""
-    if choice.architecture.is_vace:
+    if choice.architecture.module:
         return refused(choice, name, "needs its weights and VACE's module in one file", report)
     if not all(experts):
         return refused(choice, name, NO_DEFINITION, report)
@@ -170,7 +170,7 @@ def _has_only_stock_modules(model: dict[str, Any], architecture: Architecture, p
         # An entry is a list of alternatives, or the id of a model whose modules are reused.
         entries = _resolved_value({"modules": module}, "modules", places) if isinstance(module, str) else [module]
         names = [[str(file) for file in as_list(entry)] for entry in as_list(entries)]
-        if not (architecture.is_vace and names and all(_are_stock(files, architecture.module) for files in names)):
+        if not (architecture.module and names and all(_are_stock(files, architecture.module) for files in names)):
             return False
     return True
 

@@ -17,8 +17,10 @@ from pathlib import Path
 from typing import Any
 
 from reelwright.job.options import Job
-from reelwright.job.values import SOURCE
+from reelwright.job.values import NONE, SOURCE
+from reelwright.resolve.media import examine
 from reelwright.wangp.architectures import Architecture
+from reelwright.wangp.control import background_keys, extraction_keys, mask_keys
 from reelwright.wangp.options import WangpOptions
 from reelwright.wangp.report import ImportReport
 from reelwright.wangp.shortened import shortened
@@ -31,12 +33,11 @@ _SOURCES = {
     "continue_from": ("video_source", "A video to continue"),
     "video": ("video_guide", "A video to restyle"),
     "control_video": ("video_guide", "A control video"),
+    "driving_video": ("video_guide", "A driving video"),
     "control_mask": ("video_mask", "A mask"),
     "reference_images": ("image_refs", "A reference image"),
     "audio": ("audio_source", "A sound track"),
 }
-# The letters that ask WanGP to compute something from the guide video, which we cannot do.
-_EXTRACTED = {"P": "poses", "O": "poses", "D": "depth", "S": "scribbles", "E": "edges", "L": "flow", "C": "grey frames"}
 
 
 @dataclass
@@ -53,9 +54,13 @@ class Inputs:
 
     def read(self, architecture: Architecture) -> None:
         """Fills `files` and `keys` with what the task's letters ask for."""
+        letters = self.options.video_prompt_type
+        if architecture.is_driven:
+            self._read_sound()
+            self._read_driving(letters)
+            return
         self._read_start(architecture)
         self._read_sound()
-        letters = self.options.video_prompt_type
         if architecture.is_svi and "I" in letters:
             self._read_anchor()
             letters = letters.replace("I", "")
@@ -65,6 +70,13 @@ class Inputs:
             self._read_control(letters)
         elif set(letters) & set("VI"):
             self.report.unsupported("video_prompt_type", f'"{letters}" is left out: it needs a VACE model.')
+
+    def guide_rate(self, usual: int) -> int | None:
+        """The frames a second of the control video or the driving video, rounded. A still has the `usual` rate."""
+        for key in ("driving_video", "control_video"):
+            if key in self.files:
+                return max(round(examine(key, self.files[key][-1], usual).rate), 1)
+        return None
 
     def shorten_source(self, fps: int) -> None:
         """Ends the video to continue where `keep_frames_video_source` says, counted in frames at `fps`."""
@@ -146,40 +158,40 @@ class Inputs:
         self.keys["strength"] = (steps - skipped) / steps
         self.report.applied("denoising_strength")
         if "A" in letters:
-            self.report.unsupported("video_mask", "the whole frame is restyled, and masking_strength is left out.")
+            self.report.unsupported("video_mask", "the whole frame is restyled, and the mask's settings are left out.")
 
     def _read_control(self, letters: str) -> None:
         """Reads VACE's inputs: the control video, its mask and the reference images."""
         if "V" in letters:
             self._shape_files += self._take("control_video")
-            kinds = [kind for letter, kind in _EXTRACTED.items() if letter in letters]
-            if kinds and not self.given.control_video:
-                self.report.unsupported("video_prompt_type", f"{' and '.join(kinds)} are not extracted from a video.")
-                self.report.errors.append(f"Give a video that already shows the {kinds[0]} with --control-video.")
-            if "A" in letters and "U" not in letters:
-                self._read_mask(letters)
-            if unsupported := "".join(letter for letter in letters if letter in "MXYWZT|"):
-                self.report.unsupported(
-                    "video_prompt_type", f'"{unsupported}" is left out: the control video is used as it is.'
-                )
+            has_mask = "A" in letters and "U" not in letters
+            self.keys |= extraction_keys(letters, has_mask, self.given, self.report)
+            if has_mask:
+                self._take("control_mask")
+                self.keys |= mask_keys(self.options, self.given, self.report)
         if "I" in letters:
             references = self._take("reference_images")
             if "K" in letters or "F" in letters:
                 self._shape_files += references[:1]
             if "F" in letters:
                 self.report.changed("image_refs", "they are references, not frames of the video.")
-            # With K, WanGP leaves the first reference's background alone too.
-            cut_out = references[1:] if "K" in letters else references
-            if self.options.remove_background_images_ref and cut_out:
-                self.report.unsupported("remove_background_images_ref", "references keep their backgrounds.")
+            self.keys |= background_keys(self.options, len(references), self.report)
         self.keys["control_scale"] = self.options.control_net_weight
         self.report.applied("control_net_weight")
 
-    def _read_mask(self, letters: str) -> None:
-        self._take("control_mask")
-        if "N" in letters and not self.given.control_mask:
-            self.report.unsupported("video_prompt_type", "a mask is not inverted.")
-            self.report.errors.append("Give a mask that is white where the video is made anew with --control-mask.")
+    def _read_driving(self, letters: str) -> None:
+        """Reads Animate 2's inputs: the character, the driving video and its prompt."""
+        if set(self.options.image_prompt_type) & set("VL"):
+            self.report.errors.append("A task that continues a video is not imported for Animate 2. Start a new one.")
+        self._take("image")
+        self._take("driving_video")
+        if left_out := "".join(letter for letter in letters if letter not in "UV"):
+            self.report.unsupported("video_prompt_type", f'"{left_out}" is left out: the video drives as it is.')
+        if prompt := self.options.alt_prompt.strip():
+            self.keys["driving_prompt"] = prompt
+            self.report.applied("alt_prompt")
+        if "audio" not in self.files:
+            self.keys.setdefault("audio", NONE)  # the model's own default would keep the driving video's sound
 
     def _take(self, key: str, source: tuple[str, str] | None = None) -> list[str]:
         """Adds the files for one job key to `files`, and returns them. A missing one is reported as an error.

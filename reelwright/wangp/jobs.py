@@ -186,7 +186,7 @@ def _shared_keys(
         "name": name_template(options.output_filename) or None,
         "loras": read_loras(options, choice, phases, places, report) or None,
         **inputs.keys,
-        **length_keys(options, choice.architecture, "continue_from" in inputs.files, report),
+        **length_keys(options, choice.architecture, inputs, report),
         **sampling_keys(options, phases, report),
         **guidance_keys(options, report),
     }

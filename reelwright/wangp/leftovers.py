@@ -24,7 +24,6 @@ _UNSUPPORTED: dict[str, tuple[Any, str]] = {
 # Unsupported settings that act only when `video_prompt_type` contains a certain letter.
 # By key: the letter, the value that switches it off, and what happens here instead.
 _WITH_LETTER: dict[str, tuple[str, Any, str]] = {
-    "mask_expand": ("A", 0, "the mask is used as it is"),
     "frames_positions": ("F", "", "no image is placed at a frame"),
     "keep_frames_video_guide": ("V", "", "every frame of the control video is used"),
 }
@@ -33,7 +32,7 @@ _SILENT = """
     settings_version model model_type base_model_type model_filename type modules video_quality image_quality mode
     generation_time creation_date creation_timestamp window_no client_id lset_name help plugin_data lset_note
     keep_intermediate_sliding_windows transformer_loras_filenames transformer_loras_multipliers
-    alt_prompt alt_scale alt_guidance_scale embedded_guidance_scale audio_guidance_scale audio_scale speakers_locations
+    alt_scale alt_guidance_scale embedded_guidance_scale audio_guidance_scale audio_scale speakers_locations
     duration_seconds pause_seconds temperature top_p top_k model_mode custom_settings control_net_weight_alt
     image_refs_relative_size input_video_strength attention_sparsity sub_parallel_window_overlap
     override_profile override_attention sampler_solver sample_solvers min_frames_if_references

@@ -6,6 +6,7 @@ import reprlib
 from typing import Any
 
 from reelwright.wangp.architectures import Architecture
+from reelwright.wangp.inputs import Inputs
 from reelwright.wangp.options import WangpOptions
 from reelwright.wangp.report import ImportReport
 from shared.errors import UserError
@@ -15,12 +16,17 @@ _FEWEST_VACE_FRAMES = 17
 
 
 def length_keys(
-    options: WangpOptions, architecture: Architecture, continues: bool, report: ImportReport
+    options: WangpOptions, architecture: Architecture, inputs: Inputs, report: ImportReport
 ) -> dict[str, Any]:
-    """The job keys for the video's length. `continues` says that the job continues a given video."""
+    """The job keys for the video's length."""
+    continues = "continue_from" in inputs.files
+    follows_guide = options.force_fps == "control" or (options.force_fps == "auto" and not continues)
     keys: dict[str, Any] = {}
     if re.fullmatch(r"[1-9][0-9]{0,3}", options.force_fps):
         keys["fps"] = int(options.force_fps)
+        report.applied("force_fps")
+    elif follows_guide and (rate := inputs.guide_rate(architecture.fps)):
+        keys["fps"] = rate
         report.applied("force_fps")
     elif options.force_fps:
         report.changed(

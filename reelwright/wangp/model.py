@@ -93,7 +93,11 @@ def _not_ours(name: str) -> UserError:
 
 def _defined(definition: Definition, places: Places, given: Job, report: ImportReport) -> Choice:
     """The model of a definition."""
-    stated = str(definition["model"].get("architecture"))
+    model = definition["model"]
+    stated = str(model.get("architecture"))
+    # Fun VACE has two whole experts. With `modules`, this architecture is Wan 2.2 with Wan 2.1's VACE module.
+    if stated == "vace_14B_2_2" and model.get("URLs2") and not model.get("modules"):
+        stated = "vace_fun_14B_2_2"
     if not (name := architecture_named(stated)):
         raise _not_ours(stated)
     report.applied("model_type")

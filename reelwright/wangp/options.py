@@ -35,6 +35,7 @@ class WangpOptions(Schema):
 
     prompt: str = ""
     negative_prompt: str = ""
+    alt_prompt: str = ""
     multi_prompts_gen_type: Letters = "PG"
     multi_images_gen_type: int = 0
     repeat_generation: int = Field(default=1, ge=1)
@@ -79,6 +80,7 @@ class WangpOptions(Schema):
     keep_frames_video_source: Method = ""
     video_guide: Paths = Field(default_factory=list)
     video_mask: Paths = Field(default_factory=list)
+    mask_expand: int = 0
     denoising_strength: float = Field(default=1, ge=0, le=1)
     control_net_weight: float = 1
     remove_background_images_ref: int = 1

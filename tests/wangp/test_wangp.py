@@ -227,7 +227,7 @@ def test_neutral_values_are_not_mentioned():
         ({"activated_loras": ["a"], "loras_multipliers": "one"}, "not made of numbers"),
         ({"output_filename": "{sede}"}, "{sede} is unknown"),
         ({"model_type": "ti2v_2_2", "image_prompt_type": "S", "image_start": "gone.png"}, '"gone.png" is not found'),
-        ({"model_type": "vace_14B", "video_prompt_type": "PV", "video_guide": START}, "already shows the poses"),
+        ({"model_type": "vace_14B", "video_prompt_type": "LV", "video_guide": START}, "already shows the flow"),
     ],
 )
 def test_a_task_that_cannot_run_says_why(keys, message):

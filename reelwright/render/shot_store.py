@@ -11,7 +11,7 @@ from pathlib import Path
 
 from reelwright.catalogue.model import Model
 from reelwright.job.options import ResolvedJob
-from shared.files import remove, stamp
+from shared.files import digest, last_change, stamp, trim_folder
 from shared.folders import data_folder
 from shared.memory.plan import GIB
 from shared.weights.lora_keys import config_stamps
@@ -29,7 +29,7 @@ def shot_key(job: ResolvedJob, model: Model) -> str:
 
     Images and videos count by their contents, since the queue and Ray work on copies. Weights count by their stamps.
     """
-    files = job.with_media(lambda path: _digest(Path(path))).with_weights(lambda path: repr(stamp(Path(path))))
+    files = job.with_media(lambda path: digest(Path(path))).with_weights(lambda path: repr(stamp(Path(path))))
     scales = [config for lora in job.loras for config in config_stamps(Path(lora.path))]
     parts = [(part, stamp(path)) for part, path in model.locations.items()]
     options = files.model_dump(mode="json", exclude={"format", "preset", "name", "keep_source"})
@@ -50,7 +50,7 @@ def seed_of_earlier_version(first: ResolvedJob, model: Model, mark: str) -> int 
     """
     notes: list[Path] = []
     with suppress(OSError):  # weights that are still to be downloaded have made no shots
-        notes = sorted(store_folder().glob(f"{_key_at_any_seed(first, model)}-*-*.seed"), key=_last_use)
+        notes = sorted(store_folder().glob(f"{_key_at_any_seed(first, model)}-*-*.seed"), key=last_change)
     runs = [note.stem.split("-")[1:3] for note in notes]
     if not runs or not (seed := runs[-1][0]).isdecimal() or [seed, mark] in runs:
         return None
@@ -59,35 +59,8 @@ def seed_of_earlier_version(first: ResolvedJob, model: Model, mark: str) -> int 
 
 def trim(in_use: Collection[Path]) -> None:
     """Deletes the entries that were used longest ago, until the store is within its cap or only `in_use` is left."""
-    entries = sorted(store_folder().glob("*"), key=_last_use)
-    sizes = [_size(entry) for entry in entries]
-    excess = sum(sizes) - CAP
-    for entry, size in zip(entries, sizes, strict=True):
-        if excess > 0 and entry not in in_use:
-            remove(entry)
-            excess -= size
+    trim_folder(store_folder(), CAP, in_use)
 
 
 def _key_at_any_seed(job: ResolvedJob, model: Model) -> str:
     return shot_key(job.model_copy(update={"seed": 0}), model)
-
-
-def _digest(path: Path) -> str:
-    """A hash of a file's contents, or of those of a folder's files in order."""
-    digests = []
-    for name, _, _ in stamp(path):
-        with Path(name).open("rb") as file:
-            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return ",".join(digests)
-
-
-def _last_use(entry: Path) -> int:
-    with suppress(OSError):  # another process has just deleted it
-        return entry.stat().st_mtime_ns
-    return 0
-
-
-def _size(entry: Path) -> int:
-    with suppress(OSError):
-        return sum(size for _, size, _ in stamp(entry))
-    return 0

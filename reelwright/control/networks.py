@@ -42,7 +42,8 @@ def drawing(control: str, files: Sequence[Path], device: str, make_room: Callabl
     elif control == "pose":
         if runs_on_card(device):
             make_room()
-        yield partial(_draw_pose, *(OnnxNetwork(file, device) for file in files))
+        detector, estimator = (OnnxNetwork(file, device) for file in files)
+        yield partial(_draw_pose, detector, estimator)
     else:
         if device != "cpu":
             make_room()

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable
 from importlib.util import find_spec
+from pathlib import Path
 
 from reelwright.catalogue.control_weights import extractor_downloads, extractors_of
 from reelwright.job.options import PREPARES, ResolvedJob
 from reelwright.job.settings import CardSettings, Settings
+from reelwright.resolve.media import examine
 from shared.errors import UserError, how_to_install
+from shared.files import is_file
 from shared.weights.hub import HubSource
 
 
@@ -26,6 +29,24 @@ def with_control_checked(job: ResolvedJob, settings: Settings) -> ResolvedJob:
                 f"{key} to none and give {PREPARES[key]} prepared by another program."
             )
     return job
+
+
+def mask_notice(job: ResolvedJob) -> str | None:
+    """Says so if the mask is one picture that marks no part, as one does that was painted white on transparent."""
+    path = job.control_mask
+    if not path or not is_file(path) or examine("control_mask", path, job.fps).frames > 1:
+        return None
+    from shared.control.pixels import MASK_THRESHOLD  # NumPy and PyAV would slow every other dry run
+    from shared.media.inputs import load_video
+
+    [mask] = load_video(path, job.fps, (job.width, job.height), limit=1)
+    is_white = mask[..., 0] > MASK_THRESHOLD
+    if is_white.any() != is_white.all():
+        return None
+    return (
+        f'control_mask: "{Path(path).name}" is all {"white" if is_white.all() else "black"}, so it marks no part. '
+        "Paint it in white on black: what is transparent counts as white."
+    )
 
 
 def has_onnxruntime() -> bool:

@@ -16,7 +16,7 @@ from reelwright.job.settings import Settings
 from reelwright.job.shots import SHOT_BEFORE, Request, first_kept, requests_of, unpacked
 from reelwright.job.values import DRAWN_SEED, MAX_FRAMES, MAX_LORAS, MAX_PIXELS, MAX_SIDE, MAX_WINDOW
 from reelwright.job.wildcards import first_wildcard, with_wildcards_drawn
-from reelwright.resolve.control import downloads_of_shots, with_control_checked
+from reelwright.resolve.control import downloads_of_shots, mask_notice, with_control_checked
 from reelwright.resolve.driving import check_driving, with_image_shape, without_bars
 from reelwright.resolve.extension import delivered_like_source, with_source_record
 from reelwright.resolve.few_steps import few_step_notices
@@ -162,6 +162,7 @@ def _resolve_request(model: Model, settings: Settings, request: Request, fixed: 
         *shape_notices,
         *input_notices,
         *bar_notices,
+        mask_notice(resolved),
         *_snap_notices(wanted, snapped, definition),
         _strength_notice(resolved),
         *lora_notices,

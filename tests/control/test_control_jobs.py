@@ -48,6 +48,7 @@ def red_square():
     return picture
 
 
+@pytest.mark.slow
 def test_a_job_equals_one_whose_inputs_were_prepared_elsewhere(make, saved, clip):
     grown = pixels.as_rgb(np.tile(255 * (np.arange(64) >= 16 - 3), (32, 1)))
     drawn = np.where(grown, np.stack([pixels.grey(frame) for frame in clip[:13]]), clip[:13])
@@ -63,6 +64,14 @@ def test_the_record_names_the_users_own_files(runner, job_for, saved, clip, grey
     result = runner.generate(job_for("vace", control_video=footage, control="grey"))
     assert (result.job.control_video, result.job.control) == (footage, "grey")
     assert "control" in result.seconds
+
+
+def test_each_shot_prepares_its_own_inputs(runner, saved, clip, job_for, grey_renderer):
+    given = []
+    grey_renderer.paint = lambda job, monitor: given.append(read_pngs(job.control_video)) or 128
+    shots = [{"control_video": saved(clip[:9])}, {"control_video": saved(clip[9:18]), "control": "none", "cut": True}]
+    runner.generate(job_for("vace", control="grey", shots=shots))
+    assert np.array_equal(given, [[pixels.grey(frame) for frame in clip[:9]], clip[9:18]])
 
 
 def test_inpaint_blanks_what_a_moving_mask_marks_and_holds_its_last_frame(ready, saved, clip):
@@ -192,6 +201,15 @@ def test_what_cannot_be_prepared_is_refused_before_anything_loads(runner, saved,
     ):
         with pytest.raises(UserError, match=message):
             runner.prepare(Job.parse(VACE | options))
+
+
+def test_a_mask_that_was_painted_white_on_transparent_gets_a_notice(runner, saved, clip):
+    def notices(mask):
+        return " ".join(runner.prepare(Job(**VACE, control_video=saved(clip), control_mask=saved(mask))).notices)
+
+    assert "is all white" in notices(np.dstack([LEFT, LEFT[..., 0]]))
+    assert "is all black" in notices(LEFT // 4)
+    assert "marks no part" not in notices(LEFT)
 
 
 def test_the_flags_reach_the_job_and_those_without_an_input_get_a_notice(cli, saved, clip):

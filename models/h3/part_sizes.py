@@ -19,7 +19,7 @@ from models.h3.vae_config import (
     read_audio_config,
     read_video_config,
 )
-from models.h3.veda_files import HEADS_AT_ONCE, nearest_plan, read_plans
+from models.h3.veda_files import HEADS_AT_ONCE, TilePlan, nearest_plan, read_plans
 from models.h3.veda_files import PART as PREDICTOR
 from shared.attention.sparse.sparsity import TILE as VEDA_TILE
 from shared.attention.sparse.sparsity import Grid, tiled_slots
@@ -74,7 +74,7 @@ def predictor_bytes(files: Files, config: TransformerConfig) -> int:
 def veda_working_bytes(files: Files, config: TransformerConfig, grid: Grid, rows: int, compute_bytes: int) -> int:
     """What veda takes in a block besides K and V: all of Q, and one group of heads in the order of its tiles."""
     path = files.get(PREDICTOR)
-    plans = _read(lambda file: read_plans(file)[1], path, ()) if path else ()
+    plans: tuple[TilePlan, ...] = _read(lambda file: read_plans(file)[1], path, ()) if path else ()
     shapes = {tile for layer in nearest_plan(plans, grid).tiles for tile in layer} if plans else set()
     padded = max((tiled_slots(grid, tile) for tile in shapes), default=prod(grid) * 3 // 2)
     slots = rows - prod(grid) + padded + VEDA_TILE

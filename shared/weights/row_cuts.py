@@ -15,7 +15,7 @@ _TILE_ROWS = 128  # of the scales of mxfp8 and nvfp4
 
 def renamed_weights(tensors: Mapping[str, Tensor], pieces: Mapping[str, Sequence[Piece]]) -> dict[str, Tensor]:
     """The pieces that each stored tensor holds, with their companions."""
-    renamed = {}
+    renamed: dict[str, Tensor] = {}
     for stored, held in pieces.items():
         for name, cut in held:
             if cut and stored.endswith(".weight"):

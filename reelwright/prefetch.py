@@ -10,6 +10,7 @@ from reelwright.catalogue.downloads import hub_sources
 from reelwright.catalogue.finishing_weights import downloads_for
 from reelwright.catalogue.library import open_library
 from reelwright.catalogue.model import Model, default_model, find_model
+from reelwright.catalogue.networks import NETWORKS
 from reelwright.job.documents import blaming, read_document
 from reelwright.job.files import asked_for, preset_files
 from reelwright.job.options import Job
@@ -26,13 +27,12 @@ from shared.measurements import read_measurements
 from shared.monitor import Monitor
 from shared.weights.hub import HubSource, download
 
-NETWORKS = {"rife": Job(output_fps=32, interpolator="rife"), "esrgan": Job(output_size="2x2", upscaler="esrgan")}
 _KEYS_OF_A_DEFINITION = {"base", "sources", "folder"}
 
 
 @dataclass(frozen=True)
 class Needs:
-    """The weights that a model, a preset or a finishing network needs on this machine, fetched or not."""
+    """The weights that a model, a preset or a helper network needs on this machine, fetched or not."""
 
     model: Model | None  # with the files for this machine's precision, and with a preset's LoRAs
     networks: list[HubSource]
@@ -62,9 +62,9 @@ class Needs:
 
 
 def needs_of(name: str, options: Job, settings: Settings, machine: Machine) -> Needs:
-    """What a job needs that has these options, and this model, preset or finishing network."""
-    if job := NETWORKS.get(name.lower()):
-        return Needs(None, downloads_for(job, settings), [], settings.downloads)
+    """What a job needs that has these options, and this model, preset or helper network."""
+    if network := NETWORKS.get(name.lower()):
+        return Needs(None, downloads_for(network.job, settings), [], settings.downloads)
     job = _job_for(name, options, settings)
     model, notices = _model_as_a_job_uses_it(job, settings, machine)
     return Needs(model, downloads_for(Job.parse(asked_for(job)), settings), notices, settings.downloads)
@@ -89,7 +89,7 @@ def _is_preset(name: str, settings: Settings) -> bool:
         return True
     path = user_path(name)
     if not (exists(path) or open_library(settings.model_folders, settings.downloads).find_checkpoint(name)):
-        raise UserError(f'"{name}" is not a model, a preset or a file. {suggest(name, [*models, *presets])}')
+        raise UserError(f'"{name}" is not a model, a preset or a file. {suggest(name, [*models, *presets, *NETWORKS])}')
     if path.suffix.lower() not in (".json", ".toml") or not is_file(path):
         return False
     with blaming(path):
@@ -112,7 +112,7 @@ def _model_as_a_job_uses_it(job: Job, settings: Settings, machine: Machine) -> t
 
 
 def _placeholders(model: Model, asked: dict[str, Any], folder: Path) -> dict[str, str]:
-    """A prompt, and the blank images without which the model's job would be refused. They change no download."""
+    """A prompt, and the blank inputs without which the model's job would be refused. They change no download."""
     from PIL import Image
 
     traits = model.spec.traits
@@ -124,6 +124,8 @@ def _placeholders(model: Model, asked: dict[str, Any], folder: Path) -> dict[str
         values["image"] = blank
     if traits.needs_last_frame:
         values["end_image"] = blank
+    if "driving_video" in traits.inputs:
+        values |= {"image": blank, "driving_video": str(folder)}  # a folder of frames is a video
     return {key: value for key, value in values.items() if key not in asked}
 
 

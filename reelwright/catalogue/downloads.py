@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from reelwright.catalogue.definition import Definition, definition_files, read_definition
-from reelwright.catalogue.finishing_weights import ESRGAN, RIFE
 from reelwright.catalogue.model import Model, find_model
+from reelwright.catalogue.networks import NETWORKS
 from reelwright.catalogue.weight_sources import hub_source_of
 from reelwright.job.files import preset_files, read_preset
 from reelwright.job.options import Job
@@ -18,8 +18,6 @@ from shared.files import exists
 from shared.folders import default_downloads
 from shared.monitor import Monitor
 from shared.weights.hub import HubSource, remove, total_size
-
-_NETWORKS = {"rife": RIFE, "esrgan": ESRGAN}
 
 
 @dataclass(frozen=True)
@@ -103,11 +101,11 @@ def sources_of(name: str) -> list[HubSource]:
         return hub_sources(read_definition(models[name.lower()]))
     if name.lower() in presets:
         return _lora_sources(read_preset(name)[0])
-    if name.lower() in _NETWORKS:
-        return [_NETWORKS[name.lower()]]
+    if name.lower() in NETWORKS:
+        return list(NETWORKS[name.lower()].sources)
     raise UserError(
         f'"{name}" is not the id of a model or a preset, and only their downloads can be removed. '
-        f"{suggest(name, [*models, *presets])}"
+        f"{suggest(name, [*models, *presets, *NETWORKS])}"
     )
 
 

@@ -21,7 +21,10 @@ from reelwright.job.settings import Settings, load_settings
 @click.option("--dry-run", is_flag=True, help="List what would be fetched, without the network.")
 @json_flag
 def download(name: str, verify: bool, dry_run: bool, as_json: bool, **flags: Any) -> None:
-    """Fetch ahead of time what a job on this machine would download. The names rife and esrgan work too."""
+    """Fetch ahead of time what a job on this machine would download.
+
+    The helper networks have names too: rife, esrgan, pose, depth, edges and background.
+    """
     if verify and dry_run:
         raise click.UsageError("--verify asks the hub and replaces files, which --dry-run never does. Use only one.")
     from reelwright.cli.downloading import run_download

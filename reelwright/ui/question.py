@@ -23,4 +23,4 @@ def question(title: str, text: Markup, yes: Markup | None) -> Markup:
     no = tag("button.rw-button", "Not now", data_action="close", data_id="", autofocus="")
     buttons = tag("div.rw-actions", no, yes)
     escape = "event.preventDefault(); this.querySelector('button').click()"
-    return tag("dialog.rw-card", tag("h2.rw-heading", title), text, buttons, aria_label=title, oncancel=escape)
+    return tag("dialog.rw-dialog", tag("h2.rw-heading", title), text, buttons, aria_label=title, oncancel=escape)

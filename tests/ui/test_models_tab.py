@@ -9,6 +9,7 @@ from model_files import FINETUNE, HIGH, ID, LOW, TRANSFORMER, publish_tiny, writ
 from processes import until
 
 from reelwright import Job, UserError
+from reelwright.catalogue.networks import NETWORKS
 from reelwright.job.files import preset_files
 from reelwright.job.settings import Settings, load_settings
 from reelwright.ui.app_state import AppState
@@ -67,6 +68,15 @@ def test_a_model_is_downloaded_cancelled_downloaded_again_and_removed(manager, h
     manager.remove(ID)
     assert ended(manager, ID).error is None
     assert not any(file.exists() for file in removal.files) and not manager.item(ID).is_complete
+
+
+def test_everything_bundled_is_listed_with_its_size(manager):
+    items = manager.inventory().items
+    assert {item.name: item.error for item in items if item.error} == {}
+    assert [item.name for item in items if not item.to_fetch] == ["demo"]
+    for name, network in NETWORKS.items():  # so removing one deletes what downloading it fetched
+        places = [source.location(manager.app.settings.downloads) for source in network.sources]
+        assert [part.path for part in manager.item(name).parts] == places
 
 
 @pytest.mark.parametrize("name", [ID, "rife"])

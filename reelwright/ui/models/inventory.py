@@ -1,4 +1,4 @@
-"""What is on disk, in the user's folders or still to fetch, for each model, preset and finishing network."""
+"""What is on disk, in the user's folders or still to fetch, for each model, preset and helper network."""
 
 from collections import Counter
 from contextlib import suppress
@@ -15,11 +15,12 @@ from reelwright.catalogue.library import open_library
 from reelwright.catalogue.licence import LicenceNotAccepted
 from reelwright.catalogue.local_files import scan
 from reelwright.catalogue.model import Model, find_model
+from reelwright.catalogue.networks import NETWORKS
 from reelwright.job.files import preset_files, read_preset
 from reelwright.job.options import Job
 from reelwright.job.settings import Settings
 from reelwright.plan.machine import Machine
-from reelwright.prefetch import NETWORKS, Needs, needs_of
+from reelwright.prefetch import Needs, needs_of
 from shared.errors import UserError
 from shared.files import is_dir
 from shared.folders import DEFAULTS, user_path
@@ -27,7 +28,6 @@ from shared.memo import remembering
 from shared.weights.hub import total_size
 
 Kind = Literal["model", "preset", "network"]
-_NETWORK_TITLES = {"rife": "RIFE, for a higher frame rate", "esrgan": "Real-ESRGAN, for a larger picture"}
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Item:
-    """A model, a preset or a finishing network."""
+    """A model, a preset or a helper network."""
 
     kind: Kind
     name: str
@@ -143,7 +143,7 @@ def _needs_if_accepted(name: str, settings: Settings, machine: Machine) -> Needs
 def _title(kind: Kind, name: str, needs: Needs) -> str:
     if kind == "preset":
         return read_preset(name)[1] or name
-    return needs.model.definition.name if needs.model else _NETWORK_TITLES.get(name, name)
+    return needs.model.definition.name if needs.model else NETWORKS[name].title
 
 
 def _parts(needs: Needs) -> list[Part]:

@@ -1,4 +1,4 @@
-"""Times a night's work: python -m benchmarks.night FOLDER RELEASE [--evicted-jobs N] [--tiny]
+"""Times a night's work: python -m benchmarks.night FOLDER RELEASE [--evicted-jobs N] [--wait-for FILE] [--tiny]
 
 The job is that of `benchmarks.two_experts`, from scaled-fp8 files, with one photo and prompts that are not cached.
 
@@ -9,7 +9,7 @@ The job is that of `benchmarks.two_experts`, from scaled-fp8 files, with one pho
 
 Both versions first run the job once, so that trials, compiling and the accuracy check are not timed.
 FOLDER gets 41 GB of random weights, which a later run uses again. `--tiny` checks this script on a CPU.
-Linux only. Nothing else may use the card meanwhile.
+Linux only. Nothing else may use the card after that warm-up. `--wait-for` pauses there until a file exists.
 """
 
 import argparse
@@ -216,8 +216,7 @@ def compare_frames(alone: Path, in_batch: Path) -> None:
     report("night, frames against alone", same=not difference.any(), mean_difference=float(difference.mean()))
 
 
-def measure(setup: Setup, release: Path, evicted_jobs: int) -> None:
-    runner = warm_up(setup, release)
+def measure(setup: Setup, release: Path, runner: EvictingRunner, evicted_jobs: int) -> None:
     in_batch = time_batch(setup, runner, "batch", PROMPTS)[ALONE].output
     assert in_batch
 
@@ -239,6 +238,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("release", type=Path)
     parser.add_argument("--evicted-jobs", type=int, choices=[0, *range(2, len(PROMPTS) + 1)], default=3)
+    parser.add_argument("--wait-for", type=Path, metavar="FILE")
     parser.add_argument("--tiny", action="store_true")
     arguments = parser.parse_args()
     if not (arguments.release / "wgp.py").is_file():
@@ -247,7 +247,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         setup = Setup(arguments.folder.absolute(), Path(scratch), arguments.tiny)
         os.environ.update(setup.environment("ours"))
-        measure(setup, arguments.release, arguments.evicted_jobs)
+        runner = warm_up(setup, arguments.release)
+        while arguments.wait_for and not arguments.wait_for.exists():
+            time.sleep(0.2)
+        measure(setup, arguments.release, runner, arguments.evicted_jobs)
 
 
 if __name__ == "__main__":

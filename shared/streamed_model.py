@@ -93,7 +93,7 @@ class StreamedModel(ABC, Generic[ModelT, BlockT]):
             cache_key = (file, name, precision)
             self.sources.append(BlockSource(selected, precision, cache, cache_key, kernels, self._upload))
         self.store = BlockStore(self.sources, link)
-        self._kept_loras: object = None  # names the LoRAs whose tensors are in `store.extras`
+        self._kept_loras: list[tuple[str, float]] | None = None  # names the LoRAs whose tensors are in `store.extras`
 
     @abstractmethod
     def build_block(self, tensors: Mapping[str, Tensor]) -> BlockT:
@@ -129,7 +129,7 @@ class StreamedModel(ABC, Generic[ModelT, BlockT]):
 
     def drop_loras(self, unless_among: Iterable[Loras]) -> None:
         """Frees the LoRA tensors of the last run, unless a run with one of these sets of LoRAs would use them."""
-        if self._kept_loras not in map(_lora_key, unless_among):
+        if self._kept_loras not in [_lora_key(loras) for loras in unless_among]:
             self.store.extras.clear()
 
     @contextmanager

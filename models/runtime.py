@@ -7,7 +7,7 @@ decides what its models compute.
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -73,13 +73,23 @@ class Sampling:
     cache: StepCache | None = None
 
 
+class Sound(NamedTuple):
+    """Sound that a model has made."""
+
+    samples: np.ndarray  # [channels, length], in -1 to 1
+    rate: int  # samples a second
+
+
 class TextEncoder(Protocol):
     """Turns prompts into embeddings."""
 
-    def encode_all(self, prompts: Sequence[str], on_layer: OnProgress) -> list[tuple[Tensor, int]]:
+    def encode_all(
+        self, prompts: Sequence[str], on_layer: OnProgress, images: Sequence[Image] = ()
+    ) -> list[tuple[Tensor, int]]:
         """Each prompt's embeddings [tokens, width] on the CPU, and how many of its tokens did not fit.
 
-        The weights are read once for all. A prompt's result does not depend on the others.
+        The weights are read once for all. An encoder that cannot do that returns the first prompt's result alone.
+        A prompt's result does not depend on the others. `images` come from `Runtime.prompt_images`.
         """
 
 
@@ -105,6 +115,13 @@ class VideoVae(Protocol):
         """Yields uint8 frames [height, width, 3]. It may keep temporary files in `scratch`."""
 
 
+class SoundVae(Protocol):
+    """Turns latents into sound."""
+
+    def decode(self, latents: Tensor) -> Sound:
+        """Takes `Denoising.sound_latents`, and leaves nothing on the device."""
+
+
 class MediaEncoders(Protocol):
     """The VAE and image encoders that the pipeline passes to a family. They load on demand, within the budget."""
 
@@ -127,6 +144,10 @@ class Denoising(Protocol):
         """What `VideoVae.decode` takes, on the CPU."""
 
     @property
+    def sound_latents(self) -> Tensor | None:
+        """What `SoundVae.decode` takes, on the CPU. None if the model makes no sound."""
+
+    @property
     def tokens(self) -> int:
         """The length of the sequence that ranks divide between them."""
 
@@ -137,7 +158,7 @@ class Denoising(Protocol):
         """
 
     def state(self) -> dict[str, Tensor]:
-        """All that is needed to resume exactly. The name "latents" is reserved for a finished window."""
+        """All that is needed to resume exactly. The names "latents" and "sound" are those of a finished window."""
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         """Goes back to a state, and moves it to the CPU."""
@@ -146,16 +167,25 @@ class Denoising(Protocol):
 class Runtime(Protocol):
     """One model with its files, ready to load and run. It holds no weights, and it can be pickled."""
 
+    @property
+    def joined_weights(self) -> tuple[Path, ...]:
+        """The files whose weights `open_transformer` adds to those of the checkpoint."""
+
     def load_text_encoder(self, device: torch.device, dtype: torch.dtype) -> TextEncoder: ...
 
-    def load_image_encoder(self, device: torch.device) -> ImageEncoder: ...
+    def load_image_encoder(self, device: torch.device) -> ImageEncoder | None: ...
 
     def load_vae(self, device: torch.device, dtype: torch.dtype) -> VideoVae: ...
+
+    def load_sound_vae(self, device: torch.device) -> SoundVae | None: ...
 
     def open_transformer(
         self, path: Path, precision: Precision, device: torch.device, cache: DiskCache, kernels: Kernels
     ) -> StreamedModel[Any, Any]:
         """Opens one expert's checkpoint, without loading its blocks."""
+
+    def prompt_images(self, inputs: WindowInputs) -> Sequence[Image]:
+        """The images that the text encoder reads together with the window's prompt."""
 
     def begin(
         self, inputs: WindowInputs, texts: list[Tensor], sampling: Sampling, encoders: MediaEncoders

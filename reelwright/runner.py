@@ -258,6 +258,8 @@ class Runner:
         if task.finishing.uses_networks:
             self.evict_blocks()
         with _sampling_kept(task.job, monitor), finisher(task.finishing, monitor, on_frame) as tools:
+            for sound in made.sounds():
+                sink.add_sound(sound)
             sink.start(made.attention)
             tools.write_all(made.frames(tools.finish), sink.write)
             sink.finish()

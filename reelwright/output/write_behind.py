@@ -60,6 +60,10 @@ class WriteBehind:
             self._writer.stop()
         self._open_clip.__exit__(kind, error, traceback)
 
+    def add_sound(self, wav: bytes) -> None:
+        with self._monitor.timed("write"):
+            self._writer.submit(partial(self._clip.add_sound, wav))
+
     def start(self, attention: str) -> None:
         with self._monitor.timed("write"):
             if self._earlier:

@@ -19,7 +19,7 @@ from reelwright.output.drafts import new_draft, unsaved_folder
 from reelwright.output.record import record_text
 from reelwright.output.space import Reservation
 from shared.errors import UserError
-from shared.media.sound_track import Track
+from shared.media.sound_track import Track, with_made
 from shared.media.video import mp4_writer, png_writer, write_mp4
 
 _WRITE_ERRORS = (OSError, av.FFmpegError)
@@ -57,6 +57,7 @@ class ClipWriter:
         self._extras = extras
         self._frames = frames or job.frames
         self._sound = sound
+        self._made_sound: list[Path] = []
         self._encoder = ExitStack()
 
     def __enter__(self) -> Self:
@@ -73,12 +74,20 @@ class ClipWriter:
         with self._held, suppress(*_WRITE_ERRORS):
             self._encoder.__exit__(kind, error, traceback)
 
+    def add_sound(self, wav: bytes) -> None:
+        """Keeps a shot's own sound in the draft, for the place in the track that waits for it."""
+        self._made_sound.append(self._draft.folder / f"sound-{len(self._made_sound)}.wav")
+        with self._writing():
+            self._space.free_frames(0)
+            self._made_sound[-1].write_bytes(wav)
+
     def start(self, attention: str) -> None:
         """Opens the encoder."""
         job = self._job
         record = record_text(job, {"attention": attention, **self._extras})
         if job.format == "mp4":
-            writer = mp4_writer(self._draft.clip, job.delivered_size, job.output_rate, record, self._sound)
+            sound = with_made(self._sound, self._made_sound)
+            writer = mp4_writer(self._draft.clip, job.delivered_size, job.output_rate, record, sound)
             self._wanted = self._folder / f"{output_name(job)}.mp4"
         else:
             writer = png_writer(self._draft.clip, record)

@@ -1,4 +1,4 @@
-"""Runs the models around the transformer: the text encoder, the image encoder, and the VAE in both directions."""
+"""Runs the models around the transformer: the text encoder, the image encoder, and the VAEs."""
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -21,6 +21,7 @@ from shared.folders import data_folder
 from shared.kernels.plain import Kernels
 from shared.kernels.select import load_kernels
 from shared.media.preview import fit_colours
+from shared.media.wav import wav_bytes
 from shared.memory.plan import MOST_STRIPS
 from shared.monitor import Monitor
 from shared.weights.header import identity
@@ -43,13 +44,15 @@ class Encoders:
         self._monitor = monitor
         self._fewest_strips = 1
 
-    def encode_text(self, prompt: str, later_prompts: Iterable[str] = ()) -> Tensor:
+    def encode_text(self, prompt: str, later_prompts: Iterable[str] = (), images: Sequence[Image] = ()) -> Tensor:
         """A prompt's embeddings [tokens, width], from the disk cache if they are there.
 
         Otherwise some of `later_prompts` are encoded into the cache with it: reading the weights is most of the work.
+        `images` are those that the encoder reads with the prompt.
         """
         with self._monitor.timed("text"):
-            encoded = prompt_cache().get(self._text_key(prompt)) or self._encode_prompts(prompt, later_prompts)
+            cached = prompt_cache().get(self._text_key(prompt, images))
+            encoded = cached or self._encode_prompts(prompt, later_prompts, images)
         if dropped := int(encoded["dropped"]):
             self._monitor.notice(f"A prompt is too long for the model: its last {dropped} tokens have no effect.")
         return encoded["rows"]
@@ -62,6 +65,7 @@ class Encoders:
             with self._budget.enforced():
                 load = partial(self._runtime.load_image_encoder, self._models.device)
                 encoder = self._models.get("image_encoder", weights, load)
+                assert encoder, "only a family that has an image encoder asks for it"
                 return encoder.encode(images, partial(self._monitor.progress, "image"))
 
         with self._monitor.timed("image"):
@@ -97,6 +101,16 @@ class Encoders:
                     raise
             self._use_less_memory("decoding")
 
+    def decode_sound(self, latents: Tensor) -> bytes:
+        """The sound, as a WAV file."""
+        with self._monitor.timed("decode"), self._budget.enforced():
+            vae = self._runtime.load_sound_vae(self._models.device)
+            assert vae, "only a family that has a sound VAE makes its latents"
+            with suppress(torch.OutOfMemoryError):
+                return wav_bytes(*vae.decode(latents))
+            self._models.evict_blocks()
+            return wav_bytes(*vae.decode(latents))
+
     def colour_map(self) -> Tensor:
         """The map from this VAE's latents to RGB, for previews. It is fitted once, and cached on disk."""
         key = identity(self._files["vae"])
@@ -113,12 +127,13 @@ class Encoders:
             preview_cache().put(key, {"map": fitted})
         return fitted
 
-    def _text_key(self, prompt: str) -> tuple[str, ...]:
+    def _text_key(self, prompt: str, images: Sequence[Image] = ()) -> tuple[object, ...]:
         plan = self._budget.plan
         weights = identity(self._files["text_encoder"])
-        return prompt, weights, str(self._files["tokenizer"]), plan.backends.text, plan.machine.name
+        key = prompt, weights, str(self._files["tokenizer"]), plan.backends.text, plan.machine.name
+        return (*key, image_contents(images)) if images else key
 
-    def _encode_prompts(self, prompt: str, later_prompts: Iterable[str]) -> dict[str, Tensor]:
+    def _encode_prompts(self, prompt: str, later_prompts: Iterable[str], images: Sequence[Image]) -> dict[str, Tensor]:
         """Encodes a prompt and some later ones into the cache, and returns the entry of the first."""
         later = list(islice(self._uncached(later_prompts, but=prompt), PROMPTS_AT_ONCE - 1))
         dtype = self._budget.plan.backends.text
@@ -126,12 +141,12 @@ class Encoders:
         with self._budget.enforced():
             load = partial(self._runtime.load_text_encoder, self._models.device, DTYPES[dtype])
             encoder = self._models.get("text_encoder", key, load)
-            encodings = encoder.encode_all([prompt, *later], partial(self._monitor.progress, "text"))
+            encodings = encoder.encode_all([prompt, *later], partial(self._monitor.progress, "text"), images)
         entries = {}
-        for text, (rows, dropped) in zip([prompt, *later], encodings, strict=True):
+        for text, (rows, dropped) in zip([prompt, *later], encodings, strict=False):
             if rows.isfinite().all():  # a later prompt that fails does so again in its own job
                 entry = {"rows": rows, "dropped": torch.tensor(dropped)}
-                entries[text] = prompt_cache().put(self._text_key(text), entry)
+                entries[text] = prompt_cache().put(self._text_key(text, images), entry)
         if prompt not in entries:
             raise UserError("The text encoder gave NaN. Its files may be damaged: download them again.")
         return entries[prompt]

@@ -44,7 +44,8 @@ class ModelCache:
     def transformers(self, runtime: Runtime, paths: Mapping[int, Path], backends: Backends) -> dict[int, Transformer]:
         """The transformers at `paths`, by expert. Any others are freed before these are opened."""
         precision = Precision(DTYPES[backends.precision], DTYPES[backends.compute])
-        keys = {expert: (expert, identity(path), precision) for expert, path in paths.items()}
+        joined = tuple(map(identity, runtime.joined_weights))
+        keys = {expert: (expert, identity(path), joined, precision) for expert, path in paths.items()}
         unwanted = self._transformers.keys() - keys.values()
         for stale in unwanted:
             del self._transformers[stale]

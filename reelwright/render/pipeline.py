@@ -1,8 +1,8 @@
 """The render pipeline: condition, denoise and decode, one window after another."""
 
 from collections import deque
-from collections.abc import Generator, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import islice
 
@@ -27,7 +27,7 @@ from reelwright.render.imports import has_libraries, import_libraries
 from reelwright.render.inputs import InputMedia
 from reelwright.render.model_cache import ModelCache
 from reelwright.render.progress import Progress
-from reelwright.render.resume import ResumeStore
+from reelwright.render.resume import Denoised, ResumeStore
 from reelwright.render.sink import FrameSink
 from reelwright.render.transformers import Transformers
 from shared.errors import UserError
@@ -83,7 +83,8 @@ def render(
         """Encodes the window's prompts, images and videos, and draws its noise."""
         inputs = media.for_window(window, np.stack(recent_frames) if window.lead else None, recent_latents)
         transformers.make_room_for(phases[0].expert)
-        texts = [encoders.encode_text(prompt, later_prompts) for prompt in _prompts(job, window, phases)]
+        images = runtime.prompt_images(inputs)
+        texts = [encoders.encode_text(prompt, later_prompts, images) for prompt in _prompts(job, window, phases)]
         with monitor.timed("check"), budget.enforced():
             budget.plan = accuracy.check(budget.plan, texts[0])
         progress.prepare_previews(encoders)
@@ -118,16 +119,19 @@ def render(
                         budget.retry_on_oom(partial(denoise, window, phase, denoiser))
                 sparse_tallies.append(denoiser.tally)
                 skipped_steps += [window.index * job.steps + step for step in sorted(denoiser.skipped)]
-                latents = denoiser.latents
+                latents = Denoised(denoiser.latents, denoiser.sound_latents)
                 saved.save_latents(window, latents)
                 del denoiser, state  # frees the conditioning and the solver's history before decoding
-            recent_latents = _last_latents(latents, job.overlap // model.definition.frame_multiple)
+            recent_latents = _last_latents(latents.video, job.overlap // model.definition.frame_multiple)
 
+            if latents.sound is not None:
+                with _latents_kept(job):
+                    sink.add_sound(encoders.decode_sound(latents.sound))
             if window.index == 0:
                 sink.start(_attention_used(budget.plan, transformers.attention_modes, sparse_tallies))
                 for frame in recent_frames:
                     sink.write(frame)
-            with closing(_decode(job, encoders, latents)) as decoded:
+            with _latents_kept(job), closing(encoders.decode(latents.video)) as decoded:
                 new_frames: Iterable[np.ndarray] = islice(decoded, window.lead, None)
                 if window.lead:
                     new_frames = matched(new_frames, recent_frames[-1], job.colour_match)
@@ -176,9 +180,11 @@ def _last_latents(latents: Tensor, count: int) -> Tensor:
     return latents[:, max(latents.shape[1] - count, 0) :].clone()
 
 
-def _decode(job: ResolvedJob, encoders: Encoders, latents: Tensor) -> Generator[np.ndarray, None, None]:
+@contextmanager
+def _latents_kept(job: ResolvedJob) -> Iterator[None]:
+    """Tells the user, if decoding runs out of memory, how to get the clip without denoising it again."""
     try:
-        yield from encoders.decode(latents)
+        yield
     except torch.OutOfMemoryError as error:
         raise UserError(
             "The card ran out of memory while decoding. The latents are kept: free some memory and run the same "

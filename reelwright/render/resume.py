@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -17,6 +18,13 @@ from shared.monitor import Monitor
 from shared.weights.lora_keys import config_stamps
 
 SAVE_EVERY = 30.0  # seconds
+
+
+class Denoised(NamedTuple):
+    """A finished window's latents."""
+
+    video: Tensor
+    sound: Tensor | None = None
 
 
 class ResumeStore:
@@ -39,7 +47,7 @@ class ResumeStore:
             [(part, stamp(path)) for part, path in files.items()],
         )
 
-    def load(self, window: Window) -> tuple[Tensor | None, dict[str, Tensor] | None]:
+    def load(self, window: Window) -> tuple[Denoised | None, dict[str, Tensor] | None]:
         """What an earlier run left of the window: its finished latents, or else its denoiser's state, or neither."""
         with self._monitor.timed("resume"):
             entry = latent_cache().get((self._key, window.index))
@@ -51,7 +59,7 @@ class ResumeStore:
         self._monitor.notice(
             f"An earlier run of this job had finished denoising{self._which(window)}, so it is only decoded."
         )
-        return entry["latents"], None
+        return Denoised(entry["latents"], entry.get("sound")), None
 
     def resume(self, window: Window, denoiser: Denoising, state: Mapping[str, Tensor]) -> None:
         """Puts the denoiser into a state that `load` gave, and tells the user."""
@@ -64,11 +72,12 @@ class ResumeStore:
         if time.monotonic() - self._saved_at >= SAVE_EVERY:
             self._save(window, denoiser.state())
 
-    def save_latents(self, window: Window, latents: Tensor) -> None:
+    def save_latents(self, window: Window, latents: Denoised) -> None:
         if window.index + 1 < len(self._windows):
             # An earlier run's next window continued other latents than these. Once it is made again, so is the next.
             latent_cache().discard((self._key, window.index + 1))
-        self._save(window, {"latents": latents})
+        sound = {} if latents.sound is None else {"sound": latents.sound}
+        self._save(window, {"latents": latents.video, **sound})
 
     def discard(self) -> None:
         """Deletes the saved work. Call it only once the video is safe."""

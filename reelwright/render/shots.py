@@ -40,12 +40,17 @@ class MadeShots:
     board: Storyboard
     stored: list[LosslessFrames] = field(default_factory=list)  # for each shot
     attentions: list[str] = field(default_factory=list)  # for each shot
+    sound_files: list[Path] = field(default_factory=list)  # for each shot, if the model makes sound
     facts: list[Facts] = field(default_factory=list)  # of the shots that were rendered, and not reused
 
     @property
     def attention(self) -> str:
         """The attention modes that made the shots, such as "sol+int8"."""
         return "+".join(dict.fromkeys(mode for modes in self.attentions for mode in modes.split("+") if mode))
+
+    def sounds(self) -> Iterator[bytes]:
+        """Each shot's own sound, as a WAV file."""
+        return (file.read_bytes() for file in self.sound_files)
 
     def frames(self, finish: Finish) -> Generator[np.ndarray, None, None]:
         """The whole clip at the delivered size and rate, one frame at a time."""
@@ -89,14 +94,16 @@ def make_shots(
                 job = job.model_copy(update={"continue_from": str(lead)})
                 in_use.append(lead)
             path = store_folder() / (_key(job, model) + SUFFIX)
-            in_use += [path, _attention_file(path)]
-            if reuse and _holds(path, job):
+            sound_files = [_sound_file(path)] if board.has_made_sound else []
+            in_use += [path, _attention_file(path), *sound_files]
+            if reuse and _holds(path, job) and all(file.is_file() for file in sound_files):
                 what = f"Shot {shot.number} is" if shot.number else "The sampled frames are"
                 monitor.notice(f"{what} reused from an earlier run.")
             else:
                 with _shot_monitor(monitor, sum(steps[:index]), sum(steps)) as own, _StoreSink(path, job) as sink:
                     made.facts.append(render_shot(index, job, own, sink))
             made.stored.append(LosslessFrames(path))
+        made.sound_files += sound_files
         made.attentions.append(_attention_of(path))
         if mark and shot.number == 1:
             note_seed(job, model, board.job.seed, mark)
@@ -133,6 +140,10 @@ class _StoreSink(ExitStack):
         super().__init__()
         self._path = path
         self._size = (job.width, job.height)
+
+    def add_sound(self, wav: bytes) -> None:
+        with _saving(), atomic(_sound_file(self._path)) as partial:
+            partial.write_bytes(wav)
 
     def start(self, attention: str) -> None:
         with _saving():
@@ -180,6 +191,10 @@ def _holds(path: Path, job: ResolvedJob) -> bool:
         return LosslessFrames(path).count == job.frames
     except DamagedFramesError:
         return False
+
+
+def _sound_file(path: Path) -> Path:
+    return path.with_suffix(".wav")
 
 
 def _attention_file(path: Path) -> Path:

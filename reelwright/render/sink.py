@@ -10,6 +10,9 @@ import numpy as np
 class FrameSink(Protocol):
     """Takes one video, a frame at a time. `reelwright.output.WriteBehind` is the sink that saves it."""
 
+    def add_sound(self, wav: bytes) -> None:
+        """Takes the sound that a model made for the next shot. That of all shots comes before `start`."""
+
     def start(self, attention: str) -> None:
         """Called before the first frame, with the attention that has run so far, for the video's record."""
 
@@ -25,6 +28,9 @@ class CallbackSink:
     """The sink that only hands each frame to a function."""
 
     on_frame: Callable[[np.ndarray], None]
+
+    def add_sound(self, wav: bytes) -> None:
+        pass
 
     def start(self, attention: str) -> None:
         pass

@@ -35,7 +35,8 @@ FORMATS += [("Q4_K", ".gguf"), ("Q8_0", ".gguf")]
 
 def fill(root: Path) -> None:
     """Checkpoints of every bundled shape, among the previews and notes that model managers save."""
-    shapes = [definition.transformer.shapes() for definition in read_definitions().values() if definition.transformer]
+    of_wan = [definition for definition in read_definitions().values() if definition.family == "wan"]
+    shapes = [definition.transformer.shapes() for definition in of_wan if definition.transformer]
     for number, model, (stored, suffix) in zip(range(CHECKPOINTS), cycle(shapes), cycle(FORMATS)):
         write_hollow(root / f"diffusion_models/set{number % 20}/harbour_v{number}{suffix}", model, stored)
     for number, suffix in zip(range(FILES - CHECKPOINTS), cycle((".png", ".json", ".txt", ".mp4"))):

@@ -94,8 +94,9 @@ def test_every_manifest_has_a_definition_and_all_share_their_encoders():
     distilled = {id for id in bundled_files() if "fastwan" in id or "turbowan" in id}
     assert names | TRAINED_FROM.keys() == OFFICIAL.keys()
     animate = "wan2.2-animate2-14b", "wan2.2-animate2-14b-distilled"  # see tests/animate/test_files.py
-    assert OFFICIAL.keys() == bundled_files().keys() - {"demo", "wan2.1-fun-inp-1.3b", *distilled, *animate}
-    files = [find_model(id).locations for id in bundled_files() if id != "demo"]
+    wan = {id for id in bundled_files() if id.startswith("wan")}
+    assert OFFICIAL.keys() == wan - {"wan2.1-fun-inp-1.3b", *distilled, *animate}
+    files = [find_model(id).locations for id in wan]
     counts = [len({one[part] for one in files}) for part in ("text_encoder", "tokenizer", "vae")]
     assert counts == [1, 1, 2]
 
@@ -250,7 +251,8 @@ def test_the_download_is_the_smallest_that_serves_the_precision():
 def test_only_organisations_are_downloaded_from():
     sources = [part for definition in read_definitions().values() for part in definition.sources.values()]
     owners = {candidate.repo.split("/")[0] for part in sources for candidate in part if candidate.repo}
-    assert owners == {"Wan-AI", "alibaba-pai", "Comfy-Org", "FastVideo", "QuantStack", "TurboDiffusion"}
+    for_wan = {"Wan-AI", "alibaba-pai", "Comfy-Org", "FastVideo", "QuantStack", "TurboDiffusion"}
+    assert owners == for_wan | {"MiniMaxAI", "Veda-Sparse"}
 
 
 @pytest.mark.parametrize("task", ["i2v", "t2v"])

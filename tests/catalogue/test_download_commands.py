@@ -110,7 +110,7 @@ def test_it_would_fetch_what_the_job_would(cli, monkeypatch, card):
 
 def test_every_bundled_model_and_preset_can_be_named_and_a_dry_run_writes_nothing(cli):
     for name in [*bundled_files(), *preset_files()]:
-        status, [line] = cli(*DOWNLOAD, name.upper(), "--dry-run")
+        status, [line] = cli(*DOWNLOAD, name.upper(), "--dry-run", "--accept-licence", "minimax-h3")
         assert (status, line["download_bytes"] > 0) == (0, line["model"] != "demo"), name
         assert not any("blank.png" in notice or "shape of" in notice for notice in line["notices"])
     assert not default_downloads().exists()

@@ -97,7 +97,7 @@ def test_jobs_that_start_together_fetch_each_file_once(hub):
 def first_runs():
     for id, file in bundled_files().items():
         for candidate in read_definition(file).sources["transformer"]:
-            if candidate.repo:
+            if candidate.repo and id.startswith("wan"):
                 yield id, "fp8" if candidate.stored in ("fp8", "gguf q8") else "fp32"
 
 

@@ -97,6 +97,14 @@ def test_what_h3_cannot_do_is_refused_by_name(runner, tiny_h3, options, words):
         runner.prepare(job_of(tiny_h3, **options))
 
 
+@pytest.mark.parametrize("options", [{}, {"seconds": 9}, {"shots": [{"seconds": 6}, {"seconds": 7}]}])
+def test_a_resolved_job_resolves_to_itself_and_no_option_of_it_is_in_vain(runner, tiny_h3, options):
+    job = runner.prepare(Job(model=str(tiny_h3), prompt="a cat", size="64x32", **options)).job
+    again = runner.prepare(Job.parse(job.given()))
+    assert again.job == job
+    assert not [notice for notice in again.notices if "no effect" in notice]
+
+
 def test_lengths_and_sides_move_to_those_that_h3_can_make(runner, tiny_h3):
     task = runner.prepare(job_of(tiny_h3, frames=121, size="850x480"))
     assert (task.job.frames, task.job.size) == (124, "864x480")

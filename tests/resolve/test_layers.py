@@ -159,7 +159,7 @@ AT_THE_LIMITS |= {"size": SIZES, "seed": st.integers(-1, MAX_SEED)}
 @example("wan2.1-t2v-1.3b", (16, 4), {"size": "4090x2027"}, set())
 @example("wan2.2-ti2v-5b", (112, 6), {"size": "4096x100", "frames": MAX_FRAMES, "window": MAX_WINDOW}, set())
 @given(
-    st.sampled_from(sorted(set(bundled_files()) - {"demo"})),
+    st.sampled_from([id for id in bundled_files() if id.startswith("wan")]),
     st.sampled_from([(16, 4), (32, 4), (112, 6), (48, 12)]),
     st.fixed_dictionaries({}, optional=AT_THE_LIMITS),
     st.sets(st.sampled_from(sorted(set(TRIED) - {"model", "loras"})), max_size=4),

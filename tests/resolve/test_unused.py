@@ -109,13 +109,16 @@ def test_no_key_is_unused_in_silence_by_any_kind_of_model():
     assert acting == set(TRIED) - {"repeat", "wildcard_folder", "driving_video", "driving_prompt"}
 
 
+OF_WAN = [id for id in bundled_files() if not id.startswith("minimax")]  # tests/h3 has the others
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("model", sorted(set(bundled_files()) - {*KINDS, "demo"}))
+@pytest.mark.parametrize("model", sorted(set(OF_WAN) - {*KINDS, "demo"}))
 def test_no_key_is_unused_in_silence_by_the_other_models(model):
     assert acting_in(model) >= {"prompt", "steps", "loras"}
 
 
-@pytest.mark.parametrize("model", bundled_files())
+@pytest.mark.parametrize("model", OF_WAN)
 def test_a_record_with_every_key_filled_in_gets_no_notices(model):
     write_inputs(8)
     base = {"model": model, "prompt": "a", "size": "64x32"} | needed_inputs(find_model(model).spec.traits)

@@ -40,6 +40,7 @@ FULL_TEXT = {
     "head_dim": 128,
 }
 FULL_VISION = {"out_hidden_size": 5120}  # the rest is as transformers' defaults
+_LARGE_MATRIX = re.compile(r"(?:blocks|model\.layers)\.(\d+)\.(?:attn|self_attn|mlp)\..*weight")
 _WRITERS = 8  # threads
 _TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -47,12 +48,21 @@ _TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 Maker = Callable[[str, tuple[int, ...]], Tensors]
 
 
-def write_comfy_set(folder: Path, full_size: bool, device: str = "cpu") -> dict[str, Path]:
-    """Writes the pruned rotated INT8 transformer, the NVFP4 encoder, both VAEs and a tokenizer. Returns their paths."""
+def write_comfy_set(
+    folder: Path, full_size: bool, device: str = "cpu", written_layers: int | None = None
+) -> dict[str, Path]:
+    """Writes the pruned rotated INT8 transformer, the NVFP4 encoder, both VAEs and a tokenizer. Returns their paths.
+
+    From `written_layers` on, the matrices of blocks and text layers are holes: they read as zeros, and take no disk.
+    """
     paths = {part: folder / name for part, name in FILES.items()}
     unused = FIRST_EXTRA_ID - len(random_h3.byte_tokenizer()) if full_size else 0
     random_h3.byte_tokenizer(unused).save_pretrained(paths["tokenizer"])
     for part, tensors in comfy_set(full_size, device).items():
+        for name, tensor in tensors.items():
+            layer = _LARGE_MATRIX.fullmatch(name)
+            if layer and tensor.ndim == 2 and written_layers is not None and int(layer[1]) >= written_layers:
+                tensors[name] = tensor.to("meta")
         write_safetensors(paths[part], tensors)
     return paths
 

@@ -69,7 +69,7 @@ class VideoVae:
     def encode(self, video: Iterable[Tensor], kernels: Kernels, strips: int, on_progress: OnProgress) -> Tensor:
         """Encodes each frame by itself, as a keyframe. H3 takes no other pictures."""
         frames = list(video)
-        latents = []
+        latents: list[Tensor] = []
         with (
             closing(_Reader(self._tensors, self._device)) as reader,
             loaded(self._model.encoder, reader, "encoder"),
@@ -77,10 +77,8 @@ class VideoVae:
         ):
             for index, frame in enumerate(frames):
                 on_progress(index, len(frames))
-                pixels = ((frame.cpu() + 1) / 2 - torch.tensor(_PIXEL_MEAN)) / torch.tensor(_PIXEL_STD)
-                posterior = self._model.encode(pixels.permute(2, 0, 1)[None, :, None].to(self._device)).latent_dist
-                sample = posterior.sample(torch.Generator().manual_seed(_KEYFRAME_SEED))
-                latents.append(sample[0].half().float().cpu())  # rounded, as in training
+                is_repeated = index > 0 and torch.equal(frame, frames[index - 1])  # as in the previews' still clips
+                latents.append(latents[-1] if is_repeated else self._sample(frame))
         return (torch.cat(latents, 1) - self._mean) / self._std
 
     @torch.no_grad()
@@ -102,6 +100,13 @@ class VideoVae:
                 del frames
         assert fading is not None
         yield from map(self._to_bytes, fading)
+
+    def _sample(self, frame: Tensor) -> Tensor:
+        """One frame's latents [channels, 1, height, width], before they are normalised."""
+        pixels = ((frame.cpu() + 1) / 2 - torch.tensor(_PIXEL_MEAN)) / torch.tensor(_PIXEL_STD)
+        posterior = self._model.encode(pixels.permute(2, 0, 1)[None, :, None].to(self._device)).latent_dist
+        sample: Tensor = posterior.sample(torch.Generator().manual_seed(_KEYFRAME_SEED))
+        return sample[0].half().float().cpu()  # rounded, as in training
 
     def _decode_window(self, window: Tensor, reader: WeightReader, strips: int, report: Callable[[], None]) -> Tensor:
         """The frames [28, 3, height, width] of 7 latent frames, in diffusers' tiles."""

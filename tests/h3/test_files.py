@@ -162,7 +162,9 @@ def test_only_qwen3s_tokenizer_is_taken(tmp_path, added, fits):
 
 @pytest.mark.slow
 def test_the_tiny_quantised_set_is_whole(tmp_path):
-    parts = write_comfy_set(tmp_path, full_size=False)
+    parts = write_comfy_set(tmp_path, full_size=False, written_layers=1)
+    stored = load_file(parts["transformer"])
+    assert [bool(stored[f"blocks.{layer}.mlp.fc1.weight"].any()) for layer in (0, 1)] == [True, False]
     config = read_config(parts["transformer"])
     for part, path in parts.items():
         check_part(part, path, config)

@@ -39,7 +39,7 @@ class LoadedTransformer(StreamedModel[WanTransformer, Block]):
         self._config = config
         shapes = config.shapes()
         weights = reshaped(without_padding(with_official_names(map_tensors(path)), shapes), shapes)
-        self._stem = _load_stem(weights, config.stem_shapes(), device)
+        self._stem = load_stem(weights, config.stem_shapes(), device)
         block_shapes = {name: config.block_shapes(name) for name in config.block_names()}
         super().__init__(path, weights, block_shapes, precision, device, cache, kernels)
 
@@ -64,7 +64,7 @@ class LoadedTransformer(StreamedModel[WanTransformer, Block]):
         return opened
 
 
-def _load_stem(weights: Weights, shapes: Shapes, device: torch.device) -> dict[str, Tensor]:
+def load_stem(weights: Weights, shapes: Shapes, device: torch.device) -> dict[str, Tensor]:
     """Loads what every step uses onto the device, in fp32. Matrices that run only once a job stay in the file."""
     selected = select_weights(weights, "", shapes)
     stem = {}

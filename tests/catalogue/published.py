@@ -61,7 +61,7 @@ def _single_file(part, name, config):
         model = CLIPVisionModelWithProjection(CLIPVisionConfig(patch_size=14, **TINY_CLIP))
         shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         return save(_random(shapes) | {"vision_model.embeddings.position_ids": torch.arange(257)[None]})
-    layouts = {"fp8_scaled": "scaled-older", "fp8": "plain-e4m3", ".gguf": "gguf"}
+    layouts = {"fp8_scaled": "scaled-older", "fp8": "plain-e4m3", ".gguf": "gguf", "convrot": "convrot"}
     layout = next((layout for word, layout in layouts.items() if word in name), "comfy")
     WRITERS[layout](Path("transformer"), random_weights(config))
     return Path("transformer").read_bytes()

@@ -15,6 +15,7 @@ from reelwright import UserError
 from reelwright.catalogue.definition import bundled_files, read_definition
 from reelwright.catalogue.model import find_model
 from reelwright.job.settings import Settings
+from shared.media.video import write_mp4
 from shared.monitor import Monitor
 from tests.measures import read_pngs
 
@@ -98,7 +99,7 @@ def first_runs():
     for id, file in bundled_files().items():
         for candidate in read_definition(file).sources["transformer"]:
             if candidate.repo and id.startswith("wan"):
-                yield id, "fp8" if candidate.stored in ("fp8", "gguf q8") else "fp32"
+                yield id, {"fp8": "fp8", "gguf q8": "fp8", "rotated int8": "int8"}.get(candidate.stored, "fp32")
 
 
 @pytest.mark.parametrize(("id", "precision"), list(first_runs()))
@@ -108,6 +109,9 @@ def test_the_first_run_of_each_model_from_files_laid_out_as_published(cli, serve
     definition = find_model(id).definition
     flags = [f"--{key.replace('_', '-')}=a.png" for key in ("image", "end_image") if key in definition.inputs]
     flags += ["--size", "32x32", "--frames", 5, "--steps", 4, "--precision", precision, "--format", "png"]
+    if "driving_video" in definition.inputs:
+        write_mp4(Path("a.mp4"), list(np.zeros((5, 32, 32, 3), np.uint8)), (32, 32), definition.fps, "")
+        flags += ["--driving-video", "a.mp4", "--window", 5, "--skip-layers", 1]
     status, [line] = cli("generate", "a cat", "--model", id, *flags)
     assert (status, line["error"]) == (0, None)
     frames = read_pngs(line["output"])

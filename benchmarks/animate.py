@@ -23,7 +23,7 @@ from diffusers.models.transformers.transformer_wan_animate_2 import WanAnimate2K
 from PIL import Image
 from torch import Tensor
 
-from benchmarks.timing import relative_error, report, timed
+from benchmarks.timing import relative_error, report
 from models.runtime import Sampling
 from models.wan.block import build_block
 from models.wan.conditioning.animate import AnimatedDistilled
@@ -222,8 +222,13 @@ def time_peer(config: TransformerConfig, window: RandomWindow, device: torch.dev
     generated = stream(window.model_input(window.denoiser().state()["noisy"]), text, window.clip)
     buffers = {"origin_len": 4 * frames - 3, "origin_area": [8 * rows, 8 * columns]}
     step = partial(call, **generated, **buffers, kv_cache_mode="cached", reference_grid_sizes=driving_grid)
-    seconds, output = timed(step, TIMED_STEPS)
-    return seconds, output.sample[0][:, 1:].cpu()
+    blocks = peer.blocks
+    peer.blocks = blocks[:2]  # all share their compiled code, so these warm it up
+    step().sample[0].cpu()
+    peer.blocks = blocks
+    start = time.perf_counter()
+    velocity = step().sample[0][:, 1:].cpu()
+    return time.perf_counter() - start, velocity
 
 
 @torch.no_grad()

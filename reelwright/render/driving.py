@@ -31,7 +31,7 @@ class DrivingReader:
         width, height = self._size
         frames = np.empty((len(numbers), height, width, 3), np.uint8)
         for place, number in enumerate(numbers):
-            frames[place] = letterboxed(Image.fromarray(stretch[number - first]), self._size)
+            frames[place] = np.asarray(letterboxed(Image.fromarray(stretch[number - first]), self._size))
         return DrivingVideo(frames, self._job.window, requested_area(self._job))
 
     def close(self) -> None:

@@ -119,6 +119,18 @@ def test_a_model_is_downloaded_cancelled_downloaded_again_used_and_removed(visit
     assert not list(app.home.glob("models/**/*.safetensors"))
 
 
+def test_a_licence_is_shown_and_accepted_before_a_download_is_offered(visit):
+    page = visit()
+    row = page.locator('[data-item="minimax-h3"]')
+    tab(page, "Models")
+    expect(row.get_by_role("button")).to_have_text(["Licence"])
+    press(row, "Licence: minimax-h3")
+    expect(page.get_by_role("dialog")).to_contain_text("grants you no rights")
+    assert load_settings().accept_licences == ()
+    press(page.get_by_role("dialog"), "I have read it, and accept")
+    expect(row.get_by_role("button")).to_have_text(["Download"])
+
+
 def test_a_double_click_queues_one_comparison_and_a_second_keeps_the_first(visit, app_queue):
     page = visit()
     box(page, "Prompt").fill(HTML)

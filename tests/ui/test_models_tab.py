@@ -18,6 +18,8 @@ from reelwright.ui.models.installs import find_installs
 from reelwright.ui.models.manager import ModelManager
 from tests.catalogue.stand_in_hub import StandInHub
 
+LICENSED = "minimax-h3"
+
 
 @pytest.fixture
 def manager():
@@ -87,6 +89,24 @@ def test_a_failed_download_names_the_button_and_no_flag(manager, hub, name):
     assert escape(error) in views.tray(manager)
     manager.dismiss(name)
     assert views.tray(manager) == ""
+
+
+def test_nothing_of_a_model_is_fetched_before_its_licence_is_accepted(manager, hub):
+    licence = manager.item(LICENSED).licence
+    asked = views.licence_question(manager.item(LICENSED), is_remote=False)
+    assert escape(licence.warning) in asked and licence.url in asked and "accept-licence" in asked
+    assert "accept-licence" not in views.licence_question(manager.item(LICENSED), is_remote=True)
+    of_the_model = [item.name for item in manager.inventory().items if "h3" in item.name]
+    for name in of_the_model:
+        with pytest.raises(UserError, match="licence to accept first"):
+            manager.download(name)
+    assert LICENSED in of_the_model and (hub.requests, load_settings().accept_licences) == ([], ())
+
+    manager.accept_licence(LICENSED)
+    assert load_settings().accept_licences == (licence.id,)
+    manager.download(LICENSED)
+    ended(manager, LICENSED)
+    assert "MiniMax-H3" in hub.requests[0][1]
 
 
 def test_an_added_folder_says_what_it_holds_and_its_checkpoints_can_be_chosen(manager):

@@ -14,7 +14,9 @@ from gradio import processing_utils
 
 from reelwright.job.settings import Settings
 from reelwright.ui import app as ui
+from reelwright.ui.app_state import AppState
 from reelwright.ui.events import video_player
+from reelwright.ui.page import build_page
 from shared.media.video import write_mp4
 
 
@@ -83,3 +85,9 @@ def test_a_capitalised_name_logs_in_and_logging_out_leaves_the_others_in(serve):
             assert client.post("login", data={"username": "Reelwright ", "password": "harbour"}).is_success
         phone.get("logout?all_session=false")
         assert (phone.get("config").status_code, laptop.get("config").status_code) == (401, 200)
+
+
+def test_a_shared_page_links_to_the_log_out():
+    page = build_page(AppState(Settings(device="cpu"), is_remote=True))
+    [link] = [block.value for block in page.blocks.values() if block.elem_id == "log-out"]
+    assert 'href="logout?all_session=false"' in link

@@ -7,6 +7,7 @@ from typing import Any
 import gradio as gr
 from markupsafe import escape
 
+from reelwright.ui.wording import on_page
 from shared.errors import UserError
 
 _BUTTONS = """element.addEventListener('click', (event) => {
@@ -32,7 +33,7 @@ def on(triggers: Any, handler: Callable[..., Any], inputs: Any = None, outputs: 
         try:
             return handler(*arguments)
         except UserError as error:
-            gr.Warning(str(escape(error)), duration=20)
+            gr.Warning(str(escape(on_page(str(error)))), duration=20)
             return gr.skip()
 
     defaults = {

@@ -1,21 +1,35 @@
-"""A control for each key of `Job`, so that a new key appears on the page by itself."""
+"""How the page names, groups and shows each key of `Job`. A new key gets a control by itself, in the last group."""
 
 import json
 from typing import Any
 
-import gradio as gr
-
-from reelwright.job.options import Job
-from reelwright.job.values import CACHES, FORMATS, METADATA, PRECISIONS, QUALITIES, SAMPLERS
-from reelwright.ui.finishing_list import METHOD_KEYS
+from reelwright.job.options import INPUTS, Job
+from reelwright.job.values import (
+    BACKGROUNDS,
+    CACHES,
+    CONTROLS,
+    FORMATS,
+    METADATA,
+    NONE,
+    PRECISIONS,
+    QUALITIES,
+    SAMPLERS,
+    SOURCE,
+)
 from shared.attention.modes import mode_names
 
 LABELS = {
     "model_low": "Low-noise model",
     "image": "Start image",
     "video": "Video to restyle",
-    "continue_from": "Video to continue",
+    "continue_from": "Video to extend",
+    "keep_source": "Keep the whole video",
     "strength": "Restyle strength",
+    "control": "Follow its",
+    "control_mask": "Mask",
+    "control_scale": "Control strength",
+    "repeat": "Number of videos",
+    "loras": "LoRAs",
     "guidance_low": "Guidance, low noise",
     "nag_scale": "NAG scale",
     "cfg_zero_star": "CFG-Zero*",
@@ -23,18 +37,80 @@ LABELS = {
     "riflex": "RIFLEx",
     "svi": "SVI 2 Pro",
     "fps": "Frame rate",
+    "cache": "Step cache",
     "audio": "Sound",
     "output_fps": "Delivered frame rate",
     "output_size": "Delivered size",
     "name": "File name",
 }
-_SEPARATORS = {"window_prompts": "\n", "shots": "\n", "preset": " + "}  # between a list's items, if not a comma
-_SHORT = ("size", "frames", "seconds", "steps", "seed", "guidance", "guidance_low", "sampler")
+IMAGES = ("image", "end_image", "reference_images")
+FILE_KEYS = (*INPUTS, "audio")
 
-# Gradio's `preprocess` opens an uploaded image, and fails on a bad one without a reason. We take only the path, so that
-# our loader converts the image or says why it cannot.
-# A subclass would not do: defining one makes Gradio write a .pyi file into this package.
-gr.Image.preprocess = lambda _, upload: upload and upload.path
+# The options that are shown beside an input, and that apply only once it is given.
+OPTIONS_OF_INPUT = {
+    "video": ("strength",),
+    "continue_from": ("keep_source",),
+    "control_video": ("control", "control_scale"),
+    "control_mask": ("invert_mask", "grow_mask"),
+    "reference_images": ("remove_background",),
+    "driving_video": ("driving_prompt",),
+}
+_IN_VIEW = ("model", "preset", "prompt", "shots", "loras", "seconds", "quality", "repeat", *INPUTS)
+_GROUPS = {
+    "Finishing": ("audio", "output_fps", "interpolator", "output_size", "upscaler"),
+    "Seed, size and frames": ("seed", "size", "frames", "fps"),
+    "Prompting": ("negative_prompt", "nag_scale", "wildcards", "wildcard_folder"),
+    "Sampling": (
+        *("steps", "guidance", "guidance_low", "sampler", "shift", "boundary", "model_low"),
+        *("cfg_zero_star", "cfg_zero_steps", "skip_layers", "skip_span"),
+    ),
+    "Long videos": ("window", "overlap", "colour_match", "svi", "riflex", "window_prompts"),
+    "Speed": (
+        *("attention", "precision", "cache", "cache_threshold"),
+        *("density", "radial_decay", "dense_steps", "dense_layers"),
+    ),
+    "File": ("name", "format", "metadata"),
+}
+_PLACED = {key for keys in (_IN_VIEW, *OPTIONS_OF_INPUT.values(), *_GROUPS.values()) for key in keys}
+GROUPS = _GROUPS | {"Other options": tuple(key for key in Job.model_fields if key not in _PLACED)}
+
+# In place of a key's own description, where that is written for the command line.
+_HINTS = {
+    "seed": "Blank draws one. Several, like 1, 2, 3, make a video each.",
+    "size": "Width and height, like 832x480, in place of Shape and Resolution.",
+    "frames": "The length in frames, in place of Seconds.",
+    "negative_prompt": "What to avoid.",
+    "model_low": "The low-noise expert's file, if Model is the high-noise one. Type none to run that alone.",
+    "window_prompts": "One on each line, in place of Prompt. The last serves the rest.",
+    "skip_layers": "Blocks that the negative pass skips, like 9,10, or none.",
+    "output_fps": "More frames in the same time, like 32 or 60.",
+    "interpolator": "What makes those frames.",
+    "upscaler": "What scales the picture.",
+    "strength": "From 0 to 1. At 1, nothing of the video is kept.",
+    "control_scale": "How hard the video steers.",
+    "grow_mask": "In pixels. Below 0, it shrinks.",
+    "driving_prompt": "What the driving video shows.",
+}
+_CHOICES = {
+    "sampler": SAMPLERS,
+    "precision": PRECISIONS,
+    "quality": QUALITIES,
+    "format": FORMATS,
+    "cache": CACHES,
+    "metadata": METADATA,
+    "control": CONTROLS,
+    "remove_background": BACKGROUNDS,
+    "audio": [SOURCE, NONE],
+}
+_CHOICE_TITLES = {
+    ("quality", "exact"): "exact: no shortcuts",
+    ("quality", "fast"): "fast: 8-bit maths",
+    ("quality", "turbo"): "turbo: skips work too",
+    ("audio", SOURCE): "the input video's own",
+    ("control", NONE): "pictures as they are",
+    ("format", "png"): "png: a folder of frames",
+}
+_SEPARATORS = {"window_prompts": "\n", "shots": "\n", "preset": " + "}  # between a list's items, if not a comma
 
 
 def label(key: str) -> str:
@@ -42,57 +118,41 @@ def label(key: str) -> str:
     return LABELS.get(key, key.replace("_", " ").capitalize())
 
 
-def option_field(key: str) -> Any:
-    """The control for an option.
-
-    Numbers are typed as text, which can be left blank for the default, and keeps all 64 bits of a seed.
-    """
-    field = Job.model_fields[key]
-    info = None if key in (*_SHORT, "attention", "precision") else field.description
-    common = {"label": label(key), "info": info, "min_width": 100 if key in _SHORT else 260}
-    if key in METHOD_KEYS:  # the form lists the choices, since they depend on the model folders
-        return gr.Dropdown([("Default", "")], value="", allow_custom_value=True, **common)
-    if choices := _choices(key):
-        return gr.Dropdown([("Default", ""), *choices], value="", **common)
-    if key in ("negative_prompt", "window_prompts", "shots"):
-        return gr.Textbox(lines=2, max_lines=6, **common)
-    return gr.Textbox(max_lines=1, **common)
+def hint(key: str) -> str:
+    """A line that explains an option. A list of choices needs none."""
+    return _HINTS.get(key) or ("" if key in _CHOICES or key == "attention" else Job.model_fields[key].description or "")
 
 
-def media_field(key: str) -> Any:
-    """The upload control for an image or video input."""
-    common = {"label": label(key), "height": 104, "min_width": 150, "elem_id": key, "elem_classes": "rw-input"}
-    if key in ("image", "end_image"):
-        return gr.Image(type="filepath", sources=["upload"], buttons=[], **common)
-    if key in ("control_mask", "reference_images"):
-        return gr.File(file_count="multiple" if key == "reference_images" else "single", **common)
-    return gr.Video(sources=["upload"], include_audio=True, buttons=[], **common)
+def choices(key: str) -> list[str] | None:
+    """The values that an option's list offers, or None if it is typed."""
+    if Job.model_fields[key].annotation == bool | None:
+        return ["on", "off"]
+    return mode_names() if key == "attention" else _CHOICES.get(key)
+
+
+def choice_title(key: str, choice: str) -> str:
+    return _CHOICE_TITLES.get((key, choice), choice)
 
 
 def as_text(key: str, value: Any) -> str:
-    """A job's value as its control shows it."""
+    """A job's value as its control shows it. Numbers are text too, which keeps all 64 bits of a seed."""
     if key == "shots" and value:
         value = [json.dumps(shot, ensure_ascii=False) for shot in value]
+    if key == "skip_layers" and value == []:
+        return NONE
     if isinstance(value, list):
-        return _SEPARATORS.get(key, ",").join(map(str, value))
+        return _SEPARATORS.get(key, ",").join(str(item).replace("\n", " ") for item in value)
     if isinstance(value, bool):
         return "on" if value else "off"
+    if isinstance(value, float):
+        return str(value).removesuffix(".0")
     return "" if value is None else str(value)
 
 
-def as_value(key: str, shown: Any) -> Any:
-    """A control's content as a job's value, or None if it is blank."""
-    if isinstance(shown, str) and key in ("window_prompts", "shots"):
-        return [line for line in shown.splitlines() if line.strip()] or None
-    if isinstance(shown, str) and key == "preset":
-        return [name for name in shown.split(_SEPARATORS[key]) if name.strip()] or None
-    return (shown.strip() if isinstance(shown, str) else shown) or None
-
-
-def _choices(key: str) -> list[str] | None:
-    """The values for an option's dropdown, or None if it is typed."""
-    if Job.model_fields[key].annotation == bool | None:
-        return ["on", "off"]
-    lists = {"sampler": SAMPLERS, "precision": PRECISIONS, "quality": QUALITIES, "format": FORMATS, "cache": CACHES}
-    lists["metadata"] = METADATA
-    return mode_names() if key == "attention" else lists.get(key)
+def as_value(key: str, text: str) -> Any:
+    """A control's text as a job's value, or None if it is blank."""
+    if key == "window_prompts":
+        return [line for line in text.splitlines() if line.strip()] or None
+    if key == "skip_layers" and text.strip().lower() == NONE:
+        return []
+    return text.strip() or None

@@ -2,7 +2,7 @@
 
 import gradio as gr
 
-from reelwright.ui import api, restore, uploads
+from reelwright.ui import api, restore
 from reelwright.ui.app_state import AppState
 from reelwright.ui.files import KEEP_SECONDS
 from reelwright.ui.markup import tag
@@ -24,7 +24,7 @@ def build_page(app: AppState) -> gr.Blocks:
         shell = Shell(app, page)
 
         with shell.tab["generate"]:
-            form = generate.build(app, shell.load, shell.ticks)
+            form = generate.build(shell, opener)
 
         with shell.tab["queue"]:
             queue.build(shell, form)
@@ -41,7 +41,5 @@ def build_page(app: AppState) -> gr.Blocks:
         with shell.tab["settings"]:
             settings.build(shell)
 
-        restore.connect(app, opener, form, shell.tabs)
-        uploads.connect(form, page.load)
         api.build(app)
     return page

@@ -1,10 +1,10 @@
-"""Saving the form as a preset that the command line can run."""
+"""Saving the form as a preset that the command line can run, and deleting one."""
 
 import json
 import re
 from pathlib import Path
 
-from reelwright.job.files import VERSION, asked_for, layered_loras
+from reelwright.job.files import VERSION, asked_for, layered_loras, preset_files
 from reelwright.job.options import INPUTS, Job
 from reelwright.ui.files import is_within, served_folder
 from shared.errors import UserError
@@ -25,6 +25,8 @@ def save_preset(name: str, job: Job) -> Path:
     if path.exists() and name not in map(str.lower, job.presets):
         raise UserError(f'The preset "{name}" exists. Choose another name, or choose that preset first to change it.')
     options = asked_for(job)
+    if shots := options.get("shots"):
+        options["shots"] = [{key: value for key, value in shot.items() if key not in INPUTS} for shot in shots]
     if loras := layered_loras(job):
         options["loras"] = [lora.model_dump(mode="json", exclude_none=True) for lora in loras]
     kept = {key: value for key, value in options.items() if key not in (*INPUTS, "preset")}
@@ -36,3 +38,18 @@ def save_preset(name: str, job: Job) -> Path:
     except OSError as error:
         raise UserError(f"The preset cannot be saved: {error}. Check the free space.") from error
     return path
+
+
+def is_own_preset(name: str) -> bool:
+    """Whether the name is that of a preset that the user saved, and not of a bundled one."""
+    path = preset_files().get(name)
+    return bool(path and path.is_relative_to(config_folder()))
+
+
+def delete_preset(name: str) -> None:
+    if not is_own_preset(name):
+        raise UserError(f'"{name}" is not a preset that you saved, so it cannot be deleted.')
+    try:
+        preset_files()[name].unlink()
+    except OSError as error:
+        raise UserError(f'The preset "{name}" cannot be deleted ({error.strerror}). Check its file.') from error

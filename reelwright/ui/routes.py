@@ -6,12 +6,13 @@ from fastapi import APIRouter, Depends, HTTPException, Request
 
 from reelwright.ui import queue_routes
 from reelwright.ui.app_state import AppState
+from reelwright.ui.form import routes as form_routes
 from reelwright.ui.gallery import routes as gallery_routes
 from shared.errors import UserError
 
 
 def router(app: AppState) -> APIRouter:
-    """The routes of the Gallery and Queue tabs, to be included in Gradio's app."""
+    """The routes of the Generate, Gallery and Queue tabs, to be included in Gradio's app."""
 
     async def guard(request: Request) -> AsyncIterator[None]:
         """Admits only the page itself, after any login. A `UserError` becomes status 400 with its message."""
@@ -25,6 +26,7 @@ def router(app: AppState) -> APIRouter:
             raise HTTPException(400, str(error).encode(errors="replace").decode()) from error
 
     routes = APIRouter(dependencies=[Depends(guard)])
+    routes.include_router(form_routes.router(app))
     routes.include_router(gallery_routes.router(app))
     routes.include_router(queue_routes.router(app))
     return routes

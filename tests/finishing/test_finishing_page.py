@@ -5,7 +5,6 @@ import shutil
 import sys
 from pathlib import Path
 
-import gradio as gr
 import pytest
 from PIL import Image
 
@@ -18,20 +17,17 @@ from reelwright.queue.worker import QueueWorker
 from reelwright.ui.api import _with_paths
 from reelwright.ui.app_state import AppState
 from reelwright.ui.files import scratch_folder
-from reelwright.ui.form import Form
 from reelwright.ui.presets import save_preset
 from reelwright.ui.restore import permitted
-from reelwright.ui.tabs.gallery import _what_follows
 from shared.media.video import write_mp4
 from tests.finishing.finishing_files import SMALL, music, probe, upscaler
 from tests.media.media_files import encoded, numbered
 from tests.media.sound_files import click_video
+from tests.ui.form_user import User
 
 
 def page(is_remote=False):
-    app = AppState(Settings(device="cpu", model_folders=["Comfy"]), is_remote)
-    with gr.Blocks():
-        return app, Form(app)
+    return AppState(Settings(device="cpu", model_folders=["Comfy"]), is_remote)
 
 
 def uploaded(file):
@@ -54,7 +50,8 @@ def work(app):
 @pytest.mark.parametrize("is_remote", [False, True])
 def test_a_finished_jobs_record_comes_back_through_the_form_whole(grey_renderer, is_remote):
     upscaler("Comfy/models/upscale_models/4x tiny.safetensors")
-    app, form = page(is_remote)
+    user = User(is_remote, model_folders=["Comfy"])
+    app = user.app
     shots = ["a red circle", {"prompt": "a blue square", "image": uploaded(photo()), "seconds": 0.25}]
     finishing = {"output_fps": 32, "interpolator": "ffmpeg", "output_size": "48x64", "upscaler": "4x tiny.safetensors"}
     id = app.submit(Job.parse(SMALL | finishing | {"shots": shots, "audio": uploaded(music()), "metadata": "full"}))
@@ -65,27 +62,29 @@ def test_a_finished_jobs_record_comes_back_through_the_form_whole(grey_renderer,
     assert probe(video).sound_seconds
 
     recorded = read_job(video)
-    job, notices = permitted(app, recorded)
-    filled = {field: value for field, value in form.fill(job).items() if field in form.fields.values()}
-    restored = app.prepare(form.read(dict.fromkeys(form.inputs) | filled)).job
-    assert notices == []
+    user.receive(user.form.fill(recorded))
+    assert user.state["report"] == []
+    (restored,) = user.generate()
     assert restored.with_media(lambda path: Path(path).name).given() == (
         recorded.with_media(lambda path: Path(path).name).given()
     )
 
 
 def test_the_form_keeps_an_input_videos_sound_unless_told_otherwise():
-    _, form = page()
+    def audio(key, file, preset=None, **typed):
+        user = User()
+        user.press({"video": "Restyle", "continue_from": "Extend"}[key])
+        user.upload(key, file)
+        user.type(**typed)
+        if preset:
+            user.do("preset", preset)
+        return user.generate()[0].audio
 
-    def audio(**texts):
-        values = {form.fields[key]: text for key, text in (texts | {"model": "demo"}).items()}
-        return form.read(dict.fromkeys(form.inputs) | values).audio
-
-    loud, silent = uploaded(click_video("loud.mp4", [2], 9)), uploaded(encoded("silent.mp4", numbered(9)))
+    loud, silent = click_video("loud.mp4", [2], 9), encoded("silent.mp4", numbered(9))
     save_preset("mute", Job(audio="none"))
-    assert audio(video=loud) == audio(continue_from=loud) == "source"
-    assert audio(video=loud, audio="None") == "none"
-    assert audio() is audio(video=silent) is audio(video=loud, preset="mute") is None
+    assert audio("video", loud) == audio("continue_from", loud) == "source"
+    assert audio("video", loud, audio="none") == audio("video", loud, preset="mute") == "none"
+    assert audio("video", silent) is None
 
 
 def test_a_saved_preset_holds_no_upload():
@@ -107,7 +106,7 @@ def test_a_saved_preset_holds_no_upload():
 def test_a_shared_page_takes_no_path_in_any_new_place(options):
     photo("private.png")
     with pytest.raises(UserError, match="a shared page takes no paths"):
-        page(is_remote=True)[0].prepare(Job.parse(SMALL | options))
+        page(is_remote=True).prepare(Job.parse(SMALL | options))
 
 
 @pytest.mark.parametrize("key", ["model", "upscaler", "loras"])
@@ -115,12 +114,12 @@ def test_a_shared_page_follows_no_path_in_a_kept_sources_record(key):
     record = {"generator": "reelwright", "version": 1, "job": SMALL | {key: photo("private.png")}}
     write_mp4(Path("source.mp4"), numbered(5), (48, 32), 16, json.dumps(record))
     with pytest.raises(UserError, match="a shared page takes no paths"):
-        page(is_remote=True)[0].prepare(Job(continue_from=uploaded("source.mp4"), keep_source=True))
+        page(is_remote=True).prepare(Job(continue_from=uploaded("source.mp4"), keep_source=True))
 
 
 def test_a_shared_page_names_the_files_of_a_record_that_it_will_not_show():
     job = Job.parse({"audio": Path(music()).absolute(), "shots": [{"image": photo()}]})
-    shown, notices = permitted(page(is_remote=True)[0], job)
+    shown, notices = permitted(page(is_remote=True), job)
     assert (shown.audio, shown.shots[0].image) == (music(), "photo.png")
     assert [notice.split('"')[1] for notice in notices] == [music(), "photo.png"]
 
@@ -133,15 +132,8 @@ def test_the_api_takes_uploads_as_sound_and_in_shots():
         _with_paths({"shots": [{"image": {"path": photo()}}]})
 
 
-def test_the_gallery_continues_from_the_last_shot():
-    app, _ = page()
-    job = app.prepare(Job.parse(SMALL | {"shots": ["a", {"prompt": "blue", "image": photo(), "steps": 3}]})).job
-    following = _what_follows(job)
-    assert (following.prompt, following.steps, following.shots, following.image) == ("blue", 3, None, None)
-
-
 def test_a_retry_after_a_fault_in_finishing_samples_nothing(grey_renderer, spy):
-    app, _ = page()
+    app = page()
     spy(Finisher, "write_all", fails=[1])
     id = app.submit(Job.parse(SMALL | {"output_size": "64x64", "image": photo()}))
     work(app)
@@ -154,7 +146,7 @@ def test_a_retry_after_a_fault_in_finishing_samples_nothing(grey_renderer, spy):
 @pytest.mark.parametrize("format", ["mp4", "png"])
 @pytest.mark.parametrize("method", ["keep", "finish"])
 def test_a_job_without_a_record_is_not_doubled_by_a_crash(grey_renderer, monkeypatch, format, method):
-    app, _ = page()
+    app = page()
     id = app.submit(Job.parse(SMALL | {"metadata": "none", "format": format}))
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(Lease, method, lambda *arguments, **keywords: sys.exit())

@@ -26,6 +26,11 @@ def box(page, label):
     return page.get_by_role("textbox", name=re.compile(rf"^{label}\b"))
 
 
+def field(page, label):
+    """A control of the form on the Generate tab."""
+    return page.locator("#form").get_by_label(label, exact=True)
+
+
 def choose(page, label, option):
     page.get_by_label(label, exact=True).click()
     page.get_by_role("option", name=option).first.click()

@@ -4,7 +4,6 @@ from typing import Any
 
 import gradio as gr
 
-from reelwright.job.options import Job
 from reelwright.ui.events import follow, on, panel, toast
 from reelwright.ui.form import Form
 from reelwright.ui.models import views
@@ -54,12 +53,10 @@ def build(shell: Shell, form: Form) -> None:
         actions[event.action](str(event.id))
         return {question: "", changes: count + 1}
 
-    def use(values: dict[Any, Any], event: gr.EventData) -> Any:
+    def use(event: gr.EventData) -> Any:
         if event.action not in ("use-model", "use-preset"):
             return gr.skip()
-        choice = Job.parse({event.action.removeprefix("use-"): event.id})
-        shell.app.path_policy.check(choice, shell.app.settings)
-        return form.fill(form.read_as_typed(values).model_copy(update=choice.given())) | shell.go_to("generate")
+        return form.choose(event.action.removeprefix("use-"), str(event.id)) | shell.go_to("generate")
 
     def add_folder(path: str, count: int) -> dict[Any, Any]:
         toast(views.found_in(manager.add_folder(path)))
@@ -73,7 +70,7 @@ def build(shell: Shell, form: Form) -> None:
         return [views.catalogue(manager), views.folders(manager), views.files(manager), views.tray(manager)]
 
     on([catalogue.click, folders.click, tray.click, question.click], act, changes, [question, changes])
-    on([catalogue.click, files.click], use, form.inputs, [*form.outputs, shell.tabs])
+    on([catalogue.click, files.click], use, None, [*form.outputs, shell.tabs])
     on([add.click, typed.submit], add_folder, [typed, changes], [typed, changes, shell.banner], trigger_mode="once")
     on(shell.opened("models"), look_again, changes, changes)
     follow([shell.ticks_of("models"), changes.change], view, [catalogue, folders, files, tray])

@@ -5,7 +5,6 @@ import gradio as gr
 from reelwright.job.options import Job
 from reelwright.ui.events import on
 from reelwright.ui.form import Form, Updates
-from reelwright.ui.restore import permitted
 from reelwright.ui.shell import Shell
 from reelwright.ui.widget import widget
 
@@ -17,7 +16,6 @@ def build(shell: Shell, form: Form) -> None:
 
     def edit(event: gr.EventData) -> Updates:
         entry = app.queue.hold(int(event.id))
-        job, notices = permitted(app, Job.parse(entry.job))
-        return form.fill(job, notices, editing=entry.id) | shell.go_to("generate")
+        return form.fill(Job.parse(entry.job), editing=entry.id) | shell.go_to("generate")
 
     on(view.click, edit, None, [*form.outputs, shell.tabs])

@@ -1,0 +1,1 @@
+"""Draws a `FormState` as HTML. Start at `whole.py`."""

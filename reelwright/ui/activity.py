@@ -66,14 +66,14 @@ class Activity:
 def activity_card(activity: Activity, id: str) -> Markup:
     """A running activity with its Cancel button, or a failed one with its error."""
     if activity.is_running:
+        title = activity.title
         state = markup.join([activity.progress_bar(), markup.notes(activity.notices[-1:])])
         button = markup.button("Cancel", "cancel", id, f"Cancel: {activity.title}")
     else:
+        title = f"{activity.title} failed"
         state = markup.error(activity.error)
         button = markup.button("Dismiss", "dismiss", id)
-    return tag(
-        "div.rw-job", tag("div.rw-text", tag("p", tag("b", activity.title)), state), tag("div.rw-actions", button)
-    )
+    return tag("div.rw-job", tag("div.rw-text", tag("p", tag("b", title)), state), tag("div.rw-actions", button))
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from reelwright.catalogue.licence import NO_RIGHTS
 from reelwright.ui import markup
 from reelwright.ui.activity import activity_card
 from reelwright.ui.markup import button, join, tag
-from reelwright.ui.models.inventory import Folder, Item
+from reelwright.ui.models.inventory import Folder, Item, Part
 from reelwright.ui.models.manager import ModelManager
 from reelwright.ui.question import question
 from shared.weights.hub import readable_size
@@ -23,8 +23,8 @@ _HEADINGS = {"model": "Models", "preset": "Presets, with their models and LoRAs"
 
 
 def catalogue(manager: ModelManager) -> Markup:
-    """A row for each item, under its kind. Those that are ready come first, and then the newest models."""
-    items = sorted(manager.inventory().items, key=lambda item: (item.is_complete, _release(item)), reverse=True)
+    """A row for each item, under its kind."""
+    items = sorted(manager.inventory().items, key=_rank, reverse=True)
     sections = []
     for kind, heading in _HEADINGS.items():
         rows = [_item_row(manager, item) for item in items if item.kind == kind]
@@ -32,9 +32,10 @@ def catalogue(manager: ModelManager) -> Markup:
     return join(sections)
 
 
-def _release(item: Item) -> str:
-    """The start of a model's id, like "wan2.2"."""
-    return item.name.partition("-")[0] if item.kind == "model" else ""
+def _rank(item: Item) -> tuple[bool, bool, str]:
+    """Higher for what is ready, then for a transformer that the user owns, then for a newer release, like "wan2.2"."""
+    is_owned = any(part.role == "transformer" and part.state == "found" for part in item.parts)
+    return item.is_complete, is_owned, item.name.partition("-")[0] if item.kind == "model" else ""
 
 
 def _item_row(manager: ModelManager, item: Item) -> Markup:
@@ -43,7 +44,7 @@ def _item_row(manager: ModelManager, item: Item) -> Markup:
     else:
         is_ready = item.is_complete and not item.licence
         badge = tag("span.rw-badge.rw-done", "ready") if is_ready else tag("span.rw-badge", _lack(item))
-        about = tag("details", tag("summary", _sizes(item)), _parts_table(item, manager.is_remote))
+        about = tag("details", tag("summary", _sizes(item)), _part_list(item, manager.is_remote))
     text = tag("div.rw-text", tag("p", tag("b", item.title)), about)
     if manager.is_busy(item.name):
         buttons = [tag("span.rw-note", f"{manager.activities[item.name].title.split()[0]}…")]
@@ -64,14 +65,12 @@ def _sizes(item: Item) -> str:
     return " · ".join(sizes)
 
 
-def _parts_table(item: Item, is_remote: bool) -> Markup:
-    rows = [
-        [part.role, part.state, readable_size(part.bytes), part.path.name if is_remote else str(part.path)]
-        for part in item.parts
-    ]
-    return (
-        markup.table([["Part", "State", "Size", "File"], *rows]) if rows else markup.notes(["Your own file is used."])
-    )
+def _part_list(item: Item, is_remote: bool) -> Markup:
+    def row(part: Part) -> Markup:
+        facts = tag("p", f"{part.role}: {part.state}, {readable_size(part.bytes)}")
+        return tag("div.rw-part", facts, markup.notes([part.path.name if is_remote else str(part.path)]))
+
+    return join(map(row, item.parts)) or markup.notes(["Your own file is used."])
 
 
 def _item_buttons(item: Item, is_remote: bool) -> list[Markup]:

@@ -131,8 +131,11 @@ class Spec(Protocol):
     def variant(self, part: str) -> str:
         """The `Contents.variant` of the files that fit the model as that part, or as a `LORA`."""
 
-    def inspect_lora(self, path: Path) -> LoraInfo:
-        """Raises `UserError` if the LoRA was made for another model."""
+    def inspect_lora(self, path: Path, transformer: Path | None = None) -> LoraInfo:
+        """Raises `UserError` if the LoRA was made for another model, or cannot be used with that transformer file.
+
+        The transformer may be still to be downloaded.
+        """
 
     def sparse_defaults(self, mode: str) -> SparseDefaults: ...
 

@@ -12,7 +12,7 @@ from models.h3.contents import REQUIRED_PARTS, check_part, find_parts, identify_
 from models.h3.footprint import H3Footprint
 from models.h3.lengths import FPS, FRAME_STEP, TRAINED_FRAMES
 from models.h3.lora import inspect_lora
-from models.h3.transformer_files import read_config
+from models.h3.transformer_files import expected_time_path, read_config
 from models.h3.veda_files import PART as PREDICTOR
 from shared.attention.modes import SPARSE, mode_names
 from shared.attention.shield import attention_packages_hidden
@@ -90,8 +90,8 @@ class H3Spec:
     def variant(self, part: str) -> str:
         return variant_for(part, self.config)
 
-    def inspect_lora(self, path: Path) -> LoraInfo:
-        return inspect_lora(path, self.config)
+    def inspect_lora(self, path: Path, transformer: Path | None = None) -> LoraInfo:
+        return inspect_lora(path, self.config, expected_time_path(transformer) if transformer else None)
 
     def sparse_defaults(self, mode: str) -> SparseDefaults:
         usual = _SPARSE_DEFAULTS[mode]

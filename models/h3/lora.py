@@ -124,7 +124,7 @@ def _misfit(path: Path, name: str, time: TimePath | None) -> UserError:
     if time and time.table_rows:
         return UserError(
             f'lora "{path.name}" changes the modulation (AdaLN) of the full transformer, and this transformer is '
-            'pruned. Use a file without "pruned" in its name, or a version of the LoRA that was made for pruned files.'
+            "pruned. Use the model minimax-h3-full, or a version of the LoRA that was made for pruned files."
         )
     advice = "If it was made for a pruned file, use it with one." if time else "Use a LoRA that was made for it."
     return UserError(f'lora "{path.name}" does not fit "{name}" of this transformer. {advice}')

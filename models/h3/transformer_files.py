@@ -14,6 +14,7 @@ STACKED, INTERLEAVED = "stacked", "interleaved"  # the two orders of the rows of
 # Other families have a token refiner too, but not with these names.
 _SIGNATURE = re.compile(r"token_refiner\.(blocks\.0\.attn\.qkv_proj|refiner_blocks\.0\.attn\.to_q)\.weight")
 _AUDIO_INPUT = re.compile(r"(^|\.)(audio_patch_proj|audio_proj_in)\.weight")
+_PUBLISHED_PRUNED = TimePath(width=8, table_rows=1025)
 _WANGP_NAME = re.compile(r"MiniMax-H3-FL2VA(-pruned_rank\d+)?_(bf16|int8_convrot)")
 
 
@@ -53,6 +54,14 @@ def read_config(path: Path) -> TransformerConfig:
 def read_time_path(path: Path) -> TimePath:
     """Whether the file is full or pruned, with the sizes of either."""
     return TimePath.from_shapes(transformer_shapes(path))
+
+
+def expected_time_path(path: Path) -> TimePath | None:
+    """As `read_time_path`. Of a file that is still to be downloaded, only a name that says "pruned" tells."""
+    try:
+        return read_time_path(path)
+    except UserError:
+        return _PUBLISHED_PRUNED if "pruned" in path.name else None
 
 
 def refuse_other_kinds(what: str, shapes: Shapes) -> None:

@@ -100,7 +100,7 @@ class WanSpec:
     def variant(self, part: str) -> str:
         return variant_for(part, self.config, self.conditioning)
 
-    def inspect_lora(self, path: Path) -> LoraInfo:
+    def inspect_lora(self, path: Path, transformer: Path | None = None) -> LoraInfo:
         if self._is_animate:
             animate.check_lora_name(path)
         info = inspect_lora(path, self.config)

@@ -130,7 +130,7 @@ def _lora_bytes(job: ResolvedJob, model: Model, phases: list[Phase]) -> tuple[in
 
     def inspect(path: Path) -> LoraInfo:
         if for_planning(path, model).is_file():
-            return model.spec.inspect_lora(path)
+            return model.spec.inspect_lora(path, model.locations["transformer"])
         # A file that is still to be downloaded is known only by its size.
         return LoraInfo((), max(source.bytes for source in model.loras) // model.spec.traits.layers)
 

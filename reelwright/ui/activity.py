@@ -11,6 +11,7 @@ from markupsafe import Markup
 from reelwright.ui import markup
 from reelwright.ui.app_state import AppState
 from reelwright.ui.markup import tag
+from reelwright.ui.wording import on_page
 from shared.errors import Cancelled, UserError
 from shared.monitor import Monitor
 
@@ -36,7 +37,7 @@ class Activity:
 
     @property
     def notices(self) -> list[str]:
-        return list(self._monitor.notices)
+        return [on_page(notice) for notice in self._monitor.notices]
 
     def cancel(self) -> None:
         self._cancel.set()
@@ -57,7 +58,7 @@ class Activity:
         except Cancelled:
             self.was_cancelled = True
         except UserError as error:
-            self.error = str(error)
+            self.error = on_page(str(error))
         except Exception as error:
             logging.getLogger(__name__).exception("%s failed.", self.title)
             self.error = f"{type(error).__name__}: {error}"

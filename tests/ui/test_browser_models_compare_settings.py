@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from browsing import HTML, PHONE, box, choose, fits, plays, press, tab
+from browsing import HTML, PHONE, box, choose, field, fits, plays, press, tab
 from model_files import FINETUNE, ID, TRANSFORMER, publish_tiny, write_comfyui
 from playwright.sync_api import expect
 from processes import until
@@ -66,7 +66,7 @@ def test_a_first_start_offers_comfyui_whose_checkpoints_are_listed_and_chosen(vi
     press(page, f"Use: {FINETUNE}")
     expect(page.locator("#generate-tab")).to_be_visible()
     app_queue.pause(True)
-    box(page, "Prompt").fill("a harbour")
+    field(page, "Prompt").fill("a harbour")
     press(page, "Generate")
     [entry] = until(lambda: app_queue.entries("waiting"))
     assert Path(entry.job["model"]).name == FINETUNE
@@ -99,7 +99,7 @@ def test_a_model_is_downloaded_cancelled_downloaded_again_used_and_removed(visit
     hub.requests.clear()
     enter(page, f"Use: {ID}")
     expect(page.locator("#generate-tab")).to_be_visible()
-    box(page, "Prompt").fill("a cat")
+    field(page, "Prompt").fill("a cat")
     press(page, "Generate")
     [entry] = until(lambda: app_queue.entries("done", "failed"))
     assert (entry.error, read_job(Path(entry.output)).model, hub.requests) == (None, ID, [])
@@ -133,7 +133,7 @@ def test_a_licence_is_shown_and_accepted_before_a_download_is_offered(visit):
 
 def test_a_double_click_queues_one_comparison_and_a_second_keeps_the_first(visit, app_queue):
     page = visit()
-    box(page, "Prompt").fill(HTML)
+    field(page, "Prompt").fill(HTML)
     tab(page, "Compare")
     expect(page.locator("#comparison")).to_contain_text("No comparison yet")
     choose(page, "Vary", "Steps")

@@ -156,7 +156,7 @@ def test_installs_are_found_where_people_put_them(tmp_path, monkeypatch):
 
 
 def test_only_a_saved_preset_can_be_deleted(manager, own_preset):
-    with pytest.raises(UserError, match="comes with Reelwright"):
+    with pytest.raises(UserError, match="not a preset that you saved"):
         manager.delete_preset("lightning-i2v")
     for name in ("../settings", str(preset_files()[own_preset])):
         with pytest.raises(UserError, match="is not listed"):

@@ -21,9 +21,10 @@ from reelwright.job.options import Job
 from reelwright.job.settings import Settings
 from reelwright.plan.machine import Machine
 from reelwright.prefetch import Needs, needs_of
+from reelwright.ui.presets import is_own_preset
 from shared.errors import UserError
 from shared.files import is_dir
-from shared.folders import DEFAULTS, user_path
+from shared.folders import user_path
 from shared.memo import remembering
 from shared.weights.hub import total_size
 
@@ -105,12 +106,6 @@ def take_inventory(settings: Settings, machine: Machine) -> Inventory:
         unusable = describe_passed_over([entry for entry in library.entries if entry.path in in_folders])
         folders = [_folder(path, findings) for path in settings.model_folders]
         return Inventory(items, folders, findings, [*library.problems, *unusable])
-
-
-def is_own_preset(name: str) -> bool:
-    """Whether the name is that of a preset that the user saved, and not of a bundled one."""
-    path = preset_files().get(name)
-    return bool(path and not path.is_relative_to(DEFAULTS))
 
 
 def _listed_presets() -> list[str]:

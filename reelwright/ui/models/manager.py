@@ -5,13 +5,13 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 from reelwright.catalogue.downloads import Removal, remove_downloads, sources_of
-from reelwright.job.files import preset_files
 from reelwright.job.options import Job
 from reelwright.job.settings import Settings
 from reelwright.prefetch import needs_of
 from reelwright.ui.activity import Activity, holding_the_card
 from reelwright.ui.app_state import AppState
 from reelwright.ui.models.inventory import Folder, Inventory, Item, take_inventory
+from reelwright.ui.presets import delete_preset
 from shared.errors import UserError
 from shared.files import is_dir
 from shared.folders import user_path
@@ -110,14 +110,8 @@ class ModelManager:
 
     def delete_preset(self, name: str) -> None:
         self._require_local("Presets cannot be deleted")
-        if not self.item(name).is_own_preset:
-            raise UserError(f'"{name}" comes with Reelwright. Only presets that you saved can be deleted.')
-        try:
-            preset_files()[name].unlink()
-        except (OSError, KeyError) as error:
-            raise UserError(f'The preset "{name}" cannot be deleted: {error}. Is its file still there?') from error
-        finally:
-            self.refresh()
+        delete_preset(self.item(name).name)
+        self.refresh()
 
     def add_folder(self, typed: str) -> Folder:
         """Adds a model folder to the settings, and returns what was found in it."""

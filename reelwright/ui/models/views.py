@@ -16,6 +16,7 @@ from reelwright.ui.markup import button, join, tag
 from reelwright.ui.models.inventory import Folder, Item, Part
 from reelwright.ui.models.manager import ModelManager
 from reelwright.ui.question import question
+from reelwright.ui.wording import on_page
 from shared.weights.hub import readable_size
 
 MAX_FILES_SHOWN = 200  # in each list of found files
@@ -40,7 +41,7 @@ def _rank(item: Item) -> tuple[bool, bool, str]:
 
 def _item_row(manager: ModelManager, item: Item) -> Markup:
     if item.error:
-        badge, about = tag("span.rw-badge.rw-failed", "problem"), markup.error(item.error)
+        badge, about = tag("span.rw-badge.rw-failed", "problem"), markup.error(on_page(item.error))
     else:
         is_ready = item.is_complete and not item.licence
         badge = tag("span.rw-badge.rw-done", "ready") if is_ready else tag("span.rw-badge", _lack(item))

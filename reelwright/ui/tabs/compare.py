@@ -21,6 +21,7 @@ from reelwright.ui.form import Form
 from reelwright.ui.markup import button, join, tag
 from reelwright.ui.question import question, question_panel
 from reelwright.ui.shell import Shell
+from reelwright.ui.wording import on_page
 from shared.errors import UserError
 
 GUIDE = (
@@ -61,7 +62,7 @@ def build(shell: Shell, form: Form) -> None:
             facts = markup.facts(app.prepare(job).job.given() | {"seed": job.seed})
             body = join([tag("p.rw-prompt", job.prompt), markup.notes([facts])])
         except UserError as error:
-            job, body = Job(), markup.error(str(error))
+            job, body = Job(), markup.error(on_page(str(error)))
         keys = key_choices(job)
         return {
             subject: tag(
@@ -180,7 +181,8 @@ def _result(record: Record | None) -> Markup:
     if not record:
         return markup.empty("No comparison yet", "Videos play here side by side, with their time, memory and PSNR.")
     missing = [] if Path(record.video).exists() else ["Its video has been moved or deleted."]
-    return join([markup.table(record.table), markup.notes([*missing, *record.notices, *GUIDE])])
+    table = [[*cells, on_page(note)] for *cells, note in record.table]
+    return join([markup.table(table), markup.notes([*missing, *map(on_page, record.notices), *GUIDE])])
 
 
 def _history(records: dict[str, Record], shown: str | None, unreadable: list[Path]) -> Markup:

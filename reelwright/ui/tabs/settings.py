@@ -16,6 +16,7 @@ from reelwright.ui.events import follow, on, panel, toast
 from reelwright.ui.markup import tag
 from reelwright.ui.measuring import Measurer
 from reelwright.ui.shell import Shell
+from reelwright.ui.wording import on_page
 from shared.attention.modes import mode_names
 from shared.folders import data_folder
 
@@ -42,7 +43,7 @@ def _settings(shell: Shell) -> None:
 
     def show(*keys: str) -> dict[Any, Any]:
         texts = {control[key]: _text(app.settings, key) for key in keys for control in (fields, given)}
-        return texts | {warning: markup.error(app.settings_problem())}
+        return texts | {warning: markup.error(on_page(app.settings_problem() or ""))}
 
     def save(key: str, text: str | None, given_text: str | None) -> dict[Any, Any]:
         text = (text or "").strip()

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from markupsafe import Markup, escape
 
 from reelwright.queue.entry import QueueEntry
+from reelwright.ui.wording import on_page
 
 
 def join(parts: Iterable[str | None]) -> Markup:
@@ -98,7 +99,7 @@ def job_card(entry: QueueEntry, *buttons: Markup, remarks: Markup | None = None)
         tag("p.rw-prompt", entry.title),
         tag("p.rw-note", " · ".join(filter(None, details))),
         progress_bar(entry) if entry.status == "running" else None,
-        error(entry.error) if entry.status == "failed" else None,
+        error(on_page(entry.error or "")) if entry.status == "failed" else None,
         remarks,
     )
     status = "held" if entry.is_held else entry.status

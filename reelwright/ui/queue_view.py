@@ -9,6 +9,7 @@ from reelwright.queue.entry import QueueEntry
 from reelwright.queue.store import Queue
 from reelwright.ui import markup
 from reelwright.ui.markup import button, tag
+from reelwright.ui.wording import on_page
 from shared.files import exists
 
 MAX_WAITING_SHOWN = 200
@@ -74,7 +75,7 @@ def _row(entry: QueueEntry) -> Markup:
 
 def _notices(entry: QueueEntry) -> Markup:
     """A job's notices. They are folded until it has started, since a night's jobs tend to have the same ones."""
-    notices = entry.all_notices
+    notices = list(map(on_page, entry.all_notices))
     if not notices or entry.status != "waiting" or entry.run_notices:
         return markup.notes(notices)
     count = "1 notice" if len(notices) == 1 else f"{len(notices)} notices"

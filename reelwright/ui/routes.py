@@ -8,6 +8,7 @@ from reelwright.ui import queue_routes
 from reelwright.ui.app_state import AppState
 from reelwright.ui.form import routes as form_routes
 from reelwright.ui.gallery import routes as gallery_routes
+from reelwright.ui.wording import on_page
 from shared.errors import UserError
 
 
@@ -23,7 +24,7 @@ def router(app: AppState) -> APIRouter:
         try:
             yield
         except UserError as error:
-            raise HTTPException(400, str(error).encode(errors="replace").decode()) from error
+            raise HTTPException(400, on_page(str(error)).encode(errors="replace").decode()) from error
 
     routes = APIRouter(dependencies=[Depends(guard)])
     routes.include_router(form_routes.router(app))

@@ -104,6 +104,14 @@ def test_a_job_without_a_video_says_why(page):
         page.get(f"/queue/file/{waiting}")
 
 
+def test_a_rows_error_and_notices_name_the_pages_controls(page):
+    id = submit(page, "a")
+    (lease := Lease(page.app.queue)).claim()
+    lease.note(["output_fps has no effect."])
+    lease.finish("failed", error="Try --output-size 64x64.")
+    assert "Delivered frame rate has no effect." in page.rows()[id] and "Try Delivered size 64x64." in page.rows()[id]
+
+
 def test_two_jobs_with_one_name_and_seed_give_two_files(page, work):
     ids = [submit(page, "a", name="boat", seed=1) for _ in range(2)]
     work()

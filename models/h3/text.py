@@ -72,7 +72,7 @@ class TextEncoder:
         self._tensors = without_padding(tensors, found.shapes())
         config = Qwen3VLConfig.from_dict(read_config(weights) or _transformers_config(found))
         config.image_token_id = self._tokenizer.token_to_id(IMAGE_PAD)
-        self._model = _empty_model(config, dtype)
+        self._model = _empty_model(config, device, dtype)
         self._model.language_model.embed_tokens = _Lookup(StoredWeight.of(self._tensors, EMBEDDING), dtype)
 
     @torch.no_grad()
@@ -149,14 +149,16 @@ class _Lookup(nn.Module):
         return rows.view(*tokens.shape, -1)
 
 
-def _empty_model(config: Any, dtype: torch.dtype) -> Any:
+def _empty_model(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """The model without weights, ending at the hidden state that H3 takes."""
     config.text_config.num_hidden_layers = LAYERS
     with torch.device("meta"):
         model = Qwen3VLModel(config).to(dtype).eval()
     model.language_model.norm = nn.Identity()
     for tower in (model.language_model, model.visual):
-        tower.rotary_emb = type(tower.rotary_emb)(tower.config)  # its frequencies are not in the file
+        # RoPE's frequencies are not in the file. Its module's name differs between versions of transformers.
+        (name,) = (name for name, module in tower.named_children() if hasattr(module, "inv_freq"))
+        setattr(tower, name, type(getattr(tower, name))(tower.config).to(device))
     return model
 
 

@@ -15,7 +15,8 @@ from models.h3.vae import VideoVae
 from models.h3.vae_audio import decode_sound
 from shared.errors import UserError
 from shared.weights.stored import PLAIN
-from tests.measures import psnr
+from tests.measures import psnr, relative_error
+from tools.random_h3_comfy import write_comfy_set
 
 CPU = torch.device("cpu")
 LAYOUTS = "diffusers", "comfy"
@@ -69,6 +70,13 @@ def test_the_encoder_holds_no_weights_between_layers_or_after_a_cancel(layouts):
     with pytest.raises(KeyboardInterrupt):
         encoder.encode("a cat", [], cancel)
     assert not any(module._forward_pre_hooks for module in encoder._model.modules())
+
+
+def test_what_no_file_holds_is_made_on_the_device(layouts):
+    parts, elsewhere = layouts["diffusers"], torch.device("meta")
+    encoder = TextEncoder(parts["text_encoder"], parts["tokenizer"], elsewhere, torch.bfloat16)
+    buffers = [*encoder._model.buffers(), *VideoVae(parts["vae"], elsewhere, torch.half)._model.buffers()]
+    assert {(buffer.device, buffer.dtype) for buffer in buffers} == {(elsewhere, torch.float32)}
 
 
 def test_speech_tags_are_single_tokens(tiny_h3):
@@ -162,3 +170,21 @@ def test_a_damaged_vae_is_named_instead_of_giving_black_frames(layouts, tmp_path
     save_file(tensors, tmp_path / "vae.safetensors")
     with pytest.raises(UserError, match=r"NaN.*vae\.safetensors"):
         decoded(tmp_path / "vae.safetensors", torch.zeros(24, 7, 2, 2))
+
+
+@pytest.mark.gpu
+def test_on_a_card_the_quantised_set_gives_what_it_does_on_the_cpu(tmp_path):
+    parts = write_comfy_set(tmp_path, full_size=False)
+    latents, sound_latents = torch.randn(24, 12, 4, 18), torch.randn(2, 32, 5)
+
+    def results(device, dtype, strips):
+        encoder = TextEncoder(parts["text_encoder"], parts["tokenizer"], device, dtype)
+        frames = VideoVae(parts["vae"], device, dtype).decode(latents, PLAIN, strips, tmp_path, ignore)
+        rows, _ = encoder.encode("a cat", [picture(64, 32)], ignore)
+        return rows.float(), np.stack(list(frames)), decode_sound(parts["audio_vae"], sound_latents, device)
+
+    exact_rows, exact_frames, exact_sound = results(CPU, torch.float32, 1)
+    rows, frames, sound = results(torch.device("cuda"), torch.bfloat16, 2)
+    assert relative_error(rows, exact_rows) < 0.15  # 75 random layers in bf16
+    assert psnr(frames, exact_frames) > 50
+    assert relative_error(sound, exact_sound) < 0.02

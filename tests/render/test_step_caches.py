@@ -20,7 +20,9 @@ from shared.sampling.caches import StepCache, TeaCache
 from tests.measures import psnr, read_pngs, relative_error
 
 WITHOUT_CONSTANTS = {"wan2.1-flf2v-14b", "wan2.1-vace-14b", "wan2.2-fastwan-5b"}
-WITHOUT_CONSTANTS |= {id for id in bundled_files() if "turbowan" in id or "minimax" in id}
+WITHOUT_CONSTANTS |= {
+    id for id in bundled_files() if any(word in id for word in ("turbowan", "minimax", "fun", "animate"))
+}
 
 
 @pytest.fixture

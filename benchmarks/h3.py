@@ -2,18 +2,23 @@
 
 pass   One pass at 864x480x124, beside diffusers.
 modes  One pass at 1344x768x124 with dense attention, and with each sparse mode.
-job    A whole job on ComfyUI's set of files at full size, within --vram 8 --ram 26. It writes 43 GB. Linux only.
+job    A whole job on ComfyUI's set of files at full size, within --vram 8 --ram 26. Linux only.
 
-The first two run 50 blocks, which are two distinct ones in turn. --tiny runs everything small, on the CPU.
+The first two run --blocks of the 50 blocks, which are two distinct ones in turn.
+The job's files are 42.5 GB long and take 14 GB of disk: from the fifth block or text layer on, the matrices are holes,
+which read as zeros. They are read, moved and multiplied as any others, so the memory is real, but the times are not.
+--tiny runs everything small, on the CPU.
 """
 
 import argparse
 import json
+import re
 import tempfile
+import threading
 import time
-from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -31,6 +36,7 @@ from models.h3.runtime import H3Runtime
 from models.h3.sequence import Latents, Layout, Prompt, patchify
 from models.h3.transformer import Sparse
 from models.h3.transformer_files import read_config
+from models.h3.vdn_files import BRANCH
 from models.h3.veda_files import PART as PREDICTOR
 from reelwright import Job
 from reelwright.job.settings import Settings
@@ -41,17 +47,19 @@ from shared.attention.sparse.sparsity import Sparsity
 from shared.execution import Execution
 from shared.folders import DEFAULTS
 from shared.kernels.select import load_kernels
-from shared.memory.plan import GIB
+from shared.memory.plan import CUDA_CONTEXT, GIB
 from shared.monitor import Monitor
 from shared.weights.precision import DTYPES, Precision
 from tools.random_h3 import TINY_TRANSFORMER
 from tools.random_h3_comfy import write_comfy_set
 from tools.random_model import write_transformer
+from tools.random_vdn import write_branch
 from tools.random_veda import write_predictor
 
-PATHS = {"fast": ("fp8", "int8"), "fast without FP8": ("int8", "int8"), "exact": ("bf16", "sdpa")}
+PATHS = {"fast": ("fp8", "int8"), "fast without FP8": ("int8", "int8")}
 TIMES = times_at(video_sigma=0.9, audio_sigma=0.7)
 DISTINCT_BLOCKS = 2
+WRITTEN_LAYERS = 4  # the accuracy check runs so many blocks
 
 
 @dataclass(frozen=True)
@@ -59,7 +67,7 @@ class Scale:
     """The sizes to measure at."""
 
     device: str = "cuda"
-    blocks: int = 50
+    blocks: int = 10
     text_rows: int = 500
     frames: int = 124
     small: tuple[int, int] = 864, 480
@@ -136,41 +144,47 @@ class Clip:
 
 def time_pass(folder: Path, scale: Scale) -> None:
     clip = Clip(folder, scale, scale.small)
-    what = f"pass at {scale.name(scale.small)}"
-    peer_seconds, (expected, _) = timed(clip.diffusers_pass(), 1)
-    report(f"{what}, diffusers", blocks=scale.blocks, seconds=peer_seconds)
+    what = f"pass at {scale.name(scale.small)}, {scale.blocks} blocks of 50"
+    peer_seconds, (expected, _) = timed(clip.diffusers_pass(), 2)
+    report(f"{what}, diffusers", seconds=peer_seconds)
     for path, (precision, attention) in PATHS.items():
-        taken, velocity = timed(partial(clip.our_pass(precision, attention), scale.blocks), 1)
+        taken, velocity = timed(partial(clip.our_pass(precision, attention), scale.blocks), 2)
         difference = relative_error(patchify(velocity.video), expected[0])
         report(f"{what}, {path}", seconds=taken, speedup=peer_seconds / taken, difference=difference)
 
 
 def time_modes(folder: Path, scale: Scale) -> None:
+    """Every block of a sparse pass is sparse here. In a job, sol keeps two of the 50 dense."""
     clip = Clip(folder, scale, scale.large)
-    config, layout = clip.config, clip.layout
-    predictor = write_predictor(folder / "veda.safetensors", scale.blocks, config.heads, device=scale.device)
-    runtime = H3Runtime(config, {PREDICTOR: predictor})
+    what = f"pass at {scale.name(scale.large)}, {scale.blocks} blocks of 50"
     predict = clip.our_pass(*PATHS["fast"])
     dense_seconds = _one_pass(predict, scale)
-    what = f"pass at {scale.name(scale.large)}"
-    report(f"{what}, dense", blocks=scale.blocks, seconds=dense_seconds)
-    for mode in ("sol", "veda"):
-        defaults = H3Spec(replace(config, layers=scale.blocks)).sparse_defaults(mode)
-        method = runtime.load_sparse(Sparsity(mode, defaults.density), layout, clip.device)
-        taken = _one_pass(partial(predict, sparse=Sparse(method, defaults.dense_layers)), scale)
+    report(f"{what}, dense", seconds=dense_seconds)
+    for mode in ("sol", "veda", "vdn"):
+        files = {}
+        if mode == "veda":
+            files[PREDICTOR] = write_predictor(
+                folder / "veda.safetensors", scale.blocks, clip.config.heads, device=scale.device
+            )
+        if mode == "vdn":  # without its two LoRAs, as the other modes run without any
+            files[BRANCH] = write_branch(folder / "vdn.safetensors", clip.config, scale.device)
+            predict = clip.our_pass(*PATHS["fast"], files)
+        sparsity = Sparsity(mode, H3Spec(clip.config).sparse_defaults(mode).density)
+        method = H3Runtime(clip.config, files).load_sparse(sparsity, clip.layout, clip.device)
+        taken = _one_pass(partial(predict, sparse=Sparse(method)), scale)
         computed, total = method.tally.tolist()
         report(f"{what}, {mode}", seconds=taken, speedup=dense_seconds / taken, density=computed / total)
 
 
 def _one_pass(predict: Callable[[int], Latents], scale: Scale) -> float:
     """The seconds of one pass, after a few blocks have compiled the kernels."""
-    counts = iter((4, scale.blocks))
+    counts = iter((3, scale.blocks))
     return timed(lambda: predict(next(counts)), 1)[0]
 
 
 def run_job(folder: Path, scale: Scale) -> None:
     start = time.perf_counter()
-    parts = write_comfy_set(folder / "comfy", scale.is_real, scale.device)
+    parts = write_comfy_set(folder / "comfy", scale.is_real, scale.device, WRITTEN_LAYERS)
     definition = folder / "random-h3.json"
     sources = {part: str(path) for part, path in parts.items()}
     definition.write_text(json.dumps({"base": "minimax-h3", "sources": sources}), encoding="utf-8")
@@ -192,33 +206,41 @@ def run_job(folder: Path, scale: Scale) -> None:
     runner = Runner(Settings(device=scale.device, vram=8, ram=26, output_dir=str(folder), accept_licences=LICENCE.id))
     stages: set[str] = set()
 
-    def on_progress(stage: str, done: int, total: int) -> None:
-        if stage not in stages or stage == "denoise":
-            stages.add(stage)
-            report(f"job, {stage} {done}/{total}", after_seconds=time.perf_counter() - start)
+    with _watching_ram() as peak:
 
-    with _watching_memory(scale) as peaks:
-        task = runner.prepare(job)
-        result = runner.run(task, Monitor(on_progress))
-    memory = task.plan.memory
+        def so_far() -> dict[str, float]:
+            reserved = torch.cuda.max_memory_reserved() if scale.is_real else 0
+            return {"peak_reserved_gib": reserved / GIB, "peak_ram_gib": peak[0] / GIB}
+
+        def on_progress(stage: str, done: int, total: int) -> None:
+            if stage not in stages or stage == "denoise":
+                stages.add(stage)
+                report(f"job, {stage} {done}/{total}", after_seconds=time.perf_counter() - start, **so_far())
+
+        result = runner.generate(job, Monitor(on_progress))
     report(
         f"job at {scale.name(scale.small)}, --vram 8 --ram 26",
-        **{f"{kind}_gib": peak / GIB for kind, peak in peaks.items()},
-        reserved_gib=(result.peak_vram or 0) / GIB,
-        predicted_vram_gib=memory.vram / GIB,
-        predicted_ram_gib=memory.ram / GIB,
-        blocks={"resident": memory.resident, "pinned": memory.pinned, "mapped": memory.mapped},
+        **so_far(),
+        allowed_for_the_context_gib=CUDA_CONTEXT / GIB,
         seconds={stage: round(taken, 1) for stage, taken in result.seconds.items()},
+        plan=result.plan,
         notices=result.notices,
     )
 
 
-def _watching_memory(scale: Scale) -> Any:
-    if not scale.is_real:
-        return nullcontext({})
-    from benchmarks.budgets import watching_memory  # needs NVML
+@contextmanager
+def _watching_ram() -> Iterator[list[int]]:
+    """Samples this process's peak RAM, pinned included, into the yielded list. Mapped files do not count."""
+    peak, done = [0], threading.Event()
 
-    return watching_memory()
+    def watch() -> None:
+        while not done.wait(0.02):
+            sizes = re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", Path("/proc/self/status").read_text())
+            peak[0] = max(peak[0], 1024 * sum(map(int, sizes)))
+
+    threading.Thread(target=watch, daemon=True).start()
+    yield peak
+    done.set()
 
 
 ROWS = {"pass": time_pass, "modes": time_modes, "job": run_job}
@@ -228,12 +250,13 @@ ROWS = {"pass": time_pass, "modes": time_modes, "job": run_job}
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="+", choices=ROWS)
+    parser.add_argument("--blocks", type=int, choices=range(4, 51, DISTINCT_BLOCKS), default=Scale.blocks, metavar="N")
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--folder", help="where the random weights are written, and deleted afterwards")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         for row in arguments.rows:
-            ROWS[row](Path(folder), TINY if arguments.tiny else Scale())
+            ROWS[row](Path(folder), TINY if arguments.tiny else Scale(blocks=arguments.blocks))
 
 
 if __name__ == "__main__":

@@ -79,6 +79,7 @@ class SparseDefaults:
     density: float  # the share of attention blocks to compute
     dense_share: float  # the share of the steps, from the first on, that stay dense
     dense_layers: int  # how many of the first layers stay dense
+    only_steps: int | None = None  # if its weights were distilled for that many, with a mask that nothing can change
 
 
 @dataclass(frozen=True)

@@ -79,18 +79,23 @@ class StreamedModel(ABC, Generic[ModelT, BlockT]):
         device: torch.device,
         cache: DiskCache,
         kernels: Kernels,
+        joined: Sequence[Path] = (),
     ) -> None:
-        """`block_shapes` has the tensors of each block, by the block's name, in the order that the blocks run."""
+        """`block_shapes` has the tensors of each block, by the block's name, in the order that the blocks run.
+
+        `joined` names any other files from which `weights` come.
+        """
         self.precision = precision
         self.device = device
         self._block_names = list(block_shapes)
         link = link_to(device)
         self._upload = Uploader(link)
         file = identity(path)
+        others = [identity(other) for other in joined]
         self.sources: list[BlockSource] = []
         for name, shapes in block_shapes.items():
             selected = select_weights(weights, f"{name}.", shapes)
-            cache_key = (file, name, precision)
+            cache_key = (file, name, precision, *others)
             self.sources.append(BlockSource(selected, precision, cache, cache_key, kernels, self._upload))
         self.store = BlockStore(self.sources, link)
         self._kept_loras: list[tuple[str, float]] | None = None  # names the LoRAs whose tensors are in `store.extras`

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from models.h3.attention import Attention, SparseLayer
 from models.h3.config import EPSILON
+from models.h3.vdn import HybridAttention
+from models.h3.vdn_files import OUTPUT as VDN_OUTPUT
 from shared.execution import Execution, Norm, chunks_of
 from shared.kernels.plain import Encoding, Kernels, Rows
 from shared.weights.header import Shapes
@@ -47,7 +49,8 @@ class Block(nn.Module):
     def __init__(self, weights: Weights) -> None:
         super().__init__()
         self.norm1 = Affine(within(weights, "norm1"))
-        self.attn = Attention(within(weights, "attn"))
+        kind = HybridAttention if VDN_OUTPUT in weights else Attention
+        self.attn = kind(within(weights, "attn"))
         self.norm2 = Affine(within(weights, "norm2"))
         self.ff = FeedForward(within(weights, "ff"))
 

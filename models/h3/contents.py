@@ -6,10 +6,12 @@ from pathlib import Path
 
 from models.family import LORA, Contents, ForeignFile
 from models.h3.config import TransformerConfig
+from models.h3.lora import inspect_lora
 from models.h3.names import module_pieces
 from models.h3.text_config import FIRST_EXTRA_ID, is_text_encoder, read_text_config
 from models.h3.transformer_files import holds_transformer, read_config, read_time_path, refuse_other_kinds
 from models.h3.vae_config import is_audio_vae, is_video_vae, read_audio_config, read_video_config
+from models.h3.vdn_files import ADAPTERS, BRANCH, branch_width, check_branch
 from models.h3.veda_files import PART as PREDICTOR
 from models.h3.veda_files import PredictorSize, is_predictor, read_plans
 from shared.errors import UserError
@@ -34,6 +36,7 @@ def variant_for(part: str, config: TransformerConfig) -> str:
         "vae": config.video_channels,
         "audio_vae": config.audio_channels,
         PREDICTOR: tuple(PredictorSize.of(config)),
+        BRANCH: config.dim,
         LORA: config.dim,
     }
     return _TOKENIZER.variant if part == "tokenizer" else _variant(variants.get(part, part))
@@ -56,6 +59,8 @@ def read_contents(path: Path) -> tuple[Contents, ...]:
         storage = storage_of(find_tensors(path, header, skip_extras=part == "text_encoder").values())
         return (Contents(part, _variant(variant), f"MiniMax H3 {title}", storage),)
 
+    if width := branch_width(header):
+        return holding(BRANCH, width, "linear branch for VDN")
     if holds_transformer(header):
         config = read_config(path)
         title = "transformer, pruned" if read_time_path(path).table_rows else "transformer"
@@ -97,6 +102,10 @@ def check_part(part: str, path: Path, config: TransformerConfig) -> None:
         _require(part, path, read_video_config(path).channels, config.video_channels)
     elif part == "audio_vae":
         _require(part, path, read_audio_config(path).channels, config.audio_channels)
+    elif part == BRANCH:
+        check_branch(path, config)
+    elif part in ADAPTERS:
+        inspect_lora(path, config)
     elif part == PREDICTOR and read_plans(path)[0] != PredictorSize.of(config):
         raise UserError(f'{part} "{path}" was trained for a transformer of another size. Use the file made for it.')
     elif part == "transformer" and read_config(path) != config:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from models.family import Contents, Files, Licence, Limit, LoraInfo, Match, SparseDefaults, Traits
 from models.footprint import RunOptions, WindowSize
+from models.h3 import vdn_files
 from models.h3.config import PATCH, STRIDE, TransformerConfig
 from models.h3.contents import REQUIRED_PARTS, check_part, find_parts, identify_parts, read_contents, variant_for
 from models.h3.footprint import H3Footprint
@@ -31,11 +32,12 @@ LICENCE = Licence(
 )
 CONDITIONING = "keyframes"
 _INPUTS = "image", "end_image", "continue_from"
-_ATTENTION_PARTS = {"veda": (PREDICTOR,)}
+_ATTENTION_PARTS = {"veda": (PREDICTOR,), "vdn": vdn_files.PARTS}
 # These follow the settings that each method's authors give for H3. A density of 0.16 is sol's threshold of 1.
 _SPARSE_DEFAULTS = {
     "sol": SparseDefaults(density=0.16, dense_share=0.2, dense_layers=2),
     "veda": SparseDefaults(density=0.1, dense_share=0.0, dense_layers=0),
+    "vdn": SparseDefaults(density=1.0, dense_share=0.0, dense_layers=0, only_steps=vdn_files.STEPS),
 }
 
 
@@ -116,7 +118,7 @@ class H3Spec:
 class H3:
     """The MiniMax H3 family. See `models.family.Family`."""
 
-    parts: tuple[str, ...] = (*REQUIRED_PARTS, PREDICTOR)
+    parts: tuple[str, ...] = (*REQUIRED_PARTS, PREDICTOR, *vdn_files.PARTS)
     required_parts: tuple[str, ...] = REQUIRED_PARTS
     conditionings: tuple[str, ...] = (CONDITIONING,)
     config_type: type[Any] = TransformerConfig

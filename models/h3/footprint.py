@@ -13,11 +13,13 @@ from models.family import Files
 from models.footprint import BlockWork, DecodeWork, Footprint, RunOptions, WindowSize
 from models.h3.config import MODALITIES, PATCH, ROPE_FREQUENCIES, TimePath, TransformerConfig
 from models.h3.lengths import SPEAKERS, audio_latents, grid_of
+from models.h3.lora import inspect_lora
 from models.h3.part_sizes import predictor_bytes, text_encoder_bytes, vae_peak_bytes, veda_working_bytes
 from models.h3.transformer_files import read_time_path
+from models.h3.vdn_files import ADAPTERS, HEADS_AT_ONCE, joined_shapes, require_unpruned
 from shared.attention.sparse.sparsity import Grid
 from shared.memory.plan import CHUNK_MULTIPLE, MIB
-from shared.weights.header import packed_block_bytes
+from shared.weights.header import Shapes, packed_block_bytes
 
 FP32 = 4  # bytes
 WORKSPACE = 192 * MIB  # cuBLAS scratch, and the allocator's rounding
@@ -26,6 +28,7 @@ PROMPT_ROWS = 1024  # assumed, as the plan is made before the prompt is encoded
 GROUPS = MODALITIES + 1  # of rows that share their modulation
 REFINER_CHUNK = 1024  # rows
 SOLVER_LATENTS = 8  # copies of the latents that a multistep solver holds at once
+ADAPTER_BYTES = 24 * MIB  # what VDN's published LoRAs add to a block, at most
 SPARSE_BLOCK = 64  # rows in a block of sparse attention
 
 # Memory-bound work, counted from the kernels' reads and writes. No card has measured it.
@@ -49,6 +52,9 @@ class H3Footprint(Footprint):
         """Reads the transformer's header, if it is on disk."""
         footprint = cls(config, window, files, **vars(options))
         path = files["transformer"]
+        if options.sparse == "vdn":
+            require_unpruned(path)
+            footprint = replace(footprint, lora_bytes=options.lora_bytes + footprint._adapter_bytes)
         if not path.exists():
             return footprint
         packed_bytes = packed_block_bytes(path, options.linear_bytes, without="adaln") if path.is_file() else None
@@ -90,16 +96,26 @@ class H3Footprint(Footprint):
 
     @cached_property
     def block_bytes(self) -> int:
-        return (self.packed_bytes or self._converted_bytes(self.linear_bytes)) + self.lora_bytes
+        plain = self.packed_bytes or _converted_bytes(self.transformer.block_shapes(), self.linear_bytes)
+        return plain + _converted_bytes(self._branch_shapes, self.linear_bytes) + self.lora_bytes
 
-    def _converted_bytes(self, linear_bytes: int) -> int:
-        def tensor_bytes(shape: tuple[int, ...]) -> int:
-            alignment = 1024
-            if len(shape) == 2:  # a matrix, with a scale and a bias for each row
-                return prod(shape) * linear_bytes + 2 * FP32 * shape[0] + alignment
-            return FP32 * prod(shape) + alignment
+    @property
+    def _branch_shapes(self) -> Shapes:
+        return joined_shapes(self.transformer) if self.sparse == "vdn" else {}
 
-        return sum(map(tensor_bytes, self.transformer.block_shapes().values()))
+    @property
+    def _adapter_bytes(self) -> int:
+        """What VDN's LoRAs add to a block."""
+        paths = [self.files[part] for part in ADAPTERS]
+        is_there = all(path.is_file() for path in paths)
+        in_16_bits = (
+            sum(inspect_lora(path, self.transformer).block_bytes for path in paths) if is_there else ADAPTER_BYTES
+        )
+        return in_16_bits * self.compute_bytes // 2
+
+    @property
+    def _exact_block_bytes(self) -> int:
+        return _converted_bytes(self.transformer.block_shapes() | self._branch_shapes, self.compute_bytes)
 
     @cached_property
     def _stem_bytes(self) -> int:
@@ -126,7 +142,7 @@ class H3Footprint(Footprint):
 
     def to_prepare(self) -> int:
         """The largest of: converting or checking blocks, a layer of the text encoder, and the layers that run once."""
-        checking = 2 * self._converted_bytes(self.compute_bytes) + 6 * self._largest_matrix
+        checking = 2 * self._exact_block_bytes + 6 * self._largest_matrix
         text = text_encoder_bytes(self.files, self.transformer, self.text_bytes, self._text_rows)
         return WORKSPACE + self._stem_bytes + max(checking, text, self._once_bytes)
 
@@ -136,7 +152,7 @@ class H3Footprint(Footprint):
         config = self.transformer
         text = self._text_rows * (FP32 * config.dim + 2 * self.compute_bytes * config.attention_dim)
         chunk = REFINER_CHUNK * config.ffn_dim * 4 * self.compute_bytes
-        refiner = self._converted_bytes(self.compute_bytes) + max(6 * self._largest_matrix, text + chunk)
+        refiner = self._exact_block_bytes + max(6 * self._largest_matrix, text + chunk)
         bytes_a_weight = 2 + self.compute_bytes + (FP32 if self.lora_bytes else 0)
         modulation = MODALITIES * 6 * config.dim * (self.time.width * bytes_a_weight + self.steps * GROUPS * FP32)
         return max(refiner + self.lora_bytes, modulation)
@@ -177,10 +193,30 @@ class H3Footprint(Footprint):
             dense = self._k_and_v_bytes + activations  # another package makes its own copies
         if self.sparse == "veda":
             sparse = veda_working_bytes(self.files, config, self.grid, self.tokens, self.compute_bytes)
+        elif self.sparse == "vdn":
+            return self._vdn_working_bytes(chunk, activations)
         else:
             choice = 16 * config.heads * ceil(chunk / SPARSE_BLOCK) * ceil(self.tokens / SPARSE_BLOCK)
             sparse = quantised + choice
         return max(dense, sparse + activations) if self.sparse else dense
+
+    def _vdn_working_bytes(self, chunk: int, activations: int) -> int:
+        """The largest of: the scans, padding K and V and rounding them to 8 bits, and a chunk's work."""
+        config = self.transformer
+        frames = self.grid[0]
+        matrices = frames * config.attention_dim * config.head_width  # values in one matrix for each frame and head
+        narrow = self.tokens * (4 * config.heads + 2 * config.head_width) * self.compute_bytes
+        lasting = narrow + matrices * self.compute_bytes
+
+        a_group = self.tokens * HEADS_AT_ONCE * config.head_width * (5 * self.compute_bytes + FP32)
+        scans = 3 * FP32 * matrices + a_group
+        padding = SPARSE_BLOCK * frames * config.attention_dim * self.compute_bytes
+        a_copy = self._k_and_v_bytes // 2 + padding
+        quantised = 2 * self.tokens * config.attention_dim
+        # A chunk runs once K and V are freed, with the linear branch's answers and gates beside its own tensors.
+        in_a_chunk = quantised + activations + 3 * chunk * config.attention_dim * self.compute_bytes
+        projecting = chunk * config.dim * (self.compute_bytes + self._temporaries)
+        return lasting + max(projecting + max(scans, a_copy, quantised + padding), in_a_chunk - self._k_and_v_bytes)
 
     @property
     def _lasting_bytes(self) -> int:
@@ -222,3 +258,15 @@ class H3Footprint(Footprint):
     def decode_work(self, strips: int) -> DecodeWork:
         """The decoder is a transformer, whose time is in its matmuls."""
         return DecodeWork(operations=self.decode_operations, traffic=0)
+
+
+def _converted_bytes(shapes: Shapes, linear_bytes: int) -> int:
+    """The bytes of a block's tensors as they run."""
+
+    def tensor_bytes(shape: tuple[int, ...]) -> int:
+        alignment = 1024
+        if len(shape) == 2:  # a matrix, with a scale and a bias for each row
+            return prod(shape) * linear_bytes + 2 * FP32 * shape[0] + alignment
+        return FP32 * prod(shape) + alignment
+
+    return sum(map(tensor_bytes, shapes.values()))

@@ -15,13 +15,15 @@ from models.h3.config import TransformerConfig
 from models.h3.modulation import Modulation, Times, modulations_of
 from models.h3.transformer import H3Transformer, OnceAJob
 from models.h3.transformer_files import read_time_path
+from models.h3.vdn import map_branch
+from models.h3.vdn_files import joined_shapes
 from shared.kernels.plain import Kernels
 from shared.memory.disk_cache import DiskCache
 from shared.monitor import Monitor
 from shared.streamed_model import CPU, Loras, StreamedModel, select_weights
 from shared.weights.checkpoint import real_value
 from shared.weights.conversion import convert_block
-from shared.weights.header import identity
+from shared.weights.header import Shapes, identity
 from shared.weights.linear import Weights
 from shared.weights.lora import LoraWeights, overlay
 from shared.weights.precision import Precision
@@ -48,20 +50,25 @@ class LoadedTransformer(StreamedModel[H3Transformer, Block]):
         device: torch.device,
         cache: DiskCache,
         kernels: Kernels = PLAIN,
+        branch: Path | None = None,
+        adapters: Sequence[Path] = (),
     ) -> None:
+        """`branch` and `adapters` are VDN's files. The first joins the blocks, and the others are always applied."""
+        self._adapters = [(adapter, 1.0) for adapter in adapters]
         self._config = config
         stored = map_transformer(path)
         self._time = read_time_path(path)
         self._stem = {name: real_value(stored, name, device, torch.float32) for name in config.stem_shapes()}
         self._last_modulations: tuple[object, list[Modulation]] | None = None
 
-        shapes = config.block_shapes()
-        zeros = zero_biases(shapes)
-        self._block_shapes = shapes | {name: tuple(bias.shape) for name, bias in zeros.items()}
-        blocks = (*config.block_names(), *config.refiner_names())
-        self._weights = {**stored, **{f"{block}.{name}": bias for block in blocks for name, bias in zeros.items()}}
-        block_shapes = dict.fromkeys(config.block_names(), self._block_shapes)
-        super().__init__(path, self._weights, block_shapes, precision, device, cache, kernels)
+        self._weights = {**stored, **(map_branch(branch, config) if branch else {})}
+        plain = config.block_shapes()
+        self._refiner_shapes = self._with_biases(config.refiner_names(), plain)
+        of_a_branch = joined_shapes(config) if branch else {}
+        block_shapes = dict.fromkeys(config.block_names(), self._with_biases(config.block_names(), plain | of_a_branch))
+        super().__init__(
+            path, self._weights, block_shapes, precision, device, cache, kernels, [branch] if branch else []
+        )
 
     def build_block(self, tensors: Mapping[str, Tensor]) -> Block:
         return Block(tensors)
@@ -74,11 +81,17 @@ class LoadedTransformer(StreamedModel[H3Transformer, Block]):
 
     def open_loras(self, loras: Loras, monitor: Monitor) -> list[LoraWeights]:
         opened: list[LoraWeights] = []
-        for path, strength in loras:
+        for path, strength in (*self._adapters, *loras):
             lora = open_lora(path, strength, self._config, self._time, monitor)
             if strength:
                 opened.append(_StampedLora(lora.tensors, lora.changes, strength, identity(path)))
         return opened
+
+    def _with_biases(self, blocks: list[str], shapes: Shapes) -> Shapes:
+        """Gives those blocks their biases of zero, and returns the shapes with them."""
+        zeros = zero_biases(shapes)
+        self._weights |= {f"{block}.{name}": bias for block in blocks for name, bias in zeros.items()}
+        return shapes | {name: tuple(bias.shape) for name, bias in zeros.items()}
 
     def _under(self, loras: Sequence[LoraWeights], prefix: str) -> Weights:
         """The mapped tensors whose names start with `prefix`, with their LoRAs."""
@@ -89,7 +102,7 @@ class LoadedTransformer(StreamedModel[H3Transformer, Block]):
         """The refiner's blocks in the compute type, each loaded when it is asked for."""
         exact = Precision(self.precision.compute, self.precision.compute)
         for name in self._config.refiner_names():
-            stored = select_weights(self._weights, f"{name}.", self._block_shapes)
+            stored = select_weights(self._weights, f"{name}.", self._refiner_shapes)
             changes = overlay(loras, f"{name}.", stored, exact, self.device)
             yield Block(convert_block(stored, exact.linears, exact.compute, self.device) | changes)
 

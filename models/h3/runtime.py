@@ -22,6 +22,8 @@ from models.h3.lengths import audio_latents, grid_of
 from models.h3.loading import LoadedTransformer
 from models.h3.sequence import Layout, Prompt
 from models.h3.sparse import SolAttention, VedaAttention
+from models.h3.vdn import VdnWindows
+from models.h3.vdn_files import ADAPTERS, BRANCH
 from models.h3.veda_files import PART as PREDICTOR
 from models.runtime import MediaEncoders, OnProgress, Sampling, Sound, VideoVae, WindowInputs
 from shared.attention.shield import attention_packages_hidden
@@ -49,7 +51,11 @@ class H3Runtime:
 
     config: TransformerConfig
     files: Files
-    joined_weights = ()
+
+    @property
+    def joined_weights(self) -> tuple[Path, ...]:
+        """VDN's files. A job has them only if that is its attention."""
+        return tuple(self.files[part] for part in (BRANCH, *ADAPTERS) if part in self.files)
 
     def load_text_encoder(self, device: torch.device, dtype: torch.dtype) -> "PromptEncoder":
         import_libraries()
@@ -72,7 +78,8 @@ class H3Runtime:
     def open_transformer(
         self, path: Path, precision: Precision, device: torch.device, cache: DiskCache, kernels: Kernels
     ) -> LoadedTransformer:
-        return LoadedTransformer(path, self.config, precision, device, cache, kernels)
+        adapters = [self.files[part] for part in ADAPTERS if part in self.files]
+        return LoadedTransformer(path, self.config, precision, device, cache, kernels, self.files.get(BRANCH), adapters)
 
     def prompt_images(self, inputs: WindowInputs) -> list[Image]:
         return list(keyframes_of(inputs).values())
@@ -93,6 +100,8 @@ class H3Runtime:
 
     def load_sparse(self, sparsity: Sparsity, layout: Layout, device: torch.device) -> SparseMethod:
         """The job's sparse mode, set up for a sequence."""
+        if sparsity.mode == "vdn":
+            return VdnWindows(sparsity, layout, device)
         arguments = sparsity, layout.grid, layout.video_rows.start, device
         if sparsity.mode == "veda":
             return VedaAttention(*arguments, self.files[PREDICTOR])

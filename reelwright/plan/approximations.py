@@ -25,7 +25,10 @@ class Approximations:
     def describe(self) -> list[str]:
         """A phrase for each approximation in use."""
         phrases = []
-        if sparse := self.sparsity:
+        sparse = self.sparsity
+        if sparse and sparse.mode == "vdn":
+            phrases.append("vdn, with windows of 15 latent frames and linear attention beyond them")
+        elif sparse:
             amount = f"decay {sparse.decay:g}" if sparse.mode == "radial" else f"density {sparse.density:g}"
             warm_up = f"dense steps {sparse.dense_steps}, dense layers {sparse.dense_layers}"
             phrases.append(f"{sparse.mode} at {amount} ({warm_up})")
@@ -45,8 +48,10 @@ def approximations_of(job: ResolvedJob, model: Model, backends: Backends) -> App
         way_out = f'Fit those of magcache with "{sys.executable} -m reelwright.calibrate"'
         if job.cache != "auto":
             raise UserError(f"cache: {model.id} has no constants for {job.cache}. {way_out}, or use --cache auto.")
+        can_have_one = all(limit.key != "cache" for limit in model.spec.traits.limits)
+        advice = f" {way_out}." if can_have_one else ""
         notices.append(
-            f'quality "turbo" finds no constants for a step cache of {model.id}, so every step runs. {way_out}.'
+            f'quality "turbo" finds no constants for a step cache of {model.id}, so every step runs.{advice}'
         )
     return Approximations(sparsity, cache, tuple(notices))
 
@@ -67,6 +72,8 @@ def _sparsity(job: ResolvedJob, model: Model, mode: str) -> Sparsity:
         raise UserError(f'{model.id} was trained with "{mode}" throughout. Leave out dense_steps and dense_layers.')
 
     defaults = model.spec.sparse_defaults(mode)
+    if defaults.only_steps:
+        _check_as_distilled(job, mode, defaults.only_steps)
     dense_steps = round(defaults.dense_share * job.steps_run) if job.dense_steps is None else job.dense_steps
     dense_layers = defaults.dense_layers if job.dense_layers is None else job.dense_layers
     for unit, dense, total in (("steps", dense_steps, job.steps_run), ("layers", dense_layers, traits.layers)):
@@ -74,6 +81,16 @@ def _sparsity(job: ResolvedJob, model: Model, mode: str) -> Sparsity:
             raise UserError(f'dense_{unit} {dense} leaves "{mode}" none of the {total} {unit}. Make it smaller.')
     density = job.density or defaults.density
     return Sparsity(mode, density, job.radial_decay or Sparsity.decay, dense_steps, dense_layers)
+
+
+def _check_as_distilled(job: ResolvedJob, mode: str, steps: int) -> None:
+    """Raises `UserError` unless the job runs a mode in the one way that its weights were trained for."""
+    if job.steps != steps:
+        raise UserError(f'Attention "{mode}" has weights for {steps} steps, not {job.steps}. Use --steps {steps}.')
+    if job.density or job.dense_steps or job.dense_layers:
+        raise UserError(
+            f'Attention "{mode}" was trained with one mask throughout. Leave out dense_steps, dense_layers and density.'
+        )
 
 
 def step_cache_of(job: ResolvedJob, model: Model) -> StepCache | None:

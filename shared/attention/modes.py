@@ -13,7 +13,7 @@ ENTRY_POINTS = "reelwright.attention"
 _SAGE_SOURCE = "from github.com/thu-ml/SageAttention"
 _TRITON = "Install Triton and a C compiler, for an NVIDIA card from RTX 30 on"
 # Modes that skip blocks of a video's tokens: see `shared.attention.sparse`.
-SPARSE = "sol", "radial", "sparge", "vsa", "sla", "veda"
+SPARSE = "sol", "radial", "sparge", "vsa", "sla", "veda", "vdn"
 # The sparse modes that have weights of their own, each with the layer that only a checkpoint trained with it has.
 TRAINED = {"vsa": "to_gate_compress", "sla": "proj_l"}
 # Modes that other tools offer, and why we do not. A family that has weights for one of `SPARSE` does offer it.

@@ -252,7 +252,7 @@ def test_only_organisations_are_downloaded_from():
     sources = [part for definition in read_definitions().values() for part in definition.sources.values()]
     owners = {candidate.repo.split("/")[0] for part in sources for candidate in part if candidate.repo}
     for_wan = {"Wan-AI", "alibaba-pai", "Comfy-Org", "FastVideo", "QuantStack", "TurboDiffusion"}
-    assert owners == for_wan | {"MiniMaxAI", "Veda-Sparse"}
+    assert owners == for_wan | {"MiniMaxAI", "OpenVDN", "Veda-Sparse"}
 
 
 @pytest.mark.parametrize("task", ["i2v", "t2v"])

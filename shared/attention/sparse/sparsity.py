@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from itertools import product
 from math import prod
 
+from shared.attention.sparse.vdn_windows import segments_of
+
 Grid = tuple[int, int, int]  # frames, rows and columns of tokens
 
 CUBE = 4  # tokens along each edge of a block of vsa
@@ -26,7 +28,9 @@ class Sparsity:
 
 
 def slots(mode: str | None, grid: Grid) -> int:
-    """The length of the token stream, including the padding with which vsa and veda fill blocks at the borders."""
+    """The length of the token stream, including the padding with which vsa, veda and vdn fill their blocks."""
+    if mode == "vdn":
+        return segments_of(grid)[-1].slots.stop
     if mode == "veda":
         return tiled_slots(grid, USUAL_TILE)
     if mode != "vsa":

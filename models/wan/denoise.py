@@ -62,7 +62,8 @@ class Denoiser:
         start = torch.randn(1, channels, all_frames, height, width, generator=generator, device="cpu")
         if source is not None:
             sigma = sampling.levels.sigmas[sampling.first_step]
-            start = torch.cat((prefix, source[None]), 2).lerp(start, sigma)
+            padding = source[None, :, -1:].expand(-1, -1, conditioning.padding, -1, -1)
+            start = torch.cat((prefix, source[None], padding), 2).lerp(start, sigma)
         else:
             start *= sampling.levels.first_noise
         self._latents = conditioning.constrain(start)

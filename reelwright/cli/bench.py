@@ -9,7 +9,7 @@ import click
 from reelwright.cli.flags import given, job_flags, machine_settings, settings_flags
 from reelwright.job.options import Job
 
-CLIP_KEYS = "model", "preset", "loras", "prompt", "image", "size", "frames", "steps"
+CLIP_KEYS = "model", "preset", "loras", "prompt", "image", "driving_video", "size", "frames", "steps"
 
 
 @click.command()

@@ -7,7 +7,7 @@ with sides rounded down and black bars to fill the rest. The image's bars are cu
 from reelwright.catalogue.model import Model
 from reelwright.job.options import ResolvedJob
 from reelwright.job.shots import SHOT_BEFORE
-from reelwright.job.values import sides_of
+from reelwright.job.values import MAX_SIDE, sides_of
 from reelwright.resolve.media import examine, shaped_like
 from shared.attention.modes import SPARSE
 from shared.errors import UserError
@@ -29,14 +29,19 @@ def check_driving(job: ResolvedJob, model: Model) -> None:
         raise UserError(f'Attention "{job.attention}" cannot attend to a driving video. Use "auto".')
 
 
-def with_image_shape(job: ResolvedJob) -> tuple[ResolvedJob, list[str]]:
-    """The job at its own area in the image's shape, and notices. A size that is such a rounded one already stays."""
+def with_image_shape(job: ResolvedJob, multiple: int) -> tuple[ResolvedJob, list[str]]:
+    """The job at its own area in the image's shape, with sides that are multiples of `multiple`. Also returns notices.
+
+    A size that could be such a result stays as it is. Otherwise it would shrink each time that a record is run again.
+    """
     width, height = image = _image_size(job)
-    is_rounded = job.width % SIZE_MULTIPLE == job.height % SIZE_MULTIPLE == 0
-    is_near = job.width / (job.height + SIZE_MULTIPLE) < width / height < (job.width + SIZE_MULTIPLE) / job.height
-    size = shaped_like(*image, job.width * job.height, SIZE_MULTIPLE)
-    if (is_rounded and is_near) or size == job.size:
+    sides = job.width, job.height
+    is_rounded = all(side % multiple == 0 for side in sides)
+    is_near = job.width / (job.height + multiple) < width / height < (job.width + multiple) / job.height
+    is_clamped = min(sides) == multiple or max(sides) > MAX_SIDE - multiple
+    if is_rounded and (is_near or is_clamped):
         return job, []
+    size = shaped_like(*image, job.width * job.height, multiple)
     notice = f"size {job.size} became {size}: that area in the shape of image ({width}x{height})."
     return job.model_copy(update={"size": size}), [notice]
 

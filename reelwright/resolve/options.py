@@ -134,7 +134,7 @@ def _resolve_request(model: Model, settings: Settings, request: Request, fixed: 
     is_later_shot = "size" in fixed
     shape_notices: list[str] = []
     if wanted.driving_video and "size" in asked and not is_later_shot:
-        wanted, shape_notices = with_image_shape(wanted)
+        wanted, shape_notices = with_image_shape(wanted, definition.size_multiple)
     length_notices: list[str] = []
     if seconds:
         frames, length_notices = frames_for(

@@ -3,8 +3,6 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from diffusers.models.transformers import transformer_wan_animate_2 as theirs
-from torch.nn.attention.flex_attention import create_block_mask
 
 from reelwright import Job
 from reelwright.render.encoders import Encoders
@@ -58,6 +56,7 @@ def make(runner, job_for, spy):  # noqa: F811
 
 
 @pytest.fixture
-def uncompiled_masks(monkeypatch):
-    """Lets diffusers' transformer run without a compiler."""
-    monkeypatch.setattr(theirs, "create_block_mask", lambda *given, _compile, **more: create_block_mask(*given, **more))
+def uncompiled():
+    """Lets diffusers' FlexAttention run without a compiler."""
+    with torch.compiler.set_stance("force_eager"):
+        yield

@@ -9,10 +9,12 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from models.wan import denoise
+from models.wan.animate.cache import HostCache
 from models.wan.conditioning.pixels import signed
 from models.wan.names import with_official_names
 from models.wan.transformer import WanTransformer
 from reelwright.job.settings import Settings
+from reelwright.plan.planner import Plan
 from reelwright.render import resume
 from reelwright.render.encoders import Encoders
 from reelwright.runner import Runner
@@ -63,10 +65,13 @@ def test_the_inputs_keep_their_own_shapes_on_black_and_the_bars_are_cut(runner, 
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_streaming_with_any_cache_changes_no_frame_of_a_long_guided_job(job_for, tmp_path, device):
+def test_streaming_with_any_cache_changes_no_frame_of_a_long_guided_job(job_for, tiny_animate, tmp_path, device):
     runner = Runner(Settings(device=device, output_dir=str(tmp_path)))
-    eight_bits = {"precision": "int8", "attention": "int8"} if device == "cuda" else {}
-    task = runner.prepare(job_for(frames=9, guidance=3, skip_layers=[1], **eight_bits))
+    on_card = {}
+    if device == "cuda":
+        model = tiny_animate(distilled=True, num_layers=3, dim=256, ffn_dim=512)
+        on_card = {"model": str(model), "precision": "int8", "attention": "int8"}
+    task = runner.prepare(job_for(frames=9, guidance=3, skip_layers=[1], **on_card))
     result = runner.run(task, Monitor())
     assert result.attention == task.job.attention
 
@@ -77,6 +82,7 @@ def test_streaming_with_any_cache_changes_no_frame_of_a_long_guided_job(job_for,
     assert psnr(read_pngs(streamed.output), read_pngs(result.output)) > 60
 
 
+@pytest.mark.slow
 def test_a_job_resumes_in_its_second_window_to_the_same_bits(runner, job_for, spy, monkeypatch):
     monkeypatch.setattr(resume, "SAVE_EVERY", 0)
     job = job_for(frames=9, sampler="lcm")
@@ -94,10 +100,16 @@ def test_lcm_draws_fresh_noise_on_the_levels_of_euler():
 
 
 @pytest.mark.slow
-def test_a_job_goes_on_after_an_oom(make, spy):
-    expected, _ = make()
+def test_after_an_oom_a_job_goes_on_with_another_cache(make, spy, monkeypatch):
+    def smaller(plan):
+        return replace(plan, needs=replace(plan.needs, driving_cache=DrivingCache(in_ram=True)))
+
+    expected, _ = make(steps=3)
+    monkeypatch.setattr(Plan, "smaller", smaller)
+    reads = spy(HostCache, "get")
     spy(WanTransformer, "predict", fails=[2])
-    assert psnr(make()[0], expected) > 60
+    assert np.array_equal(make(steps=3)[0], expected)
+    assert len(reads) == 3  # each block, in the last step
 
 
 @pytest.mark.slow

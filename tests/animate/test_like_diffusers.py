@@ -44,7 +44,7 @@ def pipeline(folder, distilled):
     return pipe
 
 
-@pytest.mark.usefixtures("uncompiled_masks")
+@pytest.mark.usefixtures("uncompiled")
 @pytest.mark.parametrize(
     ("distilled", "window"),
     [(False, 5), pytest.param(True, 5, marks=pytest.mark.slow), pytest.param(False, 33, marks=pytest.mark.slow)],

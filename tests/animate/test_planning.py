@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -50,8 +50,8 @@ def resolved(**options):
     return job, " ".join(notices)
 
 
-def plan_for(card, settings=None, **options):
-    runner = Runner(CardSettings(card=card, **{"system": "windows"} | (settings or {})))
+def plan_for(card, limits=None, **options):
+    runner = Runner(CardSettings(card=card, **{"system": "windows"} | (limits or {})))
     return runner.prepare(job_with(**{"size": "832x480"} | options)).plan
 
 
@@ -82,6 +82,17 @@ def test_the_size_is_an_area_and_a_record_gives_the_same_job(size, made, deliver
     assert again == job
     assert requested_area(again) == (1280 * 720 if size else 640 * 800)
     assert "size" not in notices
+
+
+@settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@example((2, 900), "2048x2048")
+@example((900, 2), "64x64")
+@given(st.tuples(*[st.integers(1, 300)] * 2), st.none() | st.builds("{}x{}".format, *[st.integers(16, 2048)] * 2))
+def test_so_does_that_of_any_image_at_any_size(image_size, size):
+    image = "{}x{}.png".format(*image_size)
+    Image.new("RGB", image_size).save(image)
+    job, _ = resolved(image=image, size=size)
+    assert resolved(**job.given())[0] == job
 
 
 @pytest.mark.parametrize(

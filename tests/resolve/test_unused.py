@@ -81,6 +81,8 @@ def acting_in(model):
         )
     if find_model(model).spec.anchored():
         situations.append({"loras": ["style.safetensors"]})  # svi is refused in a job with no LoRA at all
+    if "driving_video" in traits.inputs:  # it refuses sparse modes and a restyle
+        situations = [one | {"attention": "auto"} for one in situations if "video" not in one]
     if traits.can_continue and not traits.needs_first_frame:
         situations.append({"continue_from": "first.mp4"})
     if not find_model(model).definition.caches:

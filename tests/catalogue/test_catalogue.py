@@ -93,7 +93,7 @@ def test_every_manifest_has_a_definition_and_all_share_their_encoders():
     names = {path.name.removesuffix(".original.json.gz") for path in DATA.glob("manifests/wan*b*.original.json.gz")}
     distilled = {id for id in bundled_files() if "fastwan" in id or "turbowan" in id}
     assert names | TRAINED_FROM.keys() == OFFICIAL.keys()
-    animate = "wan2.2-animate2-14b", "wan2.2-animate2-14b-distilled"  # see tests/animate/test_files.py
+    animate = "wan2.2-animate2-14b", "wan2.2-animate2-14b-distilled"  # see tests/animate/test_animate_files.py
     wan = {id for id in bundled_files() if id.startswith("wan")}
     assert OFFICIAL.keys() == wan - {"wan2.1-fun-inp-1.3b", *distilled, *animate}
     files = [find_model(id).locations for id in wan]

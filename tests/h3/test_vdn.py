@@ -36,7 +36,7 @@ from shared.kernels.plain import Encoding, Kernels
 from shared.trial.sparse import try_sparse
 from shared.weights.precision import Precision
 from tests.h3.jobs import job_of, runner_in
-from tests.h3.test_transformer import footprint_of, meta_block, peak_of_a_pass
+from tests.h3.test_h3_transformer import footprint_of, meta_block, peak_of_a_pass
 from tests.measures import psnr, read_pngs, relative_error
 from tests.memory.test_block_footprint import path  # noqa: F401 (a fixture)
 from tests.memory.test_footprint import no_collector  # noqa: F401 (a fixture)

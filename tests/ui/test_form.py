@@ -3,16 +3,14 @@
 import json
 import re
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from model_files import write_comfyui
 from processes import ROOT
 
-from models.family import Licence
-from models.wan.family import WanSpec
 from reelwright import Job, UserError
+from reelwright.catalogue.model import find_model
 from reelwright.job.files import preset_files
 from reelwright.job.settings import load_settings
 from reelwright.queue.lease import Lease
@@ -22,7 +20,7 @@ from shared.attention.modes import modes
 from shared.folders import DEFAULTS
 from tests.ui.form_user import User, lora, parsed, photo, text_of, uploaded, video
 
-I2V, T2V, VACE = "wan2.2-i2v-a14b", "wan2.2-t2v-a14b", "wan2.1-vace-1.3b"
+I2V, T2V, VACE, H3 = "wan2.2-i2v-a14b", "wan2.2-t2v-a14b", "wan2.1-vace-1.3b", "minimax-h3"
 
 
 @pytest.fixture
@@ -148,19 +146,34 @@ def test_stacked_presets_a_quoted_path_and_a_drawn_seed(user):
     assert job.seed >= 0
 
 
-def test_a_licence_is_shown_and_must_be_accepted(user, monkeypatch):
-    traits, licence = WanSpec.traits.fget, Licence("strict", "Not for everyone.", "https://example.org/licence")
-    monkeypatch.setattr(WanSpec, "traits", property(lambda spec: replace(traits(spec), licence=licence)))
+def test_a_licence_is_shown_and_must_be_accepted_and_its_model_is_never_recommended(owner):
+    licence = find_model(H3).spec.traits.licence
     shared = User(is_remote=True)
-    shared.do("accept-licence", "strict")
+    shared.do("model", H3)
+    shared.do("accept-licence", licence.id)
     assert (shared.generate(), load_settings().accept_licences) == ([], ())
 
-    assert user.generate() == []
-    assert "--" not in text_of(user.page)
-    assert "Not for everyone." in user.text("licence")
-    assert user.find("licence").find(".//a").get("href") == licence.url
-    user.press("I have read the licence and accept it")
-    assert (len(user.generate()), load_settings().accept_licences) == (1, ("strict",))
+    owner.do("model", H3)
+    owner.type(prompt="a boat")
+    assert owner.generate() == []
+    assert "--" not in text_of(owner.page)
+    assert licence.warning in owner.text("licence")
+    assert owner.find("licence").find(".//a").get("href") == licence.url
+    owner.press("I have read the licence and accept it")
+    assert (len(owner.generate()), load_settings().accept_licences) == (1, (licence.id,))
+    assert "Recommended" not in owner.offers("model")[H3]
+    assert owner.find("f-0-guidance") is None
+
+
+def test_a_character_needs_its_picture_and_a_driving_video(owner):
+    owner.press("Follow a video")
+    owner.do("preset", "animate")
+    owner.upload("driving_video", video())
+    assert owner.text("plan").startswith("Add the Start image.")
+    owner.upload("image", photo())
+    owner.type(prompt="a sailor", driving_prompt="a dancer")
+    (job,) = owner.generate()
+    assert (job.driving_prompt, Path(job.driving_video).name) == ("a dancer", "clip.mp4")
 
 
 # Options
@@ -256,6 +269,16 @@ def test_several_prompts_and_seeds_are_queued_at_once(user):
         assert why in user.text("plan")
 
 
+def test_several_photos_make_a_video_each_in_its_own_shape(owner):
+    owner.press("From a photo")
+    owner.upload("image", photo())
+    owner.do("upload-more", uploaded(photo("wide.png", (160, 90))), key="image")
+    owner.type(prompt="a boat", resolution="480p")
+    assert owner.text("generate") == "Generate 2 videos"
+    jobs = [(Path(job.image).name, job.size) for job in owner.generate()]
+    assert jobs == [("photo.png", "480x800"), ("wide.png", "832x464")]
+
+
 def test_a_press_whose_answer_was_lost_queues_nothing_twice(user):
     for ticket in ("first", "first", "second"):
         user.do("generate", ticket)
@@ -294,6 +317,16 @@ def test_editing_holds_the_job_and_leaves_the_form_as_it_was(user):
     user.receive(user.form.fill(edited, editing=1))
     user.press("Stop editing")
     assert (user.value("prompt"), Lease(user.app.queue).claim().id) == ("a blue square", 1)
+
+
+def test_an_edit_outlives_its_job(user):
+    (job,) = user.generate()
+    user.receive(user.form.fill(job, editing=1))
+    user.type(prompt="a green circle")
+    user.app.queue.remove(1)
+    user.press("Save job 1")
+    assert "Your changes are kept" in user.text("report")
+    assert [job.prompt for job in user.generate()] == ["a green circle"]
 
 
 def test_what_was_not_set_follows_the_model_of_an_edited_job(owner):

@@ -86,7 +86,14 @@ function show(answer, focusedBefore, actions) {
     else if (focused.id && document.activeElement !== focused) document.getElementById(focused.id)?.focus();
     if (state.report.length && actions.some((action) => action.nonce)) form.scrollIntoView({block: 'start'});
     const isQueued = actions.some((action) => QUEUEING.includes(action.do)) && form.querySelector('.rwf-said');
-    if (isQueued) document.getElementById('result').scrollIntoView({block: 'nearest', behavior: 'smooth'});
+    if (isQueued) showResult();
+}
+
+/** On a phone the result lies above the form, and is hidden until there is a job. */
+function showResult() {
+    const result = document.getElementById('result');
+    result.dataset.wanted = '';
+    result.scrollIntoView({block: 'nearest'});
 }
 
 function failed(error) {
@@ -113,8 +120,9 @@ function uploadTo(box, files) {
     form.setAttribute('aria-busy', 'true');
     inTurn(async () => {
         try {
-            for (const file of chosen) {
-                const action = {do: 'upload', key, part: owner, value: (await upload(file)).path};
+            for (const [index, file] of chosen.entries()) {
+                const {path} = await upload(file);
+                const action = {do: index ? 'upload-more' : 'upload', key, part: owner, value: path};
                 const command = pending.findIndex((other) => COMMANDS.includes(other.do));
                 pending.splice(command < 0 ? pending.length : command, 0, action);
             }

@@ -4,11 +4,10 @@ import json
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from reelwright.job.options import Job, Shot
 from reelwright.ui.app_state import AppState
@@ -23,6 +22,7 @@ from reelwright.ui.form.state import FormState, Part, TaskName
 from reelwright.ui.form.tasks import TASKS
 from reelwright.ui.presets import delete_preset, save_preset
 from shared.errors import UserError
+from shared.files import is_file
 
 _TYPED_KEYS = {*Shot.model_fields, "shape", "resolution", "each_line"} - {"model", "preset", "shots", "loras"}
 _REMEMBERED_PRESSES = 256
@@ -35,7 +35,7 @@ class Action(BaseModel):
     key: str = ""
     value: str = ""
     part: int = 0  # the id of a shot, or 0
-    row: int = 0  # the id of a LoRA
+    row: int = Field(default=0, ge=0, lt=2**63)  # the id of a LoRA, or of the queued job to edit
     notices: list[str] = []  # to report with a job that is loaded
 
 
@@ -79,8 +79,16 @@ class Editor:
             except UserError as error:
                 self.state, self.refusal = before, str(error)
         if self.state.editing:
-            with suppress(UserError):  # saving says why the job can no longer be edited
-                self.app.queue.hold(self.state.editing)
+            self._keep_holding(self.state.editing)
+
+    def _keep_holding(self, id: int) -> None:
+        """Renews the hold on the job that is edited. If that has started or is gone, the edit becomes a new job."""
+        try:
+            self.app.queue.hold(id)
+        except UserError as error:
+            state = self.state
+            state.editing, state.before_loading, state.before_editing = None, state.before_editing, None
+            state.report = [f"{error} Your changes are kept, and Generate queues them as a new job."]
 
     def _method(self, name: str) -> Callable[[Action], None]:
         method = getattr(self, f"_on_{name.replace('-', '_')}", None)
@@ -117,6 +125,13 @@ class Editor:
         if action.key not in FILE_KEYS:
             raise UserError("The form has no such input. Reload the page.")
         parts.put_file(self._part(action), action.key, str(_uploaded(action.value)))
+
+    def _on_upload_more(self, action: Action) -> None:
+        """Takes a further one of the files that were chosen together."""
+        if action.key == "image" and not action.part:
+            parts.add_start_image(self.state, str(_uploaded(action.value)))
+        else:
+            self._on_upload(action)
 
     def _on_remove_file(self, action: Action) -> None:
         part = self._part(action)
@@ -257,7 +272,7 @@ class Editor:
             return
         job, *others = self._checked_jobs()
         if others:
-            raise UserError("Seed: A job in the queue has one seed. Remove the others.")
+            raise UserError("A job in the queue has one Seed and one Start image. Remove the others.")
         self.app.edit(id, job.model_copy(update={"repeat": 1}))
         self.state = self.state.before_editing or loading.first_state(self.app)
         self.said = f"Job {id} is changed."
@@ -296,7 +311,7 @@ class Editor:
 
 
 def _uploaded(path: str) -> Path:
-    if not is_within(path, served_folder()) or not Path(path).is_file():
+    if not is_within(path, served_folder()) or not is_file(Path(path)):
         raise UserError("The file was not uploaded, or is no longer there. Add it again.")
     return Path(path)
 

@@ -76,7 +76,7 @@ def _checked(reading: Reading, item: BatchItem) -> Job:
             raise UserError("It names a file, and a shared page takes no paths on the server.")
     app.path_policy.check(job, app.settings)
     if "model" not in (asked := asked_for(job)):
-        form = reading.jobs()[0]
+        form = reading.first_job()
         left_out = {key: value for key, value in beneath(form.given(), asked).items() if key not in asked}
         job = Job.parse(layered(left_out, job.given()) | {"preset": [*form.presets, *job.presets] or None})
     app.prepare(app.repeats_of(job)[0])

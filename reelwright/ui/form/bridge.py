@@ -47,7 +47,7 @@ class Form:
         reading = Reading(self._app, session.replayed(self._app).state)
         if missing := reading.missing_input():
             raise UserError(missing)
-        return reading.jobs()[0]
+        return reading.first_job()
 
     def fill(self, job: Job, notices: Iterable[str] = (), editing: int | None = None) -> Updates:
         """Shows a whole job, or with `editing` that of a queue entry, which saving then replaces."""

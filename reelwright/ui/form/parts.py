@@ -11,6 +11,8 @@ from reelwright.ui.form.state import FormState, LoraRow, Part
 from reelwright.ui.lora_list import listed_loras, listed_name
 from shared.errors import UserError
 
+MAX_START_IMAGES = 200
+
 
 def put_options(app: AppState, state: FormState, part: Part, job: Job) -> None:
     """Sets the controls for the keys that the job states, other than its presets and shots. The rest stay."""
@@ -42,6 +44,14 @@ def put_file(part: Part, key: str, path: str) -> None:
         raise UserError(f"Reference images takes {MAX_REFERENCES} at most. Remove one first.")
     part.clear(key)
     part.files[key] = paths
+
+
+def add_start_image(state: FormState, path: str) -> None:
+    """Adds one more start image, which makes a video of its own."""
+    paths = state.files.setdefault("image", [])
+    if len(paths) >= MAX_START_IMAGES:
+        raise UserError(f"Start image takes {MAX_START_IMAGES} photos at most. Queue these, then add the rest.")
+    paths.append(path)
 
 
 def add_shot(state: FormState) -> Part:

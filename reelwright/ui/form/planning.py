@@ -34,11 +34,11 @@ def verdict_on(reading: Reading) -> Verdict:
     if licence and licence.id not in reading.app.settings.accept_licences:
         verdict.licence = licence
     try:
-        jobs = reading.jobs()
-        verdict.count = len(jobs) * len(repeats := reading.app.repeats_of(jobs[0]))
+        verdict.count = reading.count()
+        job = reading.first_job()
         check_attention(reading)
         if not (verdict.missing or verdict.licence):
-            _plan(verdict, reading, repeats[0])
+            _plan(verdict, reading, reading.app.repeats_of(job)[0])
     except UserError as error:
         verdict.refusal = str(error)
     if not verdict.task and reading.model:

@@ -1,8 +1,10 @@
 """What a form's state amounts to: which controls apply, what the blank ones stand for, and the jobs to queue."""
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property, reduce
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -142,6 +144,8 @@ class Reading:
         needed = [key for key in self.task.needs if key in self.inputs]
         if needed and not any(map(self.is_given, needed)):
             return f"Add the {label(needed[0])}."
+        if self.traits and self.traits.needs_first_frame and not any(map(self.is_given, ("image", "continue_from"))):
+            return f"Add the {label('image')}."
         for part in (self.state, *self.state.shots):
             for key, paths in part.files.items():
                 is_used = part is not self.state or self.applies(key)
@@ -172,19 +176,27 @@ class Reading:
         return [DRAWN_SEED if word in _RANDOM else Job.parse({"seed": word}).seed for word in words] or [None]
 
     def jobs(self) -> list[Job]:
-        """The jobs to queue: one for each prompt and seed, each of which may ask to be repeated."""
-        prompts, seeds = self._prompts(), self.seeds()
-        options = self._options()
-        repeats = Job.parse({"repeat": options.get("repeat", self.from_presets.get("repeat"))}).repeat or 1
-        if len(seeds) > 1 and repeats > 1:
+        """The jobs to queue: one for each start image, prompt and seed. Each may ask to be repeated."""
+        return list(self._each_job())
+
+    def first_job(self) -> Job:
+        return next(self._each_job())
+
+    def count(self) -> int:
+        """How many videos the jobs make."""
+        typed = self.state.text("repeat") if self.applies("repeat") else None
+        repeats = Job.parse({"repeat": typed or self.from_presets.get("repeat")}).repeat or 1
+        seeds = len(self.seeds())
+        if seeds > 1 and repeats > 1:
             raise UserError("Seed and Number of videos both choose the seeds. Give one seed, or ask for one video.")
-        _check_count(len(prompts) * len(seeds) * repeats)
-        options |= self._sound()
-        return [Job.parse(options | {"prompt": prompt, "seed": seed}) for prompt in prompts for seed in seeds]
+        count = len(self._start_images()) * len(self._prompts()) * seeds * repeats
+        _check_count(count)
+        return count
 
     def as_preset(self) -> Job:
         """What a preset would hold: the first job, without a choice of sound that only followed from its inputs."""
-        return Job.parse(self._options() | {"prompt": self._prompts()[0], "seed": self.seeds()[0]})
+        options = self._options() | self._size_and_image(self._start_images()[0])
+        return Job.parse(options | {"prompt": self._prompts()[0], "seed": self.seeds()[0]})
 
     def loras(self, part: Part) -> list[dict[str, Any]]:
         rows = [row for row in part.loras if row.name.strip()]
@@ -199,14 +211,20 @@ class Reading:
 
         return [entry(row) for row in rows]
 
+    def _each_job(self) -> Iterator[Job]:
+        self.count()  # it refuses too many
+        common = self._options() | self._sound()
+        for image in self._start_images():
+            options = common | self._size_and_image(image)
+            for prompt, seed in product(self._prompts(), self.seeds()):
+                yield Job.parse(options | {"prompt": prompt, "seed": seed})
+
     def _options(self) -> dict[str, Any]:
-        """All keys of the job but its prompt and its seed."""
+        """The keys that all the jobs share."""
         state = self.state
         options = {key: value for key, value in self._set_in(state).items() if self.applies(key)}
         is_presets_model = self.model_name == self.from_presets.get("model")
         options |= {"model": None if is_presets_model else self.model_name, "preset": state.presets or None}
-        if size := self._chosen_size():
-            options["size"] = size
         # An empty list stands where one from beneath would act unseen.
         if state.shots or "shots" in self.from_presets:
             options["shots"] = [self._shot(shot) for shot in state.shots]
@@ -255,8 +273,16 @@ class Reading:
                 return with_source_record(job)[0].given()
         return {}
 
-    def _chosen_size(self) -> str | None:
-        """The size that Shape and Resolution ask for."""
+    def _start_images(self) -> list[str | None]:
+        paths = self.state.files.get("image") if self.applies("image") else None
+        return [*paths] if paths else [None]
+
+    def _size_and_image(self, image: str | None) -> dict[str, str]:
+        options = {"image": image, "size": self._chosen_size(image)}
+        return {key: value for key, value in options.items() if value}
+
+    def _chosen_size(self, image: str | None) -> str | None:
+        """The size that Shape and Resolution ask for, in a job with this start image."""
         shape, resolution = self.state.text("shape"), self.state.text("resolution")
         if not self.model or not (shape or resolution):
             return None
@@ -264,9 +290,11 @@ class Reading:
         usual = RESOLUTIONS.get(resolution, inherited)
         if inherited[0] < inherited[1]:
             usual = min(usual), max(usual)
+        others = set(self._start_images()) - {image}
+        paths = [path for path in self._paths(_SETS_SHAPE) if path not in others]
         picture = None
         with suppress(UserError):  # the plan explains a bad file
-            picture = next((media_size(user_path(path)) for path in self._paths(_SETS_SHAPE)), None)
+            picture = media_size(user_path(paths[0])) if paths else None
         return size_for(shape, usual, picture, self.model.definition.size_multiple)
 
     def _sound(self) -> dict[str, str]:

@@ -82,7 +82,7 @@ class FormState(Part):
     recipes: dict[TaskName, Recipe] = {}  # what each task had when it was left
     batch: str | None = None  # an uploaded file of several jobs, which waits to be queued
     report: list[str] = []  # what the last action did besides the obvious
-    editing: int | None = None  # the queued job that the form would replace
+    editing: int | None = Field(default=None, ge=0, lt=2**63)  # the queued job that the form would replace
     before_editing: "FormState | None" = None
     before_loading: "FormState | None" = None  # for Undo
     last_id: int = 0  # of the shots and the LoRA rows

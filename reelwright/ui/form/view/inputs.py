@@ -59,8 +59,9 @@ def file_box(reading: Reading, part: Part, key: str) -> Markup:
     paths = part.files.get(key, [])
     title = "Sound track" if key == "audio" else label(key)
     is_list = key == "reference_images"
+    takes_several = is_list or (key == "image" and part is reading.state)
     chooser = tag(
-        "input", type="file", accept=_ACCEPTS.get(key, _MOVING), tabindex=-1, hidden="", **when(multiple=is_list)
+        "input", type="file", accept=_ACCEPTS.get(key, _MOVING), tabindex=-1, hidden="", **when(multiple=takes_several)
     )
     verb = "Replace" if paths and not is_list else "Choose"
     choose = command(verb, "choose-file", id=control_id(part, key), aria_label=f"{verb}: {title}")
@@ -68,7 +69,8 @@ def file_box(reading: Reading, part: Part, key: str) -> Markup:
     if not paths:
         inherited, preset = reading.inherited(key)
         is_presets = preset and part is reading.state and key != "audio"
-        files = [tag("p.rw-note", f"From {preset}: {inherited}" if is_presets else "Drop a file here")]
+        hint = "Drop a photo, or several for a video each" if takes_several and not is_list else "Drop a file here"
+        files = [tag("p.rw-note", f"From {preset}: {inherited}" if is_presets else hint)]
     return tag(
         "div.rw-input" + (".rwf-filled" if paths else ""),
         tag("div.rwf-input-head", tag("b", title), choose, chooser),
@@ -85,7 +87,7 @@ def control_preview(reading: Reading) -> Markup:
 
     try:
         with naming_uploads():
-            task = planned(reading, reading.app.repeats_of(reading.jobs()[0])[0])
+            task = planned(reading, reading.app.repeats_of(reading.first_job())[0])
             preview = preview_control(task, reading.app.settings, scratch_folder())
     except UserError as error:
         return markup.error(on_page(str(error)))
@@ -116,7 +118,7 @@ def _file(reading: Reading, part: Part, key: str, path: str, title: str) -> Mark
 
 def _picture(path: str) -> Markup:
     if Path(path).suffix.lower() in stills.SUFFIXES:
-        return tag("img", src=_url("picture", path), alt="")
+        return tag("img", src=_url("picture", path), alt="", loading="lazy")
     player = {"controls": "", "preload": "none", "playsinline": "", "tabindex": -1}
     return tag("video", src=_url("video", path), poster=_url("picture", path), **player)
 

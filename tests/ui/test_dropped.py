@@ -51,6 +51,7 @@ def test_wangps_settings_bring_their_finetune_from_a_model_folder(user, tmp_path
     assert (user.text("f-model"), user.value("model_low")) == ("one.safetensors", "two.safetensors")
 
 
+@pytest.mark.slow
 def test_a_photo_a_video_and_a_track_become_inputs(user):
     user.drop(music())
     user.drop(photo("IMG 0042.JPG"))
@@ -89,6 +90,7 @@ def test_a_batch_file_is_queued_whole_and_a_job_without_a_model_takes_the_form(i
     assert user.find("batch") is None
 
 
+@pytest.mark.slow
 def test_a_sheet_is_a_batch_and_each_bad_row_is_named(user):
     user.drop(written("night.csv", "prompt,seed,image\na red circle,1,\na blue square,x,\na,3,gone.png\na,4,\n"))
     assert "Row 3: Seed: Give a whole number" in user.text("batch")
@@ -98,6 +100,7 @@ def test_a_sheet_is_a_batch_and_each_bad_row_is_named(user):
 
 
 @pytest.mark.parametrize("is_remote", [False, True])
+@pytest.mark.slow
 def test_wangps_queue_is_queued_with_its_pictures(is_remote):
     owner = User(is_remote, card="rtx4090")
     owner.drop(WANGP / "queue.zip")

@@ -65,6 +65,7 @@ def test_the_download_is_shown_before_the_photo_and_a_presets_loras_are_listed(o
     assert owner.generate() == []
 
 
+@pytest.mark.slow
 def test_the_recommendation_fits_the_machine():
     small = User(card="rtx4060", ram=8)
     small.press("From a photo")
@@ -95,6 +96,7 @@ def test_a_model_that_takes_no_photo_says_so_and_the_photo_comes_back(owner):
     assert owner.files() == {"image": ["photo.png"]}
 
 
+@pytest.mark.slow
 def test_another_model_takes_no_preset_along_unless_it_is_the_users_own_file(owner):
     owner.do("preset", "lightning-t2v")
     owner.do("preset", "portrait")
@@ -129,6 +131,7 @@ def test_only_a_local_page_offers_the_checkpoints_in_model_folders(is_remote):
     assert (str(checkpoint) in User(is_remote, model_folders=["Comfy"]).offers("model")) != is_remote
 
 
+@pytest.mark.slow
 def test_the_loras_of_a_folder_that_is_added_later_are_offered_at_once(user):
     user.press("Add a LoRA")
     user.app.change_settings(model_folders=[str(write_comfyui(Path("Comfy").absolute()))])
@@ -136,6 +139,7 @@ def test_the_loras_of_a_folder_that_is_added_later_are_offered_at_once(user):
     assert "wink.safetensors" in [option.get("value") for option in user.find("f-lora-names")]
 
 
+@pytest.mark.slow
 def test_stacked_presets_a_quoted_path_and_a_drawn_seed(user):
     user.do("model", f'"{DEFAULTS / "demo"}"')
     user.do("preset", "draft")
@@ -165,6 +169,7 @@ def test_a_licence_is_shown_and_must_be_accepted_and_its_model_is_never_recommen
     assert owner.find("f-0-guidance") is None
 
 
+@pytest.mark.slow
 def test_a_character_needs_its_picture_and_a_driving_video(owner):
     owner.press("Follow a video")
     owner.do("preset", "animate")
@@ -201,6 +206,7 @@ def test_window_prompts_are_in_view_and_give_way_to_a_new_prompt(user):
     assert (job.prompt, job.window_prompts) == ("a green triangle", ())
 
 
+@pytest.mark.slow
 def test_a_presets_window_prompts_and_shots_do_not_act_unseen(user):
     save_preset("story", Job(window_prompts=["a blue square"]))
     save_preset("film", Job(shots=["a blue square", "a green square"]))
@@ -213,6 +219,7 @@ def test_a_presets_window_prompts_and_shots_do_not_act_unseen(user):
     assert (job.prompt, job.window_prompts, job.shots) == ("a red circle moving left", (), None)
 
 
+@pytest.mark.slow
 def test_the_last_of_two_controls_for_one_thing_wins(user):
     user.type(frames=9, size="64x64")
     assert user.heading("seed") == "Seed, size and frames Size 64x64 · Frames 9"
@@ -234,6 +241,7 @@ def test_shape_and_resolution_give_a_size(shape, usual, picture, multiple, size)
     assert size_for(shape, usual, picture, multiple) == size
 
 
+@pytest.mark.slow
 def test_shots_are_added_reordered_and_given_their_own_options(user):
     user.press("Add a shot")
     user.press("Add a shot")
@@ -269,6 +277,7 @@ def test_several_prompts_and_seeds_are_queued_at_once(user):
         assert why in user.text("plan")
 
 
+@pytest.mark.slow
 def test_several_photos_make_a_video_each_in_its_own_shape(owner):
     owner.press("From a photo")
     owner.upload("image", photo())
@@ -285,6 +294,7 @@ def test_a_press_whose_answer_was_lost_queues_nothing_twice(user):
     assert len(user.waiting()) == 2
 
 
+@pytest.mark.slow
 def test_a_control_video_has_its_options_its_length_and_a_preview(owner):
     owner.press("Follow a video")
     owner.upload("control_video", video())
@@ -319,6 +329,7 @@ def test_editing_holds_the_job_and_leaves_the_form_as_it_was(user):
     assert (user.value("prompt"), Lease(user.app.queue).claim().id) == ("a blue square", 1)
 
 
+@pytest.mark.slow
 def test_an_edit_outlives_its_job(user):
     (job,) = user.generate()
     user.receive(user.form.fill(job, editing=1))
@@ -362,6 +373,7 @@ def test_a_job_that_follows_a_clip_takes_its_last_shot_and_todays_settings(user,
     assert Path(job.image or job.continue_from).name == {"extend": "clip.mp4", "last-frame": "last-frame.png"}[how]
 
 
+@pytest.mark.slow
 def test_a_kept_videos_loras_do_not_come_back_once_they_are_removed(user):
     clip = video(job=resolved(user, loras=[lora("harbour.safetensors")], steps=3))
     user.receive(user.form.follow(clip, "extend"))

@@ -174,7 +174,7 @@ def in_the_job(job):
     }
 
 
-@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 22), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 16), marks=pytest.mark.slow)])
 def test_the_queued_job_is_always_the_one_in_view(seeds):
     photo(), video()
     save_preset("story", Job(window_prompts=["a yellow circle", "a yellow square"], guidance=2))

@@ -16,6 +16,7 @@ from reelwright.ui.form.reading import Reading, find_preset
 from reelwright.ui.form.state import FormState, Recipe
 from reelwright.ui.form.tasks import TASKS, task_for
 from shared.errors import UserError
+from shared.memo import remembering
 
 EXAMPLE = "a red circle moving left"
 # The options whose defaults depend on other options or on the inputs.
@@ -34,7 +35,8 @@ def first_state(app: AppState) -> FormState:
 def state_of(app: AppState, job: Job) -> FormState:
     """A form that holds this whole job. What is only a default or a preset's value is left blank."""
     state = FormState()
-    overlay(app, state, _as_a_user_would_set_it(app, job))
+    with remembering():  # the job is resolved many times
+        overlay(app, state, _as_a_user_would_set_it(app, job))
     given = [key for key in INPUTS if state.has(key)]
     state.task = task_for(given, Reading(app, state).traits)
     state.added = [key for key in given if key not in TASKS[state.task].inputs]

@@ -48,7 +48,7 @@ def models_for(app: AppState, task: TaskName) -> list[Offer]:
         for path in open_library(settings.model_folders, settings.downloads).checkpoints():
             model = _model(app, str(path))
             if not model or TASKS[task].suits(model.spec.traits):  # one that cannot run is explained once it is chosen
-                offers.append(Offer(str(path), path.name, model and download_bytes(app, model, Job())))
+                offers.append(Offer(str(path), path.name, download_bytes(app, model, Job()) if model else None))
     return offers
 
 

@@ -92,7 +92,7 @@ def control_preview(reading: Reading) -> Markup:
     except UserError as error:
         return markup.error(on_page(str(error)))
     playing = {"autoplay": "", "loop": "", "muted": "", "controls": "", "playsinline": ""}
-    video = preview.video and tag("video", src=_url("video", preview.video), **playing)
+    video = tag("video", src=_url("video", preview.video), **playing) if preview.video else None
     images = [tag("img", src=_url("picture", path), alt="A reference image") for path in preview.references]
     return join([tag("div.rwf-files", video, *images), markup.notes(map(on_page, preview.notices))])
 

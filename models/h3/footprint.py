@@ -208,7 +208,7 @@ class H3Footprint(Footprint):
         narrow = self.tokens * (4 * config.heads + 2 * config.head_width) * self.compute_bytes
         lasting = narrow + matrices * self.compute_bytes
 
-        a_group = self.tokens * HEADS_AT_ONCE * config.head_width * (5 * self.compute_bytes + FP32)
+        a_group = self.tokens * HEADS_AT_ONCE * config.head_width * (3 * self.compute_bytes + FP32 + self._temporaries)
         scans = 3 * FP32 * matrices + a_group
         padding = SPARSE_BLOCK * frames * config.attention_dim * self.compute_bytes
         a_copy = self._k_and_v_bytes // 2 + padding

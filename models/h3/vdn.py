@@ -12,12 +12,12 @@ from models.h3.attention import Attend, Attention, Layer, SparseLayer
 from models.h3.config import EPSILON, TransformerConfig
 from models.h3.sequence import Layout
 from models.h3.vdn_files import NAMES, joined_shapes, stored_name
-from models.h3.vdn_linear import frame_states, inner_rows, read_out
+from models.h3.vdn_linear import Features, frame_states, inner_rows, read_out
 from shared.attention.sparse.sparsity import Sparsity
 from shared.attention.sparse.vdn import Vdn
 from shared.attention.sparse.vdn_windows import CHUNK
 from shared.execution import Chunk, Execution, Norm
-from shared.kernels.plain import Encoding, Rows
+from shared.kernels.plain import Encoding, Kernels, Rows
 from shared.weights.linear import Linear, Weights, frozen, within
 from shared.weights.mapping import map_as_stored
 
@@ -98,7 +98,7 @@ class HybridAttention(Attention):
         kernels, layout = run.kernels, windows.layout
         narrow = self._narrow(chunks, norm)
         k, v = self.project_all((self.k, self.v), chunks, norm, kernels)
-        states = None if windows.cover_the_clip else self._states(k, v, narrow, windows)
+        states = None if windows.cover_the_clip else self._states(k, v, narrow, windows, kernels)
         k = windows.padded(self.turned(k, self.norm_k, rope, chunks, kernels))
         v = windows.padded(self.split_heads(v))
         attend = windows.prepare(sparse.layer, k, v)
@@ -108,10 +108,11 @@ class HybridAttention(Attention):
 
         def beyond_the_window(q: Tensor, first: int, states: Tensor) -> Tensor:
             """What the linear branch adds, from the raw queries of inner rows."""
-            answers = read_out(self.split_heads(q)[0], states, first - inner.start, layout.frame_rows, self.vdn["norm"])
+            answers = read_out(self.split_heads(q)[0], states, first - inner.start, layout.frame_rows, kernels)
             up, bias = self.vdn["gate_up"][0].to(q.dtype), self.vdn["gate_bias"].to(q.dtype)
-            gated = F.linear(narrow.gate_down[first : first + len(q)], up, bias).sigmoid_().mul_(answers.flatten(1))
-            added: Tensor = self.linear_out(kernels.quantise(gated, self.linear_out.takes), kernels)
+            gate = F.linear(narrow.gate_down[first : first + len(q)], up, bias)
+            gated = kernels.gated_head_rms(answers.flatten(1), self.vdn["norm"], gate, self.linear_out.takes)
+            added: Tensor = self.linear_out(gated, kernels)
             return added
 
         def layer(normed: Rows, rows: slice) -> Tensor:
@@ -137,10 +138,10 @@ class HybridAttention(Attention):
         projected = torch.cat([F.linear(chunk.norm(unrounded).data, joined) for chunk in chunks])
         return _Narrow(*projected.split([len(matrix) for matrix in matrices], 1))
 
-    def _states(self, k: Tensor, v: Tensor, narrow: _Narrow, windows: VdnWindows) -> Tensor:
+    def _states(self, k: Tensor, v: Tensor, narrow: _Narrow, windows: VdnWindows, kernels: Kernels) -> Tensor:
         layout, weights = windows.layout, dict(self.vdn.items())
         means = narrow.decay_down[inner_rows(layout)].unflatten(0, (-1, layout.frame_rows)).mean(1, dtype=torch.float32)
         steps = F.softplus(F.linear(means, weights["decay_up"][0], weights["decay_bias"]))
         log_decay = -weights["decay_log_rate"].exp()[:, None] * self.split_heads(steps)[0]
-        k, v = self.split_heads(k)[0], self.split_heads(v)[0]
-        return frame_states(k, v, narrow.beta.sigmoid(), log_decay, weights, layout, windows.segments)
+        features = Features(self.split_heads(k)[0], self.split_heads(v)[0], narrow.beta.sigmoid().contiguous())
+        return frame_states(features, log_decay, weights, layout, windows.segments, kernels)

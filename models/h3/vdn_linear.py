@@ -15,10 +15,18 @@ from torch.nn import functional as F
 from models.h3.sequence import Layout
 from models.h3.vdn_files import HEADS_AT_ONCE, TAPS
 from shared.attention.sparse.vdn_windows import Segment
+from shared.kernels.plain import Kernels
 from shared.weights.linear import Weights
 
-EPSILON = 1e-6
 TEXT_SHARE = 0.5  # both scans start from the text's state, and their results add up
+
+
+class Features(NamedTuple):
+    """What every row gives to the scans."""
+
+    k: Tensor  # [rows, heads, width], before the norm and RoPE
+    v: Tensor
+    beta: Tensor  # [rows, heads]
 
 
 class _Update(NamedTuple):
@@ -34,18 +42,23 @@ def inner_rows(layout: Layout) -> slice:
 
 
 def frame_states(
-    k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor, weights: Weights, layout: Layout, segments: Sequence[Segment]
+    features: Features,
+    log_decay: Tensor,
+    weights: Weights,
+    layout: Layout,
+    segments: Sequence[Segment],
+    kernels: Kernels,
 ) -> Tensor:
-    """The state that each inner frame reads, [frames, heads, value width, key width], in the type of `k`.
+    """The state that each inner frame reads, [frames, heads, value width, key width], in the type of the keys.
 
-    `k` and `v` are [rows, heads, width], before the norm and RoPE. `beta` is [rows, heads], and `log_decay` is the
-    logarithm of alpha, [frames, heads, width].
+    `log_decay` is the logarithm of alpha, [frames, heads, width].
     """
-    text = slice(layout.text)
-    start = (
-        TEXT_SHARE * _solve(*_statistics(_unit(k[None, text]), F.silu(v[None, text]), beta[None, text])).injection[0]
-    )
-    updates = _frame_updates(k, v, beta, weights, layout)
+    k, v, beta = (x[None, : layout.text] for x in features)
+    gains = beta.sqrt()
+    of_the_text = _solve(kernels.silu_heads(k, True, gains=gains), kernels.silu_heads(v, False, gains=gains))
+    start = TEXT_SHARE * of_the_text.injection[0]
+    del of_the_text
+    updates = _frame_updates(features, weights, layout, kernels)
     updates.transition.mul_(log_decay.exp()[..., None])
 
     count = len(log_decay)
@@ -68,69 +81,51 @@ def frame_states(
     return states
 
 
-def read_out(q: Tensor, states: Tensor, first: int, frame_rows: int, norm: Tensor) -> Tensor:
-    """The normed answers to raw queries [rows, heads, width], which start at row `first` of the inner frames."""
-    q = F.normalize(F.silu(q), dim=-1, eps=EPSILON)
+def read_out(q: Tensor, states: Tensor, first: int, frame_rows: int, kernels: Kernels) -> Tensor:
+    """The answers to raw queries [rows, heads, width], which start at row `first` of the inner frames."""
+    queries = kernels.silu_heads(q[None], unit=True)[0]
+    answers = torch.empty_like(q)
     for frame in range(first // frame_rows, (first + len(q) - 1) // frame_rows + 1):
-        own = q[max(frame * frame_rows - first, 0) : (frame + 1) * frame_rows - first].transpose(0, 1)
-        own.copy_(own @ states[frame].mT)
-    return F.rms_norm(q, norm.shape, norm.to(q.dtype), EPSILON)
+        rows = slice(max(frame * frame_rows - first, 0), (frame + 1) * frame_rows - first)
+        torch.bmm(queries[:, rows], states[frame].mT, out=answers[rows].transpose(0, 1))
+    return answers
 
 
-def _frame_updates(k: Tensor, v: Tensor, beta: Tensor, weights: Weights, layout: Layout) -> _Update:
+def _frame_updates(features: Features, weights: Weights, layout: Layout, kernels: Kernels) -> _Update:
     """Each inner frame's step, without its decay."""
     frames, rows, columns = layout.grid
-    inner = inner_rows(layout)
-    _, heads, width = k.shape
-    updates = _Update(*k.new_empty(2, frames - 2, heads, width, width, dtype=torch.float32))
+    count = frames - 2
+    k, v, beta = (x[inner_rows(layout)].unflatten(0, (count, -1)) for x in features)
+    heads, width = k.shape[2:]
+    updates = _Update(*k.new_empty(2, count, heads, width, width, dtype=torch.float32))
 
     def convolved(name: str, x: Tensor, group: slice) -> Tensor:
-        channels = slice(group.start * width, group.stop * width)
-        volume = x[inner, group].reshape(frames - 2, rows, columns, -1)
-        in_space, in_time = (weights[f"{name}_in_{axes}"][channels].to(x.dtype) for axes in ("space", "time"))
-        return _convolve(volume, in_space, in_time).view(frames - 2, rows * columns, -1, width)
+        """Some heads after their convolutions within and across frames, as `_solve` takes them."""
+        in_space, in_time = (
+            weights[f"{name}_in_{axes}"].unflatten(0, (heads, width))[group] for axes in ("space", "time")
+        )
+        volume = x[:, :, group].contiguous().view(count, rows, columns, -1).permute(0, 3, 1, 2)  # channels last
+        volume = F.conv2d(volume, in_space.flatten(0, 1).to(x.dtype), padding=TAPS // 2, groups=volume.shape[1])
+        mixed = volume.permute(0, 2, 3, 1).contiguous().view(count, rows * columns, -1, width)
+        taps = in_time[:, :, 0].movedim(2, 0).contiguous()
+        return kernels.silu_heads(mixed, name == "k", taps, beta[:, :, group].sqrt().contiguous())
 
     for first in range(0, heads, HEADS_AT_ONCE):
         group = slice(first, first + HEADS_AT_ONCE)
-        keys = _unit(convolved("k", k, group))
-        values = F.silu(convolved("v", v, group), inplace=True)
-        statistics = _statistics(keys, values, beta[inner, group].unflatten(0, (frames - 2, -1)))
-        del keys, values
-        updates.transition[:, group], updates.injection[:, group] = _solve(*statistics)
+        update = _solve(convolved("k", k, group), convolved("v", v, group))
+        updates.transition[:, group], updates.injection[:, group] = update
     return updates
 
 
-def _convolve(volume: Tensor, in_space: Tensor, in_time: Tensor) -> Tensor:
-    """Depthwise convolutions of [frames, rows, columns, channels] within each frame, and then across frames."""
-    reach = TAPS // 2
-    x = F.conv2d(volume.permute(0, 3, 1, 2), in_space, padding=reach, groups=len(in_space)).permute(0, 2, 3, 1)
-    taps = in_time[:, 0].T.contiguous()
-    out = (x * taps[reach]).contiguous()
-    for shift in range(1, reach + 1):
-        out[shift:].addcmul_(x[:-shift], taps[reach - shift])
-        out[:-shift].addcmul_(x[shift:], taps[reach + shift])
-    return out
+def _solve(k: Tensor, v: Tensor) -> _Update:
+    """(I + A)^-1, and B times that, from K and V [frames, heads, rows, width] that are scaled by the root of beta.
 
-
-def _unit(k: Tensor) -> Tensor:
-    """SiLU, and then unit length."""
-    return F.normalize(F.silu(k), dim=-1, eps=EPSILON)
-
-
-def _statistics(k: Tensor, v: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
-    """A and B of each frame, from [frames, rows, heads, width].
-
-    Real keys are much alike, so an A that is rounded to 16 bits can have negative eigenvalues below -1.
+    Real keys are much alike, so an A in 16 bits can have eigenvalues below -1. In fp32, I + A is always positive
+    definite, and nothing has to wait for the device to confirm that.
     """
-    weights = beta.sqrt().mT[..., None]
-    k, v = (torch.mul(x.transpose(1, 2), weights, out=x.new_empty(x.transpose(1, 2).shape)) for x in (k, v))
     b = (v.mT @ k).float()
     k = k.float()
-    return k.mT @ k, b
-
-
-def _solve(a: Tensor, b: Tensor) -> _Update:
-    """(I + A)^-1, and B times that. I + A is positive definite, so nothing waits for the device to confirm it."""
+    a = k.mT @ k
     identity = torch.eye(a.shape[-1], device=a.device)
     lower = torch.linalg.cholesky_ex(a.add(a.mT).mul_(0.5).add_(identity)).L
     inverse_lower = torch.linalg.solve_triangular(lower, identity.expand_as(lower), upper=False)

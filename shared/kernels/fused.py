@@ -117,6 +117,24 @@ class FusedKernels(Kernels):
         rowwise.swiglu[(len(gate),)](gate, value, *out, **_row_launch(gate))
         return out
 
+    def silu_heads(self, x: Tensor, unit: bool, taps: Tensor | None = None, gains: Tensor | None = None) -> Tensor:
+        frames, rows, heads, width = x.shape
+        out = x.new_empty(frames, heads, rows, width)
+        reach = 0 if taps is None else len(taps) // 2
+        at_once = 16
+        # Frames run fastest, so that a tile's neighbours in time are read while the cache still has them.
+        rowwise.silu_heads[(frames * heads * triton.cdiv(rows, at_once),)](
+            x, taps, gains, out, frames, rows, heads, unit, reach, width, triton.next_power_of_2(width), at_once
+        )
+        return out
+
+    def gated_head_rms(self, x: Tensor, weight: Tensor, gate: Tensor, encoding: Encoding) -> Rows:
+        if len(weight).bit_count() != 1:
+            return super().gated_head_rms(x, weight, gate, encoding)
+        out = _rows_like(x, encoding)
+        rowwise.gated_head_rms[(len(x),)](x, weight, gate, *out, len(weight), **_row_launch(x))
+        return out
+
     def scaled_matmul(
         self, x: Rows, weight: Rows, bias: Tensor | None, out: Tensor, lora: LowRank | None = None
     ) -> Tensor:

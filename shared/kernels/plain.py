@@ -157,6 +157,30 @@ class Kernels:
         """SiLU of `gate`, times `value`, as a linear's input."""
         return quantise(F.silu(gate.float() if encoding.dtype in LARGEST else gate).mul_(value), *encoding)
 
+    def silu_heads(self, x: Tensor, unit: bool, taps: Tensor | None = None, gains: Tensor | None = None) -> Tensor:
+        """SiLU of [frames, rows, heads, width], as [frames, heads, rows, width]. `unit` scales each to length 1.
+
+        `taps` [taps, heads, width] first mixes each frame with its neighbours, with zeros beyond the ends.
+        `gains` [frames, rows, heads] multiplies the result.
+        """
+        mixed = x
+        if taps is not None:
+            reach = len(taps) // 2
+            mixed = x * taps[reach]
+            for shift in range(1, reach + 1):
+                mixed[shift:].addcmul_(x[:-shift], taps[reach - shift])
+                mixed[:-shift].addcmul_(x[shift:], taps[reach + shift])
+        out = F.normalize(F.silu(mixed), dim=-1, eps=EPSILON) if unit else F.silu(mixed)
+        del mixed
+        if gains is not None:
+            out *= gains[..., None]
+        return out.to(x.dtype).transpose(1, 2).contiguous()
+
+    def gated_head_rms(self, x: Tensor, weight: Tensor, gate: Tensor, encoding: Encoding) -> Rows:
+        """An RMS norm of each head, times the sigmoid of `gate`, as a linear's input."""
+        normed = F.rms_norm(x.view(len(x), -1, len(weight)).float(), weight.shape, weight.float(), EPSILON)
+        return quantise(normed.flatten(1).mul_(gate.sigmoid()), *encoding)
+
     def scaled_matmul(
         self, x: Rows, weight: Rows, bias: Tensor | None, out: Tensor, lora: LowRank | None = None
     ) -> Tensor:

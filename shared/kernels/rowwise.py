@@ -148,6 +148,49 @@ def swiglu(Gate, Value, Out, Scale, ROTATION: tl.constexpr, WIDTH: tl.constexpr,
     _store_row(x, Out, Scale, row, columns, WIDTH, ROTATION)
 
 
+@triton.jit(do_not_specialize=["frames", "rows"])
+def silu_heads(
+    X, Taps, Gains, Out, frames, rows, HEADS: tl.constexpr, UNIT: tl.constexpr, REACH: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """`Kernels.silu_heads`, for `ROWS` rows of one frame and head."""
+    program = tl.program_id(0).to(tl.int64)
+    frame = program % frames
+    head = program // frames % HEADS
+    row = program // (frames * HEADS) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, BLOCK)[None, :]
+    is_real = (row < rows) & (columns < WIDTH)
+
+    x = tl.zeros((ROWS, BLOCK), tl.float32)
+    for tap in tl.static_range(2 * REACH + 1):
+        source = frame + tap - REACH
+        is_there = is_real & (source >= 0) & (source < frames)
+        term = tl.load(X + ((source * rows + row) * HEADS + head) * WIDTH + columns, is_there, 0.0).to(tl.float32)
+        if Taps is not None:
+            term *= _load_row(Taps, (tap * HEADS + head) * WIDTH, columns, WIDTH)
+        x += term
+    x *= tl.sigmoid(x)
+    if UNIT:
+        x /= tl.maximum(tl.sqrt(tl.sum(x * x, 1, keep_dims=True)), EPSILON)
+    if Gains is not None:
+        x *= tl.load(Gains + (frame * rows + row) * HEADS + head, row < rows, 0.0).to(tl.float32)
+    tl.store(Out + ((frame * HEADS + head) * rows + row) * WIDTH + columns, x.to(Out.dtype.element_ty), is_real)
+
+
+@triton.jit
+def gated_head_rms(
+    X, Weight, Gate, Out, Scale, ROTATION: tl.constexpr, HEAD: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
+    """`Kernels.gated_head_rms`, for heads whose width is a power of two."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    heads = _load_row(X, row * WIDTH, columns, WIDTH).reshape(BLOCK // HEAD, HEAD)
+    heads *= tl.rsqrt(tl.sum(heads * heads, 1, keep_dims=True) / HEAD + EPSILON)
+    heads *= tl.load(Weight + tl.arange(0, HEAD)).to(tl.float32)[None, :]
+    x = heads.reshape(BLOCK) * tl.sigmoid(_load_row(Gate, row * WIDTH, columns, WIDTH))
+    _store_row(x, Out, Scale, row, columns, WIDTH, ROTATION)
+
+
 @triton.jit
 def activate(X, Out, Scale, ROTATION: tl.constexpr, GELU: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """Quantises a row, after a GELU if asked."""

@@ -90,11 +90,13 @@ class _Inputs:
         kernels.add(residual, self.branch, self.gate, None)
         kernels.add_low_rank(with_lora, self.narrow, self.up)
         terms = [term.view(-1, 96).to(dtype, copy=True) for term in (x, self.branch)]
+        frames = self.branch.view(7, 37, -1, 128)
         return {
             "a residual": residual,
             "a LoRA": with_lora,
             "a rotary embedding": kernels.rms_rope(x.to(dtype, copy=True), weight, self.rope),
             "a norm of each head": kernels.head_rms_rope(x.to(dtype, copy=True), weight[:128], self.head_rope, EPSILON),
+            "a SiLU of each head": kernels.silu_heads(frames, True, frames[0, :5], frames[..., 0].contiguous()),
             "a SiLU": kernels.sum_rms_silu(terms, self.bias[0, :96].to(dtype), weight[:96].to(dtype), keep=True),
             **self.linear_inputs(kernels, Encoding(dtype)),
             **{f"weights in {name}": kernels.unpack(matrix, dtype).float() for name, matrix in self.packed.items()},
@@ -109,6 +111,7 @@ class _Inputs:
             ),
             "an RMS norm": kernels.norm(self.x, self.weight, self.bias, None, encoding, rms_epsilon=EPSILON),
             "a SwiGLU": kernels.swiglu(x, self.branch, encoding),
+            "a gated norm": kernels.gated_head_rms(x, self.weight[0, :128], self.branch, encoding),
             "a GELU": kernels.gelu(x, encoding),
             "attention to text": kernels.attend_contexts(x, self.weight[0], [self.text], encoding),
         }

@@ -22,7 +22,7 @@ from models.h3.transformer import Sparse
 from models.h3.transformer_files import read_config, read_time_path
 from models.h3.vdn import VdnWindows
 from models.h3.vdn_files import check_branch, joined_shapes, stored_shapes
-from models.h3.vdn_linear import _solve, _statistics
+from models.h3.vdn_linear import _solve
 from reelwright import Job
 from reelwright.job.settings import CardSettings
 from reelwright.render.disk_caches import block_cache
@@ -163,9 +163,9 @@ def test_the_8_bit_path_stays_near_the_formulas(tiny_h3, files):
 
 
 def test_keys_that_are_much_alike_are_still_solved_in_bf16():
-    k = F.normalize(torch.randn(128) + 0.01 * torch.randn(1, 1008, 2, 128), dim=-1).bfloat16()
-    a, b = _statistics(k, k, torch.rand(1, 1008, 2).bfloat16())
-    assert relative_error(_solve(a.clone(), b).transition, (torch.eye(128) + a.double()).inverse()) < 1e-3
+    k = F.normalize(torch.randn(128) + 0.01 * torch.randn(1, 2, 1008, 128), dim=-1).bfloat16()
+    expected = (torch.eye(128) + k.double().mT @ k.double()).inverse()
+    assert relative_error(_solve(k, k).transition, expected) < 1e-3
 
 
 def test_the_trial_of_the_mode_passes():

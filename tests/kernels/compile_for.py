@@ -66,6 +66,9 @@ def launch_block_operations(capability, everything):
     if everything:
         hidden, groups = torch.zeros(4, 14336, dtype=half), torch.zeros(4, dtype=torch.int64)
         kernels.norm(x, x, x, groups, encodings[-1], x.to(half), x, rms_epsilon=1e-5)
+        frames = torch.zeros(6, 20, 8, 128, dtype=half)
+        kernels.silu_heads(frames, True, frames[0, :5], frames[..., 0].contiguous())
+        kernels.gated_head_rms(x.to(half), torch.ones(128), x.to(half), encodings[-1])
         kernels.swiglu(hidden, hidden, encodings[-1])
         kernels.head_rms_rope(torch.zeros(4, 7168, dtype=half), torch.ones(128), torch.zeros(4, 48, 2), 1e-5)
     kernels.rms_rope(x.to(half), table, torch.zeros(4, 64, 2))

@@ -126,3 +126,17 @@ def test_the_norm_and_rope_of_each_head_match_their_twin(fused, device, heads, w
     angles = torch.randn(5, pairs, device=device)
     rest = weight, torch.stack((angles.cos(), angles.sin()), -1), 1e-5
     assert relative_error(fused.head_rms_rope(x.clone(), *rest), Kernels().head_rms_rope(x.clone(), *rest)) < 1e-5
+
+
+@pytest.mark.parametrize(("frames", "width", "unit"), [(4, 128, True), (2, 96, False)])
+def test_the_silu_of_each_head_matches_its_twin(fused, device, frames, width, unit):
+    x, taps = torch.randn(frames, 19, 2, width, device=device), torch.randn(5, 2, width, device=device)
+    for rest in ((), (taps, torch.rand(frames, 19, 2, device=device))):
+        assert relative_error(fused.silu_heads(x, unit, *rest), Kernels().silu_heads(x, unit, *rest)) < 1e-5
+
+
+def test_the_gated_norm_of_each_head_matches_its_twin(fused, device, dtype):
+    x, gate = torch.randn(2, 3, 768, device=device)
+    rest = torch.randn(128, device=device), gate, Encoding(dtype, 256 if dtype == torch.int8 else 1)
+    ours, theirs = (kernels.gated_head_rms(x, *rest).float() for kernels in (fused, Kernels()))
+    assert relative_error(ours, theirs) < 2 * LIMITS[dtype]

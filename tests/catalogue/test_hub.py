@@ -1,5 +1,6 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ from published import publish
 from safetensors.torch import save
 from stand_in_hub import StandInHub
 
+from models.registry import FAMILIES
 from reelwright import UserError
 from reelwright.catalogue.definition import bundled_files, read_definition
 from reelwright.catalogue.model import find_model
@@ -143,3 +145,25 @@ def test_a_presets_lora_is_announced_downloaded_and_checked(cli, hub, grey_rende
     assert Path(line["job"]["loras"][0]["path"]).read_bytes() == lora(64)
     assert "width 256" in run("wide")["error"]
     assert len(grey_renderer.prompts) == 1
+
+
+@pytest.mark.slow
+def test_the_first_run_of_h3_fetches_nothing_before_its_licence_and_then_only_comfyuis_set(cli, server, tmp_path):
+    from tools.random_h3_comfy import FILES, write_comfy_set
+
+    parts = write_comfy_set(tmp_path / "published", full_size=False)
+    tokenizer = parts.pop("tokenizer") / "tokenizer.json"
+    server.repos["MiniMaxAI/MiniMax-H3"] = {
+        "tokenizer/tokenizer.json": tokenizer.read_bytes(),
+        "vae/config.json": b"{}",
+    }
+    server.repos["Comfy-Org/MiniMax-H3"] = {FILES[part]: path.read_bytes() for part, path in parts.items()}
+    sizes = asdict(FAMILIES["h3"].read_config(parts["transformer"]))
+    Path("tiny.json").write_text(json.dumps({"base": "minimax-h3", "transformer": sizes}))
+    job = ["a cat", "--model", "tiny.json", "--size", "32x32", "--frames", 22, "--steps", 1, "--precision", "int8"]
+
+    assert cli("generate", *job)[0] != 0
+    assert not server.requests
+    status, [line] = cli("generate", *job, "--accept-licence", "minimax-h3")
+    assert (status, line["error"]) == (0, None)
+    assert set(server.fetched()) == {"tokenizer.json", *(path.name for path in parts.values())}

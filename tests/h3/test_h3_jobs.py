@@ -1,6 +1,7 @@
 """H3 through the application: its licence, its limits, its plan, and the sound in its videos."""
 
 import json
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,9 +13,14 @@ from models.h3.runtime import SoundVae
 from models.h3.text import TextEncoder
 from models.h3.transformer import H3Transformer
 from reelwright import Engine, Job
+from reelwright.bench.blocks import check_blocks
+from reelwright.bench.clips import prepare_clip
 from reelwright.catalogue.licence import LicenceNotAccepted
 from reelwright.cli.main import commands
 from reelwright.job.settings import CardSettings, save_settings
+from reelwright.queue.lease import Lease
+from reelwright.queue.store import Queue
+from reelwright.queue.worker import QueueWorker
 from reelwright.render import resume
 from reelwright.runner import Runner
 from shared.errors import Cancelled, UserError
@@ -232,3 +238,32 @@ def test_a_batch_makes_h3_and_wan_clips_in_turn(tiny_h3, tiny_wan, tmp_path):
     result = CliRunner().invoke(commands, ["batch", str(tmp_path / "jobs.json"), *flags])
     assert result.exit_code == 0, result.output
     assert sorted(sound_of(video) is not None for video in tmp_path.glob("out/**/*.mp4")) == [False, True, True]
+
+
+@pytest.mark.slow
+def test_a_queued_job_is_delivered_with_its_sound(runner, tiny_h3, tmp_path):
+    queue = Queue()
+    queue.add(runner.prepare(job_of(tiny_h3, image=photo(tmp_path / "cat.png", (64, 32)))).job)
+    lease = Lease(queue)
+    worker = QueueWorker(lease, runner.settings)
+    worker.start(lease.claim())
+    worker.wait()
+    (video,) = tmp_path.glob("out/*.mp4")
+    assert sound_of(video).any()
+
+
+@pytest.mark.slow
+def test_streamed_blocks_give_the_frames_of_resident_ones(runner, tiny_h3):
+    task = runner.prepare(job_of(tiny_h3, format="png", precision="int8"))
+    resident = read_pngs(runner.run(task, Monitor()).output)
+    from_disk = replace(task.plan, memory=replace(task.plan.memory, resident=0, mapped=2))
+    assert np.array_equal(read_pngs(runner.run(task.with_plans([from_disk]), Monitor()).output), resident)
+
+
+@pytest.mark.slow
+def test_bench_measures_each_block_of_h3(runner, tiny_h3):
+    task = prepare_clip(runner, Job(model=str(tiny_h3), size="64x32", steps=3))
+    clip = runner.run(task, Monitor()).output
+    (errors,) = check_blocks(task, clip, [task.plan.backends], Monitor())
+    assert len(errors.blocks) == 2 * 3
+    assert 0 < errors.worst.error < 0.05

@@ -203,7 +203,9 @@ def run_job(folder: Path, scale: Scale) -> None:
         precision="int8",
         attention="int8",
     )
-    runner = Runner(Settings(device=scale.device, vram=8, ram=26, output_dir=str(folder), accept_licences=LICENCE.id))
+    runner = Runner(
+        Settings(device=scale.device, vram=8, ram=26, output_dir=str(folder), accept_licences=(LICENCE.id,))
+    )
     stages: set[str] = set()
 
     with _watching_ram() as peak:

@@ -95,7 +95,9 @@ class Denoiser:
         context = model.context(self.layout, self.prompt, self.keyframes)
         modulations = model.once.modulations([self.times(step.index) for step in steps])
         sparsity = self._sparsity
-        sparse = sparsity and Sparse(self._load_sparse(sparsity, self.layout, model.device), sparsity.dense_layers)
+        sparse = None
+        if sparsity:
+            sparse = Sparse(self._load_sparse(sparsity, self.layout, model.device), sparsity.dense_layers)
         for step, modulation in zip(steps, modulations, strict=True):
             if step.index < self.step:
                 continue

@@ -39,21 +39,9 @@ class FusedKernels(Kernels):
         self._capability = capability
 
     def add(self, x: Tensor, branch: Tensor, gate: Tensor | None, groups: Tensor | None) -> None:
-        rowwise.add_norm[(len(x),)](
-            x,
-            branch,
-            gate,
-            None,
-            None,
-            groups,
-            None,
-            None,
-            1,
-            _group_stride(gate),
-            0,
-            RMS_EPSILON=None,
-            **_row_launch(x),
-        )
+        stride = _group_stride(gate)
+        launch = {"RMS_EPSILON": None, **_row_launch(x)}
+        rowwise.add_norm[(len(x),)](x, branch, gate, None, None, groups, None, None, 1, stride, 0, **launch)
 
     def norm(
         self,

@@ -17,6 +17,7 @@ def theme() -> gr.themes.Base:
         button_secondary_background_fill="*neutral_100",
         button_secondary_background_fill_hover="*neutral_200",
         button_large_text_size="*text_md",
+        checkbox_border_color_dark="*neutral_500",
         body_text_color_subdued="*neutral_500",
     )
 

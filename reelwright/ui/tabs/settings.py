@@ -118,5 +118,6 @@ def _measurements(shell: Shell) -> None:
 
 def _diagnosis(app: AppState) -> str:
     report = read_report(app.runner.machine)
-    rows = markup.table([HEADINGS, *report.table()])
+    columns = [column for column in zip(HEADINGS, *report.table(), strict=True) if any(column[1:])]
+    rows = markup.table(list(zip(*columns, strict=True)))
     return markup.join([tag("p", report.summary()), rows, markup.notes([report.software()])])

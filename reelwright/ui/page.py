@@ -20,7 +20,8 @@ def build_page(app: AppState) -> gr.Blocks:
             opener = restore.opener()
             if app.path_policy.is_remote:
                 # Everyone logs in under one name, and Gradio's default would log all of them out.
-                gr.HTML(tag("a.rw-button", "Log out", href="logout?all_session=false"), elem_id="log-out")
+                link = tag("a.rw-button", "Log out", href="logout?all_session=false")
+                gr.HTML(link, apply_default_css=False, elem_id="log-out")
         shell = Shell(app, page)
 
         with shell.tab["generate"]:

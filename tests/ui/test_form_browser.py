@@ -60,7 +60,7 @@ def test_the_form_survives_a_reload_and_the_network_and_a_double_click_acts_once
     assert waiting(queue) == []
 
     page.locator("#generate").dblclick(delay=150)
-    expect(page.locator("#said")).to_contain_text("is in the queue")
+    expect(page.locator("#said")).to_contain_text("Queued as job")
     settled(page)
     (job,) = waiting(queue)
     assert (job["prompt"], job["frames"], Path(job["image"]).name) == (HTML, 33, "photo.png")

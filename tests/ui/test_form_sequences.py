@@ -134,6 +134,8 @@ def seen_by(user):
     for key in ("seed", "size", "output_fps", "strength"):
         if user.find(f"f-0-{key}") is not None and user.value(key) and not user.shots():
             view[key] = user.value(key)
+    if rounded := re.search(rf"Size {view.get('size')} became (\d+x\d+)", user.text("notices")):
+        view["size"] = rounded[1]
     view["name"] = user.value("name")
     view["keep_source"] = user.find("f-0-keep_source") is not None and user.value("keep_source") == "on"
     if shape := user.value("shape"):

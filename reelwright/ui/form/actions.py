@@ -307,7 +307,7 @@ class Editor:
 
     def _submit(self, ticket: str, jobs: list[Job]) -> None:
         first, *others = self._presses.submit_once(self.app, ticket, jobs)
-        self.said = f"Jobs {first} to {others[-1]} are in the queue." if others else f"Job {first} is in the queue."
+        self.said = f"Queued as jobs {first} to {others[-1]}." if others else f"Queued as job {first}."
 
 
 def _uploaded(path: str) -> Path:

@@ -21,6 +21,8 @@ _SENTENCES = {
     r"Input should be less than or equal to": "Give at most",
     r"Input should be greater than": "Give more than",
     r"Input should be a valid boolean, unable to interpret input": "Choose on or off",
+    r"Input should be a valid string, unable [^,]*": "Give text without a broken character",
+    r"Unable to parse input string as an integer, exceeded maximum size": "Give a smaller number",
     r"(String|Tuple|Value) should have at most": "Give at most",
     r" after validation": "",
     r"^shot (?=\d+:)": "Shot ",
@@ -41,11 +43,12 @@ _SETTINGS = {"model_folders": "Model folders"}
 
 # A quoted name, a path and a template's field are the user's own text, which stays as it is.
 _USERS_TEXT = re.compile(r"""("[^"]*"|(?<!\w)'[^']*'(?!\w)|\S*[/\\{]\S*)""")
+_ITEM = re.compile(r"(?:^|(?<= ))([a-z_]+)\.(\d+)(?:\.(\w+))?(?=:| is missing)")  # a list's item, like loras.0.path
 _FLAG = re.compile(r"(?<![\w-])--([a-z]+(?:-[a-z]+)*)")
 _COMPOUND_KEY = re.compile(r"(?<![\w.-])[a-z]+(?:_[a-z]+)+(?![\w-]|\.\w)")
 # A key of one word, like image, is also plain English. It is a key only in these places.
 _PLAIN_KEY = re.compile(
-    r"(?:^|(?<=[.:] ))[a-z]+(?=:|\.\d+\S*:| is | has | and | \d| would )"
+    r"(?:^|(?<=[.:] ))[a-z]+(?=:| is | has | and | \d| would )"
     r"|(?:(?<=Give )|(?<=takes no )|(?<=shape of )|(?<=because )|(?<=Leave )|(?<=Set ))[a-z]+\b"
 )
 
@@ -62,9 +65,16 @@ def on_page(message: str) -> str:
 
 
 def _reworded(text: str) -> str:
+    text = _ITEM.sub(_place_of_item, text)
     text = _COMPOUND_KEY.sub(_control_of_key, text)
     text = _PLAIN_KEY.sub(_control_of_key, text)
     return _FLAG.sub(_control_of_flag, text)
+
+
+def _place_of_item(match: re.Match[str]) -> str:
+    key, index, within = match.groups()
+    place = f"LoRA {int(index) + 1}" if key == "loras" else f"{label(key)}, value {int(index) + 1}"
+    return f"{place}, {within}" if within else place
 
 
 def _control_of_key(match: re.Match[str]) -> str:

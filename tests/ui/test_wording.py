@@ -32,6 +32,8 @@ REWORDED_WITH_THEIR_SENTENCE = ("--accept-licence", "--dry-run", "--card")
         ),
         ('image: "end_image --seed.png" is damaged.', 'Start image: "end_image --seed.png" is damaged.'),
         ("Put it in /home/ann/model_low/ or end_image.png", "Put it in /home/ann/model_low/ or end_image.png"),
+        ("skip_span.1 is missing.", "Skip span, value 2 is missing."),
+        ("loras.0.strength: Give a finite number.", "LoRA 1, strength: Give a finite number."),
         ("WanGP settings applied: negative_prompt, seed.", "WanGP settings applied: negative_prompt, seed."),
     ],
 )

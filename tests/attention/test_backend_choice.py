@@ -47,7 +47,8 @@ def only_triton(fake, monkeypatch):
 
 
 def job(**changes):
-    return SimpleNamespace(**{"attention": "auto", "precision": "auto", "quality": "fast"} | changes)
+    defaults = {"attention": "auto", "precision": "auto", "quality": "fast", "driving_video": None}
+    return SimpleNamespace(**defaults | changes)
 
 
 def choose(job, machine):

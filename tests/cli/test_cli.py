@@ -171,12 +171,17 @@ def test_every_listed_preset_and_model_can_be_planned(cli):
     assert {"draft", "mine"} <= set(presets)
     assert models["demo"]["download_bytes"] == 0 < models["wan2.1-t2v-14b"]["download_bytes"]
     Image.new("RGB", (96, 64)).save("start.png")
+    Path("dance").mkdir()
+    for frame in range(5):
+        Image.new("RGB", (96, 64)).save(f"dance/{frame}.png")
     jobs = [{"preset": name} for name in presets] + [{"model": id} for id in models]
     for job in jobs:
-        if re.search(r"-(i2v|flf2v)", str(job)):
+        if re.search(r"-(i2v|flf2v|inp)", str(job)):
             job |= {"image": "start.png", "end_image": "start.png"}
         elif job.get("preset", "").startswith("svi"):
             job["image"] = "start.png"
-    flags = ["--prompt", "x", "--dry-run"]
+        elif "animate" in str(job):
+            job |= {"image": "start.png", "driving_video": "dance"}
+    flags = ["--prompt", "x", "--dry-run", "--accept-licence", "minimax-h3"]
     _, lines = cli("batch", write("all.json", jobs), *flags)
     assert [line["error"] for line in lines] == [None] * len(jobs)

@@ -31,7 +31,8 @@ FLAGS = {
     "compare": f"TEXT {RUNNING.replace('repeat', '')} sweep",
     "batch": f"FILES {RUNNING} again skip-made sweep ray ray-workers card system",
     "doctor": f"{MACHINE} again",
-    "bench": f"{MACHINE} dry-run model preset lora loras lora-high lora-low prompt image size frames steps",
+    "bench": f"{MACHINE} dry-run model preset lora loras lora-high lora-low prompt image size frames steps "
+    "driving-video",
     "models": "json model-folder model-folders download-dir remove dry-run",
     "download": "NAME json model-folder model-folders download-dir model precision quality device verify dry-run "
     + LICENCE,

@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
-from safetensors import SafetensorError
 from torch.nn import functional as F
 
 from shared.attention.shield import attention_packages_hidden
 from shared.control.pixels import as_rgb, canvas_size, standardised
 from shared.errors import UserError
+from shared.weights.checkpoint import map_tensors
 
 _SHORT_SIDE = 518  # at which the network was trained
 
@@ -20,15 +20,18 @@ class DepthMaps:
 
     def __init__(self, folder: Path, device: str) -> None:
         with attention_packages_hidden():
-            from transformers import DepthAnythingForDepthEstimation
+            from transformers import DepthAnythingConfig, DepthAnythingForDepthEstimation
 
+        tensors = {name: tensor.clone() for name, tensor in map_tensors(folder).items()}
         try:
+            config = DepthAnythingConfig.from_json_file(folder / "config.json")
+            # Given no path, this opens no file. It renames the tensors to suit the installed version of transformers.
             network, report = DepthAnythingForDepthEstimation.from_pretrained(
-                folder, dtype=torch.float32, local_files_only=True, output_loading_info=True
+                None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True
             )
             if report["missing_keys"]:  # transformers would fill them with random values
                 raise ValueError(f"it lacks {min(report['missing_keys'])}")
-        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        except (OSError, ValueError, RuntimeError) as error:
             raise UserError(
                 f'"{folder}" is damaged, or is not Depth Anything V2 ({error}). Delete it, and run again.'
             ) from error

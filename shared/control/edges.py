@@ -1,6 +1,5 @@
 """Draws a frame as dark lines on white, with the network behind VACE's "scribble": Informative Drawings."""
 
-import pickle
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +9,7 @@ from torch.nn import functional as F
 
 from shared.control.pixels import as_rgb
 from shared.errors import UserError
+from shared.weights.checkpoint import map_tensors
 
 _BLOCKS = 3
 # The layers, under their names in the file.
@@ -25,15 +25,10 @@ class LineDrawings:
     """The network in a PyTorch file. Call it with a frame whose sides are multiples of 4."""
 
     def __init__(self, file: Path, device: str) -> None:
-        try:
-            stored = torch.load(file, map_location="cpu", weights_only=True)
-            if set(stored) != {f"{layer}.{kind}" for layer in _LAYERS for kind in ("weight", "bias")}:
-                raise ValueError("it holds other layers")
-        except (OSError, ValueError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-            raise UserError(
-                f'"{file}" is damaged, or is not the line-drawing network of that name. Delete it, and run again.'
-            ) from error
-        self._tensors = {name: tensor.to(device, torch.float32) for name, tensor in stored.items()}
+        stored = map_tensors(file)
+        if set(stored) != {f"{layer}.{kind}" for layer in _LAYERS for kind in ("weight", "bias")}:
+            raise UserError(f'"{file}" is not the line-drawing network of that name. Delete it, and run again.')
+        self._tensors = {name: tensor.to(device, torch.float32, copy=True) for name, tensor in stored.items()}
         self._device = device
 
     @torch.inference_mode()

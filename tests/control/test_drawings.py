@@ -1,5 +1,7 @@
 """Keypoints, skeletons, depth, edges, grey and masks, against their authors' recorded outputs and plain formulas."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -98,7 +100,7 @@ def test_a_skeleton_stays_in_place_at_any_size(size):
 def test_edges_and_grey_are_those_of_vaces_own_code():
     torch.save(stand_ins.line_drawing_weights(), "lines.pth")
     frame = waves((48, 32))
-    for ours, name in ((LineDrawings("lines.pth", "cpu")(frame), "edges"), (pixels.grey(frame), "grey")):
+    for ours, name in ((LineDrawings(Path("lines.pth"), "cpu")(frame), "edges"), (pixels.grey(frame), "grey")):
         np.testing.assert_allclose(ours.astype(int), pixels.as_rgb(THEIRS[name]), atol=1)
 
 
@@ -120,7 +122,7 @@ def test_depth_is_that_of_transformers_pipeline_stretched_so_that_near_is_white(
 def test_another_network_under_the_same_name_is_refused():
     torch.save({"conv.weight": torch.zeros(1)}, "lines.pth")
     with pytest.raises(UserError, match="not the line-drawing network"):
-        LineDrawings("lines.pth", "cpu")
+        LineDrawings(Path("lines.pth"), "cpu")
 
 
 @given(arrays(bool, array_shapes(min_dims=2, max_dims=2, max_side=12)), st.integers(0, 14))

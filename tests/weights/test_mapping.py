@@ -1,4 +1,5 @@
 import mmap
+import re
 import sys
 from pathlib import Path
 
@@ -33,7 +34,7 @@ def test_the_product_uses_no_loader_that_maps_copy_on_write():
     root = Path(__file__).parents[2]
     for file in (file for package in ("shared", "models", "reelwright") for file in (root / package).rglob("*.py")):
         source = file.read_text(encoding="utf-8")
-        assert not [name for name in ("safe_open", "load_file", "torch.load(", "from_pretrained(") if name in source]
+        assert not re.findall(r"safe_open|load_file|torch\.load\(|from_pretrained\((?!\s*None,)", source), file
 
 
 def test_small_cache_entries_may_be_written_to(tmp_path):

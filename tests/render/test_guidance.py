@@ -100,10 +100,14 @@ def test_only_the_negative_pass_skips_layers(pair, together):
     )
 
 
+def adjustments_of(call):
+    return next(argument for argument in call if isinstance(argument, Adjustments))
+
+
 def test_layers_are_skipped_within_their_span(make, spy):
     calls = spy(WanTransformer, "predict")
     make("t2v", steps=5, frames=1, skip_layers=[2], skip_span=(0.2, 0.8))
-    assert [call[-2].skip_layers for call in calls] == [(), (2,), (2,), (2,), ()]
+    assert [adjustments_of(call).skip_layers for call in calls] == [(), (2,), (2,), (2,), ()]
 
 
 def test_riflex_slows_the_sixth_frequency_of_time_to_less_than_a_turn():
@@ -117,7 +121,7 @@ def test_riflex_says_when_the_window_is_too_short_for_it(make, spy, frames, acts
     grid, monitor, calls = ((frames + 3) // 4, 1, 1), Monitor(), spy(WanTransformer, "predict")
     assert torch.equal(*(rope_table(grid, 128, torch.device("cpu"), riflex) for riflex in (False, True))) != acts
     make("t2v", monitor, riflex=True, frames=frames, size="16x16", steps=1, guidance=1)
-    assert calls[0][-2].riflex
+    assert adjustments_of(calls[0]).riflex
     assert any("riflex has no effect" in notice for notice in monitor.notices) != acts
 
 

@@ -65,8 +65,8 @@ def test_a_photo_that_is_edited_in_place_is_encoded_again(runner, job_for, saved
 def test_a_later_prompt_that_gives_nan_does_not_fail_this_job(runner, job_for, monkeypatch):
     encode_all = TextEncoder.encode_all
 
-    def spoiled(encoder, prompts, on_layer):
-        encoded = zip(prompts, encode_all(encoder, prompts, on_layer), strict=True)
+    def spoiled(encoder, prompts, *rest):
+        encoded = zip(prompts, encode_all(encoder, prompts, *rest), strict=True)
         return [(rows * torch.nan if prompt == "a dog" else rows, dropped) for prompt, (rows, dropped) in encoded]
 
     monkeypatch.setattr(TextEncoder, "encode_all", spoiled)

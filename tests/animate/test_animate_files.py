@@ -64,6 +64,7 @@ PUBLISHED = [
     ("wan_animate_2_bf16_distillation.safetensors", "official", "BF16", DISTILLED),
     ("wan_animate_2_distill_int8_convrot.safetensors", "comfy", "rotated I8", DISTILLED),
     ("Wan2.2-Animate-2-14B-Q4_K_M.gguf", "i2v", "Q4_K", BASE),
+    ("Wan-Animate-2-14B-TURBO-Q4_K_M.gguf", "i2v", "Q4_K", DISTILLED),
     pytest.param("wan_animate_2_int8_convrot.safetensors", "comfy", "rotated I8", BASE, marks=pytest.mark.slow),
     pytest.param("wan2.2_animate2_14B_mbf16.safetensors", "official", "BF16", BASE, marks=pytest.mark.slow),
     pytest.param(

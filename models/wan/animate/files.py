@@ -22,6 +22,7 @@ TITLES = {BASE: "Animate 2", DISTILLED: "distilled Animate 2", EITHER: "Animate 
 _OWN_TENSOR = re.compile(r"blocks\.0\.(block\.|self_attn\.to_q\.)")  # in the official naming, and in that of Diffusers
 _COMFY_MODEL_TYPE = re.compile(r'"model_type"\s*:\s*"animate2"')
 _NAMES_ANIMATE = re.compile(r"animate[\W_]?2(?![\d]|d\b|d_)")
+_NAMES_DISTILLED = re.compile(r"distil|turbo")  # the usual GGUF copies say TURBO
 _NAMES_BASE = re.compile(r"(?<![a-z])base(?![a-z])")
 _NAMES_I2V = re.compile(r"i2v|image2video")
 _NAMES_RELIGHTING = re.compile(r"animate.*relight")
@@ -40,7 +41,7 @@ def animate_kind(path: Path, config: TransformerConfig, header: Header | None = 
     is_named = bool(_NAMES_ANIMATE.search(name))
     if not is_named and not _is_marked(header or read_header(path)):
         return None
-    if "distil" in name:
+    if _NAMES_DISTILLED.search(name):
         return DISTILLED
     return BASE if is_named or _NAMES_BASE.search(name) else EITHER
 
@@ -73,7 +74,8 @@ def check_kind(path: Path, config: TransformerConfig, conditioning: str) -> None
     elif kind in CONDITIONINGS and kind != conditioning:
         raise UserError(
             f'"{path}" is {TITLES[kind]} by its name, but the definition is for {TITLES[conditioning]}, which runs '
-            'differently. Choose the other as its "base", or rename the file: only the distilled one says "distilled".'
+            'differently. Choose the other as its "base", or rename the file: only the distilled one says "distilled" '
+            'or "turbo".'
         )
 
 

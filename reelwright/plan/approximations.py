@@ -45,11 +45,13 @@ def approximations_of(job: ResolvedJob, model: Model, backends: Backends) -> App
 
     notices = []
     if wants_cache and not cache:
-        way_out = f'Fit those of magcache with "{sys.executable} -m reelwright.calibrate"'
+        fitting = f'Fit those of magcache with "{sys.executable} -m reelwright.calibrate"'
+        # That command takes no driving video.
+        can_be_fitted = not job.driving_video and all(limit.key != "cache" for limit in model.spec.traits.limits)
         if job.cache != "auto":
-            raise UserError(f"cache: {model.id} has no constants for {job.cache}. {way_out}, or use --cache auto.")
-        can_have_one = all(limit.key != "cache" for limit in model.spec.traits.limits)
-        advice = f" {way_out}." if can_have_one else ""
+            way_out = f"{fitting}, or use --cache auto." if can_be_fitted else "Use --cache auto."
+            raise UserError(f"cache: {model.id} has no constants for {job.cache}. {way_out}")
+        advice = f" {fitting}." if can_be_fitted else ""
         notices.append(
             f'quality "turbo" finds no constants for a step cache of {model.id}, so every step runs.{advice}'
         )

@@ -154,6 +154,9 @@ def test_speed_ups_that_cannot_go_with_a_driving_video_give_way_or_are_refused()
     plan = plan_for("rtx4090", {"graphs": "on"}, model=BASE, quality="turbo", attention="auto")
     assert (plan.attention, plan.needs.graphs) == ("int8", False)
     assert any(notice.startswith("Graphs are off") for notice in plan.notices)
+    assert not any("calibrate" in notice for notice in plan.notices)  # which takes no driving video
+    with pytest.raises(UserError, match=r"no constants for magcache\. Use --cache auto"):
+        plan_for("rtx4090", cache="magcache")
     assert any("needs the log-sum-exp" in notice for notice in plan_for("rtx4090", attention="cudnn").notices)
     with pytest.raises(UserError, match="cannot run a driving video"):
         plan_for("rtx4090", {"offload": "mmgp"})

@@ -51,6 +51,9 @@ class Chooser:
         precision = self.precision if is_transformer else None
         suitable = _PREFERRED_ON_DISK.get(precision, ["full"])
         known = [chosen for source in sources for chosen in self._on_disk(part, source)]
+        with_path = [source.stored for source in sources if source.path]
+        if not is_transformer and "full" not in with_path:  # no download would be finer than a copy on disk
+            suitable = [*suitable, *with_path, *(chosen.stored for chosen in known)]
         if not any(chosen.stored in suitable for chosen in known):
             # An unreadable file may well be the best one, so neither a coarser one nor a download replaces it.
             self.library.require_readable(self._named_as(sources))

@@ -111,7 +111,7 @@ class Model:
         for part, chosen in self._chosen.items():
             check_or_repair(partial(self.spec.check_part, part, chosen.path), chosen.source, self.downloads, monitor)
         for lora in self.loras:
-            for notice in self.spec.inspect_lora(lora.location(self.downloads)).notices:
+            for notice in self.spec.inspect_lora(lora.location(self.downloads), self.locations["transformer"]).notices:
                 monitor.notice(notice)
         return self.locations
 

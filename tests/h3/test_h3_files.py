@@ -176,8 +176,11 @@ def test_the_tiny_quantised_set_is_whole(tmp_path):
 @pytest.mark.slow
 def test_comfyuis_default_set_has_the_published_sizes_and_loads_on_the_meta_device(tmp_path):
     parts = {part: tmp_path / name for part, name in FILES.items()}
+    counts = {}
     for part, tensors in comfy_set(full_size=True, device="meta").items():
         write_safetensors(parts[part], tensors)
+        counts[part] = len(tensors)
+    assert counts == dict(zip(WEIGHTS, (932, 2054, 562, 917), strict=True))  # as an owner of the files reports them
     published = dict(zip(WEIGHTS, (20_970_379_616, 15_687_142_551, 5_207_808_496, 605_254_808), strict=True))
     assert {part: parts[part].stat().st_size for part in WEIGHTS} == pytest.approx(published, rel=1e-4)
 

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from reelwright import Job
+from reelwright.runner import checked
 from shared.errors import UserError
 from shared.monitor import Monitor
 from shared.weights.mapping import map_as_stored
@@ -108,6 +109,20 @@ def test_a_lora_on_the_modulation_is_refused_with_a_pruned_file_before_it_loads(
         runner.prepare(job_of(model(transformer=pruned), loras=[str(lora)]))
 
 
+def test_and_so_is_one_that_has_just_been_downloaded(runner, layouts, model, tmp_path, monkeypatch):
+    full = load_file(layouts["comfy"]["transformer"])
+    pruned = saved(tmp_path / "pruned.safetensors", h3_layouts.pruned(full))
+    lora = {"repo": "someone/turbo", "path": "turbo.safetensors", "bytes": 1000}
+    task = runner.prepare(job_of(model(transformer=pruned), loras=[lora]))
+
+    def download(sources, folder, monitor):
+        saved(sources[0].location(folder), lora_on_every_matrix(full)[0])
+
+    monkeypatch.setattr("reelwright.catalogue.model.download", download)
+    with pytest.raises(UserError, match="this transformer is pruned"):
+        task.model.files(Monitor())
+
+
 def test_and_before_a_pruned_file_is_downloaded(runner, tmp_path):
     layer = "blocks.0.adaln_proj.linear"
     factors = {f"{layer}.lora_A.weight": torch.ones(1, 2688), f"{layer}.lora_B.weight": torch.ones(18 * 5376, 1)}
@@ -138,6 +153,11 @@ def test_comfyuis_default_set_is_found_where_it_lies(tmp_path):
         model = runner.prepare(Job(prompt="a cat", model=name, precision="int8")).model
         assert [source.path for source in model.missing_sources()] == ["tokenizer"]
         assert model.locations["text_encoder"] == models / FILES["text_encoder"]
+    # No finer encoder can be downloaded, so the quantised one serves every quality, and no notice promises another.
+    for options in ({"precision": "int8"}, {"precision": "bf16"}, {"quality": "exact"}):
+        model = checked(Job(prompt="a cat", model="minimax-h3", **options), runner.settings, "cpu")[1]
+        assert model.locations["text_encoder"] == models / FILES["text_encoder"]
+        assert "nvfp4" not in model.download_notice()
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from reelwright.job.record import read_record, recorded_job
 from reelwright.job.shots import requests_of
 from reelwright.job.values import MAX_OUTPUT_FPS, MAX_PIXELS, MAX_SIDE, sides_of
 from reelwright.resolve.media import ASPECT_TOLERANCE, aspect_error, examine
+from shared.attention.modes import WITH_OWN_FILES
 from shared.errors import UserError
 from shared.files import is_file
 from shared.folders import user_path
@@ -72,6 +73,8 @@ def _keys_that_hold(recorded: dict[str, Any], asked: dict[str, Any]) -> list[str
         keys += _FOR_ITS_MODEL
         if "loras" not in asked:
             keys += _FOR_ITS_LORAS
+            if recorded.get("attention") in WITH_OWN_FILES:  # the steps may suit only those files
+                keys.append("attention")
     return [key for key in keys if key in recorded]
 
 

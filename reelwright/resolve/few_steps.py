@@ -52,6 +52,12 @@ def few_step_notices(job: ResolvedJob, model: Model) -> list[str]:
             f'By its name, "{checkpoints[0]}" is distilled already, and "{loras[0]}" would distil it again. '
             "Leave out that LoRA, or the preset that adds it."
         )
+    has_own_files = job.attention in model.spec.traits.attention_parts
+    if loras and has_own_files and model.spec.sparse_defaults(job.attention).only_steps:
+        notices.append(
+            f'Attention "{job.attention}" brings a few-step LoRA of its own, and by its name, "{loras[0]}" would '
+            "distil the model again. Leave out that LoRA, or the preset that adds it."
+        )
     return notices + _stacking_notices(distilling)
 
 

@@ -16,6 +16,8 @@ _TRITON = "Install Triton and a C compiler, for an NVIDIA card from RTX 30 on"
 SPARSE = "sol", "radial", "sparge", "vsa", "sla", "veda", "vdn"
 # The sparse modes that have weights of their own, each with the layer that only a checkpoint trained with it has.
 TRAINED = {"vsa": "to_gate_compress", "sla": "proj_l"}
+# The sparse modes whose weights are files beside the checkpoint, so a job runs them only if it names the mode.
+WITH_OWN_FILES = "veda", "vdn"
 # Modes that other tools offer, and why we do not. A family that has weights for one of `SPARSE` does offer it.
 REFUSED = {
     "veda": "it needs a trained predictor of blocks, and none is published for these models",

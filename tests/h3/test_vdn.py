@@ -26,6 +26,7 @@ from models.h3.vdn_linear import _solve
 from reelwright import Job
 from reelwright.job.settings import CardSettings
 from reelwright.render.disk_caches import block_cache
+from reelwright.resolve.extension import with_source_record
 from reelwright.runner import Runner
 from shared.attention.sparse.method import Method
 from shared.attention.sparse.sparsity import Sparsity
@@ -35,7 +36,7 @@ from shared.kernels.int8_attention.scheme import BLOCK, RTX
 from shared.kernels.plain import Encoding, Kernels
 from shared.trial.sparse import try_sparse
 from shared.weights.precision import Precision
-from tests.h3.jobs import job_of, runner_in
+from tests.h3.jobs import job_of, photo, runner_in
 from tests.h3.test_h3_transformer import footprint_of, meta_block, peak_of_a_pass
 from tests.measures import psnr, read_pngs, relative_error
 from tests.memory.test_block_footprint import path  # noqa: F401 (a fixture)
@@ -211,6 +212,20 @@ def test_only_a_vdn_job_downloads_its_files(card):
 def test_a_job_that_the_weights_were_not_trained_for_is_refused_before_any_download(card, options, words):
     with pytest.raises(UserError, match=words):
         card.prepare(Job(prompt="a cat", preset="h3-vdn", **options))
+
+
+def test_a_second_few_step_lora_gets_a_notice(card):
+    job = Job(prompt="a cat", preset=["h3-turbo-8", "h3-vdn"])
+    assert any("would distil the model again" in notice for notice in card.prepare(job).notices)
+    assert not any("distil" in notice for notice in card.prepare(Job(prompt="a cat", preset="h3-veda")).notices)
+
+
+@pytest.mark.parametrize(("recorded", "kept"), [("vdn", "vdn"), ("veda", "veda"), ("sage", None)])
+def test_a_clip_is_extended_with_the_attention_that_its_steps_need(monkeypatch, tmp_path, recorded, kept):
+    record = {"job": {"prompt": "a cat", "model": "minimax-h3-full", "steps": 8, "attention": recorded}}
+    monkeypatch.setattr("reelwright.resolve.extension.read_record", lambda source: record)
+    job, _ = with_source_record(Job(continue_from=photo(tmp_path / "clip.png", (64, 32)), keep_source=True))
+    assert (job.steps, job.attention) == (8, kept)
 
 
 @pytest.mark.slow

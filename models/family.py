@@ -64,6 +64,9 @@ class Traits:
     attention_parts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     splits_among_ranks: bool = True  # several GPUs can share one clip
     overflows_fp16: bool = False
+    # In a picture's shape, it keeps the short side of its usual size, and not the area. It stretches a picture of
+    # another shape, so a preset's size follows the picture too.
+    keeps_short_side: bool = False
     licence: Licence | None = None
 
     @property

@@ -67,6 +67,7 @@ class H3Spec:
             attention_parts=_ATTENTION_PARTS,
             splits_among_ranks=False,
             overflows_fp16=True,
+            keeps_short_side=True,
             licence=LICENCE,
         )
 

@@ -1,7 +1,7 @@
 """A job's images and videos: whether its model takes them, whether they can be read, and what they imply."""
 
 from dataclasses import dataclass
-from math import isqrt
+from math import isqrt, sqrt
 from pathlib import Path
 from typing import Any
 
@@ -67,10 +67,10 @@ def implied_by_inputs(
     if key := next((key for key in _SETS_SIZE if key in inputs), None):
         width, height = inputs[key][0].size
         if "size" not in asked:
-            area = job.width * job.height
-            if key == "continue_from":
-                area = min(area, width * height)  # a small clip is continued at its own size
-            changes["size"] = shaped_like(width, height, area, model.definition.size_multiple)
+            usual = job.width, job.height
+            if key == "continue_from" and width * height < job.width * job.height:
+                usual = width, height  # a small clip is continued at its own size
+            changes["size"] = _size_in_shape((width, height), usual, model)
             notices.append(f"size is {changes['size']}, after the shape of {key} ({width}x{height}).")
         elif aspect_error((width, height), (job.width, job.height)) > ASPECT_TOLERANCE:
             advice = "All shots have one size." if is_later_shot else "Leave size out to follow it."
@@ -88,6 +88,15 @@ def implied_by_inputs(
                 "seconds to source for all."
             )
     return changes, notices
+
+
+def _size_in_shape(shape: tuple[int, int], usual: tuple[int, int], model: Model) -> str:
+    """The size of that shape which the model makes in place of the `usual` one."""
+    area, multiple = usual[0] * usual[1], model.definition.size_multiple
+    if not model.spec.traits.keeps_short_side:
+        return shaped_like(*shape, area, multiple)
+    scale = min(min(usual) / min(shape), sqrt(area / (shape[0] * shape[1])), MAX_SIDE / max(shape))
+    return "x".join(str(max(round(side * scale / multiple), 1) * multiple) for side in shape)
 
 
 def aspect_error(size: tuple[int, int], other: tuple[int, int]) -> float:

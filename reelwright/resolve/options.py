@@ -83,7 +83,7 @@ def _resolve_job(
     if asked.get("wildcards"):
         requests = _requests_with_prompts(with_wildcards_drawn(job, seed))
 
-    resolve_request = partial(_resolve_request, model, settings)
+    resolve_request = partial(_resolve_request, model, settings, bool(job.size))
     if asked.get("shots"):
         resolved, hub_loras, own_notices = resolve_shots(requests, seed, model, resolve_request)
     else:
@@ -117,8 +117,13 @@ def _requests_with_prompts(job: Job) -> list[Request]:
     return requests
 
 
-def _resolve_request(model: Model, settings: Settings, request: Request, fixed: dict[str, Any]) -> Resolved:
-    """Resolves one shot, or a job without shots. The options in `fixed` override those of the request."""
+def _resolve_request(
+    model: Model, settings: Settings, has_own_size: bool, request: Request, fixed: dict[str, Any]
+) -> Resolved:
+    """Resolves one shot, or a job without shots. The options in `fixed` override those of the request.
+
+    `has_own_size` says that the job gives a size itself, and not only through a preset.
+    """
     definition = model.definition
     asked = request.options | fixed
     if not asked.get("prompt"):
@@ -142,6 +147,8 @@ def _resolve_request(model: Model, settings: Settings, request: Request, fixed: 
         )
         wanted = wanted.model_copy(update={"frames": frames})
         asked["frames"] = frames
+    if model.spec.traits.keeps_short_side and not (has_own_size or is_later_shot):
+        asked.pop("size", None)  # a preset's size then gives way to a picture's shape, as the model's own does
     implied, input_notices = implied_by_inputs(wanted, asked, model, is_later_shot)
     wanted = wanted.model_copy(update=implied)
     wanted = wanted.model_copy(update={"window": values.get("window") or _default_window(wanted, model, bool(seconds))})

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from diffusers.modular_pipelines.minimax_h3.modular_pipeline import resolve_canvas_size
 
 from models.h3.family import LICENCE
 from models.h3.runtime import SoundVae
@@ -22,7 +23,7 @@ from reelwright.queue.lease import Lease
 from reelwright.queue.store import Queue
 from reelwright.queue.worker import QueueWorker
 from reelwright.render import resume
-from reelwright.runner import Runner
+from reelwright.runner import Runner, checked
 from shared.errors import Cancelled, UserError
 from shared.memory.plan import GIB
 from shared.monitor import Monitor
@@ -115,6 +116,33 @@ def test_lengths_and_sides_move_to_those_that_h3_can_make(runner, tiny_h3):
     task = runner.prepare(job_of(tiny_h3, frames=121, size="850x480"))
     assert (task.job.frames, task.job.size) == (124, "864x480")
     assert "frames 121 became 124: the model needs 17n + 5 frames." in task.notices
+
+
+@pytest.mark.parametrize("picture", [(192, 108), (108, 192), (100, 100), (160, 120), (90, 120), (400, 100)])
+def test_a_picture_gets_the_canvas_that_diffusers_gives_it(runner, tmp_path, picture):
+    height, width = resolve_canvas_size(*picture, canvas_multiple=32, short_edge=768, max_pixels=1344 * 768)
+    job = Job(prompt="a cat", model="minimax-h3", image=photo(tmp_path / "cat.png", picture))
+    assert checked(job, runner.settings, "cpu")[0].size == f"{width}x{height}"
+
+
+@pytest.mark.parametrize(
+    ("options", "size"),
+    [
+        ({"preset": "h3-turbo"}, "768x1344"),
+        ({"preset": "h3-turbo-8"}, "544x960"),
+        ({"preset": "h3-turbo-8", "shots": [{}, {}]}, "544x960"),
+        ({"preset": "h3-turbo-8", "size": "864x480"}, "864x480"),
+    ],
+)
+def test_an_upright_picture_is_stretched_to_the_jobs_own_size_but_not_to_a_presets(runner, tmp_path, options, size):
+    job = Job(prompt="a cat", image=photo(tmp_path / "cat.png", (108, 192)), **options)
+    assert checked(job, runner.settings, "cpu")[0].size == size
+
+
+def test_the_notice_of_a_negative_prompt_advises_nothing_that_h3_refuses(runner, tiny_h3):
+    notices = runner.prepare(job_of(tiny_h3, negative_prompt="blur")).notices
+    (notice,) = (notice for notice in notices if notice.startswith("negative_prompt has no effect"))
+    assert "nag_scale" not in notice
 
 
 @pytest.mark.parametrize("size", ["864x480", "1344x768"])

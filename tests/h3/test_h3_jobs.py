@@ -60,9 +60,20 @@ def likeness(sound, other):
 
 
 @pytest.mark.parametrize(
-    "command", [["generate", "a cat", "--model"], ["generate", "a cat", "--dry-run", "--model"], ["download"]]
+    "command",
+    [
+        ["generate", "a cat", "--model"],
+        ["generate", "a cat", "--dry-run", "--model"],
+        ["batch", "prompts.txt", "--model"],
+        ["compare", "a cat", "--sweep", "steps=4,8", "--model"],
+        ["bench", "--model"],
+        ["download"],
+        ["download", "--verify"],
+    ],
 )
-def test_nothing_is_fetched_or_planned_until_the_licence_is_accepted(command, monkeypatch):
+def test_nothing_is_fetched_or_planned_until_the_licence_is_accepted(command, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "prompts.txt").write_text("a cat")
     monkeypatch.setattr("shared.weights.hub.download", pytest.fail)
     monkeypatch.setattr("reelwright.catalogue.model.download", pytest.fail)
     result = CliRunner().invoke(commands, [*command, "minimax-h3"])
@@ -278,6 +289,19 @@ def test_a_queued_job_is_delivered_with_its_sound(runner, tiny_h3, tmp_path):
     worker.wait()
     (video,) = tmp_path.glob("out/*.mp4")
     assert sound_of(video).any()
+
+
+@pytest.mark.slow
+def test_a_queued_job_fails_if_the_licence_is_no_longer_accepted(runner, tiny_h3, tmp_path):
+    queue = Queue()
+    queue.add(runner.prepare(job_of(tiny_h3)).job)
+    lease = Lease(queue)
+    worker = QueueWorker(lease, runner_in(tmp_path / "out", accept_licences=()).settings)
+    entry = lease.claim()
+    worker.start(entry)
+    worker.wait()
+    assert "--accept-licence" in queue.get(entry.id).error
+    assert not list(tmp_path.glob("out/*.mp4"))
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import pytest
 from processes import ROOT
 
 from reelwright import Job
+from reelwright.queue.entry import first_prompt
 from tests.comfyui.test_comfyui import PLAIN, png
 from tests.finishing.finishing_files import music
 from tests.ui.form_user import User, lora, photo, video
@@ -88,6 +89,14 @@ def test_a_batch_file_is_queued_whole_and_a_job_without_a_model_takes_the_form(i
     user.press("Queue 2 jobs")
     assert [(job.prompt, job.steps, job.frames) for job in user.waiting()] == [("a blue square", 3, 17), ("a", 20, 17)]
     assert user.find("batch") is None
+
+
+@pytest.mark.parametrize("story", ["window_prompts", "shots"])
+def test_a_batch_keeps_its_own_prompts_and_its_number_of_videos(user, story):
+    user.receive(user.form.fill(Job.parse({"model": "demo", "repeat": 3, story: ["a red circle", "a red square"]})))
+    user.drop(written("night.json", [{"prompt": "a blue square"}, {"prompt": "a green square"}]))
+    user.press("Queue 2 jobs")
+    assert [first_prompt(job.given()) for job in user.waiting()] == ["a blue square", "a green square"]
 
 
 @pytest.mark.slow

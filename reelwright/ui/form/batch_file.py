@@ -3,6 +3,7 @@
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from reelwright.batch.expand import read_batch
 from reelwright.batch.read import BatchItem
@@ -77,10 +78,18 @@ def _checked(reading: Reading, item: BatchItem) -> Job:
     app.path_policy.check(job, app.settings)
     if "model" not in (asked := asked_for(job)):
         form = reading.first_job()
-        left_out = {key: value for key, value in beneath(form.given(), asked).items() if key not in asked}
-        job = Job.parse(layered(left_out, job.given()) | {"preset": [*form.presets, *job.presets] or None})
+        presets = [*form.presets, *job.presets]
+        job = Job.parse(layered(_left_out(form, asked), job.given()) | {"preset": presets or None})
     app.prepare(app.repeats_of(job)[0])
     return job
+
+
+def _left_out(form: Job, asked: dict[str, Any]) -> dict[str, Any]:
+    """The form's options that a job does not state. The file alone says how many videos there are, and of what."""
+    options = form.given() | {"repeat": 1}
+    if asked.keys() & {"prompt", "window_prompts", "shots"}:
+        options |= {"window_prompts": [], "shots": []}  # unlike None, an empty list also replaces a preset's
+    return {key: value for key, value in beneath(options, asked).items() if key not in asked}
 
 
 @lru_cache(maxsize=4)  # the form asks again with each change, and an upload's path tells its contents

@@ -7,7 +7,7 @@ from pathlib import PureWindowsPath
 from reelwright.catalogue.definition import definition_files
 from reelwright.compare import MAX_RUNS, prepare_comparison, values_to_run
 from reelwright.doctor import read_report
-from reelwright.job.files import layered_loras, preset_files
+from reelwright.job.files import asked_for, layered_loras, preset_files
 from reelwright.job.options import PROMPTS, Job
 from reelwright.job.sweeps import Sweep, combinations, parse_sweeps, size_of, with_keys
 from reelwright.job.values import CACHES, PRECISIONS, QUALITIES, SAMPLERS
@@ -87,6 +87,8 @@ def submit_comparison(app: AppState, job: Job, sweep: Sweep) -> int:
     for each in (job, *(with_keys(job, combination) for combination in combinations(sweep))):
         app.path_policy.check(each, app.settings)
     with remembering(), naming_uploads():
+        if "preset" in sweep and "model" not in sweep:
+            job = _under_presets(job, [with_keys(Job(), {"preset": value}) for value in sweep["preset"]])
         grid = prepare_comparison(app.runner, job, sweep)
         tasks = [run for run in grid.runs.values() if isinstance(run, Task)]
         runs = {
@@ -98,3 +100,20 @@ def submit_comparison(app: AppState, job: Job, sweep: Sweep) -> int:
         notices = [notice for task in tasks for notice in (*task.notices, *task.download_notices())]
     refusals = [f"{name} will not run: {run}" for name, run in runs.items() if isinstance(run, str)]
     return app.queue.add(first, list(dict.fromkeys([*refusals, *notices])), variants)
+
+
+def _under_presets(job: Job, presets: Sequence[Job]) -> Job:
+    """The job with its model as it would be if each of these were chosen on the form, in place of its own presets.
+
+    A preset that names a model brings it, unless the job has the user's own checkpoint. Any other keeps the job's.
+    """
+    asked = asked_for(job)
+    model = asked.get("model")
+    if job.model and job.model.lower() not in definition_files():
+        return job
+    named = {asked_for(preset).get("model") for preset in presets}
+    if named <= {None, model}:
+        return job.model_copy(update={"model": model, "model_low": asked.get("model_low")})
+    if None in named:
+        raise UserError("Some of these presets name another model, and some name none. Compare each kind by itself.")
+    return job.model_copy(update={"model": None, "model_low": None})

@@ -11,7 +11,7 @@ from processes import ROOT
 
 from reelwright import Job, UserError
 from reelwright.job.options import INPUTS
-from reelwright.job.settings import Settings
+from reelwright.job.settings import CardSettings, Settings
 from reelwright.output import read_job
 from reelwright.queue.comparisons import adopt, read_records
 from reelwright.queue.lease import Lease
@@ -76,6 +76,21 @@ def test_a_preset_brings_its_own_values_as_they_were_when_it_was_queued(local, h
     submit_comparison(local, job, read_sweep([("preset", ["quick", "wide"], "")]))
     shutil.rmtree(home / "presets")
     assert [(job.steps, job.size) for job in run_next(local)] == [(1, "128x128"), (3, "64x32")]
+
+
+@pytest.mark.parametrize(
+    ("chosen", "varied", "models"),
+    [
+        ({"model": "wan2.1-t2v-1.3b"}, ["fastwan", "720p"], ["wan2.2-fastwan-5b", "wan2.1-t2v-14b"]),
+        ({"preset": "720p"}, ["draft", "portrait"], ["wan2.1-t2v-14b"] * 2),
+    ],
+)
+def test_a_preset_runs_on_its_own_model_or_else_on_the_one_in_view(chosen, varied, models):
+    owner, job = AppState(CardSettings(card="rtx4090"), is_remote=False), Job(prompt="a", frames=5, **chosen)
+    entry = owner.queue.get(submit_comparison(owner, job, {"preset": varied}))
+    assert [(entry.job | run.options)["model"] for run in entry.variants.runs if not run.error] == models
+    with pytest.raises(UserError, match="some name none"):
+        submit_comparison(owner, job, {"preset": ["fastwan", "draft"]})
 
 
 def test_every_run_uses_the_queues_copy_of_an_upload_and_a_refused_run_stops_no_other(local):

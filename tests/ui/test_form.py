@@ -206,6 +206,12 @@ def test_window_prompts_are_in_view_and_give_way_to_a_new_prompt(user):
     assert (job.prompt, job.window_prompts) == ("a green triangle", ())
 
 
+def test_a_prompt_that_gave_way_to_window_prompts_can_be_had_back(user):
+    user.type(window_prompts="a")
+    user.press("Undo")
+    assert (user.value("prompt"), user.value("window_prompts")) == ("a red circle moving left", "")
+
+
 @pytest.mark.slow
 def test_a_presets_window_prompts_and_shots_do_not_act_unseen(user):
     save_preset("story", Job(window_prompts=["a blue square"]))
@@ -327,6 +333,25 @@ def test_editing_holds_the_job_and_leaves_the_form_as_it_was(user):
     user.receive(user.form.fill(edited, editing=1))
     user.press("Stop editing")
     assert (user.value("prompt"), Lease(user.app.queue).claim().id) == ("a blue square", 1)
+
+
+def test_undo_brings_back_an_edit_that_another_job_replaced(user):
+    (job,) = user.generate()
+    user.receive(user.form.fill(job, editing=1))
+    user.type(prompt="a green circle")
+    user.receive(user.form.fill(resolved(user)))
+    assert not user.app.queue.get(1).is_held
+    user.press("Undo")
+    assert user.app.queue.get(1).is_held
+    user.press("Save job 1")
+    assert (user.waiting()[0].prompt, user.value("prompt")) == ("a green circle", job.prompt)
+
+
+def test_a_form_that_is_only_left_open_renews_no_hold(user):
+    user.receive(user.form.fill(user.generate()[0], editing=1))
+    user.app.queue.release(1)
+    user.send()
+    assert not user.app.queue.get(1).is_held
 
 
 @pytest.mark.slow

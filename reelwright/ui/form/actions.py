@@ -78,7 +78,7 @@ class Editor:
                     self._method(action.do)(action)
             except UserError as error:
                 self.state, self.refusal = before, str(error)
-        if self.state.editing:
+        if self.state.editing and actions:  # a page that is only left open must not hold the job all night
             self._keep_holding(self.state.editing)
 
     def _keep_holding(self, id: int) -> None:
@@ -111,8 +111,9 @@ class Editor:
         if action.key not in _TYPED_KEYS:
             raise UserError("The form has no such control. Reload the page.")
         if action.key == "prompt" and action.value.strip() and part.has("window_prompts"):
-            self.state.before_loading = self.state.snapshot()
-            self.state.report = ["The Window prompts are removed, since they would take the place of your prompt."]
+            self._allow_undo("The Window prompts are removed, since they would take the place of your prompt.")
+        if action.key == "window_prompts" and action.value.strip() and part.has("prompt"):
+            self._allow_undo("The Prompt is removed, since the Window prompts take its place.")
         part.set(action.key, action.value)
 
     def _on_add_option(self, action: Action) -> None:
@@ -251,9 +252,9 @@ class Editor:
 
     def _replace(self, state: FormState, notices: list[str], keeps_editing: bool = False) -> None:
         """Shows another state, with a way back to this one."""
+        state.before_loading = self.state.snapshot()
         if not keeps_editing:
             self._on_stop_editing(Action(do="stop-editing"))
-        state.before_loading = self.state.snapshot()
         state.last_id = max(state.last_id, self.state.last_id)
         state.report = [*notices, *state.report]
         self.state = state

@@ -47,7 +47,7 @@ def form_view(reading: Reading, said: str = "", refusal: str = "") -> Markup:
 def _editing(reading: Reading) -> Markup | None:
     if not (id := reading.state.editing):
         return None
-    text = f"You are editing job {id}, which waits until you save or stop. Then the form is as you left it."
+    text = f"You are editing job {id}, which waits for up to an hour. When you save or stop, your form comes back."
     return tag("div.rwf-notice", tag("p", text), id="editing")
 
 

@@ -126,6 +126,19 @@ def test_a_range_is_deleted_once_by_a_double_click_then_restored_or_destroyed(ga
     until(lambda: len(list(app.outputs.rglob("*.mp4"))) == 3)
 
 
+def test_a_reject_that_is_kept_after_all_is_not_deleted_with_the_others(gallery, app):
+    page = gallery(3)
+    press(page, "Select all")
+    keys(page, "x")
+    press(page, "Rejected 3")
+    tile(page, 1).hover()
+    press(tile(page, 1), "Keep")
+    press(page, "Select all")
+    press(page.get_by_role("toolbar"), "Delete")
+    expect(page.locator(".rwg-message")).to_contain_text("moved to the trash")
+    assert saved(app) == ["1"]
+
+
 def test_arrivals_move_nothing_under_the_pointer_and_the_page_is_kept(gallery, app):
     page = gallery(60)
     tile(page, 58).hover()

@@ -86,6 +86,12 @@ function destroy(ids) {
     if (ids.length && confirm(question)) move(ids, 'destroy', 'deleted for good');
 }
 
+/** Selects all that match. A video that was kept under Rejected is still listed there, but no longer matches. */
+function selectAll() {
+    for (const id of listed) if (query.show === 'all' || latest.states[id] === query.show) selected.add(id);
+    paint();
+}
+
 function toForm(action) {
     trigger('click', {action, id: current});
     closeViewer();
@@ -97,7 +103,7 @@ const actions = {
     newer: () => turnPage(-1),
     older: () => turnPage(1),
     playAll: (button) => { button.ariaPressed = playsAll = !playsAll; paint(); },
-    selectAll: () => { for (const id of listed) selected.add(id); paint(); },
+    selectAll,
     selectNone: () => { selected.clear(); paint(); },
     open: (button, event) => {
         const selects = event.shiftKey || event.ctrlKey || event.metaKey;

@@ -22,7 +22,7 @@ from shared.media.rate import exact_rate
 from shared.media.video import write_mp4
 
 KEEP_SECONDS = 24 * 3600
-_USUAL_FPS = 16  # for a folder of frames whose record states no rate
+USUAL_FPS = 16  # for a result whose record states no rate
 
 
 def served_folder() -> Path:
@@ -87,8 +87,8 @@ def playable(path: Path) -> Path:
 def _rate_of_frames(folder: Path) -> float:
     with suppress(UserError):
         job = recorded_job(read_record(folder) or {})
-        return job.output_fps or job.fps or _USUAL_FPS
-    return _USUAL_FPS
+        return job.output_fps or job.fps or USUAL_FPS
+    return USUAL_FPS
 
 
 @dataclass(frozen=True)

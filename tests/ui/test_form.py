@@ -398,6 +398,14 @@ def test_a_job_that_follows_a_clip_takes_its_last_shot_and_todays_settings(user,
     assert Path(job.image or job.continue_from).name == {"extend": "clip.mp4", "last-frame": "last-frame.png"}[how]
 
 
+@pytest.mark.parametrize("how", ["extend", "last-frame"])
+def test_a_video_without_a_record_can_be_followed_too(user, how):
+    user.receive(user.form.follow(video(), how))
+    user.type(prompt="a blue square")
+    (job,) = user.generate()
+    assert Path(job.image or job.continue_from).name == {"extend": "clip.mp4", "last-frame": "last-frame.png"}[how]
+
+
 @pytest.mark.slow
 def test_a_kept_videos_loras_do_not_come_back_once_they_are_removed(user):
     clip = video(job=resolved(user, loras=[lora("harbour.safetensors")], steps=3))

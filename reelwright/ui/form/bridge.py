@@ -10,9 +10,9 @@ import gradio as gr
 from PIL import Image
 
 from reelwright.job.options import INPUTS, Job
-from reelwright.output import read_job
+from reelwright.output import read_job, read_record
 from reelwright.ui.app_state import AppState
-from reelwright.ui.files import scratch_folder, served
+from reelwright.ui.files import USUAL_FPS, scratch_folder, served
 from reelwright.ui.form.actions import Action
 from reelwright.ui.form.reading import Reading
 from reelwright.ui.form.session import Session
@@ -26,7 +26,6 @@ Updates = dict[Any, Any]  # values by component, as Gradio passes and takes them
 _PASS_ON = "watch('value', () => document.dispatchEvent(new CustomEvent('rw-form-action', {detail: props.value})));"
 _KEEP_UP = """document.addEventListener('rw-form-session', (event) => { props.value = event.detail; });
 document.dispatchEvent(new Event('rw-form-wanted'));"""
-_USUAL_FPS = 16
 
 
 class Form:
@@ -56,10 +55,11 @@ class Form:
         return self._send(action, job)
 
     def follow(self, video: Path, how: Literal["extend", "last-frame"]) -> Updates:
-        """Starts a job that extends one of our videos, or that starts from its last frame."""
-        job, _ = permitted(self._app, read_job(video))  # its own inputs are not passed on
+        """Starts a job that extends a video, or that starts from its last frame. The video need not be one of ours."""
+        recorded = read_job(video) if read_record(video) else Job()
+        job, _ = permitted(self._app, recorded)  # its own inputs are not passed on
         if how == "last-frame":
-            key, path = "image", _last_frame(video, job.fps or _USUAL_FPS)
+            key, path = "image", _last_frame(video, job.fps or USUAL_FPS)
         elif not video.is_dir():
             key, path = "continue_from", served(video)
         elif self._app.path_policy.is_remote:

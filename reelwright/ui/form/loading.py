@@ -11,6 +11,7 @@ from reelwright.job.values import SOURCE
 from reelwright.resolve.options import resolve
 from reelwright.ui.app_state import AppState
 from reelwright.ui.form import choosing
+from reelwright.ui.form.offers import recommended
 from reelwright.ui.form.parts import put_file, put_options, put_shots
 from reelwright.ui.form.reading import Reading, find_preset
 from reelwright.ui.form.state import FormState, Recipe
@@ -68,6 +69,8 @@ def state_after(app: AppState, job: Job, key: str, path: str) -> FormState:
     state = state_of(app, Job.parse(options))
     state.task, state.added, state.report = task, [], []
     put_file(state, key, path)
+    if not job.model:
+        choosing.use_recipe(app, state, recommended(app, task))
     choosing.ensure_suitable_model(app, state)
     return state
 

@@ -15,7 +15,7 @@ from gradio.processing_utils import save_file_to_cache
 
 from reelwright.output import read_record, recorded_job
 from shared.errors import UserError
-from shared.files import exists
+from shared.files import exists, is_file
 from shared.folders import data_folder
 from shared.media.inputs import VideoReader, media_size
 from shared.media.rate import exact_rate
@@ -49,6 +49,13 @@ def naming_uploads() -> Iterator[None]:
 def is_within(path: str | Path, folder: Path) -> bool:
     """Whether the path lies in the folder, once links and ".." are resolved."""
     return "\0" not in str(path) and Path(path).resolve().is_relative_to(folder.resolve())
+
+
+def uploaded(path: str) -> Path:
+    """A path from the browser, once it is known to be that of an upload."""
+    if not is_within(path, served_folder()) or not is_file(Path(path)):
+        raise UserError("The file was not uploaded, or is no longer there. Add it again.")
+    return Path(path)
 
 
 def scratch_folder() -> Path:

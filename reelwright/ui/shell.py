@@ -6,7 +6,6 @@ import gradio as gr
 
 from reelwright.ui.app_state import AppState
 from reelwright.ui.events import on, panel
-from reelwright.ui.style import script
 
 TABS = ("generate", "queue", "gallery", "compare", "models", "settings")
 TICK_SECONDS = 1.0
@@ -38,7 +37,3 @@ class Shell:
     def go_to(self, name: str) -> dict[Any, Any]:
         """The update that selects a tab. The handler that returns it needs `tabs` among its outputs."""
         return {self.tabs: gr.Tabs(selected=name)}
-
-    def run_script(self, name: str) -> None:
-        """Runs `assets/<name>.js` once in each browser tab, when the page has loaded."""
-        self.load(None, js=f"() => {{\n{script(name)}\n}}", api_visibility="private")

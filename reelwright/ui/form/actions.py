@@ -4,7 +4,6 @@ import json
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import cast
 
 from pydantic import BaseModel, Field
@@ -12,7 +11,7 @@ from pydantic import BaseModel, Field
 from reelwright.job.options import Job, Shot
 from reelwright.ui.app_state import AppState
 from reelwright.ui.fields import FILE_KEYS
-from reelwright.ui.files import is_within, naming_uploads, served_folder
+from reelwright.ui.files import naming_uploads, uploaded
 from reelwright.ui.form import choosing, dropping, loading, parts
 from reelwright.ui.form.batch_file import batch_jobs, first_few
 from reelwright.ui.form.offers import recommended
@@ -22,7 +21,6 @@ from reelwright.ui.form.state import FormState, Part, TaskName
 from reelwright.ui.form.tasks import TASKS
 from reelwright.ui.presets import delete_preset, save_preset
 from shared.errors import UserError
-from shared.files import is_file
 
 _TYPED_KEYS = {*Shot.model_fields, "shape", "resolution", "each_line"} - {"model", "preset", "shots", "loras"}
 _REMEMBERED_PRESSES = 256
@@ -125,12 +123,12 @@ class Editor:
     def _on_upload(self, action: Action) -> None:
         if action.key not in FILE_KEYS:
             raise UserError("The form has no such input. Reload the page.")
-        parts.put_file(self._part(action), action.key, str(_uploaded(action.value)))
+        parts.put_file(self._part(action), action.key, str(uploaded(action.value)))
 
     def _on_upload_more(self, action: Action) -> None:
         """Takes a further one of the files that were chosen together."""
         if action.key == "image" and not action.part:
-            parts.add_start_image(self.state, str(_uploaded(action.value)))
+            parts.add_start_image(self.state, str(uploaded(action.value)))
         else:
             self._on_upload(action)
 
@@ -236,7 +234,7 @@ class Editor:
         self._replace(loading.state_after(self.app, job, action.key, path), action.notices)
 
     def _on_drop(self, action: Action) -> None:
-        state = dropping.dropped(self.app, self.state.model_copy(deep=True), _uploaded(action.value))
+        state = dropping.dropped(self.app, self.state.model_copy(deep=True), uploaded(action.value))
         self._replace(state, [], keeps_editing=state.editing is not None)
 
     def _on_edit(self, action: Action) -> None:
@@ -281,7 +279,7 @@ class Editor:
 
     def _on_queue_batch(self, action: Action) -> None:
         if self.state.batch:
-            jobs, refusals = batch_jobs(Reading(self.app, self.state), _uploaded(self.state.batch))
+            jobs, refusals = batch_jobs(Reading(self.app, self.state), uploaded(self.state.batch))
             self.state.report = first_few(refusals)
             if jobs:
                 self._submit(action.value, jobs)
@@ -289,7 +287,7 @@ class Editor:
 
     def _on_open_batch(self, action: Action) -> None:
         if self.state.batch:
-            path = _uploaded(self.state.batch)
+            path = uploaded(self.state.batch)
             self.state.before_loading = self.state.snapshot()
             self._on_close_batch(action)
             dropping.take_settings(self.app, self.state, path)
@@ -309,12 +307,6 @@ class Editor:
     def _submit(self, ticket: str, jobs: list[Job]) -> None:
         first, *others = self._presses.submit_once(self.app, ticket, jobs)
         self.said = f"Queued as jobs {first} to {others[-1]}." if others else f"Queued as job {first}."
-
-
-def _uploaded(path: str) -> Path:
-    if not is_within(path, served_folder()) or not is_file(Path(path)):
-        raise UserError("The file was not uploaded, or is no longer there. Add it again.")
-    return Path(path)
 
 
 def _job_in(action: Action) -> Job:

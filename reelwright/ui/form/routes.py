@@ -1,7 +1,6 @@
 """The routes that the form's script calls. They are no part of the API, and may change."""
 
 from io import BytesIO
-from pathlib import Path
 from typing import Literal
 
 from fastapi import APIRouter, Response
@@ -9,7 +8,7 @@ from fastapi.responses import FileResponse
 from PIL import Image
 
 from reelwright.ui.app_state import AppState
-from reelwright.ui.files import is_within, served_folder
+from reelwright.ui.files import uploaded
 from reelwright.ui.form.actions import Presses
 from reelwright.ui.form.reading import Reading
 from reelwright.ui.form.session import Session
@@ -17,8 +16,6 @@ from reelwright.ui.form.view.inputs import control_preview
 from reelwright.ui.form.view.pickers import offers_list
 from reelwright.ui.form.view.whole import form_view
 from reelwright.ui.responses import as_json
-from shared.errors import UserError
-from shared.files import is_file
 from shared.media.inputs import load_video
 from shared.memo import remembering
 
@@ -49,19 +46,13 @@ def router(app: AppState) -> APIRouter:
     @routes.get("/picture")
     def picture(path: str) -> Response:
         """The first picture of an upload, as our loader reads it. A browser cannot show every format itself."""
-        image = Image.fromarray(load_video(_upload(path), fps=1, limit=1)[0])
+        image = Image.fromarray(load_video(uploaded(path), fps=1, limit=1)[0])
         image.thumbnail(_THUMBNAIL)
         image.save(jpeg := BytesIO(), "JPEG", quality=85)
         return Response(jpeg.getvalue(), media_type="image/jpeg", headers=_CACHED)
 
     @routes.get("/video")
     def video(path: str) -> Response:
-        return FileResponse(_upload(path), media_type="video/mp4", headers=_CACHED)
+        return FileResponse(uploaded(path), media_type="video/mp4", headers=_CACHED)
 
     return routes
-
-
-def _upload(path: str) -> Path:
-    if not (is_within(path, served_folder()) and is_file(Path(path))):
-        raise UserError("That is not an upload.")
-    return Path(path)

@@ -22,8 +22,12 @@ def save_preset(name: str, job: Job) -> Path:
     if not re.fullmatch(r"\w[\w-]{0,39}", name) or safe_name(name) != name:
         raise UserError("The preset needs a name of up to 40 letters, digits and dashes, like harbour-720p.")
     path = config_folder() / "presets" / f"{name}.json"
-    if path.exists() and name not in map(str.lower, job.presets):
-        raise UserError(f'The preset "{name}" exists. Choose another name, or choose that preset first to change it.')
+    if is_own_preset(name):
+        path = preset_files()[name]
+        if path.suffix.lower() != ".json":
+            raise UserError(f'The preset "{name}" is a TOML file, which the page cannot change. Choose another name.')
+        if name not in map(str.lower, job.presets):
+            raise UserError(f'The preset "{name}" exists. Choose another name, or choose it first to change it.')
     options = asked_for(job)
     if shots := options.get("shots"):
         options["shots"] = [{key: value for key, value in shot.items() if key not in INPUTS} for shot in shots]

@@ -123,6 +123,13 @@ def test_a_saved_preset_is_the_same_job_and_can_be_deleted(owner):
     assert "not a preset that you saved" in owner.text("said")
 
 
+def test_a_preset_is_not_saved_where_a_toml_file_would_hide_it(home):
+    (home / "presets").mkdir(parents=True)
+    (home / "presets/mine.toml").write_text("steps = 3")
+    with pytest.raises(UserError, match="is a TOML file"):
+        save_preset("mine", Job(preset="mine", steps=7))
+
+
 @pytest.mark.parametrize("is_remote", [False, True])
 def test_only_a_local_page_offers_the_checkpoints_in_model_folders(is_remote):
     checkpoint = Path("Comfy/models/diffusion_models/harbour.safetensors").absolute()

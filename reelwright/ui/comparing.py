@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import PureWindowsPath
 
+from models.family import Traits
 from reelwright.catalogue.definition import definition_files
 from reelwright.compare import MAX_RUNS, prepare_comparison, values_to_run
 from reelwright.doctor import read_report
@@ -14,7 +15,7 @@ from reelwright.job.values import CACHES, PRECISIONS, QUALITIES, SAMPLERS
 from reelwright.queue.comparisons import as_entry
 from reelwright.task import Task
 from reelwright.ui.app_state import AppState, self_contained
-from reelwright.ui.fields import label
+from reelwright.ui.fields import label, suits_model
 from reelwright.ui.files import naming_uploads
 from shared.errors import UserError
 from shared.memo import remembering
@@ -33,11 +34,12 @@ def key_choices(job: Job) -> list[tuple[str, str]]:
     return [*((label(key), key) for key in _USUAL_KEYS), *strengths, *rest]
 
 
-def value_choices(app: AppState, key: str) -> list[str]:
-    """The values of `key` that can be ticked. For most keys they are typed, and there are none."""
+def value_choices(app: AppState, key: str, traits: Traits | None = None) -> list[str]:
+    """The values of `key` that can be ticked for a model with these traits. Most keys are typed, and have none."""
     if key == "attention":
         rows = read_report(app.runner.machine).attention
-        return [row.name for row in rows if row.status in ("usable", "not measured")]
+        working = [row.name for row in rows if row.status in ("usable", "not measured")]
+        return [name for name in working if suits_model(name, traits)]
     if key in Job.model_fields and Job.model_fields[key].annotation == bool | None:
         return ["off", "on"]
     lists = {

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from models.family import Traits
 from reelwright.job.options import INPUTS, Job
 from reelwright.job.values import (
     BACKGROUNDS,
@@ -16,7 +17,7 @@ from reelwright.job.values import (
     SAMPLERS,
     SOURCE,
 )
-from shared.attention.modes import mode_names
+from shared.attention.modes import REFUSED, TRAINED, mode_names
 
 LABELS = {
     "model_low": "Low-noise model",
@@ -128,6 +129,13 @@ def choices(key: str) -> list[str] | None:
     if Job.model_fields[key].annotation == bool | None:
         return ["on", "off"]
     return mode_names() if key == "attention" else _CHOICES.get(key)
+
+
+def suits_model(attention: str, traits: Traits | None) -> bool:
+    """Whether to offer an attention mode for a model. Some modes need weights that only some models have."""
+    if attention not in REFUSED and attention not in TRAINED:
+        return True
+    return traits is not None and attention in (*traits.attention_parts, traits.trained_attention)
 
 
 def choice_title(key: str, choice: str) -> str:

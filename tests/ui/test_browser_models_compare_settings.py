@@ -164,6 +164,20 @@ def test_a_double_click_queues_one_comparison_and_a_second_keeps_the_first(visit
     assert page.evaluate("window.hacked") is None
 
 
+def test_the_attention_modes_to_compare_follow_the_forms_model(visit):
+    page = visit()
+    tab(page, "Compare")
+    expect(page.locator("#compare-tab")).to_contain_text("The job on the Generate tab")
+    page.get_by_role("checkbox", name="int8").check()
+    expect(page.get_by_role("checkbox", name="veda")).to_have_count(0)
+    tab(page, "Generate")
+    field(page, "Model").click()
+    page.locator('.rwf-offer[data-value="minimax-h3"]').click()
+    tab(page, "Compare")
+    expect(page.get_by_role("checkbox", name="veda")).to_be_visible()
+    expect(page.get_by_role("checkbox", name="int8")).to_be_checked()
+
+
 def test_a_stale_second_tab_saves_only_what_is_edited_in_it(visit, app):
     fresh, stale = visit(), visit()
     for page in (fresh, stale):

@@ -442,6 +442,13 @@ def test_a_photo_without_a_size_gets_one_true_notice(user):
     assert "Size" not in user.text("notices").replace(notices[0], "")
 
 
+@pytest.mark.parametrize(("model", "own"), [("demo", set()), (H3, {"veda", "vdn"}), ("wan2.1-turbowan-1.3b", {"sla"})])
+def test_an_attention_mode_with_weights_is_offered_only_for_a_model_that_has_them(user, model, own):
+    user.do("model", model)
+    offered = {option.get("value") for option in user.find("f-0-attention")}
+    assert offered & {"sdpa", "veda", "vdn", "vsa", "sla"} == {"sdpa", *own}
+
+
 @pytest.mark.skipif(modes()["sage2"].installed(), reason="needs a mode that is not installed")
 def test_a_missing_attention_package_is_refused_at_once(owner):
     owner.type(prompt="a boat", attention="sage2")

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import gradio as gr
 from PIL import Image
 
+from models.family import Traits
 from reelwright.job.options import INPUTS, Job
 from reelwright.output import read_job, read_record
 from reelwright.ui.app_state import AppState
@@ -42,11 +43,14 @@ class Form:
 
     def read(self, values: Updates) -> Job:
         """The job in view. Of several prompts or seeds, it has the first."""
-        session = Session.model_validate_json(values[self._outbox] or "{}")
-        reading = Reading(self._app, session.replayed(self._app).state)
+        reading = self._reading(values)
         if missing := reading.missing_input():
             raise UserError(missing)
         return reading.first_job()
+
+    def traits(self, values: Updates) -> Traits | None:
+        """The traits of the model in view, or None if it cannot be found."""
+        return self._reading(values).traits
 
     def fill(self, job: Job, notices: Iterable[str] = (), editing: int | None = None) -> Updates:
         """Shows a whole job, or with `editing` that of a queue entry, which saving then replaces."""
@@ -75,6 +79,10 @@ class Form:
     def drop(self, path: str) -> Updates:
         """Gives the form a file that was uploaded."""
         return self._send(Action(do="drop", value=path))
+
+    def _reading(self, values: Updates) -> Reading:
+        session = Session.model_validate_json(values[self._outbox] or "{}")
+        return Reading(self._app, session.replayed(self._app).state)
 
     def _send(self, action: Action, job: Job | None = None) -> Updates:
         if job:

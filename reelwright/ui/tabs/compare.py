@@ -8,12 +8,12 @@ from typing import Any
 import gradio as gr
 from markupsafe import Markup
 
+from models.family import Traits
 from reelwright.compare import KEYS_WITH_AN_EXACT_VALUE
 from reelwright.job.options import PROMPTS, Job
 from reelwright.queue.comparisons import Record, adopt, forget_record, read_records, record_name, record_names
 from reelwright.queue.store import Queue
 from reelwright.ui import markup
-from reelwright.ui.app_state import AppState
 from reelwright.ui.comparing import key_choices, read_sweep, submit_comparison, value_choices
 from reelwright.ui.events import follow, on, panel, toast, video_player
 from reelwright.ui.files import Playable
@@ -49,7 +49,7 @@ def build(shell: Shell, form: Form) -> None:
     with gr.Row():
         with gr.Column(scale=2, min_width=300):
             subject = panel()
-            axes = [_axis(app, "Vary", "attention"), _axis(app, "Also vary", "")]
+            axes = [_axis(shell, form, "Vary", "attention"), _axis(shell, form, "Also vary", "")]
             start = gr.Button("Run the comparison", variant="primary")
         with gr.Column(scale=3, min_width=340):
             _results(shell)
@@ -86,9 +86,11 @@ def build(shell: Shell, form: Form) -> None:
     on(start.click, submit, {*form.inputs, *controls}, concurrency_limit=1)
 
 
-def _axis(app: AppState, label: str, key: str) -> _Axis:
-    def ticked(key: str) -> dict[str, Any]:
-        choices = value_choices(app, key)
+def _axis(shell: Shell, form: Form, label: str, key: str) -> _Axis:
+    app = shell.app
+
+    def ticked(key: str, traits: Traits | None = None) -> dict[str, Any]:
+        choices = value_choices(app, key, traits)
         info = "The exact one always runs too." if key in KEYS_WITH_AN_EXACT_VALUE else ""
         return {"choices": choices, "value": [], "visible": bool(choices), "info": info}
 
@@ -104,12 +106,19 @@ def _axis(app: AppState, label: str, key: str) -> _Axis:
             gr.CheckboxGroup(label="Values to try", **ticked(key)),
             gr.Textbox(label="Values", lines=2, **typed(key)),
         )
-    on(
-        axis.key.change,
-        lambda key: [gr.update(**ticked(key)), gr.update(**typed(key))],
-        axis.key,
-        [axis.ticked, axis.typed],
-    )
+
+    def follow_key(values: dict[Any, Any]) -> list[Any]:
+        key = values[axis.key]
+        return [gr.update(**ticked(key, form.traits(values))), gr.update(**typed(key))]
+
+    def follow_model(values: dict[Any, Any]) -> Any:
+        choices = value_choices(app, values[axis.key], form.traits(values))
+        if set(values[axis.ticked]) <= set(choices):
+            return gr.update(choices=choices)  # a box that is ticked meanwhile stays ticked
+        return gr.update(choices=choices, value=[value for value in values[axis.ticked] if value in choices])
+
+    on(axis.key.change, follow_key, {*form.inputs, axis.key}, [axis.ticked, axis.typed])
+    on(shell.opened("compare"), follow_model, {*form.inputs, axis.key, axis.ticked}, axis.ticked)
     return axis
 
 

@@ -111,9 +111,12 @@ def stands_for(reading: Reading, part: Part, key: str) -> str:
 def _options(reading: Reading, key: str) -> Options:
     if key in METHOD_KEYS:
         return [(name, name) for name in listed_methods(key, reading.app.settings)]
-    missing = [name for name, mode in modes().items() if not mode.installed()] if key == "attention" else []
     names = fields.choices(key) or ()
-    return [(name, f"{name} (not installed)" if name in missing else fields.choice_title(key, name)) for name in names]
+    if key == "attention":
+        missing = [name for name, mode in modes().items() if not mode.installed()]
+        suited = [name for name in names if fields.suits_model(name, reading.traits)]
+        return [(name, f"{name} (not installed)" if name in missing else name) for name in suited]
+    return [(name, fields.choice_title(key, name)) for name in names]
 
 
 def _setting(part: Part, key: str) -> dict[str, object]:

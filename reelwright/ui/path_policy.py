@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from reelwright.bench.privacy import anonymous
 from reelwright.catalogue.definition import definition_files
 from reelwright.job.files import preset_files
 from reelwright.job.options import Job
@@ -52,6 +53,10 @@ class PathPolicy:
         if self.is_remote and not is_within(path, served_folder()):
             raise _refusal("input", "Upload the file")
         return path
+
+    def worded(self, message: str) -> str:
+        """A message about the machine. On a shared page, it is without the server's folders and user name."""
+        return anonymous(message) if self.is_remote else message
 
     def allows_model(self, name: str) -> bool:
         return not self.is_remote or name.lower() in definition_files()

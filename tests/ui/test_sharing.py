@@ -4,10 +4,12 @@ import json
 import os
 import re
 import signal
+import sys
 import zipfile
 from pathlib import Path
 from unittest.mock import MagicMock
 
+import gradio as gr
 import httpx
 import pytest
 import stand_in
@@ -29,6 +31,9 @@ from reelwright.ui.app_state import AppState
 from reelwright.ui.files import served_folder
 from reelwright.ui.presets import save_preset
 from reelwright.ui.restore import permitted, read_dropped
+from reelwright.ui.shell import Shell
+from reelwright.ui.tabs import settings
+from tests.ui.form_user import User, text_of
 
 LOGIN = "reelwright", "harbour"
 SMALL = {"prompt": "a red circle", "model": "demo", "size": "32x32", "frames": 5, "steps": 2}
@@ -192,6 +197,17 @@ def test_a_shared_page_takes_listed_loras_but_no_repo_folder_or_outside_name(sha
             shared.change_settings(**{key: "elsewhere"})
     with pytest.raises(UserError, match="needs a name"):
         save_preset("../settings", Job())
+
+
+def test_a_shared_pages_settings_and_form_show_no_folder_of_the_server(home, tmp_path):
+    user = User(is_remote=True, output_dir=str(tmp_path / "videos"))
+    user.type(attention="kitchen")
+    with gr.Blocks() as page:
+        settings.build(Shell(user.app, page))
+    shown = [handler.fn() for handler in page.fns.values() if handler.outputs and not handler.inputs]
+    text = f"{shown} {settings._diagnosis(user.app)} {text_of(user.page)}"
+    assert "pip install" in text
+    assert not any(str(folder) in text for folder in (home, tmp_path, Path(sys.executable).parent))
 
 
 def test_a_dropped_file_learns_nothing_of_the_servers_files(shared, tmp_path):

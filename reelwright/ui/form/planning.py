@@ -59,7 +59,7 @@ def check_attention(reading: Reading) -> None:
     """Refuses a mode whose package is missing. A plan would not, before the worker has tried the mode."""
     name = reading.state.text("attention") or reading.inherited("attention").value
     if name in modes() and not modes()[name].installed():
-        raise UserError(cannot_run(name, "its package is not installed"))
+        raise UserError(reading.app.path_policy.worded(cannot_run(name, "its package is not installed")))
 
 
 def _plan(verdict: Verdict, reading: Reading, job: Job) -> None:

@@ -38,12 +38,13 @@ def _settings(shell: Shell) -> None:
     fields = _fields(may_name_folders=not is_remote)
     # What each field was last given. Only a field that differs from it was edited: another may just be out of date.
     given = {key: gr.Textbox(visible=False) for key in fields}
-    where = [] if is_remote else [f"Caches and the queue are in {data_folder()}."]
-    panel(markup.notes(["Changes are saved at once. Model folders are on the Models tab.", *where]))
+    where = f"Model folders are on the Models tab. Caches and the queue are in {data_folder()}."
+    panel(markup.notes(["Changes are saved at once.", "A shared page shows no folders." if is_remote else where]))
 
     def show(*keys: str) -> dict[Any, Any]:
         texts = {control[key]: _text(app.settings, key) for key in keys for control in (fields, given)}
-        return texts | {warning: markup.error(on_page(app.settings_problem() or ""))}
+        problem = app.path_policy.worded(app.settings_problem() or "")
+        return texts | {warning: markup.error(on_page(problem))}
 
     def save(key: str, text: str | None, given_text: str | None) -> dict[Any, Any]:
         text = (text or "").strip()
@@ -79,10 +80,9 @@ def _fields(may_name_folders: bool) -> dict[str, Any]:
     with gr.Row():
         fields["offload"] = dropdown(["auto", "off", "mmgp"], "Offload", "For models that do not fit.")
         fields["graphs"] = dropdown(["auto", "on", "off"], "CUDA graphs", "They speed up small jobs.")
-    fields["output_dir"] = gr.Textbox(label="Output folder", max_lines=1, interactive=may_name_folders)
-    fields["download_dir"] = gr.Textbox(
-        label="Download folder", placeholder="In the data folder", max_lines=1, interactive=may_name_folders
-    )
+    if may_name_folders:
+        fields["output_dir"] = gr.Textbox(label="Output folder", max_lines=1)
+        fields["download_dir"] = gr.Textbox(label="Download folder", placeholder="In the data folder", max_lines=1)
     return fields
 
 
@@ -118,6 +118,7 @@ def _measurements(shell: Shell) -> None:
 
 def _diagnosis(app: AppState) -> str:
     report = read_report(app.runner.machine)
-    columns = [column for column in zip(HEADINGS, *report.table(), strict=True) if any(column[1:])]
+    table = [[*cells, app.path_policy.worded(note)] for *cells, note in report.table()]
+    columns = [column for column in zip(HEADINGS, *table, strict=True) if any(column[1:])]
     rows = markup.table(list(zip(*columns, strict=True)))
     return markup.join([tag("p", report.summary()), rows, markup.notes([report.software()])])

@@ -41,6 +41,8 @@ def lora_names(reading: Reading) -> Markup:
     has_rows = any(part.loras for part in (reading.state, *reading.state.shots))
     names = listed_loras(reading.app.settings) if has_rows else ()
     where = f"Put LoRA files in {loras_folder()}, or add a folder on the Models tab."
+    if reading.app.path_policy.is_remote:
+        where = "A shared page takes only the LoRAs that the box suggests."
     hint = f"{where} A strength may be a list that is spread over the steps, like 1,0.5."
     suggestions = tag("datalist", *(tag("option", value=name) for name in names), id="f-lora-names")
     return tag("div.rwf-wide", suggestions, markup.notes([hint]), id="f-lora-hint")

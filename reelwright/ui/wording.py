@@ -14,6 +14,8 @@ _SENTENCES = {
     re.escape(PLANNED_FOR_A_CPU): "No GPU is in use.",
     r'as with "models --remove ID"': "as with Remove on the Models tab",
     r"with --download-dir, or as Download folder": "as Download folder",
+    # On the page, Sound may be "source" without the user having chosen it.
+    r"audio is source, but no input video has sound\. The clip": "No input video has sound, so the clip",
     r"`reelwright finish`": "Finish in the gallery",
     r"Input should be a valid integer[^,]*(, (unable|got) [^,]*)?": "Give a whole number",
     r"Input should be a (valid|finite) number(, unable [^,]*)?": "Give a number",

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from own_routes import Routes
 from PIL import Image
 from processes import ROOT
 
@@ -66,6 +67,14 @@ def test_every_comparison_is_kept_with_its_ratios_even_after_the_queue_is_cleare
     assert (columns["Denoising"], columns["Speed"]) == (("2.0 s", "1.0 s"), ("1.00x", "2.00x"))
     assert columns["PSNR"] == ("reference", "42.1 dB")  # 20 log10(255 / 2)
     assert re.fullmatch(r"\d\.\d\dx", columns["Memory"][1]) and Path(older.video).is_file()
+
+
+def test_the_gallery_says_what_a_grid_is(local):
+    submit_comparison(local, SMALL, {"steps": [1, 2]})
+    run_next(local)
+    page = Routes()
+    tiles = page.post("/gallery/tiles", ids=page.ids()).values()
+    assert sorted("s grid" in tile for tile in tiles) == [False, False, True]
 
 
 def test_a_preset_brings_its_own_values_as_they_were_when_it_was_queued(local, home):

@@ -213,3 +213,6 @@ def test_on_a_phone_all_fits_and_the_button_and_the_video_are_in_view(visit, que
     queue.pause(False)
     plays(page, "player")
     expect(page.locator("#player")).to_be_in_viewport()
+    page.reload()
+    plays(page, "player")
+    assert field(page, "Prompt").first.bounding_box()["y"] < page.locator("#player").bounding_box()["y"]

@@ -6,7 +6,9 @@ import re
 import pytest
 from processes import ROOT
 
+from reelwright.resolve.sound import resolve_sound
 from reelwright.ui.wording import on_page
+from shared.media.sound_track import Segment
 
 # The code whose messages a job from the page can meet.
 FOLDERS = ["catalogue", "control", "finishing", "output", "render", "resolve", "wangp"]
@@ -39,6 +41,11 @@ REWORDED_WITH_THEIR_SENTENCE = ("--accept-licence", "--dry-run", "--card")
 )
 def test_a_message_names_the_controls_and_leaves_the_users_text(message, shown):
     assert on_page(message) == shown
+
+
+def test_a_silent_input_is_not_blamed_on_a_choice_of_sound():
+    _, [notice] = resolve_sound("source", [Segment(1.0)], "mp4")
+    assert on_page(notice) == "No input video has sound, so the clip is silent."
 
 
 def test_every_flag_in_a_message_has_a_control():

@@ -89,7 +89,7 @@ function show(answer, focusedBefore, actions) {
     if (isQueued) showResult();
 }
 
-/** On a phone the result lies above the form, and is hidden until there is a job. */
+/** On a phone, this moves the result from below the form to above it. */
 function showResult() {
     const result = document.getElementById('result');
     result.dataset.wanted = '';

@@ -1,5 +1,6 @@
 """The HTML of a clip: its tile in the grid, and its settings in the viewer."""
 
+import re
 import time
 from typing import Any
 
@@ -13,6 +14,7 @@ from reelwright.ui.gallery.clip import Clip, dicts_in, file_name
 from reelwright.ui.markup import join, tag
 
 _LONGEST_CAPTION = 300
+_GRID_NAME = re.compile(r"\d{8}-\d{6}_compare-")  # a grid has no record, since no one job made it
 # The settings that people look for first. The others follow in the record's order.
 _FIRST = ("shots", "window_prompts", "model", "model_low", "loras", "seed", "size", "frames", "fps", "steps")
 
@@ -21,7 +23,8 @@ def tile(clip: Clip) -> Markup:
     """A clip in the grid. The script adds what can change: its verdict, and whether it is selected."""
     title = clip.title[:_LONGEST_CAPTION]
     picture = tag("img", src=f"gallery/thumbnail/{clip.id}", alt="", draggable="false")
-    facts = markup.facts({key: clip.job.get(key) for key in ("size", "seed")}) or "No settings"
+    facts = markup.facts({key: clip.job.get(key) for key in ("size", "seed")})
+    facts = facts or ("A comparison's grid" if _GRID_NAME.match(clip.name) else "No settings")
     buttons = (
         tag(f"button.rwg-{action}", sign, data_action=action, title=name, aria_label=name, tabindex=-1)
         for action, sign, name in (("keep", "\u2713", "Keep"), ("reject", "\u2715", "Reject"))

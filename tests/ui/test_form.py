@@ -14,7 +14,9 @@ from reelwright.catalogue.model import find_model
 from reelwright.job.files import preset_files
 from reelwright.job.settings import load_settings
 from reelwright.queue.lease import Lease
+from reelwright.ui.form.reading import Reading
 from reelwright.ui.form.shapes import size_for
+from reelwright.ui.form.state import FormState
 from reelwright.ui.presets import save_preset
 from shared.attention.modes import modes
 from shared.folders import DEFAULTS
@@ -252,6 +254,14 @@ def test_the_last_of_two_controls_for_one_thing_wins(user):
 )
 def test_shape_and_resolution_give_a_size(shape, usual, picture, multiple, size):
     assert size_for(shape, usual, picture, multiple) == size
+
+
+def test_a_model_that_keeps_its_short_side_does_so_in_every_shape(user):
+    user.do("model", H3)
+    user.type(shape="square")
+    assert Reading(user.app, FormState(**user.state)).first_job().size == "768x768"
+    sizes = [size_for("", (1344, 768), picture, 32, True) for picture in [(3000, 2000), (3024, 4032), (3000, 1000)]]
+    assert sizes == ["1152x768", "768x1024", "1728x576"]
 
 
 @pytest.mark.slow

@@ -295,7 +295,8 @@ class Reading:
         picture = None
         with suppress(UserError):  # the plan explains a bad file
             picture = media_size(user_path(paths[0])) if paths else None
-        return size_for(shape, usual, picture, self.model.definition.size_multiple)
+        multiple = self.model.definition.size_multiple
+        return size_for(shape, usual, picture, multiple, self.model.spec.traits.keeps_short_side)
 
     def _sound(self) -> dict[str, str]:
         """Unless the user or a preset says otherwise, the clip keeps the sound of its input videos."""

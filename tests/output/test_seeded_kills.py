@@ -16,6 +16,7 @@ from pathlib import Path
 import av
 import pytest
 from PIL import Image
+from tqdm import tqdm
 
 from reelwright import Job
 from reelwright.cli.main import commands
@@ -135,6 +136,7 @@ def was_killed(run, line, passes):
     def child():
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(PATIENCE)
+        tqdm.set_lock(threading.RLock())  # a fork shares tqdm's lock, which a kill could leave held for the parent too
         with ThreadPoolExecutor(1) as new_thread:  # PyAV keeps a pool for each thread, and a fork copies no threads
             new_thread.submit(traced, run, on_line).result()
 

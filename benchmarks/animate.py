@@ -52,7 +52,7 @@ from shared.sampling.levels import noise_levels
 from shared.sampling.phases import Step
 from shared.weights.conversion import convert_block, converted_shapes
 from shared.weights.precision import DTYPES
-from tools.random_animate import empty_transformer
+from tools.random_animate import empty_transformer, stream_arguments
 from tools.random_model import random_tensor
 
 REAL = TransformerConfig(dim=5120, ffn_dim=13824, heads=40, layers=40, in_channels=36, image_dim=1280)
@@ -206,14 +206,7 @@ def time_peer(config: TransformerConfig, window: RandomWindow, device: torch.dev
     call = partial(peer, timestep=timestep, kv_cache=WanAnimate2KVCache(config.layers))
 
     def stream(*inputs: Tensor) -> dict[str, Any]:
-        latents, text, clip = (tensor.to(device, torch.bfloat16) for tensor in inputs)
-        return {
-            "hidden_states": [latents[0, :16]],
-            "condition_latents": [latents[0, 16:]],
-            "encoder_hidden_states": [text],
-            "encoder_hidden_states_image": clip,
-            "seq_len": latents[0, 0].numel() // 4,
-        }
+        return stream_arguments(*(tensor.to(device, torch.bfloat16) for tensor in inputs))
 
     text, driving_text = window.texts
     driving = stream(window.driving.latents, driving_text, window.driving.clip)

@@ -74,6 +74,10 @@ class Traits:
         """Whether a long clip is made window by window."""
         return self.can_continue and self.clip_frames is None
 
+    def is_limited(self, key: str) -> bool:
+        """Whether the model refuses some values of that job key."""
+        return any(limit.key == key for limit in self.limits)
+
 
 @dataclass(frozen=True)
 class SparseDefaults:

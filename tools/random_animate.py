@@ -27,6 +27,17 @@ def empty_transformer(clip_width: int = 1280, **sizes: Any) -> Any:
     return transformer
 
 
+def stream_arguments(latents: torch.Tensor, text: torch.Tensor, clip: torch.Tensor) -> dict[str, Any]:
+    """One stream's inputs as diffusers' transformer takes them. `latents` include their conditioning channels."""
+    return {
+        "hidden_states": [latents[0, :16]],
+        "condition_latents": [latents[0, 16:]],
+        "encoder_hidden_states": [text],
+        "encoder_hidden_states_image": clip,
+        "seq_len": latents[0, 0].numel() // 4,
+    }
+
+
 def write_tiny_animate(folder: Path, base: Path, distilled: bool = False, **sizes: Any) -> None:
     """A whole model, with the text encoder and VAE of the tiny folder `base`."""
     transformer = empty_transformer(TINY_CLIP["hidden_size"], **TINY | sizes)

@@ -17,7 +17,7 @@ from models.h3.veda_files import PredictorSize, is_predictor, read_plans
 from shared.errors import UserError
 from shared.weights.containers import Header, reading
 from shared.weights.header import read_header
-from shared.weights.lora_keys import split_key
+from shared.weights.lora_keys import has_adapter_keys, split_key
 from shared.weights.quantised_formats import find_parts as find_tensors
 from shared.weights.storage import Storage, storage_of
 
@@ -25,7 +25,6 @@ REQUIRED_PARTS = ("transformer", "text_encoder", "tokenizer", "vae", "audio_vae"
 
 _TOKENIZER = Contents("tokenizer", "qwen3", "Qwen3 tokenizer, for MiniMax H3", Storage("full", ""))
 _ADDED_TOKEN = re.compile(rb'"id":\s*(\d+),\s*"content":\s*"([^"]*)"')
-_ADAPTER_KEY = re.compile(r"\.(lora[._]|lokr_|hada_|diff(_[bm])?$)")
 
 
 def variant_for(part: str, config: TransformerConfig) -> str:
@@ -48,7 +47,7 @@ def read_contents(path: Path) -> tuple[Contents, ...]:
         return (_TOKENIZER,) if _is_qwen3_tokenizer(path) else ()
     header = read_header(path)
     names = header.entries
-    if any(map(_ADAPTER_KEY.search, names)):
+    if has_adapter_keys(names):
         return _lora(path, header)
     if is_predictor(header):
         variant = _variant(tuple(read_plans(path)[0]))

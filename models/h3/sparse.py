@@ -3,20 +3,18 @@
 Each is a `models.h3.attention.SparseMethod`.
 """
 
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from models.h3.attention import Attend
 from models.h3.veda_files import HEADS_AT_ONCE, SCALE, nearest_plan, read_plans
 from shared.attention.sparse.sol import SolInOrder
 from shared.attention.sparse.sparsity import Grid, Sparsity
 from shared.attention.sparse.veda import Predictor, Veda
 from shared.weights.mapping import map_as_stored
 from shared.weights.stored import moved
-
-Attend = Callable[[Tensor, int], Tensor]
 
 
 class SolAttention:

@@ -26,10 +26,10 @@ from models.h3.text_config import (
 from models.runtime import OnProgress
 from shared.errors import UserError
 from shared.weights.checkpoint import map_tensors, without_padding
-from shared.weights.containers import UnreadableFile
 from shared.weights.header import read_config
 from shared.weights.on_demand import WeightReader, loaded_on_demand
 from shared.weights.stored import StoredWeight
+from shared.weights.tokenizer import read_tokenizer_json
 
 # H3 adds these to Qwen's tokens. Speech is written between the first two.
 EXTRA_TOKENS = (
@@ -43,14 +43,7 @@ _PADDING = "<|endoftext|>"
 def read_tokenizer(folder: Path, vocabulary: int) -> Tokenizer:
     """Qwen3's tokenizer with H3's extra tokens. Raises `UserError` unless it suits an embedding of that many rows."""
     file = folder / "tokenizer.json"
-    try:
-        tokenizer = Tokenizer.from_buffer(file.read_bytes())
-    except Exception as error:  # the library raises no narrower kind
-        if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
-            raise UnreadableFile.of(file, error) from error
-        raise UserError(f'"{file}" cannot be read: {error}. Download it again.') from error
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
+    tokenizer = read_tokenizer_json(file)
     tokenizer.add_special_tokens(list(EXTRA_TOKENS))
     has_markers = all(tokenizer.token_to_id(token) is not None for token in (*_MARKERS, _PADDING))
     # Qwen2's tokenizer is four tokens shorter, so it would number the extra ones wrongly.

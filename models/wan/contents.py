@@ -16,7 +16,7 @@ from models.wan.vae.headers import read_vae_config
 from shared.errors import UserError
 from shared.weights.containers import Header
 from shared.weights.header import Shapes, read_header
-from shared.weights.lora_keys import split_key
+from shared.weights.lora_keys import has_adapter_keys, split_key
 from shared.weights.quantised_formats import find_parts
 from shared.weights.storage import Storage, storage_of
 
@@ -25,7 +25,6 @@ _TOKENIZER = Contents("tokenizer", "umt5", "UMT5 tokenizer", Storage("full", "")
 
 # In the original naming, in a VACE module, and in the Diffusers naming.
 _TRANSFORMER_KEY = re.compile(r"time_projection\.1\.|vace_patch_embedding|condition_embedder\.time_proj")
-_ADAPTER_KEY = re.compile(r"\.(lora[._]|lokr_|hada_|diff(_[bm])?$)")
 # A layer of a block whose inputs have the transformer's width. Other families have `transformer_blocks` and the like.
 _BLOCK_LAYER = re.compile(
     r"(^|\.|unet_+|lycoris_|lora_transformer_|vace_)blocks[._]\d+[._](block[._])?"
@@ -55,7 +54,7 @@ def read_contents(path: Path) -> tuple[Contents, ...]:
         return (_TOKENIZER,) if is_umt5_tokenizer(path) else ()
     header = read_header(path)
     names = header.entries
-    if any(map(_ADAPTER_KEY.search, names)):
+    if has_adapter_keys(names):
         return _lora(path, header)
     if any(map(_TRANSFORMER_KEY.search, names)):
         return (_transformer(path, header),)

@@ -19,13 +19,12 @@ from transformers import UMT5Config, UMT5EncoderModel
 from models.wan.config import TEXT_ROWS
 from models.wan.text_config import TextConfig, with_transformers_names
 from models.wan.tokenizer_files import read_vocabulary
-from shared.errors import UserError
 from shared.memory.link import link_to
 from shared.weights.checkpoint import map_tensors, without_padding
-from shared.weights.containers import UnreadableFile
 from shared.weights.header import read_config
 from shared.weights.linear import within
 from shared.weights.stored import StoredWeight, is_companion, moved
+from shared.weights.tokenizer import read_tokenizer_json
 from shared.weights.upload import Uploader
 
 END_TOKEN = 1
@@ -52,16 +51,7 @@ def _from_vocabulary(vocabulary: list[tuple[str, float]]) -> Tokenizer:
 
 def _from_folder(folder: Path) -> Tokenizer:
     """Reads the file as it is. transformers would rebuild it as T5's, whose unknown token is UMT5's start token."""
-    file = folder / "tokenizer.json"
-    try:
-        tokenizer = Tokenizer.from_buffer(file.read_bytes())
-    except Exception as error:  # the library raises no narrower kind
-        if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
-            raise UnreadableFile.of(file, error) from error
-        raise UserError(f'"{file}" cannot be read: {error}. Download it again.') from error
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer
+    return read_tokenizer_json(folder / "tokenizer.json")
 
 
 class TextEncoder:

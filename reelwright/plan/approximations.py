@@ -47,7 +47,7 @@ def approximations_of(job: ResolvedJob, model: Model, backends: Backends) -> App
     if wants_cache and not cache:
         fitting = f'Fit those of magcache with "{sys.executable} -m reelwright.calibrate"'
         # That command takes no driving video.
-        can_be_fitted = not job.driving_video and all(limit.key != "cache" for limit in model.spec.traits.limits)
+        can_be_fitted = not job.driving_video and not model.spec.traits.is_limited("cache")
         if job.cache != "auto":
             way_out = f"{fitting}, or use --cache auto." if can_be_fitted else "Use --cache auto."
             raise UserError(f"cache: {model.id} has no constants for {job.cache}. {way_out}")

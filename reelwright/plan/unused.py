@@ -88,10 +88,6 @@ class Run:
         """Whether the noise levels are the same at any shift."""
         return levels_of(self.job) == levels_of(self.job.model_copy(update={"shift": 2 * self.job.shift}))
 
-    def is_limited(self, key: str) -> bool:
-        """Whether the model refuses some values of that key."""
-        return any(limit.key == key for limit in self.model.spec.traits.limits)
-
     def untaken(self, guidance: float | tuple[float, ...] | None) -> set[float]:
         """The values of a guidance that no step takes."""
         return _values(guidance) - {step.guidance for step in self.steps}
@@ -160,7 +156,9 @@ RULES: dict[str, list[Rule]] = {
     ],
     "negative_prompt": [
         Rule(
-            lambda run: run.asked["negative_prompt"] and not run.is_guided and run.is_limited("nag_scale"),
+            lambda run: (
+                run.asked["negative_prompt"] and not run.is_guided and run.model.spec.traits.is_limited("nag_scale")
+            ),
             "{run.model.id} runs no negative pass",
         ),
         Rule(

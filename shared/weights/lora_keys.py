@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ _REFUSED = {  # the kinds of adapter that are not supported, by a part of their 
     ".scale_weight": "quantised",
     ".weight_scale": "quantised",
 }
+_ADAPTER_KEY = re.compile(r"\.(lora[._]|lokr_|hada_|diff(_[bm])?$)")
 
 
 @dataclass
@@ -51,6 +53,11 @@ class Change:
 def config_stamps(lora: Path) -> list[object]:
     """The stamp of the file beside a LoRA that sets its scale, if there is one."""
     return [stamp(config) for config in lora.parent.glob("adapter_config.json")]
+
+
+def has_adapter_keys(names: Iterable[str]) -> bool:
+    """Whether any of these tensors belongs to a LoRA, a LoKr, a LoHa or a plain difference."""
+    return any(map(_ADAPTER_KEY.search, names))
 
 
 def split_key(path: Path, key: str, stored: TensorInfo) -> tuple[str, str | None]:

@@ -23,7 +23,7 @@ from shared.weights.conversion import convert_block
 from shared.weights.linear import within
 from shared.weights.precision import DTYPES
 from tests.measures import relative_error
-from tools.random_animate import TINY, empty_transformer
+from tools.random_animate import TINY, empty_transformer, stream_arguments
 from tools.random_model import random_tensor
 
 CLIP = 32
@@ -95,18 +95,9 @@ class Case:
         driving_grid = torch.tensor([grid_of(self.driving.latents)])
         call = partial(peer, timestep=torch.tensor([700.0]), kv_cache=theirs.WanAnimate2KVCache(len(peer.blocks)))
 
-        def stream(latents, text, clip):
-            return {
-                "hidden_states": [latents[0, :16]],
-                "condition_latents": [latents[0, 16:]],
-                "encoder_hidden_states": [text],
-                "encoder_hidden_states_image": clip,
-                "seq_len": latents[0, 0].numel() // 4,
-            }
-
-        driving = stream(self.driving.latents, self.driving_text, self.driving.clip)
+        driving = stream_arguments(self.driving.latents, self.driving_text, self.driving.clip)
         call(**driving, kv_cache_mode="extract", offset_grid_sizes=driving_grid)
-        generated = stream(self.latents, self.text, self.clip)
+        generated = stream_arguments(self.latents, self.text, self.clip)
         buffers = {"origin_len": 4 * slot_frames - 3, "origin_area": [16, 16 * slots]}
         return call(**generated, **buffers, kv_cache_mode="cached", reference_grid_sizes=driving_grid).sample[0][None]
 

@@ -54,12 +54,12 @@ class Attention(nn.Module):
         """Computes K and V of every row, and returns the rest of the layer as a function of one chunk."""
         kernels = run.kernels
         k, v = self.project_all((self.k, self.v), chunks, norm, kernels)
-        k, v = self.turned(k, self.norm_k, rope, chunks, kernels), self.split_heads(v)
+        k, v = self.norm_and_rope(k, self.norm_k, rope, chunks, kernels), self.split_heads(v)
         attend = sparse.method.prepare(sparse.layer, k, v) if sparse else run.attention.prepare(k, v)
         del k, v
         if sparse and sparse.method.whole_queries:
             (q,) = self.project_all((self.q,), chunks, norm, kernels)
-            attended = attend(self.turned(q, self.norm_q, rope, chunks, kernels), 0)
+            attended = attend(self.norm_and_rope(q, self.norm_q, rope, chunks, kernels), 0)
             return lambda normed, rows: self.output(attended[:, rows], kernels)
 
         def layer(normed: Rows, rows: slice) -> Tensor:
@@ -86,7 +86,7 @@ class Attention(nn.Module):
             del normed
         return outputs
 
-    def turned(self, x: Tensor, norm: Affine, rope: Tensor, chunks: list[Chunk], kernels: Kernels) -> Tensor:
+    def norm_and_rope(self, x: Tensor, norm: Affine, rope: Tensor, chunks: list[Chunk], kernels: Kernels) -> Tensor:
         """All of Q or K after its norm and RoPE, which are applied in place, and split into heads."""
         for chunk in chunks:
             kernels.head_rms_rope(x[chunk.rows], norm.weight, rope[chunk.rows], EPSILON)

@@ -127,9 +127,9 @@ class H3Transformer:
         x = text_in(text.to(self.device, self.dtype)).float()
         neutral = x.new_zeros(6, 1, self.config.dim)
         neutral[GATES] = 1
-        no_turn = x.new_tensor([1, 0]).repeat(len(x), 3 * ROPE_FREQUENCIES, 1)
+        identity_rope = x.new_tensor([1, 0]).repeat(len(x), 3 * ROPE_FREQUENCIES, 1)
         for block in self.once.refiner():
-            block(Pass(x, None, no_turn, neutral), Execution(chunk=REFINER_CHUNK))
+            block(Pass(x, None, identity_rope, neutral), Execution(chunk=REFINER_CHUNK))
             del block  # before the next is loaded
         weight = real_value(self.once.weights("refiner_norm."), "refiner_norm.weight", self.device, torch.float32)
         return F.rms_norm(x, weight.shape, weight, EPSILON)

@@ -99,7 +99,7 @@ class HybridAttention(Attention):
         narrow = self._narrow(chunks, norm)
         k, v = self.project_all((self.k, self.v), chunks, norm, kernels)
         states = None if windows.cover_the_clip else self._states(k, v, narrow, windows, kernels)
-        k = windows.padded(self.turned(k, self.norm_k, rope, chunks, kernels))
+        k = windows.padded(self.norm_and_rope(k, self.norm_k, rope, chunks, kernels))
         v = windows.padded(self.split_heads(v))
         attend = windows.prepare(sparse.layer, k, v)
         del k, v

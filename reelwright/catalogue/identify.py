@@ -150,14 +150,18 @@ def _can_be_expert(family: str, spec: Spec, path: Path) -> bool:
 
 
 def _match(path: Path) -> tuple[str, Match]:
-    """The first family that recognises the path, and what it found. Else the last refusal that is not a bare no."""
+    """The first family that recognises the path, and what it found.
+
+    If none does, this raises the most informative refusal. A `ForeignFile` says the least.
+    """
     refusals = []
     for name, family in FAMILIES.items():
         try:
             return name, family.identify(path)
         except UserError as error:
             refusals.append(error)
-    raise min(reversed(refusals), key=lambda error: isinstance(error, ForeignFile))
+    informative = [error for error in refusals if not isinstance(error, ForeignFile)]
+    raise (informative or refusals)[-1]
 
 
 def _closest_bundled(family: str, spec: Spec, path: Path, is_expert: bool) -> tuple[str, Definition]:

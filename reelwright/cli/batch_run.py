@@ -79,8 +79,9 @@ class BatchRun:
                 if job.result:
                     reporter.submit(partial(self._record, job, job.result))
                     continue
-                later = (later.task.job for later in islice(jobs, index + 1, None) if later.task and not later.result)
-                pending = self._start(runner, job, first_number + index, later)
+                following = islice(jobs, index + 1, None)
+                later_jobs = (other.task.job for other in following if other.task and not other.result)
+                pending = self._start(runner, job, first_number + index, later_jobs)
                 reporter.submit(partial(self._end, job, pending))
 
     def _start(self, runner: Runner, job: BatchJob, number: int, later_jobs: Iterable[Job]) -> Pending:

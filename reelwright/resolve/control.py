@@ -41,7 +41,7 @@ def mask_notice(job: ResolvedJob) -> str | None:
 
     [mask] = load_video(path, job.fps, (job.width, job.height), limit=1)
     is_white = mask[..., 0] > MASK_THRESHOLD
-    if is_white.any() != is_white.all():
+    if is_white.any() and not is_white.all():
         return None
     return (
         f'control_mask: "{Path(path).name}" is all {"white" if is_white.all() else "black"}, so it marks no part. '

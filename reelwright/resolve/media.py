@@ -15,7 +15,7 @@ from shared.memo import remembered
 
 _STILLS = ("image", "end_image", "reference_images")
 # The inputs that can set a video's shape, and its length. The first that the job gives decides.
-_SETS_SIZE = ("continue_from", "image", "video", "control_video", "end_image")
+SETS_SIZE = ("continue_from", "image", "video", "control_video", "end_image")
 SETS_LENGTH = ("video", "control_video", "driving_video")
 ASPECT_TOLERANCE = 0.05
 
@@ -64,7 +64,7 @@ def implied_by_inputs(
         if file.is_animation
     ]
 
-    if key := next((key for key in _SETS_SIZE if key in inputs), None):
+    if key := next((key for key in SETS_SIZE if key in inputs), None):
         width, height = inputs[key][0].size
         if "size" not in asked:
             usual = job.width, job.height

@@ -15,6 +15,7 @@ from reelwright.job.options import INPUTS, Job, ResolvedJob, Shot, layered
 from reelwright.job.paths import unquoted
 from reelwright.job.values import DRAWN_SEED, MAX_REPEAT, SOURCE, sides_of
 from reelwright.resolve.extension import with_source_record
+from reelwright.resolve.media import SETS_SIZE
 from reelwright.resolve.options import COMMON_DEFAULTS, DEFAULT_STRENGTH
 from reelwright.ui.app_state import AppState
 from reelwright.ui.fields import FILE_KEYS, OPTIONS_OF_INPUT, as_text, as_value, label
@@ -30,7 +31,6 @@ from shared.media.inputs import media_size
 from shared.media.sound_check import has_sound
 
 _WITH_SOUND = ("video", "continue_from", "control_video", "driving_video")
-_SETS_SHAPE = ("continue_from", "image", "video", "control_video", "end_image")  # the first that is given decides
 _FOR_TWO_EXPERTS = ("guidance_low", "boundary")
 _INPUT_OF_OPTION = {option: key for key, options in OPTIONS_OF_INPUT.items() for option in options}
 _RANDOM = ("random", str(DRAWN_SEED))
@@ -128,7 +128,7 @@ class Reading:
     @property
     def follows_an_input(self) -> bool:
         """Whether the video takes the shape of an input, unless a size is set."""
-        return any(key in self.inputs for key in _SETS_SHAPE)
+        return any(key in self.inputs for key in SETS_SIZE)
 
     def usual_seconds(self) -> str:
         """The length that holds while Seconds is blank."""
@@ -291,7 +291,7 @@ class Reading:
         if inherited[0] < inherited[1]:
             usual = min(usual), max(usual)
         others = set(self._start_images()) - {image}
-        paths = [path for path in self._paths(_SETS_SHAPE) if path not in others]
+        paths = [path for path in self._paths(SETS_SIZE) if path not in others]
         picture = None
         with suppress(UserError):  # the plan explains a bad file
             picture = media_size(user_path(paths[0])) if paths else None

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from shared.kernels.cache_keys import settle_cache_keys
 from shared.kernels.int8_attention.softmax import LOG2_E
 from shared.kernels.rowwise import SMALLEST_PEAK
 
@@ -59,3 +60,6 @@ def attend(
         tl.store(Scale + rows, bound / 448.0, (rows < tokens) & (head == 0))
         out *= 448.0 / bound
     tl.store(Out + place, out.to(Out.dtype.element_ty), live)
+
+
+settle_cache_keys(globals())

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from shared.kernels.cache_keys import settle_cache_keys
+
 ROW_TILES_PER_BAND = tl.constexpr(8)  # neighbouring programs share operands in the L2 cache
 
 
@@ -85,3 +87,6 @@ def scale_sums(
     inside = (m < rows) & (n < N)
     out = _scale(tl.load(Sums + m * SUMS_WIDTH + n, inside), XScale, WScale, Bias, m, n, rows, N)
     tl.store(Out + m * N + n, out.to(Out.dtype.element_ty), inside)
+
+
+settle_cache_keys(globals())

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from shared.kernels import plain
+from shared.kernels.cache_keys import settle_cache_keys
 
 EPSILON = tl.constexpr(plain.EPSILON)
 SMALLEST_PEAK = tl.constexpr(plain.SMALLEST_PEAK)
@@ -219,3 +220,6 @@ def sum_rms_silu(
     if norm != 0:
         x *= tl.rsqrt(tl.sum(x * x, 1) / WIDTH + SMALLEST_PEAK)[:, None] * _load_row(Weight, 0, columns, WIDTH)
         tl.store(Out + place, (x * tl.sigmoid(x)).to(Out.dtype.element_ty), inside)
+
+
+settle_cache_keys(globals())

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from shared.kernels.cache_keys import settle_cache_keys
 from shared.kernels.int8_attention import mask_bits, softmax
 from shared.kernels.int8_attention.tile_steps import absorb_tile, begin, load_spread
 
@@ -67,3 +68,6 @@ def attention(
     softmax.store(total, weight, Stats + kv_head * 4 * D, Out, Bound, batch_head, rows, channels, heads, tokens, WIDTH)
     if Lse is not None:
         softmax.add_lse(Lse, weight, level, batch_head, rows, tokens, Spread is not None)
+
+
+settle_cache_keys(globals())

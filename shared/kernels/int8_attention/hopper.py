@@ -11,6 +11,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from shared.kernels.cache_keys import settle_cache_keys
 from shared.kernels.int8_attention import softmax
 
 SIDE = gl.constexpr(128)  # of a tile: queries, keys and channels alike
@@ -170,3 +171,6 @@ def attention(
         [4, 1],
         [240, 24],
     )
+
+
+settle_cache_keys(globals())

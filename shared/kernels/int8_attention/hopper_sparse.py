@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from shared.kernels.cache_keys import settle_cache_keys
 from shared.kernels.int8_attention import scheme, softmax
 from shared.kernels.int8_attention.hopper import FP8_ONE, SIDE, SUMS, WIDE, fetch, multiply, rings
 
@@ -199,3 +200,6 @@ def block_attention(
         [1],
         [24],
     )
+
+
+settle_cache_keys(globals())

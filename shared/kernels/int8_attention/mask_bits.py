@@ -7,6 +7,8 @@ Those are the logits that one thread of the matrix unit receives, so no thread n
 import triton
 import triton.language as tl
 
+from shared.kernels.cache_keys import settle_cache_keys
+
 WORDS = tl.constexpr(4)
 
 
@@ -46,3 +48,6 @@ def unpack(Rows, KEYS: tl.constexpr):
     words = tl.load(Rows[:, None] + tl.arange(0, WORDS)[None, :])
     visible = words[:, None, :, None] & (1 << _bit_places(KEYS)) != 0
     return visible.reshape(words.shape[0], KEYS)
+
+
+settle_cache_keys(globals())

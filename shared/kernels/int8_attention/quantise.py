@@ -7,6 +7,7 @@ A key is live unless it lies past its length or no query sees it; other keys are
 import triton
 import triton.language as tl
 
+from shared.kernels.cache_keys import settle_cache_keys
 from shared.kernels.int8_attention import scheme
 from shared.kernels.int8_attention.softmax import higher, stored_key
 from shared.kernels.rowwise import SMALLEST_PEAK, round_to_int8, turn
@@ -188,3 +189,6 @@ def queries(
         peak = higher(tl.max(tl.abs(q), 1), 1.0)  # the rotation spreads a NaN over its row
         tl.store(Scales + out_rows, former_peak * softmax_scale * peak * (LOG2_E / 127.0 / D))
         tl.store(Out + out_rows[:, None] * D + channels, round_to_int8(q * (127.0 / peak)[:, None]))
+
+
+settle_cache_keys(globals())

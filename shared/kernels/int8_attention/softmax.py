@@ -10,6 +10,7 @@ dominant key.
 import triton
 import triton.language as tl
 
+from shared.kernels.cache_keys import settle_cache_keys
 from shared.kernels.int8_attention import scheme
 
 LOG2_E = tl.constexpr(scheme.LOG2_E)
@@ -124,3 +125,6 @@ def add_lse(Lse, weight, level, batch_head, rows, tokens, CODED: tl.constexpr):
     log2_sum = level - (LOG2_FP8_PEAK if CODED else LOG2_INT8_PEAK) + tl.log2(weight)
     lse = Lse + batch_head.to(tl.int64) * tokens + rows
     tl.store(lse, tl.load(lse, rows < tokens) + log2_sum / LOG2_E, rows < tokens)
+
+
+settle_cache_keys(globals())

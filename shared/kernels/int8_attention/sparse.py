@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from shared.kernels.cache_keys import settle_cache_keys
 from shared.kernels.int8_attention import softmax
 from shared.kernels.int8_attention.tile_steps import absorb_pair, absorb_tile, begin, load_spread
 
@@ -82,3 +83,6 @@ def block_attention(
     stats = Stats + batch_head * 4 * D
     channels = tl.arange(0, D)[None, :]
     softmax.store(total, weight, stats, Out, None, batch_head, rows, channels, heads, tokens, WIDTH)
+
+
+settle_cache_keys(globals())

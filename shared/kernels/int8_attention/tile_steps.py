@@ -9,6 +9,7 @@ import math
 import triton
 import triton.language as tl
 
+from shared.kernels.cache_keys import settle_cache_keys
 from shared.kernels.int8_attention import scheme, softmax
 from shared.kernels.int8_attention.softmax import CODES_PER_OCTAVE, NOTHING
 
@@ -154,3 +155,6 @@ def begin(Q, QScales, D: tl.constexpr, QUERIES: tl.constexpr):
 def load_spread(Spread, KEYS: tl.constexpr):
     """`scheme.spread`. It is loaded, as the compiler would write a constant to shared memory for every tile."""
     return tl.load(Spread + tl.arange(0, SUM_COLUMNS)[None, :] * KEYS + tl.arange(0, KEYS)[:, None])
+
+
+settle_cache_keys(globals())

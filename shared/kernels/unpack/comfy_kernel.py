@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shared.kernels.cache_keys import settle_cache_keys
 from shared.kernels.unpack.comfy_twin import ComfyMatrix
 
 COLUMNS_AT_ONCE = 2048
@@ -83,3 +84,6 @@ def unpack_runs(
             scale = _from_e4m3(scale)
         values = tl.minimum(tl.maximum(values * scale, -127.0), 127.0) + ROUNDER - ROUNDER
     tl.store(Out + row * WIDTH + column, values.to(Out.dtype.element_ty), column < WIDTH)
+
+
+settle_cache_keys(globals())

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shared.kernels.cache_keys import settle_cache_keys
 from shared.kernels.unpack import comfy_kernel
 from shared.kernels.unpack.comfy_twin import ComfyMatrix
 from shared.kernels.unpack.types import BY_BYTES, GROUP
@@ -84,3 +85,6 @@ def unpack_groups(
             q |= _bits(B + 16 + pair, j // 2, 1) << 4
         values = _half(B) * scale * q - _half(B + 2) * offset
     tl.store(Out + group.to(tl.int64) * GROUP + c, values.to(Out.dtype.element_ty), group < groups)
+
+
+settle_cache_keys(globals())

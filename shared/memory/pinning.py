@@ -19,10 +19,13 @@ class PinningRefused(torch.OutOfMemoryError):
 
 
 def ordinary_buffer(size: int) -> Tensor:
-    """A buffer of unpinned RAM. On Windows this fails once programs have committed all RAM and the page file."""
+    """A buffer of unpinned RAM. On Windows this fails once programs have committed all RAM and the page file.
+
+    NumPy allocates it, because it asks Linux for huge pages. Those are much quicker to touch, to pin and to free.
+    """
     try:
-        return torch.empty(size, dtype=torch.uint8, device="cpu")
-    except RuntimeError as error:  # the CPU allocator has no error class of its own
+        return torch.from_numpy(np.empty(size, np.uint8))
+    except MemoryError as error:
         raise UserError(
             "The system has no more RAM for the model's weights. Close other programs, plan for less with --ram, or "
             "enlarge the page file."

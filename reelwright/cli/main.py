@@ -240,6 +240,7 @@ commands.add_command(bench)
 def main() -> None:
     """The entry point of `wgp.py` and of the `reelwright` command."""
     atexit.register(gc.freeze)  # or Python would spend seconds on collecting torch's and diffusers' objects as it exits
+    gc.set_threshold(*gc.get_threshold()[:2], 100)  # makes full collections rarer: each walks all those objects
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a legacy code page cannot encode every prompt
     with full_disk_explained():

@@ -11,6 +11,7 @@ from shared.attention.shield import attention_packages_hidden
 
 # How long an import may keep the GIL from a thread that waits for it. Loading a block asks for it hundreds of times.
 _SWITCH_INTERVAL = 0.0002  # seconds
+_FROZEN_BY_PYTHON = 1000  # Python 3.12 starts with a few hundred frozen objects. More are the host program's.
 
 
 def import_pipeline() -> None:
@@ -41,7 +42,7 @@ def _importing() -> Iterator[None]:
         yield
     finally:
         sys.setswitchinterval(interval)
-        if not gc.get_freeze_count():
+        if gc.get_freeze_count() < _FROZEN_BY_PYTHON:
             # This makes the new objects old without looking at them. Otherwise three collections would walk them all.
             gc.freeze()
             gc.unfreeze()

@@ -1,10 +1,9 @@
 """The UMT5 text encoder. Only one layer is on the device at a time, so its 11 GB never have to fit."""
 
 import html
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 
 import ftfy
@@ -19,13 +18,11 @@ from transformers import UMT5Config, UMT5EncoderModel
 from models.wan.config import TEXT_ROWS
 from models.wan.text_config import TextConfig, with_transformers_names
 from models.wan.tokenizer_files import read_vocabulary
-from shared.memory.link import link_to
 from shared.weights.checkpoint import map_tensors, without_padding
 from shared.weights.header import read_config
-from shared.weights.linear import within
-from shared.weights.stored import StoredWeight, is_companion, moved
+from shared.weights.on_demand import WeightReader, loaded
+from shared.weights.stored import StoredWeight
 from shared.weights.tokenizer import read_tokenizer_json
-from shared.weights.upload import Uploader
 
 END_TOKEN = 1
 UNKNOWN_TOKEN = 3  # the last of the special tokens that begin the vocabulary
@@ -67,9 +64,9 @@ class TextEncoder:
         config.num_layers = 1
         tensors = with_transformers_names(map_tensors(weights, skip_extras=True))
         self._tensors = without_padding(tensors, found.shapes())
-        self._uploader = Uploader(link_to(device))
+        self._reader = WeightReader(self._tensors, device)
         with torch.device("meta"):
-            self._encoder = UMT5EncoderModel(config).encoder.eval()
+            self._encoder = UMT5EncoderModel(config).encoder.to(dtype).eval()
         self._final_norm = self._encoder.final_layer_norm
         self._encoder.final_layer_norm = nn.Identity()
 
@@ -89,34 +86,17 @@ class TextEncoder:
         tokens = [self._tokenizer.encode(clean(prompt), add_special_tokens=False).ids for prompt in prompts]
         kept = [[*ids[: TEXT_ROWS - 1], END_TOKEN] for ids in tokens]
         states = [self._embed(ids) for ids in kept]
-        try:
+        with closing(self._reader):
             for index in range(self._layers):
                 on_layer(index, self._layers + 1)
-                with self._loaded(self._encoder.block[0], f"encoder.block.{index}"):
+                with loaded(self._encoder.block[0], self._reader, f"encoder.block.{index}"):
                     states = [self._encoder(inputs_embeds=x.to(self._device)).last_hidden_state.cpu() for x in states]
             on_layer(self._layers, self._layers + 1)
-            with self._loaded(self._final_norm, "encoder.final_layer_norm"):
+            with loaded(self._final_norm, self._reader, "encoder.final_layer_norm"):
                 rows = [self._final_norm(x.to(self._device))[0].cpu() for x in states]
-        finally:
-            self._uploader.release()
         return [(own, len(ids) + 1 - len(own)) for own, ids in zip(rows, tokens, strict=True)]
 
     def _embed(self, tokens: list[int]) -> Tensor:
         """The tokens' rows of the embedding table, as [1, tokens, width] on the CPU."""
         table = StoredWeight.of(self._tensors, "shared.weight").select(torch.tensor(tokens))
         return table.to(self._device).real(self._dtype)[None].cpu()
-
-    @contextmanager
-    def _loaded(self, layer: nn.Module, name: str) -> Iterator[None]:
-        """Gives the layer the weights under `name`, on the device, for the length of a `with` block."""
-        stored = within(self._tensors, name)
-        upload = self._uploader if self._device.type == "cuda" else partial(moved, device=self._device)
-        weights = (key for key in stored if not is_companion(key))
-        try:
-            layer.load_state_dict(
-                {key: StoredWeight.of(stored, key).with_tensors(upload).real(self._dtype) for key in weights},
-                assign=True,
-            )
-            yield
-        finally:
-            layer.to("meta")

@@ -4,7 +4,7 @@ The job is that of `benchmarks.two_experts`, from scaled-fp8 files, with one pho
 
 1. In a batch of six, with the models loaded and the photo encoded.
 2. As a single command, against the same command in RELEASE, the source tree of an earlier version.
-   Its frames are compared with those that the batch made of the same job.
+   The two take turns, three times each. Its frames are compared with those that the batch made of the same job.
 3. In a batch again, with the pages of all the files evicted before each job, as on a PC with 32 GB.
 
 Both versions first run the job once, so that trials, compiling and the accuracy check are not timed.
@@ -53,6 +53,7 @@ from tools import random_model
 CHECKOUT = Path(__file__).parents[1]
 PROMPTS = [f"a {animal} {place}" for animal in ("cat", "dog") for place in ("walks", "runs", "on the beach")]
 ALONE = 3  # the prompt that is also run as a single command
+COMMAND_RUNS = 3  # of each version
 BACKENDS = {"attention": "int8", "precision": "fp8"}
 DEMO_JOB = {"model": "demo", "prompt": "a red circle", "steps": 1, "frames": 5, **BACKENDS}
 # Runs each line of its input as a command, so that the imports are paid for once.
@@ -174,6 +175,18 @@ def time_command(setup: Setup, version: str, tree: Path) -> tuple[float, Path]:
     return whole, Path(result["output"])
 
 
+def time_commands(setup: Setup, release: Path) -> Path:
+    """Times the command in both versions, in turns, and reports the ratio of the medians. Returns our last video."""
+    peer_times, own_times = [], []
+    for _ in range(COMMAND_RUNS):
+        peer_times.append(time_command(setup, "release", release)[0])
+        seconds, video = time_command(setup, "ours", CHECKOUT)
+        own_times.append(seconds)
+    own, peer = statistics.median(own_times), statistics.median(peer_times)
+    report("night, one command", ours=own, release=peer, ratio=own / peer)
+    return video
+
+
 def time_batch(setup: Setup, runner: Runner, name: str, prompts: Sequence[str]) -> list[Result]:
     """Runs the prompts as the `batch` command does, and reports how often a video came."""
     results: list[Result] = []
@@ -220,10 +233,7 @@ def measure(setup: Setup, release: Path, runner: EvictingRunner, evicted_jobs: i
     in_batch = time_batch(setup, runner, "batch", PROMPTS)[ALONE].output
     assert in_batch
 
-    peer_seconds, _ = time_command(setup, "release", release)
-    own_seconds, alone = time_command(setup, "ours", CHECKOUT)
-    report("night, one command", ratio=own_seconds / peer_seconds)
-    compare_frames(alone, in_batch)
+    compare_frames(time_commands(setup, release), in_batch)
 
     if evicted_jobs:
         runner.files = [*setup.folder.glob("*.safetensors"), *setup.folder.glob("*/*.safetensors")]

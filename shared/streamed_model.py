@@ -43,6 +43,11 @@ class BlockSource:
     kernels: Kernels = PLAIN  # used only to convert on a GPU
     upload: Uploader | None = None  # likewise
 
+    @property
+    def needs_converting(self) -> bool:
+        """Whether loading it computes on the device. Otherwise it is only copied from its file."""
+        return not (self.precision.quantised and as_stored(self.weights, self.precision.linears))
+
     def load(self, device: torch.device) -> Mapping[str, Tensor]:
         """The converted tensors. They may be on the CPU instead of `device`, if they needed no work."""
         linears = self.precision.linears

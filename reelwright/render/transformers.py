@@ -1,7 +1,8 @@
 """Loads a job's transformers within the memory plan, and runs each phase of denoising on the right one."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -17,9 +18,11 @@ from shared.background import Background
 from shared.errors import Cancelled
 from shared.execution import Execution
 from shared.kernels.select import load_kernels
+from shared.kernels.warm_up import warm_up
 from shared.memory.device import paced
 from shared.memory.graphs import Eager, Graphs
 from shared.memory.read_ahead import reading_ahead
+from shared.memory.store import EVERY_PLACE, Place
 from shared.monitor import Monitor
 from shared.parallel.portion import Portion
 from shared.sampling.phases import Phase
@@ -66,7 +69,7 @@ class Transformers:
             transformer.drop_loras(unless_among=[phase.loras for phase in self._phases if phase.expert == number])
         for number, transformer in transformers.items():
             if transformer in self._models.placed:
-                self._place_blocks(transformer, number, self._monitor)
+                self._place_blocks(transformer, number, self._monitor, load_to=())
         return transformers
 
     def load(self, expert: int) -> dict[int, Transformer]:
@@ -77,21 +80,22 @@ class Transformers:
 
     @contextmanager
     def loading_ahead(self) -> Iterator[None]:
-        """Loads blocks on a thread for as long as the `with` block lasts. Those that are left load when needed."""
+        """Loads blocks and starts the GPU's libraries, on threads, for as long as the `with` block lasts.
+
+        The resident blocks go first, because the others may still load while the first expert denoises.
+        """
+        plan = self._budget.plan
         transformers = self.make_room_for(self._phases[0].expert)
-        stop = Event()
 
-        def load() -> None:
-            with suppress(Cancelled):
+        def load(monitor: Monitor) -> None:
+            for load_to in ([Place.DEVICE], EVERY_PLACE):
                 for expert, transformer in transformers.items():
-                    self._place_blocks(transformer, expert, Monitor(is_cancelled=stop.is_set))
+                    self._place_blocks(transformer, expert, monitor, load_to)
 
-        with Background("loader") as loader:
-            loader.submit(load)
-            try:
-                yield
-            finally:
-                stop.set()
+        with _meanwhile(load), Background("warm-up") as thread:
+            if plan.machine.capability:
+                thread.submit(partial(warm_up, self._models.device, load_kernels(plan.backends.fused)))
+            yield
 
     def denoise(self, phase: Phase, denoiser: Denoising, on_ready: OnReady, on_step: OnStep) -> None:
         """Takes the phase's remaining steps."""
@@ -104,36 +108,46 @@ class Transformers:
         plan = self._budget.plan
         transformers = self.load(phase.expert)
         transformer = transformers[phase.expert]
-        upcoming_files = self._files_to_read_ahead(phase, transformers)
+        upcoming = self._experts_to_load(phase, transformers)
+        upcoming_files = [file for expert in upcoming for file in weight_files(self.paths[expert])]
+        to_copy = {expert: transformers[expert] for expert in upcoming if expert in transformers}
         with (
             self._monitor.timed("setup"),
             self._budget.enforced(),
             self._running(transformer, phase) as model,
             reading_ahead(upcoming_files, plan.spare_ram()),
+            _meanwhile(partial(self._copy_to_ram, to_copy)),
         ):
             execution = self._execution(transformer, portion)
             on_ready()
             with self._monitor.timed("denoise"):
                 denoiser.run(model, execution, phase.steps, on_step)
 
-    def _place_blocks(self, transformer: Transformer, expert: int, monitor: Monitor) -> None:
-        """Puts each block where the plan wants it: on the device, in RAM, or in its file."""
+    def _place_blocks(
+        self, transformer: Transformer, expert: int, monitor: Monitor, load_to: Collection[Place] = EVERY_PLACE
+    ) -> None:
+        """Puts each block where the plan wants it: on the device, in RAM, or in its file. See `BlockStore.arrange`."""
+        with monitor.timed("load"), self._budget.enforced():
+            self._arrange(transformer, expert, monitor, load_to)
+
+    def _copy_to_ram(self, transformers: dict[int, Transformer], monitor: Monitor) -> None:
+        """Loads those blocks that take none of the device's time or memory, which another expert is using."""
+        for expert, transformer in transformers.items():
+            if not any(source.needs_converting for source in transformer.sources):
+                self._arrange(transformer, expert, monitor, [Place.PINNED, Place.PAGEABLE])
+
+    def _arrange(self, transformer: Transformer, expert: int, monitor: Monitor, load_to: Collection[Place]) -> None:
         plan = self._budget.plan
         if plan.machine.offload == "mmgp":
             return
         self._models.placed.add(transformer)  # before loading, since a failed load may still hold memory
         share = plan.share(expert)
-        with monitor.timed("load"), self._budget.enforced():
-            transformer.store.arrange(share.resident, share.pinned, monitor, share.pageable)
+        transformer.store.arrange(share.resident, share.pinned, monitor, share.pageable, load_to)
 
-    def _files_to_read_ahead(self, phase: Phase, transformers: dict[int, Transformer]) -> list[Path]:
-        """The files of a later expert that is not loaded yet."""
-        files: list[Path] = []
-        for expert, path in self.paths.items():
-            is_loaded = expert in transformers and transformers[expert] in self._models.placed
-            if expert > phase.expert and not is_loaded:
-                files += weight_files(path)
-        return files
+    def _experts_to_load(self, phase: Phase, transformers: dict[int, Transformer]) -> list[int]:
+        """The later experts that have never been wholly loaded."""
+        loaded = [expert for expert, transformer in transformers.items() if transformer.store.was_loaded]
+        return [expert for expert in self.paths if expert > phase.expert and expert not in loaded]
 
     def _running(self, transformer: Transformer, phase: Phase) -> AbstractContextManager[Any]:
         machine = self._budget.plan.machine
@@ -167,3 +181,20 @@ class Transformers:
             self._monitor.notice(f'Graphs are off, because attention "{attention.mode}" is not safe to record.')
             return Eager()
         return Graphs()
+
+
+@contextmanager
+def _meanwhile(load: Callable[[Monitor], None]) -> Iterator[None]:
+    """Runs `load` on a thread. Its monitor cancels it when the `with` block ends: what is left loads when needed."""
+    stop = Event()
+
+    def load_until_stopped() -> None:
+        with suppress(Cancelled):
+            load(Monitor(is_cancelled=stop.is_set))
+
+    with Background("loader") as loader:
+        loader.submit(load_until_stopped)
+        try:
+            yield
+        finally:
+            stop.set()

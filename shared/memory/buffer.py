@@ -34,7 +34,6 @@ class BufferLayout:
             for name, dtype, shape, offset in self.entries
         }
 
-    def fill(self, buffer: Tensor, tensors: Mapping[str, Tensor]) -> None:
-        """Copies the tensors into the buffer, casting each to its dtype in the layout."""
-        for name, view in self.views(buffer).items():
-            view.copy_(tensors[name])
+    def fill(self, buffer: Tensor, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Copies the tensors into the buffer, casting each to its dtype in the layout. Returns the copies."""
+        return {name: view.copy_(tensors[name]) for name, view in self.views(buffer).items()}

@@ -46,7 +46,8 @@ class CudaLink(Link):
         self._stream = torch.cuda.Stream(device)
 
     def host_buffer(self, size: int) -> Tensor:
-        return pinned_memory.buffer(size, self.device)
+        with torch.cuda.device(self.device):  # a new thread would pin through the first card, and take memory there
+            return pinned_memory.buffer(size, self.device)
 
     def upload(self, slot: Tensor, source: Tensor, after: Mark) -> Mark:
         self._stream.wait_event(after)

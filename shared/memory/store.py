@@ -1,6 +1,6 @@
 """Where each block's weights live: on the device, in pinned or ordinary RAM, or in a mapped file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Protocol
@@ -33,6 +33,9 @@ class Place(IntEnum):
     DEVICE = 3
 
 
+EVERY_PLACE = tuple(Place)
+
+
 @dataclass(frozen=True)
 class Stored:
     """One block's weights in their current place."""
@@ -62,6 +65,7 @@ class BlockStore:
     def __init__(self, sources: Sequence[BlockWeights], link: Link) -> None:
         self.link = link
         self.extras: dict[int, Stored] = {}  # what a `BlockStream` has put beside each block, for the next to use again
+        self.was_loaded = False  # whether it has held all its blocks. Since then, only `evict` has dropped any.
         self._sources = sources
         self._blocks: dict[int, Stored] = {}
 
@@ -69,15 +73,22 @@ class BlockStore:
     def blocks(self) -> list[Stored]:
         return [self._blocks[index] for index in range(len(self._sources))]
 
-    def arrange(self, resident: int, pinned: int, monitor: Monitor, pageable: int = 0) -> None:
-        """Brings each block to the place that `places` gives it, one at a time. Moves that free memory come first."""
+    def arrange(
+        self, resident: int, pinned: int, monitor: Monitor, pageable: int = 0, load_to: Collection[Place] = EVERY_PLACE
+    ) -> None:
+        """Brings each block to the place that `places` gives it, one at a time. Moves that free memory come first.
+
+        A block that is not loaded yet is left out, unless its place is among `load_to`.
+        """
         wanted = places(len(self._sources), resident, pinned, pageable)
-        moves = [i for i, place in enumerate(wanted) if i not in self._blocks or self._blocks[i].place != place]
+        moves = [index for index, block in sorted(self._blocks.items()) if block.place != wanted[index]]
+        moves += [index for index, place in enumerate(wanted) if index not in self._blocks and place in load_to]
         if moves:
             self.extras.clear()
         for done, index in enumerate(sorted(moves, key=lambda index: self._move_order(index, wanted[index]))):
             monitor.progress("load", done, len(moves))
             self._blocks[index] = self._move(index, wanted[index])
+        self.was_loaded |= len(self._blocks) == len(self._sources)
 
     def evict(self) -> None:
         """Drops the blocks that are on the device. The next `arrange` loads them again."""
@@ -105,5 +116,5 @@ class BlockStore:
             buffer = ordinary_buffer(layout.bytes)
         else:
             buffer = torch.empty(layout.bytes, dtype=torch.uint8, device=device)
-        layout.fill(buffer, current.tensors if current else source.load(device))
-        return Stored(place, layout, layout.views(buffer), buffer)
+        tensors = layout.fill(buffer, current.tensors if current else source.load(device))
+        return Stored(place, layout, tensors, buffer)

@@ -101,8 +101,7 @@ class BlockStream(Generic[Block]):
         if block.place == Place.DEVICE or not extras:
             return Stored(Place.DEVICE, layout, extras)
         buffer = self._link.host_buffer(layout.bytes)
-        layout.fill(buffer, extras)
-        return Stored(Place.PINNED, layout, layout.views(buffer), buffer)
+        return Stored(Place.PINNED, layout, layout.fill(buffer, extras), buffer)
 
     def _upload_next(self) -> None:
         """Starts copying the next streamed block, and its extras, into its slot."""

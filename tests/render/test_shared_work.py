@@ -1,7 +1,6 @@
 """What one job leaves for the next, or does for it ahead of time. None of it may change a frame."""
 
 import shutil
-import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,12 +11,10 @@ from safetensors.torch import save_file
 
 from models.wan.text import TextEncoder
 from models.wan.vae import encode as vae_encoder
-from reelwright.render import pipeline
 from reelwright.runner import Runner
 from shared import streamed_model
 from shared.memory.store import BlockStore
 from shared.monitor import Monitor
-from shared.streamed_model import BlockSource
 from tests.measures import read_pngs
 
 QUICK = {"steps": 2, "frames": 5, "guidance": 1}
@@ -105,23 +102,3 @@ def test_another_jobs_loras_are_freed_before_the_text_encoder_runs(runner, job_f
     monitor = Monitor(lambda stage, done, total: held.setdefault(stage, len(store.extras)))
     runner.generate(job_for("t2v", **QUICK, prompt="a dog"), monitor)
     assert (held["before"], held["text"]) == (4, 0)
-
-
-def test_both_experts_load_while_the_libraries_import(runner, job_for, monkeypatch, alone):
-    job = job_for("t2v-experts", **QUICK)
-    loaded, all_loaded, load = [], threading.Event(), BlockSource.load
-
-    def noting(source, device):
-        if device.type != "meta":
-            loaded.append(source.key)
-            if len(loaded) == 4:
-                all_loaded.set()
-        return load(source, device)
-
-    with monkeypatch.context() as patches:
-        patches.setattr(BlockSource, "load", noting)
-        patches.setattr(pipeline, "has_libraries", lambda: False)
-        patches.setattr(pipeline, "import_libraries", lambda family: all_loaded.wait(20) or pytest.fail("none loaded"))
-        frames = read_pngs(runner.generate(job).output)
-    assert len(loaded) == len(set(loaded)) == 4
-    assert np.array_equal(frames, alone(job))

@@ -96,7 +96,8 @@ class Worker:
             self.lease.record_crash("The worker died.")
         self.lease = Lease(self.queue)
         done = [Path(entry.output) for entry in self.queue.entries("done")]
-        staged = [self.queue.folder / entry.folder / "made" for entry in self.queue.entries("running", "waiting")]
+        unfinished = self.queue.entries("running", "waiting", "failed")  # a retry must only save a failed one's video
+        staged = [self.queue.folder / entry.folder / "made" for entry in unfinished]
         return [*done, *(video for folder in staged for video in folder.glob("[!.]*"))]
 
     def check_the_end(self):

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from models.h3.config import EPSILON
 from shared.execution import Chunk, Execution, Norm
 from shared.kernels.plain import Kernels, Rows
-from shared.weights.linear import Affine, Linear, Weights, within
+from shared.weights.linear import Affine, Linear
+from shared.weights.projections import Projections
 
 Attend = Callable[[Tensor, int], Tensor]  # takes a chunk of queries [1, rows, heads, width] and its first row's place
 Layer = Callable[[Rows, slice], Tensor]  # takes a chunk's normed rows and their place, and gives the layer's output
@@ -36,17 +37,8 @@ class SparseLayer(NamedTuple):
     layer: int
 
 
-class Attention(nn.Module):
-    """Four linears, and an RMS norm of each head of Q and K."""
-
-    def __init__(self, weights: Weights) -> None:
-        super().__init__()
-        self.q = Linear(within(weights, "q"))
-        self.k = Linear(within(weights, "k"))
-        self.v = Linear(within(weights, "v"))
-        self.o = Linear(within(weights, "o"))
-        self.norm_q = Affine(within(weights, "norm_q"))
-        self.norm_k = Affine(within(weights, "norm_k"))
+class Attention(Projections):
+    """Attention among all the sequence's rows. Each head of Q and K has its own RMS norm."""
 
     def prepare(
         self, chunks: list[Chunk], norm: Norm, rope: Tensor, run: Execution, sparse: SparseLayer | None

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from models.wan.animate.attention import prepare_driven
 from models.wan.config import TEXT_ROWS
@@ -15,20 +15,15 @@ from shared.execution import Chunk, Execution, Norm
 from shared.kernels.plain import Context, Encoding, Kernels, Rows
 from shared.sampling.guidance import guide_attention
 from shared.weights.linear import Affine, Linear, Weights, within
+from shared.weights.projections import Projections
 
 
-class Projections(nn.Module):
-    """The weights that both kinds of attention have: four linears, and the RMS norms of Q and K."""
+class MultiHead(Projections):
+    """What both kinds of attention have: their weights, and a number of heads."""
 
     def __init__(self, weights: Weights, heads: int) -> None:
-        super().__init__()
+        super().__init__(weights)
         self.heads = heads
-        self.q = Linear(within(weights, "q"))
-        self.k = Linear(within(weights, "k"))
-        self.v = Linear(within(weights, "v"))
-        self.o = Linear(within(weights, "o"))
-        self.norm_q = Affine(within(weights, "norm_q"))
-        self.norm_k = Affine(within(weights, "norm_k"))
 
     def split_heads(self, x: Tensor) -> Tensor:
         """[tokens, dim] to [1, tokens, heads, width]."""
@@ -42,7 +37,7 @@ class VideoKeys(NamedTuple):
     rope: Tensor  # the rotary table, which the queries need too
 
 
-class SelfAttention(Projections):
+class SelfAttention(MultiHead):
     """Attention among the video's tokens, through the run's attention backend or its sparse method."""
 
     def __init__(self, weights: Weights, heads: int) -> None:
@@ -111,7 +106,7 @@ class TextKeys(NamedTuple):
     nag_scale: Tensor | None
 
 
-class CrossAttention(Projections):
+class CrossAttention(MultiHead):
     """Attention from the video to the text, plus that to the CLIP tokens in models that take them.
 
     It is always exact: over so few keys, 8 bits would save nothing.

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from models.family import Files
 from models.h3.block import Block, Pass, zero_biases
-from models.h3.config import PATCH, TransformerConfig
+from models.h3.config import TransformerConfig
 from models.h3.keyframes import pixels_of
-from models.h3.lengths import SPEAKERS, audio_latents, first_frames, frames_of, grid_of
+from models.h3.lengths import audio_latents, first_frames, frames_of, grid_of
 from models.h3.modulation import audio_levels, times_at
-from models.h3.sequence import GROUP_MODALITIES, Latents, Layout, Prompt
+from models.h3.sequence import GROUP_MODALITIES, Latents, Layout, Prompt, draw_noise
 from models.h3.transformer import GATES, H3Transformer
 from models.runtime import MediaEncoders, Sampling, WindowInputs
 from shared.attention.sparse.sparsity import Grid
@@ -87,9 +87,7 @@ class NoisedClip:
     def predict(self, model: H3Transformer, steps: Sequence[int], execution: Execution) -> None:
         config, layout = model.config, self.layout
         generator = torch.Generator().manual_seed(self.sampling.seed)
-        frames, rows, columns = layout.grid
-        video = torch.randn(config.video_channels, frames, PATCH * rows, PATCH * columns, generator=generator)
-        audio = torch.randn(SPEAKERS, layout.audio_length, config.audio_channels, generator=generator)
+        video, audio = draw_noise(config, layout, generator)
         clean = video if self.clean is None else self.clean.float()
 
         context = model.context(layout, self.prompt)

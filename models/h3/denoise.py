@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from models.h3.attention import SparseMethod
-from models.h3.config import PATCH, TransformerConfig
-from models.h3.lengths import SPEAKERS
+from models.h3.config import TransformerConfig
 from models.h3.modulation import KEYFRAME_TIME, Times, audio_levels, times_at
-from models.h3.sequence import Latents, Layout, Prompt
+from models.h3.sequence import Latents, Layout, Prompt, draw_noise
 from models.h3.transformer import H3Transformer, Sparse
 from models.runtime import Sampling
 from shared.attention.sparse.sparsity import Sparsity
@@ -46,16 +45,13 @@ class Denoiser:
 
         generator = torch.Generator().manual_seed(sampling.seed)
 
-        def noise(*shape: int) -> Tensor:
-            return torch.randn(shape, generator=generator, device="cpu")
+        def noised(clean: Tensor) -> Tensor:
+            return torch.randn(clean.shape, generator=generator, device="cpu").lerp(clean.float(), KEYFRAME_TIME)
 
         self.keyframes = None
         if keyframes is not None:
-            noised = [noise(*clean.shape).lerp(clean.float(), KEYFRAME_TIME) for clean in keyframes.unbind(1)]
-            self.keyframes = torch.stack(noised, 1)
-        frames, rows, columns = layout.grid
-        video = noise(config.video_channels, frames, PATCH * rows, PATCH * columns)
-        self.noisy = Latents(video, noise(SPEAKERS, layout.audio_length, config.audio_channels))
+            self.keyframes = torch.stack([noised(clean) for clean in keyframes.unbind(1)], 1)
+        self.noisy = draw_noise(config, layout, generator)
         self._histories: list[History] = [Solver.begin(generator) for _ in self.noisy]
 
     @property

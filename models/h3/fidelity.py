@@ -4,11 +4,9 @@ from dataclasses import replace
 
 import torch
 
-from models.h3.config import PATCH
-from models.h3.lengths import SPEAKERS
 from models.h3.loading import LoadedTransformer
 from models.h3.modulation import modulations_of, times_at
-from models.h3.sequence import Latents, Layout, Prompt
+from models.h3.sequence import Latents, Layout, Prompt, draw_noise
 from shared.execution import Execution
 
 BLOCKS = 4  # only the first few run, to keep the check quick
@@ -25,13 +23,10 @@ def difference(fast: LoadedTransformer, run: Execution, exact: LoadedTransformer
     """
     without_blocks = exact.with_blocks([])
     config = replace(without_blocks.config, layers=min(BLOCKS, without_blocks.config.layers))
-    context = without_blocks.context(Layout(len(prompt.rows), (), AUDIO_LENGTH, GRID), prompt)
+    layout = Layout(len(prompt.rows), (), AUDIO_LENGTH, GRID)
+    context = without_blocks.context(layout, prompt)
     (modulation,) = modulations_of([TIMES], without_blocks.once.weights, config, exact.device, without_blocks.dtype)
-    generator = torch.Generator().manual_seed(0)
-    noise = Latents(
-        torch.randn(config.video_channels, GRID[0], PATCH * GRID[1], PATCH * GRID[2], generator=generator),
-        torch.randn(SPEAKERS, AUDIO_LENGTH, config.audio_channels, generator=generator),
-    )
+    noise = draw_noise(config, layout, torch.Generator().manual_seed(0))
 
     def velocity(loaded: LoadedTransformer, execution: Execution, count: int) -> Latents:
         model = loaded.with_blocks(loaded.block(index, loaded.device) for index in range(count))

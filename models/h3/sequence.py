@@ -8,7 +8,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from models.h3.config import AUDIO, MODALITIES, PATCH, ROPE_FREQUENCIES, TEXT, VIDEO
+from models.h3.config import AUDIO, MODALITIES, PATCH, ROPE_FREQUENCIES, TEXT, VIDEO, TransformerConfig
 from models.h3.lengths import AUDIO_RATE, FPS, SPEAKERS, first_frames
 from shared.attention.sparse.sparsity import Grid
 
@@ -112,3 +112,13 @@ def unpatchify(rows: Tensor, grid: Grid) -> Tensor:
 
 def _count(length: int) -> Tensor:
     return torch.arange(length, dtype=torch.float64)
+
+
+def draw_noise(config: TransformerConfig, layout: Layout, generator: torch.Generator) -> Latents:
+    """A clip's noise, on the CPU. The video's is drawn first, and then the audio's."""
+    frames, rows, columns = layout.grid
+    shapes = (
+        (config.video_channels, frames, PATCH * rows, PATCH * columns),
+        (SPEAKERS, layout.audio_length, config.audio_channels),
+    )
+    return Latents(*(torch.randn(shape, generator=generator, device="cpu") for shape in shapes))

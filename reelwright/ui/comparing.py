@@ -15,7 +15,7 @@ from reelwright.job.values import CACHES, PRECISIONS, QUALITIES, SAMPLERS
 from reelwright.queue.comparisons import as_entry
 from reelwright.task import Task
 from reelwright.ui.app_state import AppState, self_contained
-from reelwright.ui.fields import label, suits_model
+from reelwright.ui.fields import is_switch, label, suits_model
 from reelwright.ui.files import naming_uploads
 from shared.errors import UserError
 from shared.memo import remembering
@@ -40,7 +40,7 @@ def value_choices(app: AppState, key: str, traits: Traits | None = None) -> list
         rows = read_report(app.runner.machine).attention
         working = [row.name for row in rows if row.status in ("usable", "not measured")]
         return [name for name in working if suits_model(name, traits)]
-    if key in Job.model_fields and Job.model_fields[key].annotation == bool | None:
+    if is_switch(key):
         return ["off", "on"]
     lists = {
         "precision": [precision for precision in PRECISIONS if precision != "auto"],

@@ -124,9 +124,14 @@ def hint(key: str) -> str:
     return _HINTS.get(key) or ("" if key in _CHOICES or key == "attention" else Job.model_fields[key].description or "")
 
 
+def is_switch(key: str) -> bool:
+    """Whether the key is one of a job's that are on or off."""
+    return key in Job.model_fields and Job.model_fields[key].annotation == bool | None
+
+
 def choices(key: str) -> list[str] | None:
     """The values that an option's list offers, or None if it is typed."""
-    if Job.model_fields[key].annotation == bool | None:
+    if is_switch(key):
         return ["on", "off"]
     return mode_names() if key == "attention" else _CHOICES.get(key)
 

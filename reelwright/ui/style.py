@@ -30,4 +30,9 @@ def css() -> str:
 
 def script(name: str) -> str:
     """The text of `assets/<name>.js`."""
-    return (_ASSETS / f"{name}.js").read_text("utf-8")
+    return asset(f"{name}.js")
+
+
+def asset(file_name: str) -> str:
+    """The text of a file in `assets/`."""
+    return (_ASSETS / file_name).read_text("utf-8")

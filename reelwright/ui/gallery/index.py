@@ -71,7 +71,7 @@ class ClipIndex:
         if not all(id in known for id in ids):
             with self._lock, suppress(OSError):
                 files = scan(self.folder)
-                for id in files.keys() & set(ids) - self._known.keys():
+                for id in (files.keys() & set(ids)) - self._known.keys():
                     self._read(id, files[id])
                 known = self._known
         clips = (known.get(id) for id in dict.fromkeys(ids))

@@ -156,11 +156,10 @@ def _groups(reading: Reading) -> list[Markup]:
 def _options_group(reading: Reading, title: str, keys: list[str]) -> Markup:
     """A folded group. Its heading says what is set inside it, by the user or by a preset."""
     state = reading.state
-    controls = [option(reading, state, key) for key in keys]
+    has_track = bool(state.files.get("audio"))  # it takes the place of the list for Sound
+    controls = [option(reading, state, key) for key in keys if not (key == "audio" and has_track)]
     if "audio" in keys:
         controls.insert(0, file_box(reading, state, "audio"))
-    if state.files.get("audio") and "audio" in keys:
-        del controls[1]  # the track takes the place of the list
 
     def value(key: str) -> str:
         return Path(state.files[key][0]).name if state.files.get(key) else state.text(key)

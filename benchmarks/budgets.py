@@ -21,7 +21,7 @@ from typing import Any
 import pynvml
 import torch
 
-from benchmarks.timing import report, seconds
+from benchmarks.timing import anonymous_ram, report, seconds
 from models.wan.runtime import import_libraries
 from reelwright import Job
 from reelwright.job.settings import Settings
@@ -51,10 +51,7 @@ def watching_memory() -> Iterator[dict[str, int]]:
 
     def watch() -> None:
         while not done.wait(0.01):
-            status = dict(
-                line.split()[:2] for line in Path("/proc/self/status").read_text().splitlines() if "Rss" in line
-            )
-            peaks["ram"] = max(peaks["ram"], 1024 * (int(status["RssAnon:"]) + int(status["RssShmem:"])))
+            peaks["ram"] = max(peaks["ram"], anonymous_ram())
             peaks["vram"] = max(peaks["vram"], pynvml.nvmlDeviceGetMemoryInfo(card).used - idle)
 
     threading.Thread(target=watch, daemon=True).start()

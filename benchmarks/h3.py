@@ -12,7 +12,6 @@ which read as zeros. They are read, moved and multiplied as any others, so the m
 
 import argparse
 import json
-import re
 import tempfile
 import threading
 import time
@@ -28,7 +27,7 @@ import torch
 from diffusers import MiniMaxH3Transformer3DModel
 from torch import nn
 
-from benchmarks.timing import relative_error, report, timed
+from benchmarks.timing import anonymous_ram, relative_error, report, timed
 from models.h3.family import LICENCE, H3Spec
 from models.h3.lengths import SPEAKERS, audio_latents, grid_of
 from models.h3.modulation import times_at
@@ -237,8 +236,7 @@ def _watching_ram() -> Iterator[list[int]]:
 
     def watch() -> None:
         while not done.wait(0.02):
-            sizes = re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", Path("/proc/self/status").read_text())
-            peak[0] = max(peak[0], 1024 * sum(map(int, sizes)))
+            peak[0] = max(peak[0], anonymous_ram())
 
     threading.Thread(target=watch, daemon=True).start()
     yield peak

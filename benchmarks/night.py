@@ -233,7 +233,8 @@ def measure(setup: Setup, release: Path, runner: EvictingRunner, evicted_jobs: i
     in_batch = time_batch(setup, runner, "batch", PROMPTS)[ALONE].output
     assert in_batch
 
-    compare_frames(time_commands(setup, release), in_batch)
+    alone = time_commands(setup, release)
+    compare_frames(alone, in_batch)
 
     if evicted_jobs:
         runner.files = [*setup.folder.glob("*.safetensors"), *setup.folder.glob("*/*.safetensors")]

@@ -1,9 +1,11 @@
-"""Timing and reporting."""
+"""Measuring and reporting."""
 
 import json
+import re
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -40,3 +42,9 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 def report(what: str, **figures: object) -> None:
     rounded = {name: float(f"{value:.4g}") if isinstance(value, float) else value for name, value in figures.items()}
     print(json.dumps({"what": what, **rounded}), flush=True)
+
+
+def anonymous_ram() -> int:
+    """The bytes of RAM that this process holds, pinned included. Mapped files do not count. Linux only."""
+    sizes = re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * sum(map(int, sizes))

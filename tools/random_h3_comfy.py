@@ -71,7 +71,7 @@ def comfy_set(full_size: bool, device: str) -> dict[str, Tensors]:
     """Each file's tensors. They are drawn on the device and then moved to the CPU, unless the device is "meta"."""
 
     def sizes(tiny: dict[str, Any], full: dict[str, Any] | None = None) -> dict[str, Any]:
-        return full or {} if full_size else tiny
+        return (full or {}) if full_size else tiny
 
     vocabulary = {"vocab_size": TextConfig.vocabulary if full_size else 512}
     text_config = Qwen3VLConfig(

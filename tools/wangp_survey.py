@@ -49,7 +49,7 @@ STOCK = {
     "animate2": "wan2.2-animate2-14b",
     "animate2_distilled": "wan2.2-animate2-14b-distilled",
 }
-# Whose manifest serves for a model that has none, and whose definitions name LoRAs.
+# For a model that has no manifest: the model whose tensor shapes stand in for its own.
 SHAPES_LIKE = {"wan2.2-fun-vace-a14b": "wan2.1-vace-14b"}
 PROFILES = {"wan": "t2v", "wan_1.3B": "t2v_1.3B", "wan_i2v": "i2v", "wan_2_2": "t2v_2_2", "wan_2_2_5B": "ti2v_2_2"}
 SAMPLERS = {"unipc": "unipc", "euler": "euler-full"}

@@ -59,7 +59,7 @@ def loads(monkeypatch):
 
 
 @pytest.fixture
-def loaded(monkeypatch):
+def wait_for_loader(monkeypatch):
     """Waits until the thread that was last started has loaded all that it will."""
     meanwhile, ended = transformers._meanwhile, threading.Event()
 
@@ -77,40 +77,49 @@ def loaded(monkeypatch):
     return lambda *_: ended.wait(20) or pytest.fail("The thread did not end.")
 
 
-def patient(loaded):
+def waiting_monitor(wait_for_loader):
     """A monitor that holds up the denoising until the thread is done."""
-    return Monitor(lambda stage, done, total: stage == "denoise" and done and loaded())
+
+    def on_progress(stage, done, total):
+        if stage == "denoise" and done:
+            wait_for_loader()
+
+    return Monitor(on_progress)
 
 
 def frames_of(runner, task, monitor=None):
     return read_pngs(runner.run(task, monitor or Monitor()).output)
 
 
-def test_both_experts_load_while_the_libraries_import_the_resident_blocks_first(start, loads, loaded, monkeypatch):
+def test_both_experts_load_while_the_libraries_import_the_resident_blocks_first(
+    start, loads, wait_for_loader, monkeypatch
+):
     expected = frames_of(*start())
     loads.clear()
     monkeypatch.setattr(pipeline, "has_libraries", lambda: False)
-    monkeypatch.setattr(pipeline, "import_libraries", loaded)
+    monkeypatch.setattr(pipeline, "import_libraries", wait_for_loader)
     assert np.array_equal(frames_of(*start()), expected)
     assert [place == Place.DEVICE for place, _ in loads] == [True] * 2 + [False] * 6
     assert all(on_thread for _, on_thread in loads)
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_the_second_expert_is_copied_to_ram_while_the_first_denoises(start, loads, loaded, device):
+def test_the_second_expert_is_copied_to_ram_while_the_first_denoises(start, loads, wait_for_loader, device):
     frames_of(*start(device, graphs="on"))  # on a card, the first job's trials replace its plan
     loads.clear()
     runner, task = start(device, graphs="on")
-    frames = frames_of(runner, task, patient(loaded))
+    frames = frames_of(runner, task, waiting_monitor(wait_for_loader))
     assert sorted(place for place, on_thread in loads if on_thread) == [Place.PAGEABLE, Place.PINNED, Place.PINNED]
     assert loads[-1] == (Place.DEVICE, False)
     assert np.array_equal(frames_of(runner, task), frames)
     assert len(loads) == 2 * BLOCKS
 
 
-def test_blocks_that_need_converting_wait_for_their_turn_and_their_file_is_read_ahead(start, loads, loaded, spy):
+def test_blocks_that_need_converting_wait_for_their_turn_and_their_file_is_read_ahead(
+    start, loads, wait_for_loader, spy
+):
     ahead = spy(transformers, "reading_ahead")
-    frames_of(*start(precision="fp8"), patient(loaded))
+    frames_of(*start(precision="fp8"), waiting_monitor(wait_for_loader))
     assert [on_thread for _, on_thread in loads] == [False] * 2 * BLOCKS
     assert [[file.stem for file in files] for files, _ in ahead] == [["transformer_low"], []]
 
@@ -127,7 +136,7 @@ def test_blocks_that_were_evicted_load_after_the_encoders_and_start_no_reading_a
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_refusal_to_pin_on_the_thread_loses_no_step(start, loaded, monkeypatch, device):
+def test_a_refusal_to_pin_on_the_thread_loses_no_step(start, wait_for_loader, monkeypatch, device):
     expected = frames_of(*start(device))
     link_class = CudaLink if device == "cuda" else Link
     host_buffer = link_class.host_buffer
@@ -139,16 +148,16 @@ def test_a_refusal_to_pin_on_the_thread_loses_no_step(start, loaded, monkeypatch
         return host_buffer(link, size)
 
     monkeypatch.setattr(link_class, "host_buffer", refusing)
-    monitor = patient(loaded)
+    monitor = waiting_monitor(wait_for_loader)
     assert np.array_equal(frames_of(*start(device), monitor), expected)
     assert sum("refused to pin" in notice for notice in monitor.notices) == 1
 
 
 @pytest.mark.gpu
-def test_the_gpu_libraries_start_while_the_others_import(start, loaded, monkeypatch, spy):
+def test_the_gpu_libraries_start_while_the_others_import(start, wait_for_loader, monkeypatch, spy):
     expected = frames_of(*start("cuda"))
     warmed = spy(transformers, "warm_up")
     monkeypatch.setattr(pipeline, "has_libraries", lambda: False)
-    monkeypatch.setattr(pipeline, "import_libraries", loaded)
+    monkeypatch.setattr(pipeline, "import_libraries", wait_for_loader)
     assert np.array_equal(frames_of(*start("cuda")), expected)
     assert [device for device, _ in warmed] == [torch.device("cuda:0")]
